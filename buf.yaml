@@ -1,0 +1,11 @@
+version: v2
+modules:
+  - path: protos
+lint:
+  use:
+    - STANDARD
+breaking:
+  use:
+    - FILE
+  ignore:
+    - protos/omnictl/internal

@@ -1,0 +1,1 @@
+from omnictl.errors import Error as Error

@@ -1,0 +1,105 @@
+from omnictl.v1 import types_pb2 as _types_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Buffer(_message.Message):
+    __slots__ = ("id", "size", "descriptor", "cuda")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTOR_FIELD_NUMBER: _ClassVar[int]
+    CUDA_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    size: int
+    descriptor: bool
+    cuda: CudaMemory
+    def __init__(self, id: _Optional[int] = ..., size: _Optional[int] = ..., descriptor: bool = ..., cuda: _Optional[_Union[CudaMemory, _Mapping]] = ...) -> None: ...
+
+class CudaMemory(_message.Message):
+    __slots__ = ("ipc_handle", "gpu_uuid")
+    IPC_HANDLE_FIELD_NUMBER: _ClassVar[int]
+    GPU_UUID_FIELD_NUMBER: _ClassVar[int]
+    ipc_handle: bytes
+    gpu_uuid: str
+    def __init__(self, ipc_handle: _Optional[bytes] = ..., gpu_uuid: _Optional[str] = ...) -> None: ...
+
+class Piece(_message.Message):
+    __slots__ = ("tensor", "origin", "extent", "dtype", "buffer", "offset", "strides")
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    EXTENT_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    BUFFER_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    STRIDES_FIELD_NUMBER: _ClassVar[int]
+    tensor: int
+    origin: _containers.RepeatedScalarFieldContainer[int]
+    extent: _containers.RepeatedScalarFieldContainer[int]
+    dtype: _types_pb2.Dtype
+    buffer: int
+    offset: int
+    strides: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tensor: _Optional[int] = ..., origin: _Optional[_Iterable[int]] = ..., extent: _Optional[_Iterable[int]] = ..., dtype: _Optional[_Union[_types_pb2.Dtype, str]] = ..., buffer: _Optional[int] = ..., offset: _Optional[int] = ..., strides: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Layout(_message.Message):
+    __slots__ = ("pieces",)
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    pieces: _containers.RepeatedCompositeFieldContainer[Piece]
+    def __init__(self, pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ...) -> None: ...
+
+class Bucket(_message.Message):
+    __slots__ = ("layout_id", "layout", "tensors", "last")
+    LAYOUT_ID_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    layout_id: int
+    layout: Layout
+    tensors: _containers.RepeatedCompositeFieldContainer[_types_pb2.TensorSpec]
+    last: bool
+    def __init__(self, layout_id: _Optional[int] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_types_pb2.TensorSpec, _Mapping]]] = ..., last: bool = ...) -> None: ...
+
+class Seal(_message.Message):
+    __slots__ = ("digests",)
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    digests: bytes
+    def __init__(self, digests: _Optional[bytes] = ...) -> None: ...
+
+class Forget(_message.Message):
+    __slots__ = ("buffers", "layouts")
+    BUFFERS_FIELD_NUMBER: _ClassVar[int]
+    LAYOUTS_FIELD_NUMBER: _ClassVar[int]
+    buffers: _containers.RepeatedScalarFieldContainer[int]
+    layouts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, buffers: _Optional[_Iterable[int]] = ..., layouts: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Frame(_message.Message):
+    __slots__ = ("transfer_id", "buffer", "bucket", "seal", "forget", "end")
+    TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
+    BUFFER_FIELD_NUMBER: _ClassVar[int]
+    BUCKET_FIELD_NUMBER: _ClassVar[int]
+    SEAL_FIELD_NUMBER: _ClassVar[int]
+    FORGET_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    transfer_id: str
+    buffer: Buffer
+    bucket: Bucket
+    seal: Seal
+    forget: Forget
+    end: bool
+    def __init__(self, transfer_id: _Optional[str] = ..., buffer: _Optional[_Union[Buffer, _Mapping]] = ..., bucket: _Optional[_Union[Bucket, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ..., forget: _Optional[_Union[Forget, _Mapping]] = ..., end: bool = ...) -> None: ...
+
+class Receipt(_message.Message):
+    __slots__ = ("transfer_id", "buckets", "failure", "forgotten")
+    TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
+    BUCKETS_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    FORGOTTEN_FIELD_NUMBER: _ClassVar[int]
+    transfer_id: str
+    buckets: int
+    failure: _types_pb2.Failure
+    forgotten: bool
+    def __init__(self, transfer_id: _Optional[str] = ..., buckets: _Optional[int] = ..., failure: _Optional[_Union[_types_pb2.Failure, _Mapping]] = ..., forgotten: bool = ...) -> None: ...

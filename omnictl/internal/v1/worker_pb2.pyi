@@ -1,0 +1,189 @@
+from omnictl.v1 import engine_service_pb2 as _engine_service_pb2
+from omnictl.v1 import types_pb2 as _types_pb2
+from omnictl.v1 import weight_service_pb2 as _weight_service_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class JoinRequest(_message.Message):
+    __slots__ = ("secret", "worker", "needed", "failure")
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    NEEDED_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    secret: str
+    worker: _engine_service_pb2.WorkerStatus
+    needed: _containers.RepeatedScalarFieldContainer[str]
+    failure: _types_pb2.Failure
+    def __init__(self, secret: _Optional[str] = ..., worker: _Optional[_Union[_engine_service_pb2.WorkerStatus, _Mapping]] = ..., needed: _Optional[_Iterable[str]] = ..., failure: _Optional[_Union[_types_pb2.Failure, _Mapping]] = ...) -> None: ...
+
+class JoinResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StageRequest(_message.Message):
+    __slots__ = ("secret", "key", "update", "roots")
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    ROOTS_FIELD_NUMBER: _ClassVar[int]
+    secret: str
+    key: str
+    update: _weight_service_pb2.Update
+    roots: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, secret: _Optional[str] = ..., key: _Optional[str] = ..., update: _Optional[_Union[_weight_service_pb2.Update, _Mapping]] = ..., roots: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class StageResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class DropRequest(_message.Message):
+    __slots__ = ("secret", "key")
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    secret: str
+    key: str
+    def __init__(self, secret: _Optional[str] = ..., key: _Optional[str] = ...) -> None: ...
+
+class DropResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class CollectRequest(_message.Message):
+    __slots__ = ("secret", "command")
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    COMMAND_FIELD_NUMBER: _ClassVar[int]
+    secret: str
+    command: int
+    def __init__(self, secret: _Optional[str] = ..., command: _Optional[int] = ...) -> None: ...
+
+class CollectResponse(_message.Message):
+    __slots__ = ("outcome",)
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    outcome: Outcome
+    def __init__(self, outcome: _Optional[_Union[Outcome, _Mapping]] = ...) -> None: ...
+
+class Command(_message.Message):
+    __slots__ = ("id", "start", "plan", "write", "load_lora", "unload_lora", "describe", "call", "stop")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    PLAN_FIELD_NUMBER: _ClassVar[int]
+    WRITE_FIELD_NUMBER: _ClassVar[int]
+    LOAD_LORA_FIELD_NUMBER: _ClassVar[int]
+    UNLOAD_LORA_FIELD_NUMBER: _ClassVar[int]
+    DESCRIBE_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    start: Start
+    plan: Plan
+    write: Write
+    load_lora: LoadLora
+    unload_lora: int
+    describe: _weight_service_pb2.DescribeWeightsRequest
+    call: _engine_service_pb2.CollectiveRpcRequest
+    stop: bool
+    def __init__(self, id: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., load_lora: _Optional[_Union[LoadLora, _Mapping]] = ..., unload_lora: _Optional[int] = ..., describe: _Optional[_Union[_weight_service_pb2.DescribeWeightsRequest, _Mapping]] = ..., call: _Optional[_Union[_engine_service_pb2.CollectiveRpcRequest, _Mapping]] = ..., stop: bool = ...) -> None: ...
+
+class Start(_message.Message):
+    __slots__ = ("replica", "secret", "token", "insecure", "methods")
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    INSECURE_FIELD_NUMBER: _ClassVar[int]
+    METHODS_FIELD_NUMBER: _ClassVar[int]
+    replica: str
+    secret: str
+    token: str
+    insecure: bool
+    methods: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, replica: _Optional[str] = ..., secret: _Optional[str] = ..., token: _Optional[str] = ..., insecure: bool = ..., methods: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Plan(_message.Message):
+    __slots__ = ("fingerprint", "tensors", "component", "key")
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    COMPONENT_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    fingerprint: bytes
+    tensors: _containers.RepeatedCompositeFieldContainer[_types_pb2.TensorSpec]
+    component: str
+    key: str
+    def __init__(self, fingerprint: _Optional[bytes] = ..., tensors: _Optional[_Iterable[_Union[_types_pb2.TensorSpec, _Mapping]]] = ..., component: _Optional[str] = ..., key: _Optional[str] = ...) -> None: ...
+
+class Write(_message.Message):
+    __slots__ = ("key", "version", "seconds")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    version: int
+    seconds: float
+    def __init__(self, key: _Optional[str] = ..., version: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class LoadLora(_message.Message):
+    __slots__ = ("key", "id")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    id: int
+    def __init__(self, key: _Optional[str] = ..., id: _Optional[int] = ...) -> None: ...
+
+class Share(_message.Message):
+    __slots__ = ("tensors", "elements", "parts", "dtypes", "missing", "needed")
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    ELEMENTS_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    DTYPES_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    NEEDED_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.RepeatedCompositeFieldContainer[_types_pb2.TensorSpec]
+    elements: bytes
+    parts: bytes
+    dtypes: _containers.RepeatedScalarFieldContainer[_types_pb2.Dtype]
+    missing: _containers.RepeatedScalarFieldContainer[str]
+    needed: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, tensors: _Optional[_Iterable[_Union[_types_pb2.TensorSpec, _Mapping]]] = ..., elements: _Optional[bytes] = ..., parts: _Optional[bytes] = ..., dtypes: _Optional[_Iterable[_Union[_types_pb2.Dtype, str]]] = ..., missing: _Optional[_Iterable[str]] = ..., needed: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Written(_message.Message):
+    __slots__ = ("digests", "expected", "replayed_bytes", "reloaded_bytes", "share", "touched")
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_FIELD_NUMBER: _ClassVar[int]
+    REPLAYED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RELOADED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    TOUCHED_FIELD_NUMBER: _ClassVar[int]
+    digests: bytes
+    expected: bytes
+    replayed_bytes: int
+    reloaded_bytes: int
+    share: Share
+    touched: bool
+    def __init__(self, digests: _Optional[bytes] = ..., expected: _Optional[bytes] = ..., replayed_bytes: _Optional[int] = ..., reloaded_bytes: _Optional[int] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., touched: bool = ...) -> None: ...
+
+class Described(_message.Message):
+    __slots__ = ("weights",)
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    weights: _containers.RepeatedCompositeFieldContainer[_weight_service_pb2.WeightInfo]
+    def __init__(self, weights: _Optional[_Iterable[_Union[_weight_service_pb2.WeightInfo, _Mapping]]] = ...) -> None: ...
+
+class Outcome(_message.Message):
+    __slots__ = ("rank", "failure", "share", "written", "described", "value", "loaded")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_FIELD_NUMBER: _ClassVar[int]
+    DESCRIBED_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    LOADED_FIELD_NUMBER: _ClassVar[int]
+    rank: _types_pb2.RankId
+    failure: _types_pb2.Failure
+    share: Share
+    written: Written
+    described: Described
+    value: _engine_service_pb2.Value
+    loaded: bool
+    def __init__(self, rank: _Optional[_Union[_types_pb2.RankId, _Mapping]] = ..., failure: _Optional[_Union[_types_pb2.Failure, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., written: _Optional[_Union[Written, _Mapping]] = ..., described: _Optional[_Union[Described, _Mapping]] = ..., value: _Optional[_Union[_engine_service_pb2.Value, _Mapping]] = ..., loaded: bool = ...) -> None: ...

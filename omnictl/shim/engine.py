@@ -1,0 +1,65 @@
+"""The front end's half of a shim."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Collection, Mapping, Sequence
+
+from omnictl.errors import Error, Reason
+
+Options = Mapping[str, bool | int | str]
+
+
+class Engine(abc.ABC):
+    """Controls one engine as a whole.
+
+    The replica calls these from one thread of its own, one at a time, and watches the deadline itself: block for as
+    long as the engine takes, and never hand a timeout to the engine's executor.
+    """
+
+    #: Such as "vllm", its version, and the model's name or path.
+    name: str
+    version: str
+    model: str
+    #: How many workers `run` reaches, over all stages.
+    workers: int = 1
+    #: The `in_flight` modes that have a meaning here.
+    in_flight: Collection[str] = ("drain", "abort", "keep")
+    #: Empty if the engine cannot sleep.
+    sleep_tags: Sequence[str] = ()
+    #: Why it cannot sleep and why it takes no adapters, with the way out. Empty where it can.
+    no_sleep: str = "this engine cannot sleep"
+    no_lora: str = "this engine takes no adapters"
+    #: The `engine_options` that an update may carry, with their types.
+    options: Mapping[str, type] = {}
+
+    @abc.abstractmethod
+    def run(self, command: bytes) -> Sequence[bytes]:
+        """Has every rank of every stage call `Worker.execute(command)` on the engine's own thread, between steps.
+
+        Returns whichever results the engine's dispatch brings back, in any order; the replica fetches the rest from
+        the workers' servers. It must work while the engine generates, is paused or sleeps.
+        """
+
+    def pause(self, keep: bool) -> None:  # noqa: B027
+        """Stops stepping. The gate is closed. With `keep` some requests are still running, and `resume` continues them."""
+
+    def resume(self) -> None:  # noqa: B027
+        """Undoes `pause`."""
+
+    def clear_caches(self) -> None:  # noqa: B027
+        """Forgets all that was computed with the old weights. Called after a write, while paused."""
+
+    def label(self, version: int) -> None:  # noqa: B027
+        """Sets the version that the engine's own responses show. Called after a write, while paused."""
+
+    def adapters_changed(self, ids: Mapping[str, int]) -> None:  # noqa: B027
+        """Tells a front end that lists or checks adapter names which ones exist now."""
+
+    def sleep(self, level: int, tags: Sequence[str]) -> None:
+        """Frees the memory of `tags`, all of which are awake. Called while paused, with no requests."""
+        raise Error(Reason.UNIMPLEMENTED, self.no_sleep)
+
+    def wake(self, tags: Sequence[str]) -> None:
+        """Takes back the memory of `tags`, all of which are asleep, with adapters and derived buffers intact."""
+        raise Error(Reason.UNIMPLEMENTED, self.no_sleep)

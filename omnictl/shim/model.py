@@ -1,0 +1,88 @@
+"""The worker's half of a shim."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+
+from omnictl.errors import Error, Reason
+from omnictl.shim.engine import Options
+
+Tensors = Iterable[tuple[str, torch.Tensor]]
+
+
+class LoraPair(NamedTuple):
+    """One module's adapter, on the CPU, with every scale folded in: the weight's change is exactly `b @ a`."""
+
+    a: torch.Tensor
+    b: torch.Tensor
+
+
+class Model(abc.ABC):
+    """One rank's share of one model. Every method runs on the engine's own thread, between steps.
+
+    Tensor names are the checkpoint's, without a component's prefix. Raise to refuse: the worker catches everything.
+    """
+
+    #: Owns every parameter and buffer that `load` writes.
+    module: torch.nn.Module
+
+    @abc.abstractmethod
+    def catalog(self) -> Mapping[str, torch.Tensor] | None:
+        """The whole tensors of this model's checkpoint, on the meta device, including any that the loader skips.
+
+        With None, the first update that fills every parameter serves as the catalog.
+        """
+
+    @abc.abstractmethod
+    def load(self, tensors: Tensors) -> None:
+        """Runs the engine's own loader on any subset of the checkpoint, with no post-load processing.
+
+        It is traced, with meta tensors and all writes suppressed, to learn where each tensor goes.
+        """
+
+    def aliases(self) -> Mapping[str, str]:
+        """Names that the loader would skip, such as a tied head's, with the name that stands for each."""
+        return {}
+
+    def derived(self, name: str) -> bool:
+        """Whether a checkpoint may hold `name` though the engine computes it. Such tensors are accepted and skipped."""
+        return name.endswith(("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"))
+
+    def tracing(self) -> contextlib.AbstractContextManager[object]:
+        """While this is open, `module` shows processed parameters as `load` expects them; meta ones will do."""
+        return contextlib.nullcontext()
+
+    def processed(self) -> Mapping[str, str]:
+        """The parameters that post-load processing reads, repacks or replaces, each with a name for its layer.
+
+        Keys are as in `module.named_parameters()` under `tracing`. What lands in them is never replayed, and an
+        update must bring such a layer whole or not at all. When in doubt, list a parameter.
+        """
+        return {}
+
+    def reload(self, tensors: Tensors, layers: Collection[str], options: Options) -> None:
+        """Loads `tensors` for real, and runs post-load processing exactly once on each of `layers` that they fill.
+
+        They are the tensors of `layers`, those that the loader computes with, and any whose plan is still to be
+        checked. Each may be on any device. It may be kept until this returns, and must not be changed.
+        """
+        self.load(tensors)
+
+    def finish(self, version: int, options: Options) -> None:  # noqa: B027
+        """Ends every update, replayed or not: clears this rank's caches and applies `options`."""
+
+    def add_adapter(self, adapter_id: int, pairs: Mapping[str, LoraPair]) -> None:
+        """Holds an adapter under a new id until `remove_adapter`, through evictions, updates and sleep.
+
+        Keys are the checkpoint's module names, and ranks may differ by module. Refuse with BAD_ADAPTER, by key and
+        before any change, a module that binds to nothing, a wrong shape or too high a rank. Requests keep running.
+        """
+        raise Error(Reason.UNIMPLEMENTED, "this model has no LoRA layers")
+
+    def remove_adapter(self, adapter_id: int) -> None:  # noqa: B027
+        """Frees an adapter that no request uses any more. An id that it does not hold is ignored."""
