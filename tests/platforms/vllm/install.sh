@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Usage: install.sh VENV
+# Builds the environment of tests/vllm and tests/vllm_omni: the engines' own wheels on CPU torch. Nothing is compiled.
+set -euo pipefail
+venv=${1:?usage: install.sh VENV}
+here=$(cd "$(dirname "$0")" && pwd)
+
+"${PYTHON:-python3}" -m venv "$venv"
+"$venv/bin/python" -m pip install --quiet --no-compile uv torch==2.13.0
+add() { "$venv/bin/uv" pip install --quiet --python "$venv" "$@"; }
+
+add --no-deps vllm==0.32.0 vllm-omni==0.32.0rc1 torchvision==0.28.0 torchaudio==2.11.0
+"$venv/bin/python" "$here/requirements.py" >"$venv/requirements.txt"
+# With Triton importable, vLLM picks GPU kernels. xgrammar asks for it but does not need it.
+echo 'triton; sys_platform == "none"' >"$venv/overrides.txt"
+add --override "$venv/overrides.txt" --requirement "$venv/requirements.txt" \
+    torch==2.13.0 transformers==5.19.0 'ray[default]==2.61.0' peft pytest pytest-timeout \
+    --editable "$here/../../.." --editable "$here" --editable "$here/../vllm_omni"
+
+# The compiled halves of torchvision and torchaudio need a CUDA build of torch. The engines use only their Python.
+site=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+# The files may be hard links into uv's cache, so replace them and never write through them.
+rm -f "$site/torchvision/_meta_registrations.py" "$site"/torchaudio/lib/*.so
+touch "$site/torchvision/_meta_registrations.py"

@@ -1,0 +1,30 @@
+"""A vLLM platform for tests. It is active wherever it is installed.
+
+Only kernels and the sleep allocator are stood in for. Schedulers, executors, loaders and LoRA managers are vLLM's.
+"""
+
+import os
+
+QUIET = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    # Without these, vLLM and gloo look for an address that other hosts can reach.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+
+
+def platform_class():
+    for name, value in QUIET.items():
+        os.environ.setdefault(name, value)
+    return "torch_cpu_vllm.platform.TorchCpuPlatform"
+
+
+def register_layers():
+    from torch_cpu_vllm import moe, repack
+
+    moe.register()
+    repack.register()

@@ -1,0 +1,39 @@
+"""vLLM's CPU platform, bent towards what a GPU does."""
+
+import os
+
+import torch
+from vllm.platforms.cpu import CpuPlatform
+
+from torch_cpu_vllm import kernels
+
+
+class TorchCpuPlatform(CpuPlatform):
+    @classmethod
+    def import_kernels(cls):
+        # With AMX, vLLM would pick packed kernels that have no stand-in, so tests would differ by machine.
+        torch.cpu._is_amx_tile_supported = lambda: False
+        kernels.install()
+
+    @classmethod
+    def register_triton_kernel_overrides(cls):
+        from vllm.utils import cpu_triton_utils
+
+        # vLLM's own fallback has one argument more than the Triton kernel that it replaces, and is rejected.
+        cpu_triton_utils._compute_slot_mapping_kernel_impl = kernels.slot_mapping
+        super().register_triton_kernel_overrides()
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        parallel = vllm_config.parallel_config
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "torch_cpu_vllm.worker.TorchCpuWorker"
+        executor, start_method = parallel.distributed_executor_backend, os.environ.get("VLLM_WORKER_MULTIPROC_METHOD")
+        super().check_and_update_config(vllm_config)
+        # The base class spawns a process for each rank to bind OpenMP threads, and each one imports vLLM again.
+        parallel.distributed_executor_backend = executor
+        if start_method:
+            os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = start_method
+
+    def is_sleep_mode_available(self):
+        return True

@@ -1,0 +1,59 @@
+"""`--quantization repack`: changes the weights' layout after loading, as real methods do, and loses nothing.
+
+Linear layers are transposed and get a scale. Experts use vLLM's CPU backend, which packs them. A layer that is
+processed twice, or not at all, answers wrongly.
+"""
+
+import torch
+from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization import register_quantization_config
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+
+
+class RepackedLinear(LinearMethodBase):
+    create_weights = UnquantizedLinearMethod.create_weights
+
+    def process_weights_after_loading(self, layer):
+        # A power of two, so that dividing by it is exact.
+        scale = layer.weight.abs().max().log2().ceil().exp2()
+        layer.weight = torch.nn.Parameter((layer.weight / scale).T.contiguous(), requires_grad=False)
+        layer.weight_scale = torch.nn.Parameter(scale, requires_grad=False)
+
+    def apply(self, layer, x, bias=None):
+        out = x @ layer.weight * layer.weight_scale
+        return out if bias is None else out + bias
+
+
+class Repack(QuantizationConfig):
+    def get_name(self):
+        return "repack"
+
+    def get_supported_act_dtypes(self):
+        return [torch.float32, torch.bfloat16]
+
+    @classmethod
+    def get_min_capability(cls):
+        return 0
+
+    @staticmethod
+    def get_config_filenames():
+        return []
+
+    @classmethod
+    def from_config(cls, config):
+        return cls()
+
+    def get_quant_method(self, layer, prefix):
+        if isinstance(layer, RoutedExperts):
+            method = UnquantizedFusedMoEMethod(layer.moe_config)
+            method.unquantized_backend, method.experts_cls = UnquantizedMoeBackend.CPU, CPUUnquantizedExperts
+            return method
+        return RepackedLinear() if isinstance(layer, LinearBase) else None
+
+
+def register():
+    register_quantization_config("repack")(Repack)
