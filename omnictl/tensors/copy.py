@@ -1,0 +1,47 @@
+"""Copies boxes of tensors, casting and digesting them on the way. Every byte of an update passes through here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from omnictl.tensors import torch_path
+from omnictl.tensors.batches import Batch, batches_of
+from omnictl.tensors.digest import NAN, TOO_BIG_FOR_HALF
+from omnictl.tensors.host_path import HostPath
+from omnictl.tensors.moves import Memory, Move, Region, Sums
+
+__all__ = ["NAN", "TOO_BIG_FOR_HALF", "Copier", "Memory", "Move", "Region", "Sums"]
+
+
+class Copier:
+    """A list of moves, compiled once and run many times. Moves run in no set order, so targets must not overlap.
+
+    Regions are checked against the memory given here, which is not kept. A run may be given other memory, at new
+    addresses, whose tensors have the same devices and at least the same room.
+    """
+
+    def __init__(self, moves: Sequence[Move], sources: Memory, targets: Memory | None = None) -> None:
+        by_device: dict[torch.device, list[Batch]] = {}
+        for batch in batches_of(moves, sources, targets):
+            by_device.setdefault(torch_path.working_device(batch), []).append(batch)
+        self._host = HostPath(by_device.pop(torch.device("cpu"), []))
+        self._devices = by_device
+        self._events: list[Any] = []
+
+    def run(self, sources: Memory, targets: Memory | None, sums: Sums) -> None:
+        """On an accelerator this only queues the work, on the current stream."""
+        self._events = []
+        for device, batches in self._devices.items():
+            stream = torch.get_device_module(device).current_stream(device)
+            for batch in batches:
+                torch_path.run(batch, sources, targets, sums, stream)
+            self._events.append(stream.record_event())
+        self._host.run(sources, targets, sums)
+
+    def wait(self) -> None:
+        """Returns when the last run has read and written everything."""
+        for event in self._events:
+            event.synchronize()

@@ -1,0 +1,99 @@
+"""What a copier is told to do, the memory that it does it in, and where its results add up."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+
+class Region(NamedTuple):
+    """Where the first element of a box is, and how to reach the others."""
+
+    base: int  # an index into a Memory
+    offset: int  # in bytes, from that tensor's data_ptr()
+    strides: tuple[int, ...]  # in elements
+    dtype: torch.dtype
+
+
+class Move(NamedTuple):
+    """One box of a tensor, to copy and to digest."""
+
+    slot: int  # which digest and flags it adds to; -1 for none
+    shape: tuple[int, ...]  # of the whole tensor
+    origin: tuple[int, ...]
+    extent: tuple[int, ...]
+    source: Region
+    target: Region | None  # None to digest only
+    dtype: torch.dtype  # the digest is of the source's values in this type: the source's own, or the target's
+
+
+class Memory:
+    """The tensors that regions refer to. A region may address anything in its tensor's storage."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor], pointers: Sequence[int] | None = None) -> None:
+        self.tensors = tensors
+        self.pointers = np.array([t.data_ptr() for t in tensors] if pointers is None else pointers, np.int64)
+        self._tables: dict[torch.device, torch.Tensor] = {}
+
+    @cached_property
+    def devices(self) -> list[torch.device]:
+        return [tensor.device for tensor in self.tensors]
+
+    @cached_property
+    def bounds(self) -> np.ndarray:
+        """For each tensor, the offsets at which its storage starts and ends."""
+        storages = [tensor.untyped_storage() for tensor in self.tensors]
+        starts = np.array([storage.data_ptr() for storage in storages], np.int64) - self.pointers
+        return np.stack([starts, starts + np.array([storage.nbytes() for storage in storages], np.int64)], 1)
+
+    @cached_property
+    def aligned(self) -> bool:
+        """Whether every tensor starts on a multiple of 16 bytes."""
+        return not (self.pointers & 15).any()
+
+    def table(self, device: torch.device) -> torch.Tensor:
+        """The pointers, for a kernel to read."""
+        if device not in self._tables:
+            self._tables[device] = torch.from_numpy(self.pointers).to(device)
+        return self._tables[device]
+
+
+class Sums:
+    """A digest and flags for each slot, added up over any number of runs on any devices."""
+
+    def __init__(self, slots: int, flags: bool = True) -> None:
+        self.wants_flags = flags  # if not, they may be left unset, which saves the CPU a pass
+        self._digests = np.zeros(slots, np.uint64)
+        self._flags = np.zeros(slots, np.uint8)
+        self._partial: dict[Any, torch.Tensor] = {}
+        self._lock = threading.Lock()
+
+    def read(self) -> tuple[np.ndarray, np.ndarray]:
+        """The digests (uint64) and the flags (uint8). Waits for the devices."""
+        with self._lock:
+            digests, flags, partial = self._digests.copy(), self._flags.copy(), dict(self._partial)
+        for stream, tensor in partial.items():
+            if stream is not None:
+                stream.synchronize()
+            values = tensor.cpu().numpy()[:-1]
+            digests += values[:, 0].view(np.uint64)
+            flags |= values[:, 1].astype(np.uint8)
+        return digests, flags
+
+    def add(self, slots: np.ndarray, digests: np.ndarray, flags: np.ndarray) -> None:
+        with self._lock:
+            np.add.at(self._digests, slots, digests)
+            if flags.any():
+                np.bitwise_or.at(self._flags, slots, flags)
+
+    def on(self, device: torch.device, stream: Any) -> torch.Tensor:
+        """Rows of (digest, flags) for work on one stream to add to. A spare last row keeps it from being empty."""
+        with self._lock:
+            if stream not in self._partial:
+                self._partial[stream] = torch.zeros(len(self._digests) + 1, 2, dtype=torch.int64, device=device)
+            return self._partial[stream]

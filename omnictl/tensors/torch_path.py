@@ -1,0 +1,70 @@
+"""Moves in plain torch, a piece at a time: between devices, in odd layouts, and wherever there is no kernel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from omnictl.tensors.batches import Batch, Shape, Side
+from omnictl.tensors.digest import ALARMS, column_keys, row_keys
+from omnictl.tensors.moves import Memory, Sums
+
+_PIECE_BYTES = 8 << 20
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def working_device(batch: Batch) -> torch.device:
+    """Where values are cast and digested: an accelerator if either side is on one."""
+    return batch.target.device if batch.target and batch.target.device.type != "cpu" else batch.source.device
+
+
+@torch.inference_mode()
+def run(batch: Batch, sources: Memory, targets: Memory | None, sums: Sums, stream: Any) -> None:
+    device, cast_to = working_device(batch), batch.cast_to
+    for start, extent in batch.pieces(_PIECE_BYTES):
+        origin = [outer + inner for outer, inner in zip(batch.origin, start, strict=True)]
+        first_word, lead = divmod(origin[-1] * batch.dtype.itemsize, 4)
+        if batch.slots is not None:
+            rows = _upload(row_keys(batch.shape, origin, extent), device)
+            columns = _upload(column_keys(first_word, (lead + extent[-1] * batch.dtype.itemsize + 3) // 4), device)
+
+        for move in range(batch.count):
+            source = _view(batch.source, sources, move, start, extent)
+            values = torch.empty(source.shape, dtype=source.dtype, device=device).copy_(source).view(-1)
+            cast = values if cast_to == batch.source.dtype else values.view(batch.source.dtype).to(cast_to)
+            if batch.target and targets:
+                target = _view(batch.target, targets, move, start, extent)
+                target.copy_(cast.view(target.dtype).view(target.shape))
+            if batch.slots is not None:
+                total = sums.on(device, stream)[int(batch.slots[move])]
+                total[0] += _digest(cast if batch.dtype == cast_to else values, lead, rows, columns)
+                if sums.wants_flags and (alarms := ALARMS.get(batch.source.dtype)):
+                    bits = values.view(_INTEGERS[alarms.size]) & alarms.mask
+                    for flag, low, high in alarms.ranges:
+                        total[1] |= ((bits >= low) & (bits <= high)).any() * flag
+
+
+def _upload(keys: np.ndarray, device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(keys.view(np.int64)).to(device)
+
+
+def _view(side: Side, memory: Memory, move: int, start: Shape, extent: Shape) -> torch.Tensor:
+    """A piece as integers, with a last dimension of more than one where an element is unaligned or too wide."""
+    base = int(side.bases[move])
+    storage = memory.tensors[base].untyped_storage()
+    address = int(memory.pointers[base] + side.offsets[move]) + side.distance(start)
+    offset, size = address - storage.data_ptr(), side.dtype.itemsize
+    unit = 1 if offset % size or address % size else min(size, 8)
+    strides = (*(stride // unit for stride in side.strides), 1)
+    empty = torch.empty(0, dtype=_INTEGERS[unit], device=side.device)
+    return empty.set_(storage, offset // unit, (*extent, size // unit), strides)
+
+
+def _digest(values: torch.Tensor, lead: int, rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    data = values.view(torch.uint8).view(len(rows), -1)
+    if data.shape[1] != 4 * len(columns):
+        data = torch.nn.functional.pad(data, (lead, 4 * len(columns) - lead - data.shape[1]))
+    words = data.view(-1).view(torch.int32).view(len(rows), -1).long().bitwise_and_(0xFFFFFFFF)
+    return words.mul_(columns).sum(1).mul_(rows).sum()
