@@ -114,7 +114,7 @@ def model(kind, weights):
 
 
 def lora_config(kind, adapter):
-    """Adapter "x" is plain. Adapter "y" has rsLoRA, ranks and alphas by module, and leaves out parts of fused layers."""
+    """Adapter "x" is plain. Adapter "y" has rsLoRA, ranks and alphas by module, and only parts of fused layers."""
     from peft import LoraConfig
 
     if adapter == "x":

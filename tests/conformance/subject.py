@@ -164,7 +164,7 @@ class Completion(NamedTuple):
 class LanguageSubject(Subject):
     """An engine started from `tests.models.checkpoint(kind, "a")`, judged against transformers and PEFT."""
 
-    #: For fp32. Another answer is off by more than 1.
+    #: For fp32. A wrong adapter is off by more than 0.1.
     tolerance = 5e-3
     prompt = models.PROMPT
     answer_tokens = 4
@@ -176,7 +176,7 @@ class LanguageSubject(Subject):
 
     @abc.abstractmethod
     def generate(self, prompt: list[int], tokens: int, adapter: str | None) -> Completion:
-        """Generates exactly `tokens` tokens, greedily. Raises `Refused`. An aborted request may just come back short."""
+        """Generates exactly `tokens` tokens, greedily. Raises `Refused`. An aborted request may come back short."""
 
     def answer(self, adapter=None):
         return self._whole(self.answer_tokens, adapter)
