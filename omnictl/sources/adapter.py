@@ -1,0 +1,200 @@
+"""An adapter from any source, as a PEFT config and tensors under the checkpoint's module names."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from omnictl.errors import Error, Reason, listing
+from omnictl.sources.adapter_files import read_saved
+from omnictl.sources.files import Disk, StrPath
+from omnictl.sources.layout import layout_of
+from omnictl.sources.lora_config import MERGE, Scale, Scales, as_config, with_scales
+from omnictl.sources.merge import active_adapters
+from omnictl.sources.names import PEFT_PREFIX, strip_torch_wrappers
+
+Tensors = dict[str, torch.Tensor]
+Adapter = tuple[dict[str, Any], Tensors, dict[str, Scale]]
+
+# A live key has the adapter's name after the half; a saved one has none.
+_HALF = re.compile(r"(.+)\.(?:lora_([AB])|lora(?:_linear_layer\.|[._])(down|up))(?:\.([^.]+))?\.weight")
+_EMBEDDING_HALF = re.compile(r"(.+)\.(lora_embedding_[AB])(?:\.([^.]+))?")
+_KOHYA_MODULE = re.compile(r"lora_(?:unet|te\d?|transformer)_[^.]*")
+_FIRST_HALVES = (".lora_A.weight", ".lora_embedding_A")
+
+
+def read_adapter(
+    source: Any,
+    *,
+    config: Any = None,
+    adapter: str | None = None,
+    component: str = "",
+    on_engine: bool = False,
+    roots: Iterable[StrPath] = (),
+) -> tuple[str, Tensors]:
+    """The config as JSON text, and tensors keyed "MODULE.lora_A.weight" or "MODULE.lora_embedding_A", and so for B.
+
+    `source` is a model with PEFT layers, a PEFT or diffusers folder or file, or tensors with a `config`. Modules
+    come without `component`'s prefix, and the config gives them the same scales with it. Keys that are not halves
+    of pairs are passed on, for `omnictl.lora.fold` to refuse.
+    """
+    configs = {} if config is None else {"": as_config(config)}
+    if isinstance(source, nn.Module):
+        if configs:
+            raise Error(Reason.INVALID_ARGUMENT, "a PEFT model brings its own config; pass `config` only with tensors")
+        settings, tensors, scales = _from_model(source, adapter)
+    elif isinstance(source, str | os.PathLike):
+        settings, tensors, scales = _from_disk(
+            Disk(Reason.BAD_ADAPTER, roots, on_engine), source, configs, adapter, component
+        )
+    else:
+        tensors = _canonical(_collect(source), adapter)
+        if not configs and not all(f"{module}.alpha" in tensors for module in _ranks(tensors)):
+            raise _bad("an adapter's tensors do not tell its scale; pass its LoraConfig as `config`")
+        settings, tensors, scales = _scaled(tensors, configs)
+    if not scales:
+        raise _bad(f"no lora_A tensor among {listing(tensors, 3) or 'no tensors'}; send weights with update_weights")
+    return json.dumps(with_scales(settings, scales, f"{component}." if component else "")), tensors
+
+
+def _from_model(model: nn.Module, adapter: str | None) -> Adapter:
+    layout, scan = layout_of(model)
+    configs = layout.peft_configs(scan)
+    if not configs:
+        raise _bad(f"this {type(model).__name__} has no PEFT adapter; send its weights with update_weights")
+    if adapter is None:
+        active = active_adapters(layout, scan) or list(configs)
+        if len(active) > 1:
+            raise _bad(f"the adapters {listing(active)} are all active; pick one with `adapter`, or {MERGE}")
+        adapter = active[0]
+    if adapter not in configs:
+        raise Error(Reason.UNKNOWN_ADAPTER, f"the model has no adapter {adapter!r}; it has {listing(configs)}")
+    config = as_config(configs[adapter])
+    Scales(config)
+    tensors, scales = {}, {}
+    for prefix, positions in layout.adapted.items():
+        layer: Any = scan.modules[positions[0]]
+        if adapter in getattr(layer, "modules_to_save", ()):
+            raise _bad(f"{prefix[:-1]} is trained whole (modules_to_save), which no adapter can hold; {MERGE}")
+        if adapter not in getattr(layer, "scaling", ()):
+            continue
+        weight = layout.renamed.get(f"{prefix}weight", "")
+        if not weight.endswith(".weight"):
+            raise _bad(f"{prefix[:-1]} has no weight of its own in the model's checkpoint; {MERGE}")
+        module = weight.removesuffix(".weight")
+        scales[module] = Scale(layer.r[adapter], float(layer.scaling[adapter]))
+        for half in "AB":
+            if adapter in layer.lora_A:
+                tensors[f"{module}.lora_{half}.weight"] = getattr(layer, f"lora_{half}")[adapter].weight.detach()
+            else:
+                tensors[f"{module}.lora_embedding_{half}"] = getattr(layer, f"lora_embedding_{half}")[adapter].detach()
+    return config, tensors, scales
+
+
+def _from_disk(
+    disk: Disk, path: StrPath, configs: dict[str, dict[str, Any]], adapter: str | None, component: str
+) -> Adapter:
+    saved = read_saved(disk, path, adapter)
+    configs = configs or saved.configs
+    by_peft = saved.path.stem == "adapter_model" or any(key.startswith(PEFT_PREFIX) for key in saved.tensors)
+    if by_peft and not configs:
+        raise _bad(f"there is no adapter_config.json beside {saved.path}; put it there, or pass `config`")
+    tensors = _canonical(saved.tensors, None if by_peft else adapter)
+    prefix = f"{component}."
+    if component and not by_peft and any(key.startswith(prefix) for key in tensors):
+        tensors = {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
+        configs = {key.removeprefix(prefix): config for key, config in configs.items() if key in ("", prefix)}
+    elif component and configs and "" not in configs:
+        raise _bad(f"{saved.path} has no adapter for {component}, only for {listing(key[:-1] for key in configs)}")
+    return _scaled(tensors, configs)
+
+
+def _collect(source: Any) -> Tensors:
+    kinds = "a PEFT model, a path, or a mapping or an iterable of (name, tensor)"
+    if not isinstance(source, Iterable) or isinstance(source, bytes | torch.Tensor):
+        raise Error(Reason.INVALID_ARGUMENT, f"an adapter is {kinds}, not a {type(source).__name__}")
+    tensors = {}
+    for item in source.items() if isinstance(source, Mapping) else source:
+        match item:
+            case (str(key), torch.Tensor() as tensor):
+                if key in tensors:
+                    raise Error(Reason.DUPLICATE_TENSOR, f"{key} is given twice")
+                # A generator may fill the same buffer again for its next tensor.
+                tensors[key] = tensor.detach() if isinstance(source, Mapping) else tensor.detach().clone()
+            case _:
+                raise Error(Reason.INVALID_ARGUMENT, f"an adapter is {kinds}; it cannot hold {item!r:.80}")
+    return tensors
+
+
+def _canonical(tensors: Tensors, adapter: str | None) -> Tensors:
+    """Keys as on the wire, for one adapter. `base_layer` stays: without it, two packed experts' keys would collide."""
+    ddp = all(strip_torch_wrappers(key).startswith("module.") for key in tensors)
+    parsed = [_parse(strip_torch_wrappers(key).removeprefix("module." if ddp else "")) for key in tensors]
+    owners = list(dict.fromkeys(owner for _, owner in parsed if owner))
+    if adapter is None and len(owners) > 1:
+        raise _bad(f"the tensors are those of the adapters {listing(owners)}; pick one with `adapter`")
+    if adapter is not None and owners and adapter not in owners:
+        raise Error(Reason.UNKNOWN_ADAPTER, f"no tensor is of the adapter {adapter!r}, only of {listing(owners)}")
+    found = {}
+    for (key, owner), tensor in zip(parsed, tensors.values(), strict=True):
+        if adapter is None or owner in (None, adapter):
+            if key in found:
+                raise Error(Reason.DUPLICATE_TENSOR, f"two of the adapter's keys mean {key}")
+            found[key] = tensor
+    modules = _ranks(found)
+    if flat := [module for module in modules if _KOHYA_MODULE.fullmatch(module)]:
+        raise _bad(
+            f"kohya's names, such as {flat[0]}, do not tell where their dots were; "
+            "load the file with diffusers' load_lora_weights, then send the pipeline's transformer or unet"
+        )
+    frozen = {f"{module}.base_layer.{name}" for module in _adapted(parsed) for name in ("weight", "bias")}
+    # PEFT saves a targeted embedding or head with its frozen base layer, and a model's state_dict() has all of them.
+    return {key: tensor for key, tensor in found.items() if key not in frozen}
+
+
+def _parse(key: str) -> tuple[str, str | None]:
+    """A key without PEFT's prefix and the adapter's name, and that name."""
+    key = key.removeprefix(PEFT_PREFIX)
+    if match := _HALF.fullmatch(key):
+        return f"{match[1]}.lora_{match[2] or ('A' if match[3] == 'down' else 'B')}.weight", match[4]
+    if match := _EMBEDDING_HALF.fullmatch(key):
+        return f"{match[1]}.{match[2]}", match[3]
+    return key, None
+
+
+def _adapted(parsed: list[tuple[str, str | None]]) -> set[str]:
+    return {key.removesuffix(half) for key, _ in parsed for half in _FIRST_HALVES if key.endswith(half)}
+
+
+def _ranks(tensors: Tensors) -> dict[str, int]:
+    return {
+        key.removesuffix(half): max(len(tensor), 1) if tensor.ndim else 1
+        for key, tensor in tensors.items()
+        for half in _FIRST_HALVES
+        if key.endswith(half)
+    }
+
+
+def _scaled(tensors: Tensors, configs: dict[str, dict[str, Any]]) -> Adapter:
+    """Each module's scale: by its `.alpha` tensor, else by its component's config, else 1, as diffusers has it."""
+    rules = {prefix: Scales(config) for prefix, config in configs.items()}
+    scales = {}
+    for module, rank in _ranks(tensors).items():
+        prefix = next((prefix for prefix in rules if module.startswith(prefix)), None)
+        if (alpha := tensors.pop(f"{module}.alpha", None)) is not None:
+            if alpha.numel() != 1 or not alpha.float().isfinite():
+                raise _bad(f"{module}.alpha must be one finite number")
+            scales[module] = Scale(rank, float(alpha) / rank)
+        else:
+            scales[module] = Scale(rank, 1.0) if prefix is None else rules[prefix].of(module.removeprefix(prefix))
+    return next(iter(configs.values()), {"peft_type": "LORA"}), tensors, scales
+
+
+def _bad(message: str) -> Error:
+    return Error(Reason.BAD_ADAPTER, message)

@@ -1,0 +1,77 @@
+"""An adapter on disk, as PEFT or diffusers saved it."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from omnictl.errors import Error, Reason, listing
+from omnictl.sources.files import Disk, StrPath, parse_object
+from omnictl.sources.folders import latest_step, snapshot_of
+from omnictl.sources.tensor_file import PICKLE_SUFFIXES, SafetensorsFile, read_pickled
+
+_CONFIG = "adapter_config.json"
+_STEMS = ("adapter_model", "pytorch_lora_weights")
+_NAMES = [f"{stem}.{suffix}" for suffix in ("safetensors", "bin") for stem in _STEMS]
+
+
+class SavedAdapter(NamedTuple):
+    path: Path
+    tensors: dict[str, torch.Tensor]
+    #: By the prefix of the keys that each covers: "" for a whole model, "COMPONENT." in a diffusers pipeline.
+    configs: dict[str, dict[str, Any]]
+
+
+def read_saved(disk: Disk, given: StrPath, adapter: str | None) -> SavedAdapter:
+    path = _find(disk, disk.find(given), adapter)
+    metadata = None
+    if path.suffix in PICKLE_SUFFIXES:
+        mapped = read_pickled(disk, path)
+        tensors = {key: tensor.clone() for key, tensor in mapped.items()}
+    else:
+        file = SafetensorsFile(disk, path)
+        try:
+            tensors = file.copies()
+        finally:
+            file.close()
+        metadata = file.metadata.get("lora_adapter_metadata")
+    if isinstance(metadata, str):
+        configs: dict[str, dict[str, Any]] = defaultdict(dict)
+        for key, value in parse_object(metadata, f"the LoRA metadata of {path}", disk.reason).items():
+            component, dot, field = key.rpartition(".")
+            configs[component + dot][field] = value
+        return SavedAdapter(path, tensors, dict(configs))
+    beside = path.with_name(_CONFIG)
+    return SavedAdapter(path, tensors, {"": disk.read_json(beside)} if os.path.lexists(beside) else {})
+
+
+def _find(disk: Disk, path: Path, adapter: str | None) -> Path:
+    if path.name == _CONFIG:
+        path = path.parent
+    if not path.is_dir():
+        return path
+    folder = snapshot_of(disk, path)
+    names = disk.names(folder)
+    # PEFT saves the adapter called "default" in the folder itself, and each other one in a subfolder.
+    inner = [name for name in names if os.path.lexists(folder / name / _CONFIG)]
+    if adapter in inner:
+        return _find(disk, folder / adapter, None)
+    if adapter not in (None, "default", folder.name):
+        held = ["default"] * (_CONFIG in names) + inner
+        raise Error(Reason.UNKNOWN_ADAPTER, f"{folder} has no adapter {adapter!r}; it has {listing(held) or 'none'}")
+    files = [name for name in _NAMES if name in names][:1] or [name for name in names if name.endswith(".safetensors")]
+    if len(files) == 1:
+        return folder / files[0]
+    if files:
+        raise disk.fault(f"{folder} holds no {_NAMES[0]}; give the file that you mean: {listing(files)}")
+    if step := latest_step(inner):
+        raise disk.fault(f"{folder} holds no adapter; give a checkpoint inside it, such as the latest, {folder / step}")
+    if len(inner) == 1 and adapter is None:
+        return _find(disk, folder / inner[0], None)
+    if inner:
+        raise disk.fault(f"{folder} holds the adapters {listing(inner)}; pick one with `adapter`")
+    raise disk.fault(f"{folder} holds no adapter: it has neither {_NAMES[0]} nor {_NAMES[1]}")

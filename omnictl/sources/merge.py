@@ -1,0 +1,141 @@
+"""A PEFT model's base plus its adapter, one layer at a time.
+
+PEFT's own `merge` does the sums, on a copy of each layer: merging in place and unmerging would round the trainer's
+weights.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from omnictl.errors import Error, Reason, listing
+from omnictl.sources.layout import Layout, Scan, is_sharded, layout_of
+from omnictl.sources.tree import is_adapter_layer, is_trained_copy, walk
+
+
+def merged_tensors(peft_model: nn.Module, adapter: str | None = None) -> Iterator[tuple[str, torch.Tensor]]:
+    """What `merge_and_unload` would leave, by checkpoint name, made as it is asked for. The model is not changed.
+
+    Without `adapter`, the active ones are merged. For a sharded model, every rank must iterate to the end.
+    """
+    layout, scan = layout_of(peft_model)
+    configs = layout.peft_configs(scan)
+    if not layout.adapted:
+        has = "only a prompt or a prefix, which no weights can stand for" if configs else "no PEFT adapter"
+        raise Error(Reason.INVALID_ARGUMENT, f"there is nothing to merge: the model has {has}")
+    if adapter is not None and adapter not in configs:
+        raise Error(Reason.UNKNOWN_ADAPTER, f"the model has no adapter {adapter!r}; it has {listing(configs)}")
+    merger = _Merger(layout, scan, [adapter] if adapter is not None else active_adapters(layout, scan))
+    if others := [name for name in merged_adapters(layout, scan) if name not in merger.adapters]:
+        raise Error(Reason.BAD_ADAPTER, f"{listing(others)} is merged into the base; call unmerge_adapter() first")
+    merger.check_ties()
+    return merger.tensors()
+
+
+def active_adapters(layout: Layout, scan: Scan) -> list[str]:
+    return list(dict.fromkeys(name for layer in _layers(layout, scan) for name in layer.active_adapters))
+
+
+def merged_adapters(layout: Layout, scan: Scan) -> list[str]:
+    return list(dict.fromkeys(name for layer in _layers(layout, scan) for name in layer.merged_adapters))
+
+
+def _layers(layout: Layout, scan: Scan) -> list[Any]:
+    return [scan.modules[index] for layers in layout.adapted.values() for index in layers]
+
+
+class _Merger:
+    def __init__(self, layout: Layout, scan: Scan, adapters: list[str]) -> None:
+        self.adapters = adapters
+        self._layout, self._scan = layout, scan
+        self._prefix: str | None = None
+        self._merged: dict[str, torch.Tensor] = {}
+
+    def check_ties(self) -> None:
+        for name, kept in self._layout.tied.items():
+            if self._owner(name) is None and self._owner(kept) is None:
+                continue
+            first, second = _whole(self._tensor(name)), _whole(self._tensor(kept))
+            # A tied adapter's two products are transposes of one another, and may round differently.
+            rounding = 2 * torch.finfo(first.dtype).eps * float(first.abs().max())
+            if first.shape != second.shape or float((first - second).abs().max()) > rounding:
+                raise Error(
+                    Reason.BAD_ADAPTER,
+                    f"the adapter makes {name} differ from {kept}, but they are tied, and an engine holds one tensor "
+                    "for both; train with ensure_weight_tying=True, or untie the model (tie_word_embeddings=False)",
+                )
+
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        layout, inputs = self._layout, {}
+        for name in layout.slots:
+            if name in layout.tied:
+                continue
+            if name in layout.renamed or name in layout.split:
+                yield from layout.parts(name, self._tensor(name))
+            else:
+                inputs[name] = self._tensor(name)
+        yield from layout.compute(self._scan, inputs)
+
+    def _owner(self, name: str) -> str | None:
+        """The prefix of the outermost adapted module that holds this tensor."""
+        prefixes = ["", *(name[: index + 1] for index, letter in enumerate(name) if letter == ".")]
+        return next((prefix for prefix in prefixes if prefix in self._layout.adapted), None)
+
+    def _tensor(self, name: str) -> torch.Tensor:
+        if (prefix := self._owner(name)) is None:
+            return self._scan.tensors[self._layout.slots[name]].detach()
+        if prefix != self._prefix:
+            self._merged = {}
+            self._prefix, self._merged = prefix, self._merge(prefix)
+        return self._merged[name]
+
+    @torch.no_grad()
+    def _merge(self, prefix: str) -> dict[str, torch.Tensor]:
+        layer = _copy(self._scan.modules[self._layout.adapted[prefix][0]])
+        try:
+            plain = _unload(layer, self.adapters)
+        except (NotImplementedError, ValueError, TypeError) as error:
+            raise Error(Reason.BAD_ADAPTER, f"PEFT cannot merge the adapter into {prefix[:-1]}: {error}") from error
+        return {
+            node.prefix + name: tensor.detach()
+            for node in walk(plain, prefix)
+            for name, tensor in (*node.module._parameters.items(), *node.module._buffers.items())
+            if tensor is not None
+        }
+
+
+def _unload(layer: Any, adapters: list[str]) -> nn.Module:
+    if is_trained_copy(layer) and "modules_to_save" in layer._modules:
+        trained = [name for name in adapters if name in layer.modules_to_save]
+        return _unload(layer.modules_to_save[trained[0]] if trained else layer.original_module, adapters)
+    if is_adapter_layer(layer):
+        if pending := [name for name in adapters if name not in layer.merged_adapters]:
+            layer.merge(adapter_names=pending)
+        # Adapters on several parameters of one module, such as packed experts, wrap one another.
+        return _unload(layer.base_layer, adapters)
+    for name, child in layer._modules.items():
+        if child is not None:
+            layer._modules[name] = _unload(child, adapters)
+    return layer
+
+
+def _copy(module: nn.Module) -> nn.Module:
+    """Not `deepcopy`, which follows hooks into the trainer and which FSDP refuses."""
+    twin = object.__new__(type(module))
+    vars(twin).update({k: copy.copy(v) if isinstance(v, dict | list | set) else v for k, v in vars(module).items()})
+    for name, parameter in module._parameters.items():
+        if parameter is not None:
+            twin._parameters[name] = nn.Parameter(_whole(parameter).clone(), requires_grad=False)
+    for name, child in module._modules.items():
+        if child is not None:
+            twin._modules[name] = _copy(child)
+    return twin
+
+
+def _whole(tensor: Any) -> torch.Tensor:
+    return (tensor.full_tensor() if is_sharded(tensor) else tensor).detach()
