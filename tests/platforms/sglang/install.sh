@@ -1,0 +1,13 @@
+#!/bin/sh
+# Usage: install.sh VENV
+# Builds an environment in which SGLang and sglang-omni run on a CPU, with this checkout of omnictl.
+set -eu
+here=$(cd "$(dirname "$0")" && pwd)
+venv=$1
+
+[ -x "$venv/bin/python" ] || python3 -m venv "$venv"
+# pip, not uv, picks torch: only pip follows a machine's pip configuration to a CPU build.
+"$venv/bin/python" -m pip install --quiet --no-compile uv torch==2.13.0
+install() { "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" "$@"; }
+install -r "$here/requirements.txt" -e "$here/../../.."
+install --no-deps sglang==0.5.22 sglang-omni==0.1.9 torchvision==0.28.0 -e "$here"

@@ -1,0 +1,34 @@
+"""Stands in for SGLang's GPU kernels and memory saver. Its scheduler, loaders and LoRA manager stay real."""
+
+import os
+
+
+def activate():
+    return "sglang_testcpu.platform.TestCpu"
+
+
+def register():
+    from sglang_testcpu import repack
+
+    repack.register()
+
+
+def environment(folder):
+    """The variables that keep one engine on loopback and on one thread a rank. `folder` is that engine's alone."""
+    cores = sorted(os.sched_getaffinity(0))
+    return {
+        "SGLANG_PLATFORM": "testcpu",
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        # torch's TCP rendezvous listens on every interface.
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/rendezvous",
+        # A second rank fails on a CPU if libnccl can be loaded.
+        "SGLANG_NCCL_SO_PATH": "/nonexistent",
+        "SGLANG_CPU_OMP_THREADS_BIND": f"{cores[0]}|{cores[-1]}",
+        "OMP_NUM_THREADS": "1",
+        "TOKENIZERS_PARALLELISM": "false",
+        "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "DO_NOT_TRACK": "1",
+    }

@@ -1,0 +1,37 @@
+"""The platform: plain torch operators, with no sgl_kernel and no Triton."""
+
+import functools
+
+import torch
+from sglang.srt.platforms.cpu import CpuDeviceMixin
+from sglang.srt.platforms.device_mixin import PlatformEnum
+from sglang.srt.platforms.interface import SRTPlatform
+
+
+class TestCpu(CpuDeviceMixin, SRTPlatform):
+    _enum = PlatformEnum.OOT
+
+    def get_default_attention_backend(self):
+        return "torch_native"
+
+    def empty_cache(self):
+        """The inherited garbage collection takes far longer than a GPU's empty_cache, and would skew benchmarks."""
+
+    def init_backend(self):
+        # The LoRA layers ask for pinned memory, which a build without an accelerator refuses.
+        for name in ("tensor", "zeros"):
+            setattr(torch, name, _pageable(getattr(torch, name)))
+        torch.Tensor.pin_memory = lambda tensor, *_: tensor
+
+    def post_load_model(self, model):
+        if hasattr(model, "precompile_kernels_after_loading"):
+            model.precompile_kernels_after_loading = None  # it launches Triton kernels
+
+
+def _pageable(create):
+    @functools.wraps(create)
+    def call(*args, **kwargs):
+        kwargs.pop("pin_memory", None)
+        return create(*args, **kwargs)
+
+    return call
