@@ -1,0 +1,5 @@
+import sys
+
+from omnictl.cli import main
+
+sys.exit(main())

@@ -1,0 +1,130 @@
+"""What several commands share: their flags, and the settings or the connection that these give."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import omnictl
+from omnictl.deadline import DEFAULT_SECONDS
+from omnictl.errors import Error, Reason
+from omnictl.settings import TOKEN_VARIABLE, Settings
+
+if TYPE_CHECKING:
+    from omnictl.client.fleet import Fleet
+
+    Commands = argparse._SubParsersAction["Parser"]
+else:
+    Commands = Any
+
+#: Returns the exit status; None is 0.
+Run = Callable[[argparse.Namespace], int | None]
+
+TO_VARIABLE = "OMNICTL_TO"
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # A shortened flag would stop working as soon as another began alike, and --token would mean --token-file.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized") and "--token" in message:
+            message = f"other users can read a command line, so give a token in ${TOKEN_VARIABLE} or by --token-file"
+        raise Error(Reason.INVALID_ARGUMENT, f"{message}; see `{self.prog} --help`")
+
+
+def add_command(commands: Commands, name: str, run: Run) -> Parser:
+    """A command whose help is `run`'s docstring."""
+    text = run.__doc__ or ""
+    parser = commands.add_parser(name, help=text.partition("\n")[0], description=text)
+    parser.set_defaults(run=run)
+    return parser
+
+
+def add_server(commands: Commands, name: str, run: Run) -> Parser:
+    parser = add_command(commands, name, run)
+    add = parser.add_argument_group("server").add_argument
+    add("--listen", default=Settings.listen, metavar="ADDRESS", help="HOST:PORT or unix:PATH (default: %(default)s)")
+    add("--wait-for-weights", action="store_true", help="stay not ready until the first update")
+    add("--method", action="append", default=[], metavar="NAME", help="let `call` run NAME or MODULE:FUNCTION")
+    add("--root", action="append", default=[], metavar="FOLDER", help="read checkpoints only under these folders")
+    add("--insecure", action="store_true", help="allow an address that other hosts can reach, with no token")
+    add("--token-file", metavar="FILE", help=f"holds the token that callers must give (default: ${TOKEN_VARIABLE})")
+    return parser
+
+
+def add_client(commands: Commands, name: str, run: Run) -> Parser:
+    parser = add_command(commands, name, run)
+    add = parser.add_argument_group("connection").add_argument
+    add(
+        "--to",
+        action="append",
+        metavar="ADDRESS",
+        help=f"a replica, as HOST:PORT or unix:PATH; repeat for more (default: ${TO_VARIABLE}, or {Settings.listen})",
+    )
+    add("--timeout", type=seconds, default=DEFAULT_SECONDS, metavar="SECONDS", help="default: %(default)g")
+    add("--token-file", metavar="FILE", help=f"holds the servers' token (default: ${TOKEN_VARIABLE})")
+    add("--json", action="store_true", help="print JSON, for scripts")
+    return parser
+
+
+def add_in_flight(parser: Parser, modes: tuple[str, ...] = ("drain", "abort", "keep")) -> None:
+    parser.add_argument("--in-flight", choices=modes, default="drain", help="what running requests do (default: drain)")
+
+
+def settings(args: argparse.Namespace) -> Settings:
+    if missing := [root for root in args.root if not os.path.isdir(os.path.expanduser(root))]:
+        raise Error(Reason.INVALID_ARGUMENT, f"--root {missing[0]} is not a folder")
+    return Settings(
+        listen=args.listen,
+        wait_for_weights=args.wait_for_weights,
+        methods=args.method,
+        roots=args.root,
+        token=_token(args),
+        insecure=args.insecure,
+    )
+
+
+def connect(args: argparse.Namespace) -> Fleet:
+    lists = args.to or [os.environ.get(TO_VARIABLE, "").strip() or Settings.listen]
+    addresses = [address.strip() for text in lists for address in text.split(",") if address.strip()]
+    return omnictl.connect(*addresses, token=_token(args), timeout=args.timeout)
+
+
+def seconds(text: str) -> float:
+    if not 0 < (number := float(text)) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive number of seconds")
+    return number
+
+
+def value(text: str) -> Any:
+    """JSON if it is, else the text itself."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def assignment(text: str) -> tuple[str, Any]:
+    key, equals, rest = text.partition("=")
+    if not key or not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    return key, value(rest)
+
+
+def _token(args: argparse.Namespace) -> str | None:
+    if args.token_file is None:
+        return os.environ.get(TOKEN_VARIABLE) or None
+    try:
+        token = Path(args.token_file).expanduser().read_text(encoding="utf-8-sig").strip()
+    except (OSError, UnicodeError) as error:
+        raise Error(Reason.INVALID_ARGUMENT, f"cannot read --token-file {args.token_file}: {error}") from None
+    if not token:
+        raise Error(Reason.INVALID_ARGUMENT, f"--token-file {args.token_file} is empty")
+    return token
