@@ -1,0 +1,33 @@
+"""The embedded engine: any `torch.nn.Module`, served from the process that runs it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+    from omnictl.shim import Settings
+    from omnictl_torch.server import Server
+
+
+def serve(module: torch.nn.Module, settings: Settings) -> Server:
+    """Lets `module` take updates. Run it only inside `Server.step`."""
+    from omnictl_torch.server import Server
+
+    return Server(module, settings)
+
+
+def host(model: str, settings: Settings, dtype: Any = None, device: Any = None) -> Server:
+    """Loads a transformers language model and serves it, with `generate` offered by collective RPC."""
+    from omnictl_torch.hosted import HostedModel
+
+    return HostedModel(model, settings, dtype, device)
+
+
+def attach(engine: object, settings: Settings) -> None:
+    """A module has no request loop to attach to: it goes to `serve`."""
+
+
+def launch(argv: list[str], env: dict[str, str]) -> None:
+    """There is no command line to wrap: `omnictl serve` starts this engine."""

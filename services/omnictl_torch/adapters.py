@@ -1,0 +1,115 @@
+"""Adapters as forward hooks, so that the module keeps its names and each step picks its own."""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from omnictl.errors import Error, Reason, listing
+from omnictl.shim import LoraPair
+from omnictl.sources.module import module_tensors
+
+Adapter = Mapping[torch.nn.Module, LoraPair]
+
+
+class Adapters:
+    def __init__(self, module: torch.nn.Module) -> None:
+        #: The adapter of the caller's request.
+        self.chosen: contextvars.ContextVar[Adapter | None] = contextvars.ContextVar("adapter", default=None)
+        self.by_id: dict[int, Adapter] = {}
+        self._module = module
+        self._hooks: dict[torch.nn.Module, torch.utils.hooks.RemovableHandle] = {}
+
+    def add(self, adapter_id: int, pairs: Mapping[str, LoraPair]) -> None:
+        layers = _find_layers(self._module, list(pairs))
+        if unbound := [name for name in pairs if name not in layers]:
+            raise Error(
+                Reason.BAD_ADAPTER,
+                f"the module has no Linear, Conv1D or Embedding layer for {listing(unbound)}; "
+                "leave them out, or send the adapter with update_weights(model, merge=True)",
+            )
+        held = {layers[name]: _fitted(name, layers[name], pair) for name, pair in pairs.items()}
+        self.by_id[adapter_id] = held
+        new = [layer for layer in held if layer not in self._hooks]
+        for layer in new:
+            # First, so that the user's own hooks see the adapted output, as they would under PEFT.
+            self._hooks[layer] = layer.register_forward_hook(self._adapt, prepend=True, with_kwargs=True)
+        if new and any(_is_compiled(part) for part in self._module.modules()):
+            torch.compiler.reset()  # Compiled code does not notice a new hook, and would ignore the adapter.
+
+    def remove(self, adapter_id: int) -> None:
+        self.by_id.pop(adapter_id, None)
+
+    def close(self) -> None:
+        for hook in self._hooks.values():
+            hook.remove()
+        self._hooks.clear()
+        self.by_id.clear()
+
+    @torch.compiler.disable
+    def _adapt(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: torch.Tensor) -> torch.Tensor:
+        pair = (self.chosen.get() or {}).get(layer)
+        if pair is None:
+            return output
+        inputs = args[0] if args else next(iter(kwargs.values()))
+        if isinstance(layer, torch.nn.Embedding):
+            # Some embeddings, such as Gemma's, scale what they look up.
+            change = (pair.b[inputs] @ pair.a) * getattr(layer, "embed_scale", 1)
+        else:
+            change = functional.linear(functional.linear(inputs.to(pair.a.dtype), pair.a), pair.b)
+        return (output + change).to(output.dtype)
+
+
+def _is_compiled(module: torch.nn.Module) -> bool:
+    # By torch.compile(module), by module.compile(), or by compiling its forward.
+    return (
+        hasattr(module, "_orig_mod")
+        or module._compiled_call_impl is not None
+        or hasattr(module.forward, "_torchdynamo_orig_callable")
+    )
+
+
+def _shape(layer: Any) -> tuple[int, int] | None:
+    """The shape that `b @ a` must have for this layer. None if a hook cannot adapt it."""
+    if isinstance(layer, torch.nn.modules.linear.NonDynamicallyQuantizableLinear):
+        return None  # MultiheadAttention reads this layer's weight and never calls it.
+    if isinstance(layer, torch.nn.Linear):
+        return layer.out_features, layer.in_features
+    if isinstance(layer, torch.nn.Embedding):
+        return layer.num_embeddings, layer.embedding_dim
+    if type(layer).__name__ == "Conv1D":  # GPT-2's linear layer, from transformers.
+        return layer.weight.shape[1], layer.weight.shape[0]
+    return None
+
+
+def _find_layers(module: torch.nn.Module, names: list[str]) -> dict[str, torch.nn.Module]:
+    layers = {name: layer for name, layer in module.named_modules(remove_duplicate=False) if _shape(layer)}
+    if all(name in layers for name in names):
+        return layers
+
+    # Wrappers, and transformers' renamings, give a layer another name than the checkpoint does. Its weight is the same.
+    def place(name: str, weight: Any) -> tuple[object, ...]:
+        return name.rpartition(".")[2], weight.data_ptr(), weight.shape
+
+    by_weight = {place(name, layer.weight): layer for name, layer in layers.items()}
+    weights = module_tensors(module)
+    for name in names:
+        weight = weights.get(f"{name}.weight")
+        if name not in layers and weight is not None and place(name, weight) in by_weight:
+            layers[name] = by_weight[place(name, weight)]
+    return layers
+
+
+def _fitted(name: str, layer: Any, pair: LoraPair) -> LoraPair:
+    """The pair on the layer's device. It stays in fp32, in which PEFT computes it too."""
+    if (shape := (pair.b.shape[0], pair.a.shape[1])) != _shape(layer):
+        raise Error(
+            Reason.BAD_ADAPTER,
+            f"the adapter for {name} has the shape {shape}, but the layer needs {_shape(layer)}; "
+            "was it trained on another model?",
+        )
+    return LoraPair(pair.a.to(layer.weight.device), pair.b.to(layer.weight.device))

@@ -1,0 +1,94 @@
+"""Gives a module's memory up and takes it back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+
+
+def accelerators(module: torch.nn.Module) -> set[torch.device]:
+    devices = {tensor.device for tensor in (*module.parameters(), *module.buffers())}
+    return {device for device in devices if device.type not in ("cpu", "meta")}
+
+
+@dataclass
+class _Block:
+    """One storage, and the tensors that live in it, each with the view that it had."""
+
+    storage: torch.UntypedStorage
+    size: int
+    views: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
+    holds_buffer: bool = False
+    saved: torch.UntypedStorage | None = None
+
+
+class Memory:
+    """Buffers are never discarded, since no update brings the derived ones back."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = module
+        self._asleep: list[_Block] = []
+
+    @property
+    def discarded(self) -> bool:
+        return any(block.saved is None for block in self._asleep)
+
+    def sleep(self, discard: bool) -> None:
+        devices = accelerators(self._module)
+        blocks = []
+        # Everything is saved before anything is freed, so that a host out of memory leaves the module whole.
+        for block in self._blocks():
+            if block.holds_buffer or not discard:
+                if block.storage.device.type == "cpu":
+                    continue
+                block.saved = block.storage.cpu()
+            blocks.append(block)
+        for block in blocks:
+            _free(block)
+        self._asleep = blocks
+        for device in devices:
+            torch.get_device_module(device).empty_cache()
+
+    def wake(self) -> None:
+        """If the device is out of memory, what is left stays asleep for the next call."""
+        while self._asleep:
+            _refill(self._asleep[-1])
+            self._asleep.pop()
+
+    def _blocks(self) -> list[_Block]:
+        blocks: dict[tuple[torch.device, int], _Block] = {}
+        for tensor in (*self._module.parameters(), *self._module.buffers()):
+            storage = tensor.untyped_storage()
+            if storage.nbytes() and not tensor.is_meta:
+                block = blocks.setdefault((tensor.device, storage.data_ptr()), _Block(storage, storage.nbytes()))
+                block.views.append((tensor, tensor.data))
+                block.holds_buffer |= not isinstance(tensor, torch.nn.Parameter)
+        return list(blocks.values())
+
+
+def _free(block: _Block) -> None:
+    if not block.storage.resizable():
+        # A mapped checkpoint or a numpy array. All we can do is to let go of it.
+        block.storage = torch.UntypedStorage(block.size, device=block.storage.device)
+        block.views = [(tensor, _same_view(view, block.storage)) for tensor, view in block.views]
+    for tensor, view in block.views:
+        # Reading a tensor with no storage can crash the process, so it shows one element in its old shape.
+        element = torch.full((), torch.nan if view.is_floating_point() else 0, device=view.device).to(view.dtype)
+        tensor.data = element.expand(view.shape)
+    # Emptying the storage frees it even while others, such as a traced plan, hold views of it.
+    block.storage.resize_(0)
+
+
+def _refill(block: _Block) -> None:
+    block.storage.resize_(block.size)
+    if block.saved is None:
+        block.storage.fill_(0)
+    else:
+        block.storage.copy_(block.saved)
+    for tensor, view in block.views:
+        tensor.data = view
+
+
+def _same_view(view: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
+    return view.new_empty(0).set_(storage, view.storage_offset(), view.shape, view.stride())

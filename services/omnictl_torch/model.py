@@ -1,0 +1,131 @@
+"""How tensors get into a module."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from omnictl.errors import Error, Reason, listing
+from omnictl.shim import LoraPair, Model
+from omnictl.shim.engine import Options
+from omnictl.shim.model import Tensors
+from omnictl.sources.module import module_aliases, module_tensors
+from omnictl_torch.adapters import Adapters
+from omnictl_torch.memory import accelerators
+
+
+class ModuleModel(Model):
+    """Loads with the module's own `load_weights` if it has one, and otherwise copies by checkpoint name."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        if odd := [name for name, t in module.named_parameters() if t.is_meta or type(t.data) is not torch.Tensor]:
+            raise Error(
+                Reason.INVALID_ARGUMENT,
+                f"{listing(odd, 3)} are not plain tensors in memory; serve a module that is not sharded or offloaded",
+            )
+        self.module = module
+        self.adapters = Adapters(module)
+        self._loader = getattr(module, "load_weights", None)
+        self._devices = accelerators(module)
+        self._processed: dict[str, Any] = {
+            name: layer for name, layer in module.named_modules() if hasattr(layer, "process_weights_after_loading")
+        }
+        for name, layer in self._processed.items():
+            if not hasattr(layer, "unprocessed_parameters"):
+                raise Error(
+                    Reason.INVALID_ARGUMENT,
+                    f"{name or type(layer).__name__} has process_weights_after_loading, so it also needs "
+                    "unprocessed_parameters(device), which gives its parameters as the loader expects them",
+                )
+        if not self._loader:
+            _require_views(module)
+
+    def catalog(self) -> Mapping[str, torch.Tensor] | None:
+        if self._loader:
+            return None
+        with self.tracing():
+            tensors = module_tensors(self.module)
+        return {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in tensors.items()}
+
+    def aliases(self) -> Mapping[str, str]:
+        return module_aliases(self.module)
+
+    @torch.no_grad()
+    def load(self, tensors: Tensors) -> None:
+        if self._loader:
+            self._loader(iter(tensors))
+            return
+        targets = module_tensors(self.module)
+        for name, tensor in tensors:
+            targets[name].copy_(tensor)
+
+    def tracing(self) -> contextlib.AbstractContextManager[object]:
+        return _unprocessed(list(self._processed.values()), torch.device("meta"))
+
+    def processed(self) -> Mapping[str, str]:
+        return {
+            f"{name}.{parameter}" if name else parameter: name
+            for name, layer in self._processed.items()
+            for parameter in layer.unprocessed_parameters(torch.device("meta"))
+        }
+
+    @torch.no_grad()
+    def reload(self, tensors: Tensors, layers: Collection[str], options: Options) -> None:
+        filled = [layer for name, layer in self._processed.items() if name in layers]
+        with _unprocessed(filled, None):
+            self.load(tensors)
+            for layer in filled:
+                layer.process_weights_after_loading()
+            results = [dict(layer._parameters) for layer in filled]
+        for layer, parameters in zip(filled, results, strict=True):
+            for name, new in parameters.items():
+                old = layer._parameters.get(name)
+                if old is not None and new is not None and (old.shape, old.dtype) == (new.shape, new.dtype):
+                    old.copy_(new)  # Keeping its address keeps CUDA graphs and the traced plan valid.
+                else:
+                    layer._parameters[name] = new
+
+    def finish(self, version: int, options: Options) -> None:
+        self.synchronize()
+
+    def add_adapter(self, adapter_id: int, pairs: Mapping[str, LoraPair]) -> None:
+        self.adapters.add(adapter_id, pairs)
+        self.synchronize()
+
+    def remove_adapter(self, adapter_id: int) -> None:
+        self.synchronize()
+        self.adapters.remove(adapter_id)
+
+    def synchronize(self) -> None:
+        """A step's kernels may still run after it has ended, and on another stream than ours."""
+        for device in self._devices:
+            torch.get_device_module(device).synchronize(device)
+
+
+def _require_views(module: torch.nn.Module) -> None:
+    """Writing to a tensor that `module_tensors` had to compute would change nothing."""
+    live = {tensor.untyped_storage().data_ptr() for tensor in (*module.parameters(), *module.buffers())}
+    if copies := [name for name, t in module_tensors(module).items() if t.untyped_storage().data_ptr() not in live]:
+        raise Error(
+            Reason.UNIMPLEMENTED,
+            f"transformers rearranges {listing(copies, 3)} as it loads them; give the module a load_weights method",
+        )
+
+
+@contextlib.contextmanager
+def _unprocessed(layers: list[Any], device: torch.device | None) -> Iterator[None]:
+    """Gives each layer blank parameters for a while, on `device` or where the layer is."""
+    live = [dict(layer._parameters) for layer in layers]
+    try:
+        for layer in layers:
+            home = device or next(iter([*layer.parameters(), *layer.buffers()])).device
+            blank = layer.unprocessed_parameters(home)
+            layer._parameters.update(blank)
+        yield
+    finally:
+        for layer, parameters in zip(layers, live, strict=True):
+            layer._parameters.clear()
+            layer._parameters.update(parameters)
