@@ -34,12 +34,16 @@ def keys(numbers: np.ndarray) -> np.ndarray:
     return (z ^ (z >> np.uint64(31))) | np.uint64(1)
 
 
-def row_keys(shape: Sequence[int], origin: Sequence[int], extent: Sequence[int]) -> np.ndarray:
-    """The key of each row that a box crosses."""
+def row_numbers(shape: Sequence[int], origin: Sequence[int], extent: Sequence[int]) -> np.ndarray:
+    """The rows that a box crosses."""
     rows = np.zeros(1, np.int64)
     for size, start, count in zip(shape[:-1], origin, extent, strict=False):
         rows = (rows[:, None] * size + np.arange(start, start + count)).ravel()
-    return keys(2 * rows)
+    return rows
+
+
+def row_keys(shape: Sequence[int], origin: Sequence[int], extent: Sequence[int]) -> np.ndarray:
+    return keys(2 * row_numbers(shape, origin, extent))
 
 
 def column_keys(first: int, count: int) -> np.ndarray:

@@ -52,9 +52,9 @@ class Memory:
         return np.stack([starts, starts + np.array([storage.nbytes() for storage in storages], np.int64)], 1)
 
     @cached_property
-    def aligned(self) -> bool:
-        """Whether every tensor starts on a multiple of 16 bytes."""
-        return not (self.pointers & 15).any()
+    def alignment(self) -> bytes:
+        """How far past a multiple of 16 bytes each tensor starts."""
+        return (self.pointers & 15).astype(np.uint8).tobytes()
 
     def table(self, device: torch.device) -> torch.Tensor:
         """The pointers, for a kernel to read."""

@@ -23,6 +23,7 @@ def working_device(batch: Batch) -> torch.device:
 @torch.inference_mode()
 def run(batch: Batch, sources: Memory, targets: Memory | None, sums: Sums, stream: Any) -> None:
     device, cast_to = working_device(batch), batch.cast_to
+    bare = batch.slots is None and cast_to == batch.source.dtype
     for start, extent in batch.pieces(_PIECE_BYTES):
         origin = [outer + inner for outer, inner in zip(batch.origin, start, strict=True)]
         first_word, lead = divmod(origin[-1] * batch.dtype.itemsize, 4)
@@ -32,10 +33,13 @@ def run(batch: Batch, sources: Memory, targets: Memory | None, sums: Sums, strea
 
         for move in range(batch.count):
             source = _view(batch.source, sources, move, start, extent)
+            target = _view(batch.target, targets, move, start, extent) if batch.target and targets else None
+            if bare and target is not None and target.dtype == source.dtype:
+                target.copy_(source)
+                continue
             values = torch.empty(source.shape, dtype=source.dtype, device=device).copy_(source).view(-1)
             cast = values if cast_to == batch.source.dtype else values.view(batch.source.dtype).to(cast_to)
-            if batch.target and targets:
-                target = _view(batch.target, targets, move, start, extent)
+            if target is not None:
                 target.copy_(cast.view(target.dtype).view(target.shape))
             if batch.slots is not None:
                 total = sums.on(device, stream)[int(batch.slots[move])]
