@@ -1,0 +1,40 @@
+"""omnictl inside vLLM and vLLM-Omni. Importing this package imports neither."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING
+
+from omnictl_vllm import command, omni
+from omnictl_vllm.extension import WorkerExtension
+
+if TYPE_CHECKING:
+    from omnictl.shim import Replica, Settings
+
+__all__ = ["WorkerExtension", "attach", "launch"]
+
+
+def attach(engine: object, settings: Settings) -> Replica | None:
+    if "vllm" not in sys.modules:
+        return None
+    if (replica := omni.attach(engine, settings)) is not None:
+        return replica
+    # By name, so that the classes of a vLLM that we do not support get as far as the check that says so.
+    kinds = {kind.__name__ for kind in type(engine).__mro__ if kind.__module__.startswith("vllm.")}
+    if not kinds & {"AsyncLLM", "LLM"}:
+        return None
+    from omnictl_vllm import hooks
+
+    hooks.check(hooks.FRONT_END)
+    from omnictl_vllm.async_llm import AsyncEngine
+    from omnictl_vllm.sync_llm import SyncEngine
+
+    return (AsyncEngine if "AsyncLLM" in kinds else SyncEngine)(engine).serve(settings)
+
+
+def launch(argv: list[str], env: dict[str, str]) -> tuple[list[str], dict[str, str]] | None:
+    if not command.is_serve(argv):
+        return None
+    omni_command = omni.launch(argv, env)
+    argv, env = omni_command or (command.with_extension(argv), env)
+    return command.with_front_end(argv, env), env

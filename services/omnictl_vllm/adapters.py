@@ -1,0 +1,124 @@
+"""Adapters that live in a worker's memory, served through vLLM's own LoRA manager."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from vllm.lora.layers import LogitsProcessorWithLoRA, VocabParallelEmbeddingWithLoRA
+from vllm.lora.lora_model import LoRAModel
+from vllm.lora.lora_weights import LoRALayerWeights
+from vllm.model_executor.models.utils import is_pp_missing_parameter
+
+from omnictl.errors import Error, Reason, as_error, listing
+from omnictl.shim import LoraPair
+from omnictl_vllm import hooks
+from omnictl_vllm.admission import ID_BASE, is_resolved, lora_request
+
+_log = logging.getLogger("omnictl")
+
+
+class Adapters:
+    def __init__(self, worker_manager: Any) -> None:
+        self._worker_manager = worker_manager
+        self._manager = hooks.adapter_manager(worker_manager)
+        self._config = worker_manager.lora_config
+        #: By vLLM's id and vLLM's module names. vLLM evicts its own copy whenever it likes.
+        self._held: dict[int, dict[str, LoraPair]] = {}
+        hooks.intercept_adapter_loads(worker_manager, self._load)
+
+    def add(self, adapter_id: int, pairs: Mapping[str, LoraPair], catalog: Mapping[str, torch.Tensor]) -> None:
+        bound = self._bind(pairs, catalog)
+        self.remove(adapter_id)
+        request = lora_request("", adapter_id)
+        self._held[request.lora_int_id] = bound
+        try:
+            # Now, and not at the first request: a failure inside a step would kill the engine.
+            self._worker_manager.add_adapter(request)
+        except Exception as error:
+            self.remove(adapter_id)
+            cause = as_error(error, Reason.BAD_ADAPTER)
+            raise Error(cause.reason, f"vLLM cannot load the adapter: {cause}") from error
+
+    def remove(self, adapter_id: int) -> None:
+        if self._held.pop(ID_BASE + adapter_id, None) is not None:
+            self._worker_manager.remove_adapter(ID_BASE + adapter_id)
+
+    @torch.no_grad()
+    def refill(self) -> None:
+        """A level-2 sleep discards the device's slots, while vLLM still takes them for full. Its own adapters too."""
+        for lora_id in filter(None, list(self._manager.lora_index_to_id)):
+            self._manager.deactivate_adapter(lora_id)
+        for layer in self._manager.modules.values():
+            for slot in range(self._manager.lora_slots):
+                layer.reset_lora(slot)
+            if isinstance(layer, LogitsProcessorWithLoRA):
+                layer.reset_sharded_to_full_mapping()
+        hooks.forget_adapter_mapping(self._manager)
+
+    def _load(self, request: Any) -> LoRAModel | None:
+        lora_id = request.lora_int_id
+        if not is_resolved(request):
+            return None
+        if lora_id not in self._held:
+            # A stop string or an abort ends a request in the front end, and the scheduler may step it once more.
+            _log.debug("a finished request asked for the removed adapter %s", request.lora_name)
+        # vLLM cannot register an empty adapter, which a pipeline rank's share may also be.
+        pairs = self._held.get(lora_id) or {"nothing": LoraPair(torch.zeros(1, 1), torch.zeros(1, 1))}
+        # With a scale of 1, vLLM's `optimize` leaves the held tensors as they are.
+        layers = {name: LoRALayerWeights(name, len(a), len(a), a, b, scaling=1) for name, (a, b) in pairs.items()}
+        return LoRAModel(lora_id, max(layer.rank for layer in layers.values()), layers)
+
+    def _bind(self, pairs: Mapping[str, LoraPair], catalog: Mapping[str, torch.Tensor]) -> dict[str, LoraPair]:
+        """This rank's pairs, as vLLM wants them. vLLM itself skips what binds to nothing, and pads a wrong shape."""
+        manager, dtype = self._manager, self._config.lora_dtype
+        layers = {name: layer for name, layer in manager.modules.items() if not name.endswith(".experts")}
+        layers.update({part: manager.modules[name] for name, parts in manager.packed_modules.items() for part in parts})
+        bound, unbound, misshapen = {}, [], []
+        for key, (a, b) in pairs.items():
+            name, weight = self._vllm_name(key, layers), catalog.get(f"{key}.weight")
+            layer = layers.get(name)
+            if layer is None:
+                if weight is None or not is_pp_missing_parameter(name, manager.model):
+                    unbound.append(key)
+            elif not _fits((len(b), a.shape[1]), weight, layer):
+                misshapen.append(f"{key} ({len(b)} x {a.shape[1]})")
+            else:
+                if isinstance(layer, VocabParallelEmbeddingWithLoRA):
+                    # An embedding's weight is a linear layer's, transposed.
+                    a, b = b.T, a.T
+                bound[name] = LoraPair(a.to(dtype, copy=True), b.to(dtype, copy=True))
+        _refuse(unbound, "these modules have no LoRA layer in vLLM; merge the adapter, or leave them out")
+        _refuse(misshapen, "these modules do not have the shape of the model's weight")
+        limit = self._config.max_lora_rank
+        too_high = [f"{key} ({len(pair.a)})" for key, pair in pairs.items() if len(pair.a) > limit]
+        _refuse(too_high, f"these modules have a rank above {limit}; start vLLM with a higher --max-lora-rank")
+        for name, parts in manager.packed_modules.items():
+            if name.endswith(".experts") and any(part in bound for part in parts):
+                absent = [part for part in parts if part not in bound]
+                _refuse(absent, "vLLM adapts all of a layer's experts or none, and the adapter lacks these")
+        return bound
+
+    def _vllm_name(self, key: str, layers: Mapping[str, object]) -> str:
+        mapper = getattr(self._manager.model, "hf_to_vllm_mapper", None)
+        name = key if mapper is None else mapper.get_rename_mapper().map_name(f"{key}.weight").removesuffix(".weight")
+        # A pooling model's checkpoint is often the bare decoder's.
+        return f"model.{name}" if self._manager.is_pooling_model and f"model.{name}" in layers else name
+
+
+def _fits(shape: tuple[int, int], weight: torch.Tensor | None, layer: Any) -> bool:
+    if weight is not None and weight.is_floating_point():
+        return weight.shape == shape
+    # A quantised checkpoint packs its weights, so only the layer knows their size.
+    if not hasattr(layer, "input_size"):
+        return True
+    heads = getattr(layer, "total_num_kv_heads", 0) * getattr(layer, "head_size", 0)
+    rows = (layer.base_layer.output_size, heads, *getattr(layer.base_layer, "output_sizes", ()))
+    return shape[0] in rows and shape[1] == layer.base_layer.input_size
+
+
+def _refuse(keys: list[str], why: str) -> None:
+    if keys:
+        raise Error(Reason.BAD_ADAPTER, f"{why}: {listing(keys)}")

@@ -1,0 +1,124 @@
+"""One rank's share of a vLLM model."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.config import set_current_vllm_config
+from vllm.lora.layers import BaseLayerWithLoRA
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from vllm.model_executor.model_loader.mtp_validation import disable_mtp_completeness_check
+
+from omnictl.shim import LoraPair, Model, catalog_of
+from omnictl.shim.engine import Options
+from omnictl.shim.model import Tensors
+from omnictl_vllm.adapters import Adapters
+from omnictl_vllm.processing import Processing
+
+
+def models_of(worker: Any) -> dict[str, list[VllmModel]]:
+    """A worker's models by component, the target first."""
+    config, draft = worker.vllm_config, worker.get_draft_model()
+    models = {"": [VllmModel(worker)]}
+    if isinstance(draft, nn.Module):
+        speculative = config.speculative_config
+        if speculative.method == "mtp" and speculative.draft_model_config.model == config.model_config.model:
+            # Its layers are part of the target's checkpoint.
+            models[""].append(VllmModel(worker, draft))
+        else:
+            models["draft"] = [VllmModel(worker, draft, speculative.draft_model_config)]
+    return models
+
+
+class VllmModel(Model):
+    """By default the worker's target model, which alone has adapters."""
+
+    def __init__(self, worker: Any, module: nn.Module | None = None, model_config: Any = None) -> None:
+        self._config = worker.vllm_config
+        self.model_config = model_config or self._config.model_config
+        self.module = worker.model_runner.get_model() if module is None else module
+        self._processing = Processing(self.module, self.model_config)
+        manager = getattr(worker.model_runner, "lora_manager", None) if module is None else None
+        self._adapters = None if manager is None else Adapters(manager)
+        self._wrappers = [
+            (parent, name, child)
+            for parent in self.module.modules()
+            for name, child in parent.named_children()
+            if isinstance(child, BaseLayerWithLoRA)
+        ]
+
+    def catalog(self) -> Mapping[str, torch.Tensor] | None:
+        return self._catalog
+
+    @functools.cached_property
+    def _catalog(self) -> Mapping[str, torch.Tensor] | None:
+        return catalog_of(self.model_config.model, self.model_config.hf_config)
+
+    def load(self, tensors: Tensors) -> None:
+        # The loader marks each tensor with its place in a fused layer, and the mark would outlive this call.
+        unmarked = ((name, tensor.detach()) for name, tensor in tensors)
+        with self._unwrapped(), set_current_vllm_config(self._config), disable_mtp_completeness_check():
+            self.module.load_weights(unmarked)
+
+    def aliases(self) -> Mapping[str, str]:
+        catalog, config = self.catalog() or {}, self.model_config
+        if not self._ties_its_head():
+            return {}
+        heads = {"lm_head.weight", *(name for name in catalog if name.endswith("lm_head.weight"))}
+        shape = config.get_vocab_size(), config.get_hidden_size()
+        embeddings = [name for name, tensor in catalog.items() if tensor.shape == shape and name not in heads]
+        return dict.fromkeys(heads, min(embeddings, key=len)) if embeddings else {}
+
+    def tracing(self) -> contextlib.AbstractContextManager[object]:
+        return self._processing.tracing()
+
+    def processed(self) -> Mapping[str, str]:
+        return self._processing.processed()
+
+    def reload(self, tensors: Tensors, layers: Collection[str], options: Options) -> None:
+        # Not `reload_weights`, which takes every layer apart and drops every adapter.
+        with torch.no_grad(), set_current_vllm_config(self._config), self._processing.reloading(layers):
+            self.load(tensors)
+
+    def add_adapter(self, adapter_id: int, pairs: Mapping[str, LoraPair]) -> None:
+        if self._adapters is not None:
+            catalog = dict(self.catalog() or {})
+            catalog.update({alias: catalog[name] for alias, name in self.aliases().items()})
+            self._adapters.add(adapter_id, pairs, catalog)
+        else:
+            super().add_adapter(adapter_id, pairs)
+
+    def remove_adapter(self, adapter_id: int) -> None:
+        if self._adapters is not None:
+            self._adapters.remove(adapter_id)
+
+    def woke(self) -> None:
+        """Call when the weights' memory is back after a sleep."""
+        if self._adapters is not None:
+            self._adapters.refill()
+
+    def _ties_its_head(self) -> bool:
+        config = self.model_config
+        if any(getattr(it, "tie_word_embeddings", False) for it in (config.hf_config, config.hf_text_config)):
+            return True
+        # When a tied model's checkpoint holds a head too, vLLM clears the flag, and ties the two if they are equal.
+        tables = [it for it in self.module.modules() if isinstance(it, VocabParallelEmbedding)]
+        weights = [getattr(it, "weight", None) for it in tables if not isinstance(it, ParallelLMHead)]
+        heads = [it.weight for it in tables if isinstance(it, ParallelLMHead) and hasattr(it, "weight")]
+        return any(head is weight for head in heads for weight in weights)
+
+    @contextlib.contextmanager
+    def _unwrapped(self) -> Iterator[None]:
+        """LoRA wrappers put `base_layer` into parameters' names, and many loaders then skip them or raise."""
+        for parent, name, wrapper in self._wrappers:
+            setattr(parent, name, wrapper.base_layer)
+        try:
+            yield
+        finally:
+            for parent, name, wrapper in self._wrappers:
+                setattr(parent, name, wrapper)

@@ -1,0 +1,87 @@
+"""Runs the replica inside `vllm serve`, as a middleware that `omnictl launch` names on the command line."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from typing import Any
+
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+from vllm.lora.request import LoRARequest
+
+import omnictl_vllm
+from omnictl.errors import Error, Reason
+from omnictl.shim import Replica, Settings
+from omnictl_vllm.admission import BY_NAME, ID_BASE
+
+_log = logging.getLogger("omnictl")
+
+_HEALTH = ("/health", "/ping")
+_NEED_NO_MODEL = ("/tokenize", "/detokenize")
+
+
+class Middleware:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._replica: Replica | None = None
+        #: Each of our names in vLLM's list of adapters, with the entry of vLLM's own that it hides.
+        self._listed: dict[str, LoRARequest | None] = {}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._live(scope, receive, send)
+        if self._replica is not None:
+            # Here and not only at the gate, because a streamed answer has sent its 200 by then.
+            if (why := self._replica.not_ready) and _needs_the_model(scope):
+                error = {"message": why, "type": "ServiceUnavailableError", "param": None, "code": 503}
+                return await JSONResponse({"error": error}, 503)(scope, receive, send)
+            self._list_adapters(scope["app"].state, self._replica)
+        return await self._app(scope, receive, send)
+
+    async def _live(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            replica = self._replica = _attach(scope["app"].state.engine_client)
+        except Exception as error:
+            # uvicorn takes an exception here to mean "no lifespan support", and would serve without us.
+            _log.exception("omnictl cannot start")
+            await receive()
+            return await send({"type": "lifespan.startup.failed", "message": f"omnictl cannot start: {error}"})
+
+        async def closing_first() -> Any:
+            message = await receive()
+            if message["type"] == "lifespan.shutdown":
+                await asyncio.to_thread(replica.close)
+            return message
+
+        try:
+            await self._app(scope, closing_first, send)
+        finally:
+            await asyncio.to_thread(replica.close)
+
+    def _list_adapters(self, state: Any, replica: Replica) -> None:
+        """vLLM looks a request's `model` up in this list, and shows it at /v1/models."""
+        names = replica.gate.adapters
+        listed = getattr(getattr(state, "openai_serving_models", None), "lora_requests", None)
+        if listed is None:
+            return
+        for name in [name for name in self._listed if name not in names]:
+            listed.pop(name, None)
+            if (hidden := self._listed.pop(name)) is not None:
+                listed[name] = hidden
+        for name in names:
+            if (entry := listed.get(name)) is None or entry.lora_path != BY_NAME:
+                self._listed[name] = entry
+                listed[name] = LoRARequest(name, ID_BASE, BY_NAME)
+
+
+def _attach(engine: object) -> Replica:
+    replica = omnictl_vllm.attach(engine, Settings.from_env() or Settings())
+    if replica is None:
+        raise Error(Reason.UNIMPLEMENTED, f"omnictl has no shim for this server's engine, a {type(engine).__name__}")
+    return replica
+
+
+def _needs_the_model(scope: Scope) -> bool:
+    path = scope["path"].removeprefix(scope.get("root_path", ""))
+    return path in _HEALTH or (scope.get("method") == "POST" and path not in _NEED_NO_MODEL)

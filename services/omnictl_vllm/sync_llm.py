@@ -1,0 +1,170 @@
+"""The gate before the synchronous `LLM`, which only moves while its caller steps it.
+
+To the gate, all that the engine has at one time is one batch. A request that waited for a drain while earlier ones
+were unfinished would wait for ever, since nobody would be left to step those.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, FinishReason
+
+from omnictl.shim import Replica, Settings, Ticket
+from omnictl_vllm import admission
+from omnictl_vllm.engine import VllmEngine
+
+
+class SyncEngine(VllmEngine):
+    def __init__(self, llm: Any) -> None:
+        front = llm.llm_engine
+        super().__init__(front, 1)
+        self._core, self._add_request = front.engine_core, front.add_request
+        #: Guards the engine core's client, whose socket has no lock. An in-process core has no thread of its own.
+        self._turn = threading.Condition()
+        #: Calls that wait for their turn. The stepping thread yields to them, as a plain lock would not.
+        self._callers: list[object] = []
+        #: The batch's tickets by adapter, and the adapters (None for the whole batch) that the gate has aborted.
+        self._tickets: dict[str | None, Ticket] = {}
+        self._aborted: set[str | None] = set()
+
+    def serve(self, settings: Settings) -> Replica:
+        front = self._front
+        front.engine_core = _SharedCore(self, self._core)
+        try:
+            replica = self.replica = Replica(self, settings)
+        except BaseException:
+            front.engine_core = self._core
+            raise
+        front.add_request = self.add_request
+        front.step, front.abort_request = self._then_leave(front.step), self._then_leave(front.abort_request)
+        return replica
+
+    def call(self, method: str, *args: object) -> list[Any]:
+        with self.turn():
+            if hasattr(self._core, "engine_core"):
+                return [getattr(self._core.engine_core, method)(*args)]
+            return [self._core.call_utility(method, *args)]
+
+    def pause(self, keep: bool) -> None:
+        # One turn for the call and the flag, or a step could begin to wait for a paused engine, with the lock.
+        with self.turn():
+            super().pause(keep)
+
+    def resume(self) -> None:
+        with self.turn():
+            super().resume()
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        self._callers.append(None)
+        with self._turn:
+            try:
+                yield
+            finally:
+                self._callers.pop()
+                self._turn.notify_all()
+
+    def next_outputs(self) -> Any:
+        """One step's outputs, or the last outputs of aborted requests, which `generate` waits for like any others."""
+        with self._turn:
+            while True:
+                self._turn.wait_for(lambda: not self._callers and (self._aborted or not self._paused), timeout=0.1)
+                if self._aborted and (ids := self._take_aborted()):
+                    self._core.abort_requests(ids)
+                    return EngineCoreOutputs(
+                        outputs=[EngineCoreOutput(it, [], finish_reason=FinishReason.ABORT) for it in ids]
+                    )
+                if not self._callers and not self._paused:
+                    return self._core.get_output()
+
+    def add_request(
+        self,
+        request_id: str,
+        prompt: Any,
+        params: Any,
+        arrival_time: float | None = None,
+        lora_request: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        prebuilt = isinstance(prompt, EngineCoreRequest)
+        try:
+            if (replica := self.replica) is not None:
+                adapter = self.names.ours(prompt.lora_request if prebuilt else lora_request, replica)
+                adapter_id = self._enter(replica, adapter).adapter_id
+                if adapter is not None and adapter_id is not None:
+                    lora_request = admission.lora_request(adapter, adapter_id)
+                    if prebuilt:
+                        prompt.lora_request = lora_request
+            return self._add_request(request_id, prompt, params, arrival_time, lora_request, *args, **kwargs)
+        finally:
+            self._leave_if_idle()
+
+    def _enter(self, replica: Replica, adapter: str | None) -> Ticket:
+        if adapter not in self._tickets:
+            admitted = next(iter(self._tickets.values()), None)
+            enter = replica.gate.enter if admitted is None else admitted.also
+            self._tickets[adapter] = enter(adapter, functools.partial(self._aborted.add, adapter))
+        return self._tickets[adapter]
+
+    def _take_aborted(self) -> list[str]:
+        ids = []
+        while self._aborted:
+            adapter = self._aborted.pop()
+            if (ticket := self._tickets.get(adapter)) is not None:
+                states = self._front.output_processor.request_states
+                ids += [it for it, state in states.items() if _adapter_id(state) == ticket.adapter_id]
+        return ids
+
+    def _then_leave(self, method: Any) -> Any:
+        @functools.wraps(method)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return method(*args, **kwargs)
+            finally:
+                self._leave_if_idle()
+
+        return wrapper
+
+    def _leave_if_idle(self) -> None:
+        if not self._front.output_processor.has_unfinished_requests():
+            while self._tickets:
+                self._tickets.popitem()[1].close()
+            self._aborted.clear()
+
+
+def _adapter_id(state: Any) -> int | None:
+    request = state.lora_request
+    return request.lora_int_id - admission.ID_BASE if admission.is_resolved(request) else None
+
+
+class _SharedCore:
+    """Stands in for the engine core's client, so that the `LLM`'s own calls take turns with the replica's."""
+
+    def __init__(self, engine: SyncEngine, core: Any) -> None:
+        self._engine, self._core = engine, core
+
+    def get_output(self) -> Any:
+        return self._engine.next_outputs()
+
+    def add_request(self, request: Any) -> None:
+        self._engine.salt.apply(request)
+        with self._engine.turn():
+            self._core.add_request(request)
+
+    def __getattr__(self, name: str) -> Any:
+        attribute = getattr(self._core, name)
+        if not callable(attribute):
+            return attribute
+
+        def in_turn(*args: Any, **kwargs: Any) -> Any:
+            self._engine.guard(args[0] if name == "collective_rpc" else name)
+            with self._engine.turn():
+                return attribute(*args, **kwargs)
+
+        return in_turn
