@@ -1,0 +1,162 @@
+"""Adapters in SGLang's own LoRA manager, which keeps each on the host and refills an evicted slot from there."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from sglang.srt.layers.linear import QKVParallelLinear
+from sglang.srt.lora.layers import FusedMoEWithLoRA
+from sglang.srt.lora.lora_registry import LoRARef
+from torch.nn.functional import pad
+from torch.utils._pytree import tree_map_only
+
+from omnictl.errors import Error, Reason, listing
+from omnictl.shim import LoraPair
+from omnictl_sglang import hooks
+
+ID_PREFIX = "omnictl-"
+#: Mixtral's names for an expert's projections.
+EXPERT_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+
+
+def lora_id(adapter_id: int) -> str:
+    """What a request carries to use an adapter. It also keys the radix cache."""
+    return f"{ID_PREFIX}{adapter_id}"
+
+
+class Target(NamedTuple):
+    """A module of the checkpoint, by the name that SGLang wants, with its weight's shape."""
+
+    name: str
+    rows: int
+    columns: int
+
+
+class Adapters:
+    def __init__(self, manager: Any) -> None:
+        self._manager = manager
+
+    def add(self, adapter_id: int, pairs: Mapping[str, LoraPair]) -> None:
+        tensors, rank = self._tensors(pairs)
+        config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": "all"}
+        reference = _reference(adapter_id)
+        self.remove(adapter_id)
+        try:
+            result = self._manager.load_lora_adapter_from_tensors(reference, tensors, config)
+            if not result.success:
+                raise ValueError(result.error_message)
+            self._rehearse(reference.lora_id)
+        except Exception as error:
+            self.remove(adapter_id)
+            raise Error(Reason.BAD_ADAPTER, f"SGLang cannot hold this adapter: {error}") from error
+
+    def remove(self, adapter_id: int) -> None:
+        hooks.unload_adapter(self._manager, _reference(adapter_id))
+
+    def clear(self) -> None:
+        for name in [name for name in self._manager.loras if name.startswith(ID_PREFIX)]:
+            self.remove(int(name.removeprefix(ID_PREFIX)))
+
+    def _tensors(self, pairs: Mapping[str, LoraPair]) -> tuple[dict[str, torch.Tensor], int]:
+        """SGLang wants one rank for all modules and every part of a fused layer, so the rest is zeros."""
+        manager = self._manager
+        if unbound := [module for module in pairs if _plain(module) not in self._targets]:
+            raise Error(
+                Reason.BAD_ADAPTER,
+                f"these modules match none of the engine's LoRA layers: {listing(unbound)}; "
+                f"--lora-target-modules covers {listing(sorted(manager.target_modules))}",
+            )
+        given: dict[Target, LoraPair] = {}
+        for module, (a, b) in pairs.items():
+            target, siblings = self._targets[_plain(module)]
+            if (len(b), a.shape[1]) != (target.rows, target.columns):
+                shapes = f"{[len(b), a.shape[1]]}, but the engine's is {[target.rows, target.columns]}"
+                raise Error(Reason.BAD_ADAPTER, f"{module}: the adapter is for a weight of {shapes}")
+            if len(a) > manager.max_lora_rank:
+                raise Error(
+                    Reason.BAD_ADAPTER, f"{module}: rank {len(a)} is over --max-lora-rank {manager.max_lora_rank}"
+                )
+            given[target] = LoraPair(a, b)
+            for sibling in siblings:
+                given.setdefault(sibling, LoraPair(a.new_zeros(0, sibling.columns), b.new_zeros(sibling.rows, 0)))
+
+        rank = max(len(pair.a) for pair in given.values())
+        tensors = {}
+        for target, (a, b) in given.items():
+            a, b = pad(a, (0, 0, 0, rank - len(a))), pad(b, (0, rank - len(a)))
+            if target.name.endswith("embed_tokens"):
+                a, b = b.T, a.T
+            tensors[f"{target.name}.lora_A.weight"] = a.to(manager.dtype).contiguous()
+            tensors[f"{target.name}.lora_B.weight"] = b.to(manager.dtype).contiguous()
+        return tensors, rank
+
+    @functools.cached_property
+    def _targets(self) -> dict[str, tuple[Target, list[Target]]]:
+        """Each module that an adapter may name, with those that SGLang loads together with it."""
+        manager = self._manager
+        groups = [
+            group for block in manager.lora_modules for name, layer in block.items() for group in _groups(name, layer)
+        ]
+        # A slot keeps an evicted adapter's head if the next one has only an embedding, and the other way round.
+        shape = manager.base_hf_config.vocab_size, manager.base_hf_config.hidden_size
+        ends = {"model.embed_tokens": manager.embed_tokens_module, "lm_head": manager.lm_head_module}
+        groups.append([Target(name, *shape) for name, layer in ends.items() if layer is not None])
+        return {_plain(target.name): (target, group) for group in groups for target in group}
+
+    def _rehearse(self, name: str) -> None:
+        """Fills a slot that has no memory. SGLang would first try it in a request's step, where a failure is fatal."""
+        manager = self._manager
+        self._meta_pool.load_lora_weight_to_buffer(
+            name, 0, manager.loras[name], manager.lora_modules, manager.embed_tokens_module, manager.lm_head_module
+        )
+
+    @functools.cached_property
+    def _meta_pool(self) -> Any:
+        pool = copy.copy(self._manager.memory_pool)
+        pool.pin_memory_available = False
+        for name, value in vars(pool).items():
+            if name.endswith("_buffer"):
+                setattr(pool, name, tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), value))
+        return pool
+
+
+def _reference(adapter_id: int) -> Any:
+    name = lora_id(adapter_id)
+    return LoRARef(lora_id=name, lora_name=name, lora_path=name, pinned=False)
+
+
+def _plain(module: str) -> str:
+    """The same for a checkpoint's name and SGLang's, which nest the language model in different ways."""
+    module = re.sub(r"(?<=\d\.)w[123]$", lambda found: EXPERT_NAMES[found[0]], module)
+    return ".".join(part for part in module.split(".") if part not in ("model", "language_model", "thinker"))
+
+
+def _groups(name: str, wrapper: Any) -> list[list[Target]]:
+    layer = getattr(wrapper, "base_layer", None)
+    parent, _, leaf = name.rpartition(".")
+    if isinstance(wrapper, FusedMoEWithLoRA):
+        outer, inner = layer.hidden_size, layer.intermediate_size_per_partition * layer.moe_tp_size
+        inward = ["gate_proj", "up_proj"] if layer.moe_runner_config.is_gated else []
+        experts = [f"{name}.{expert}" for expert in range(layer.num_experts)]
+        return [[Target(f"{one}.{part}", inner, outer) for part in inward] for one in experts] + [
+            [Target(f"{one}.down_proj", outer, inner)] for one in experts
+        ]
+    if not hasattr(layer, "output_size"):
+        return []
+    parts: dict[str, int] = {}
+    if isinstance(layer, QKVParallelLinear):  # Its output_sizes count the heads that ranks replicate.
+        heads = layer.total_num_kv_heads
+        q, k, v = layer.total_num_heads * layer.head_size, heads * layer.head_size, heads * layer.v_head_size
+        parts = {"q_proj": q, "k_proj": k, "v_proj": v}
+    elif leaf == "gate_up_proj":
+        parts = dict(zip(("gate_proj", "up_proj"), layer.output_sizes, strict=False))
+    elif leaf == "fused_qkv_a_proj_with_mqa":
+        first = wrapper.first_output_dim
+        parts = {"q_a_proj": first, "kv_a_proj_with_mqa": layer.output_size - first}
+    fused = Target(name, sum(parts.values()) or layer.output_size, layer.input_size)
+    return [[fused], [Target(f"{parent}.{part}", rows, layer.input_size) for part, rows in parts.items()]]

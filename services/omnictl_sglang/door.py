@@ -1,0 +1,191 @@
+"""The gate in the tokenizer manager. Every route and every `Engine` call reaches `generate_request`."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import threading
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Any
+
+import fastapi
+from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
+from sglang.srt.lora.lora_registry import LoRARef
+
+from omnictl.errors import Error, Reason
+from omnictl.shim import Replica, Ticket
+from omnictl_sglang import hooks
+from omnictl_sglang.adapters import ID_PREFIX, lora_id
+
+STATUS = {Reason.UNKNOWN_ADAPTER: 404, Reason.USE_REPLICA: 409}
+
+#: The call that SGLang is working for, while it tokenizes and sends its requests.
+_current: contextvars.ContextVar[Call | None] = contextvars.ContextVar("omnictl_call", default=None)
+
+
+class Refusal(Error, fastapi.HTTPException, ValueError):
+    """Some of SGLang's routes take the status from an HTTPException, and others from a ValueError."""
+
+    def __init__(self, reason: Reason, message: str) -> None:
+        ValueError.__init__(self, reason, message)
+        self.reason, self.message = reason, message
+        self.status_code, self.detail, self.headers = STATUS.get(reason, 503), message, None
+
+
+class Call:
+    """One call of `generate_request`: a request, a batch, or `n` samples of each.
+
+    It ends when the scheduler has finished all of them. The caller's generator is no guide: a caller that
+    disconnects leaves a request running, and one that has its answer never closes the generator.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tickets: dict[str | None, Ticket] = {}
+        self.rids: set[str] = set()
+        self.ended = threading.Event()
+        self._tokenizer = tokenizer
+        self._all_sent = False
+
+    def all_sent(self) -> None:
+        self._all_sent = True
+        self.finished(None)
+
+    def finished(self, rid: str | None) -> None:
+        self.rids.discard(rid)
+        if self._all_sent and not self.rids:
+            self.ended.set()
+            for ticket in self.tickets.values():
+                ticket.close()
+
+    def abort(self) -> None:
+        for rid in list(self.rids):
+            if self._tokenizer.rid_to_state[rid].dispatched:  # The scheduler would ignore the abort of any other.
+                self._tokenizer.abort_request(rid)
+        if not self._all_sent and not self.ended.is_set():
+            asyncio.get_running_loop().call_later(0.005, self.abort)
+
+
+class Requests(dict):
+    """The tokenizer manager's table of unfinished requests, which tells each call when one of its own leaves."""
+
+    def __init__(self, states: dict[str, Any], call: Call) -> None:
+        super().__init__(states)
+        self._calls: dict[str, Call] = {}
+        self._own(states, call)
+
+    def update(self, states: dict[str, Any]) -> None:  # type: ignore[override]
+        super().update(states)
+        if call := _current.get():
+            self._own(states, call)
+
+    def pop(self, rid: str, *default: Any) -> Any:
+        state = super().pop(rid, *default)
+        if call := self._calls.pop(rid, None):
+            call.finished(rid)
+        return state
+
+    def __delitem__(self, rid: str) -> None:
+        self.pop(rid)
+
+    def _own(self, rids: Iterable[str], call: Call) -> None:
+        call.rids.update(rids)
+        self._calls.update(dict.fromkeys(rids, call))
+
+
+class Names:
+    """SGLang's adapter registry, with ours added. Ours are resolved and kept alive by the call's tickets."""
+
+    def __init__(self, registry: Any, door: Door) -> None:
+        self._registry, self._door = registry, door
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._registry, name)
+
+    def get_all_adapters(self) -> dict[str, Any]:
+        ours = {name: LoRARef(lora_id(number), name, name, False) for name, number in self._door.adapters.items()}
+        return {**self._registry.get_all_adapters(), **ours}
+
+    async def get_unregistered_loras(self, names: set[str]) -> list[str]:
+        """SGLang would load these again from their paths, or from the hub."""
+        return await self._registry.get_unregistered_loras(names - _admitted().keys())
+
+    async def acquire(self, names: str | list[str | None]) -> Any:
+        ours = _admitted()
+        if isinstance(names, str):
+            return ours.get(names) or await self._registry.acquire(names)
+        theirs = await self._registry.acquire([None if name in ours else name for name in names])
+        return [ours.get(name, other) for name, other in zip(names, theirs, strict=True)]
+
+    async def release(self, ids: str | list[str | None]) -> None:
+        ids = ids if isinstance(ids, list) else [ids]
+        await self._registry.release([one for one in ids if one and not one.startswith(ID_PREFIX)])
+
+
+def _admitted() -> dict[str | None, str]:
+    call = _current.get()
+    tickets = call.tickets.items() if call else ()
+    return {name: lora_id(ticket.adapter_id) for name, ticket in tickets if ticket.adapter_id is not None}
+
+
+class Door:
+    def __init__(self, tokenizer: Any) -> None:
+        #: Until there is one, requests pass without a ticket.
+        self.replica: Replica | None = None
+        self.adapters: dict[str, int] = {}
+        self._tokenizer = tokenizer
+        self._generate = tokenizer.generate_request
+        earlier = Call(tokenizer)
+        self._earlier = [earlier]
+        # These two stay after `remove`, because requests that are still running need them.
+        tokenizer.rid_to_state = Requests(tokenizer.rid_to_state, earlier)
+        tokenizer.lora_registry = Names(tokenizer.lora_registry, self)
+        earlier.all_sent()
+        refusals = {name: _refusing(name, command) for name, command in hooks.BYPASSES.items()}
+        self.remove = hooks.shadow(tokenizer, {"generate_request": self._generate_request, **refusals})
+
+    def wait_for_earlier_requests(self) -> None:
+        """Those that came before the replica, which cannot drain them."""
+        while self._earlier:
+            self._earlier.pop().ended.wait()
+
+    async def _generate_request(self, request: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        call = Call(self._tokenizer)
+        request.lora_id = None  # A client could send one, and an id that the scheduler lacks ends the engine.
+        async with contextlib.aclosing(self._generate(request, *args, **kwargs)) as outputs:
+            token = _current.set(call)
+            try:
+                await self._admit(call, request)
+                first = await anext(outputs)  # SGLang sends every request of the call before its first output.
+            finally:
+                _current.reset(token)
+                call.all_sent()
+            yield first
+            async for output in outputs:
+                yield output
+
+    async def _admit(self, call: Call, request: Any) -> None:
+        if str(request.rid).startswith(HEALTH_CHECK_RID_PREFIX) and request.input_ids == [0]:
+            return  # A busy scheduler never answers a health check, so its ticket would hold up a drain.
+        if self.replica is None:
+            self._earlier = [*(one for one in self._earlier if not one.ended.is_set()), call]
+            return
+        gate = self.replica.gate
+        named = request.lora_path if isinstance(request.lora_path, list) else [request.lora_path]
+        theirs = self._tokenizer.lora_ref_cache
+        first, *others = {name or None: None for name in named if name not in theirs or gate.knows(name)} or [None]
+        abort = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, call.abort)
+        try:
+            call.tickets[first] = ticket = await gate.enter_async(first, abort)
+            for name in others:
+                call.tickets[name] = ticket.also(name)
+        except Error as error:
+            raise Refusal(error.reason, error.message) from None
+
+
+def _refusing(name: str, command: str) -> Callable[..., Any]:
+    async def refuse(*args: Any, **kwargs: Any) -> None:
+        raise Refusal(Reason.USE_REPLICA, f"omnictl controls this engine; use `omnictl {command}` in place of {name}")
+
+    return refuse

@@ -1,0 +1,51 @@
+"""`omnictl.attach` for an `sglang.Engine`."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+from typing import Any
+
+from omnictl.errors import Error, Reason
+from omnictl.shim import Replica, Settings
+from omnictl_sglang import hooks
+from omnictl_sglang.channel import Channel
+from omnictl_sglang.engine import SglangEngine
+
+
+class AttachedReplica(Replica):
+    """It ends with `engine.shutdown()`. Closed before that, it hands back an engine that is fit to serve."""
+
+    def __init__(self, engine: Any, settings: Settings) -> None:
+        if "generate_request" in vars(engine.tokenizer_manager):
+            raise Error(Reason.WRONG_STATE, "omnictl is attached to this engine already")
+        channel = Channel(engine.send_to_rpc)
+        stock_rpc, stock_shutdown = engine.collective_rpc, engine.shutdown
+
+        def collective_rpc(method: str, **kwargs: Any) -> None:
+            with channel.lock:
+                stock_rpc(method, **kwargs)
+
+        def shutdown() -> None:
+            self.close()
+            stock_shutdown()
+
+        self._shim = SglangEngine(engine.tokenizer_manager, channel)
+        self._undo = contextlib.ExitStack()
+        self._undo.callback(hooks.shadow(engine, {"collective_rpc": collective_rpc, "shutdown": shutdown}))
+        self._undo.callback(channel.close)
+        try:
+            super().__init__(self._shim, settings)
+        except BaseException:
+            self._shim.door.remove()
+            self._undo.close()
+            raise
+        self._shim.door.replica = self
+        atexit.register(self.close)
+        self._undo.callback(atexit.unregister, self.close)
+
+    def close(self) -> None:
+        with self._undo:
+            if not self.not_ready and not self._shim.paused:  # Otherwise the closed gate goes on refusing requests.
+                self._shim.door.remove()
+            super().close()

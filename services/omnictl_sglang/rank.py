@@ -1,0 +1,118 @@
+"""What each scheduler does with the front end's messages, on its own thread, between two steps."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.managers import io_struct, mm_schedule
+from sglang.srt.runtime_context import get_parallel
+
+from omnictl.errors import Error, Reason
+from omnictl.shim import Worker
+from omnictl_sglang import hooks
+from omnictl_sglang.drafts import components
+from omnictl_sglang.memory import Memory
+from omnictl_sglang.model import RunnerModel
+
+
+def answer(scheduler: Any, action: str, **arguments: Any) -> str:
+    """Raises if the action failed on any rank."""
+    if not hasattr(scheduler, "omnictl_rank"):
+        scheduler.omnictl_rank = Rank(scheduler)
+    # The watchdog ends an engine that has a batch and takes no step for five minutes. The next step sets this again.
+    scheduler.cur_batch_for_debug = None
+    if action == "run":  # Each worker reports to the replica itself, so a stuck rank does not hide the others.
+        return scheduler.omnictl_rank.run(**arguments)
+
+    failure = ""
+    try:
+        getattr(scheduler.omnictl_rank, action)(**arguments)
+    except Exception as error:
+        failure = f"rank {get_parallel().tp_rank}: {action} failed: {type(error).__name__}: {error}"
+    group = get_parallel().tp_group
+    if group.world_size > 1:
+        failed = torch.tensor(int(bool(failure)))
+        torch.distributed.all_reduce(failed, group=group.cpu_group)
+        if failed:
+            failure = "; ".join(filter(None, group.all_gather_object(failure)))
+    if failure:
+        raise Error(Reason.ENGINE_FAILED, failure)
+    return ""
+
+
+class ScheduledModel(RunnerModel):
+    """A graph cannot be captured while the KV cache sleeps, so that waits for the wake."""
+
+    def __init__(self, runner: Any, when_awake: Callable[[Callable[[], None]], None]) -> None:
+        super().__init__(runner)
+        self._when_awake = when_awake
+
+    def recapture(self) -> None:
+        self._when_awake(super().recapture)
+
+
+class Rank:
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        runners = hooks.runners(scheduler)
+        self._memory = Memory(scheduler.weight_updater, [runner.model for runner in runners])
+        self._models = [ScheduledModel(runner, self._memory.when_awake) for runner in runners]
+        self._worker: Worker | None = None
+        self._epoch = 0
+        hooks.before_queueing(scheduler, self._salt)
+        hooks.rest_while_paused(scheduler)
+
+    def join(self) -> None:
+        """A new replica starts afresh, with its own adapter ids."""
+        if self._worker is not None:
+            self._worker.close()
+            self.clear_caches()
+        target, *drafts = self._models
+        self._worker = Worker(components(target, drafts), rank=get_parallel().tp_rank, methods_of=self._scheduler)
+
+    def run(self, command: str) -> str:
+        assert self._worker is not None
+        self._synchronise()
+        result = self._worker.execute(base64.b64decode(command))
+        self._synchronise()
+        return base64.b64encode(result).decode()
+
+    def pause(self) -> None:
+        self._scheduler.pause_generation(io_struct.PauseGenerationReqInput(mode="in_place"))
+
+    def resume(self) -> None:
+        self._scheduler.continue_generation(io_struct.ContinueGenerationReqInput(torch_empty_cache=False))
+
+    def clear_caches(self) -> None:
+        """A flush is impossible while requests run, and they go on to add their old KV to the radix tree."""
+        if not (self._scheduler.is_fully_idle() and self._scheduler.flush_cache(empty_cache=False)):
+            self._epoch += 1
+        if mm_schedule.embedding_cache is not None:  # A flush leaves the image encoder's outputs.
+            mm_schedule.embedding_cache.clear()
+
+    def label(self, version: int) -> None:
+        self._scheduler.record_weight_version_change(str(version))
+
+    def sleep(self, level: int, tags: str) -> None:
+        # The overlap scheduler may still hold the last step of a request that has ended.
+        self._scheduler.pause_generation(io_struct.PauseGenerationReqInput(mode="retract"))
+        self._synchronise()
+        self._memory.release(level, tags.split(","))
+
+    def wake(self, tags: str) -> None:
+        self._memory.restore(tags.split(","))
+        self._synchronise()
+
+    def _salt(self, request: Any) -> None:
+        salt = f"|omnictl epoch {self._epoch}"
+        if self._epoch and not (request.extra_key or "").endswith(salt):
+            request.extra_key = (request.extra_key or "") + salt
+
+    def _synchronise(self) -> None:
+        """With overlap a step still runs on the forward stream. The worker's own streams are not waited for."""
+        if self._scheduler.device != "cpu":
+            self._scheduler.forward_stream.synchronize()
+            self._scheduler.schedule_stream.synchronize()

@@ -1,0 +1,77 @@
+"""Starts the replica inside SGLang's HTTP server."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+from fastapi.responses import JSONResponse
+from sglang.srt.entrypoints.http_server import app
+from sglang.srt.utils import kill_process_tree
+from sglang.srt.utils.network import get_zmq_socket
+
+from omnictl.errors import as_error
+from omnictl.shim import Replica, Settings
+from omnictl_sglang import hooks
+from omnictl_sglang.channel import Channel
+from omnictl_sglang.engine import SglangEngine
+
+HEALTH = ("/health", "/health_generate", "/ready", "/ping")
+#: The gate refuses on every route, but a stream has sent its status by then.
+GENERATION = (
+    *("/generate", "/encode", "/classify", "/invocations", "/vertex_generate", "/api/chat", "/api/generate"),
+    *("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/embeddings", "/v1/classify"),
+    *("/v1/score", "/v1/rerank", "/v1/decisions", "/v1/systemone", "/v1/audio/transcriptions"),
+)
+
+
+def install(settings: Settings) -> None:
+    hooks.around_http_server(functools.partial(_serve, settings))
+
+
+def _serve(settings: Settings, serve: Callable[..., None], arguments: dict[str, Any]) -> None:
+    channel = Channel(get_zmq_socket(zmq.Context.instance(), zmq.DEALER, arguments["port_args"].rpc_ipc_name, True))
+    engine = SglangEngine(arguments["tokenizer_manager"], channel)
+    app.add_middleware(Readiness, engine=engine, wait_for_weights=settings.wait_for_weights)
+
+    def start() -> None:
+        """After the warm-up, because SGLang ends itself if an early sleep refuses its warm-up request."""
+        try:
+            engine.door.replica = Replica(engine, settings)
+        except Exception as error:  # This is the warm-up's thread, whose end nothing would notice.
+            print(f"omnictl: {as_error(error)}", file=sys.stderr, flush=True)
+            arguments["subprocess_watchdog"].stop()
+            kill_process_tree(os.getpid(), include_parent=False)
+            os._exit(1)
+
+    try:
+        serve(**{**arguments, "launch_callback": start})
+    finally:
+        if engine.door.replica is not None:
+            engine.door.replica.close()
+        channel.close()
+
+
+class Readiness:
+    """ASGI middleware that answers 503 while the replica is not ready."""
+
+    def __init__(self, app: Any, engine: SglangEngine, wait_for_weights: bool) -> None:
+        self._app, self._engine, self._wait_for_weights = app, engine, wait_for_weights
+
+    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        path = scope["path"].removeprefix(scope.get("root_path", "")) if scope["type"] == "http" else ""
+        app = self._app
+        if path in HEALTH or path in GENERATION:
+            if (replica := self._engine.door.replica) is not None:
+                reason = replica.not_ready
+            else:
+                reason = "omnictl is starting" if path in HEALTH or self._wait_for_weights else ""
+            if reason:
+                app = JSONResponse({"error": {"message": reason, "code": 503}}, status_code=503)
+            elif path in HEALTH and self._engine.paused:  # SGLang's check would time out, and mark it unhealthy.
+                app = JSONResponse(None)
+        await app(scope, receive, send)
