@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections import defaultdict
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch
 from omnictl.errors import Error, Reason, listing
 from omnictl.sources.files import Disk, StrPath, parse_object
 from omnictl.sources.folders import latest_step, snapshot_of
-from omnictl.sources.tensor_file import PICKLE_SUFFIXES, SafetensorsFile, read_pickled
+from omnictl.sources.tensor_file import SafetensorsFile, open_tensors
 
 _CONFIG = "adapter_config.json"
 _STEMS = ("adapter_model", "pytorch_lora_weights")
@@ -28,17 +29,9 @@ class SavedAdapter(NamedTuple):
 
 def read_saved(disk: Disk, given: StrPath, adapter: str | None) -> SavedAdapter:
     path = _find(disk, disk.find(given), adapter)
-    metadata = None
-    if path.suffix in PICKLE_SUFFIXES:
-        mapped = read_pickled(disk, path)
-        tensors = {key: tensor.clone() for key, tensor in mapped.items()}
-    else:
-        file = SafetensorsFile(disk, path)
-        try:
-            tensors = file.copies()
-        finally:
-            file.close()
-        metadata = file.metadata.get("lora_adapter_metadata")
+    with contextlib.closing(open_tensors(disk, path)) as file:
+        tensors = file.copies()
+    metadata = file.metadata.get("lora_adapter_metadata") if isinstance(file, SafetensorsFile) else None
     if isinstance(metadata, str):
         configs: dict[str, dict[str, Any]] = defaultdict(dict)
         for key, value in parse_object(metadata, f"the LoRA metadata of {path}", disk.reason).items():

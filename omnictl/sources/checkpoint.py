@@ -10,7 +10,7 @@ from omnictl.errors import Error, Reason, listing
 from omnictl.sources.files import Disk, StrPath
 from omnictl.sources.folders import Shard, find_shards
 from omnictl.sources.names import renames
-from omnictl.sources.tensor_file import PICKLE_SUFFIXES, SafetensorsFile, read_pickled
+from omnictl.sources.tensor_file import OpenFile, SafetensorsFile, open_tensors
 
 
 class Checkpoint:
@@ -21,12 +21,12 @@ class Checkpoint:
         self.tensors: dict[str, torch.Tensor] = {}
         #: Each tensor's index in `files` and its byte offset there. Empty if any file is a pickle.
         self.places: dict[str, tuple[int, int]] = {}
-        self._open: list[SafetensorsFile] = []
+        self._open: list[OpenFile] = []
 
     @property
     def files(self) -> list[tuple[int, int]]:
-        """The descriptor and size of each safetensors file."""
-        return [(file.fd, file.size) for file in self._open]
+        """The descriptor and size of each file that `places` points into."""
+        return [(file.fd, file.size) for file in self._open] if self.places else []
 
     def check_unchanged(self) -> None:
         """Raises SOURCE_CHANGED if a file has been rewritten or truncated in place."""
@@ -47,14 +47,8 @@ class Checkpoint:
     def _read(self, disk: Disk, shards: list[Shard]) -> None:
         held_in: dict[str, Shard] = {}
         for shard in shards:
-            places = {}
-            if shard.path.suffix in PICKLE_SUFFIXES:
-                tensors = read_pickled(disk, shard.path)
-            else:
-                file = SafetensorsFile(disk, shard.path)
-                self._open.append(file)
-                tensors = file.tensors()
-                places = {name: (len(self._open) - 1, entry.offset) for name, entry in file.entries.items()}
+            self._open.append(file := open_tensors(disk, shard.path))
+            tensors = file.tensors()
             if absent := [name for name in shard.promised if name not in tensors]:
                 raise disk.fault(f"{shard.path} lacks {listing(absent)}, which the index puts there; save it again")
             for name, tensor in tensors.items():
@@ -62,9 +56,9 @@ class Checkpoint:
                 if (first := held_in.setdefault(whole, shard)) is not shard:
                     raise disk.fault(f"{name} is in both {first.path} and {shard.path}; remove the stale file")
                 self.tensors[whole] = tensor
-                if places:
-                    self.places[whole] = places[name]
-        if len(self._open) < len(shards):
+                if isinstance(file, SafetensorsFile):
+                    self.places[whole] = len(self._open) - 1, file.entries[name].offset
+        if len(self.places) < len(self.tensors):
             self.places = {}
 
     def _rename(self, names: dict[str, str]) -> None:

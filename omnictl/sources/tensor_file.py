@@ -20,7 +20,7 @@ import torch
 from omnictl.errors import Error, Reason, listing
 from omnictl.sources.files import MAX_JSON_BYTES, Disk, parse_object
 
-PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
 _DTYPE_NAMES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -49,17 +49,33 @@ class Entry(NamedTuple):
     nbytes: int
 
 
-class SafetensorsFile:
-    """An open file whose header has been checked against its size."""
-
+class OpenFile:
     def __init__(self, disk: Disk, path: Path) -> None:
         self.path = path
         self._disk = disk
-        self._file = open(disk.open(path), "rb", buffering=0)  # noqa: SIM115
+        self._file = open(disk.open(path), "rb")  # noqa: SIM115
         self.fd = self._file.fileno()
+        self._stamp = _stamp(self.fd)
+        self.size = self._stamp[0]
+
+    def check_unchanged(self) -> None:
+        """A file that was renamed, replaced or deleted is unchanged: the descriptor still reads the old one."""
+        if _stamp(self._file.fileno()) != self._stamp:
+            raise Error(
+                Reason.SOURCE_CHANGED,
+                f"{self.path} was written to while it was being read; wait until it is saved, then send it again",
+            )
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class SafetensorsFile(OpenFile):
+    """Its header has been checked against its size."""
+
+    def __init__(self, disk: Disk, path: Path) -> None:
+        super().__init__(disk, path)
         try:
-            self._stamp = _stamp(self.fd)
-            self.size = self._stamp[0]
             header, start = self._read_header()
             metadata = header.pop("__metadata__", None)
             self.metadata: dict[str, Any] = metadata if isinstance(metadata, dict) else {}
@@ -95,23 +111,12 @@ class SafetensorsFile:
         tensors = {}
         for name, (dtype, shape, offset, nbytes) in self.entries.items():
             data = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-            rest = memoryview(data.numpy())
+            rest = data.numpy().data
             while rest and (count := os.preadv(self.fd, [rest], offset + nbytes - len(rest))):
                 rest = rest[count:]
             tensors[name] = data.view(dtype).view(shape) if nbytes else data.new_empty(shape, dtype=dtype)
         self.check_unchanged()
         return tensors
-
-    def check_unchanged(self) -> None:
-        """A file that was renamed, replaced or deleted is unchanged: the descriptor still reads the old one."""
-        if _stamp(self._file.fileno()) != self._stamp:
-            raise Error(
-                Reason.SOURCE_CHANGED,
-                f"{self.path} was written to while it was being read; wait until it is saved, then send it again",
-            )
-
-    def close(self) -> None:
-        self._file.close()
 
     def _read_header(self) -> tuple[dict[str, Any], int]:
         head = os.pread(self.fd, 9, 0)
@@ -160,31 +165,45 @@ class SafetensorsFile:
         )
 
 
-def read_pickled(disk: Disk, path: Path) -> dict[str, torch.Tensor]:
-    """The tensors of a `torch.save` file, by torch's weights-only loader."""
-    if disk.on_engine:
-        raise disk.fault(
-            f"{path} is a pickle, and engines read only safetensors; "
-            "send it from the client (without --on-engine or OnEngine), or save it as safetensors"
-        )
-    with open(disk.open(path), "rb") as file:
-        zipped = zipfile.is_zipfile(file)
-        file.seek(0)
-        try:
-            loaded = torch.load(path if zipped else file, map_location="cpu", weights_only=True, mmap=zipped)
-        except Exception as error:  # a damaged pickle raises nearly anything
+class PickledFile(OpenFile):
+    """What `torch.save` wrote. Only torch's weights-only loader reads it, and only on the client."""
+
+    def __init__(self, disk: Disk, path: Path) -> None:
+        if disk.on_engine:
             raise disk.fault(
-                f"torch's weights-only loader cannot read {path} ({type(error).__name__}): "
+                f"{path} is a pickle, and engines read only safetensors; "
+                "send it from the client (without --on-engine or OnEngine), or save it as safetensors"
+            )
+        super().__init__(disk, path)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        # torch maps only its zip format, and only by name.
+        return self._load(self.path, mmap=True) if zipfile.is_zipfile(self._file) else self.copies()
+
+    def copies(self) -> dict[str, torch.Tensor]:
+        self._file.seek(0)
+        return self._load(self._file, mmap=False)
+
+    def _load(self, file: Any, mmap: bool) -> dict[str, torch.Tensor]:
+        try:
+            loaded = torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)
+        except Exception as error:  # a damaged pickle raises nearly anything
+            raise self._disk.fault(
+                f"torch's weights-only loader cannot read {self.path} ({type(error).__name__}): "
                 "it is truncated or corrupt, or it holds objects other than tensors"
             ) from error
-    for key in ("state_dict", "model_state_dict", "model", "module"):
-        if isinstance(loaded, Mapping) and isinstance(loaded.get(key), Mapping):
-            loaded = loaded[key]
-    if not isinstance(loaded, Mapping):
-        raise disk.fault(f"{path} holds a {type(loaded).__name__}, not tensors by name")
-    if others := [str(k) for k, v in loaded.items() if not (isinstance(k, str) and isinstance(v, torch.Tensor))]:
-        raise disk.fault(f"{path} is not a model's weights: these are not tensors: {listing(others)}")
-    return dict(loaded)
+        for key in ("state_dict", "model_state_dict", "model", "module"):
+            if isinstance(loaded, Mapping) and isinstance(loaded.get(key), Mapping):
+                loaded = loaded[key]
+        if not isinstance(loaded, Mapping):
+            raise self._disk.fault(f"{self.path} holds a {type(loaded).__name__}, not tensors by name")
+        if others := [str(k) for k, v in loaded.items() if not (isinstance(k, str) and isinstance(v, torch.Tensor))]:
+            raise self._disk.fault(f"{self.path} is not a model's weights: these are not tensors: {listing(others)}")
+        return dict(loaded)
+
+
+def open_tensors(disk: Disk, path: Path) -> SafetensorsFile | PickledFile:
+    return PickledFile(disk, path) if path.suffix in _PICKLE_SUFFIXES else SafetensorsFile(disk, path)
 
 
 def _stamp(fd: int) -> tuple[int, int]:

@@ -1,0 +1,63 @@
+"""Very small transformers and PEFT models, as a trainer holds them."""
+
+import peft
+import torch
+import transformers
+
+from omnictl.sources.module import module_tensors
+
+_SIZES = {
+    "vocab_size": 32,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+}
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+_CONFIGS = {
+    "llama": lambda: transformers.LlamaConfig(**_SIZES, attention_bias=True),
+    "tied": lambda: transformers.LlamaConfig(**_SIZES, tie_word_embeddings=True),
+    "mixtral": lambda: transformers.MixtralConfig(**_SIZES, num_local_experts=3),
+    "qwen3-moe": lambda: transformers.Qwen3MoeConfig(
+        **_SIZES, num_experts=3, num_experts_per_tok=2, moe_intermediate_size=4
+    ),
+    "gpt2": lambda: transformers.GPT2Config(
+        vocab_size=32, n_embd=16, n_layer=1, n_head=2, bos_token_id=1, eos_token_id=2
+    ),
+    "llava": lambda: transformers.LlavaConfig(
+        text_config=transformers.LlamaConfig(**_SIZES), vision_config=transformers.CLIPVisionConfig(**_VISION)
+    ),
+}
+KINDS = tuple(_CONFIGS)
+
+
+def model(kind="llama"):
+    torch.manual_seed(0)
+    auto = transformers.AutoModelForImageTextToText if kind == "llava" else transformers.AutoModelForCausalLM
+    return auto.from_config(_CONFIGS[kind]()).eval()
+
+
+def adapted(base=None, **config):
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": ["q_proj", "v_proj"], **config})
+    return train(peft.get_peft_model(model() if base is None else base, config)).eval()
+
+
+@torch.no_grad()
+def train(module):
+    for parameter in module.parameters():
+        if parameter.requires_grad:
+            parameter.add_(torch.randn_like(parameter) / 10)
+    return module
+
+
+@torch.no_grad()
+def assert_pefts_numbers(pairs, peft_model, base):
+    """Adds `pairs` to `base` by checkpoint name, and compares its logits with those of PEFT's own forward pass."""
+    tokens = torch.arange(3, 12)[None]
+    expected = peft_model(input_ids=tokens).logits
+    assert not torch.allclose(base(input_ids=tokens).logits, expected, atol=1e-5)
+    weights = module_tensors(base)
+    for name, (a, b) in pairs.items():
+        weights[f"{name}.weight"] += b @ a
+    torch.testing.assert_close(base(input_ids=tokens).logits, expected, rtol=0, atol=2e-6)
