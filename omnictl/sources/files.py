@@ -107,8 +107,9 @@ def parse_object(text: str | bytes, what: str, reason: Reason) -> dict[str, Any]
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
-            if found.setdefault(key, value) != value:
+            if key in found and found[key] != value:
                 raise Error(reason, f"{what} gives {key} twice")
+            found[key] = value
         return found
 
     try:
