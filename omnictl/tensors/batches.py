@@ -57,6 +57,10 @@ class Batch(NamedTuple):
     def itemsize(self) -> int:
         return max(self.source.dtype.itemsize, self.cast_to.itemsize)
 
+    @property
+    def nbytes(self) -> int:
+        return self.count * math.prod(self.extent) * self.itemsize
+
     def pieces(self, limit: int) -> Iterator[tuple[Shape, Shape]]:
         """Cuts the box into boxes of at most `limit` bytes: each one's start within it, and its extent."""
         # A row costs a key and a sum, however short it is.

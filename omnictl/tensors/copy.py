@@ -10,11 +10,12 @@ import torch
 from omnictl.tensors import torch_path
 from omnictl.tensors.batches import Batch, batches_of
 from omnictl.tensors.digest import NAN, TOO_BIG_FOR_HALF
-from omnictl.tensors.host_path import HostPath
 from omnictl.tensors.kernel_path import KernelPath
 from omnictl.tensors.moves import Memory, Move, Region, Sums
 
 __all__ = ["NAN", "TOO_BIG_FOR_HALF", "Copier", "Memory", "Move", "Region", "Sums"]
+
+_CPU = torch.device("cpu")
 
 
 class Copier:
@@ -28,7 +29,7 @@ class Copier:
         by_device: dict[torch.device, list[Batch]] = {}
         for batch in batches_of(moves, sources, targets):
             by_device.setdefault(torch_path.working_device(batch), []).append(batch)
-        self._host = HostPath(by_device.pop(torch.device("cpu"), []))
+        self._host = KernelPath(_CPU, by_device.pop(_CPU, []), sources, targets)
         self._devices = {
             device: _DevicePath(device, batches, sources, targets) for device, batches in by_device.items()
         }
@@ -41,7 +42,7 @@ class Copier:
             stream = torch.get_device_module(device).current_stream(device)
             path.run(sources, targets, sums, stream)
             self._events.append(stream.record_event())
-        self._host.run(sources, targets, sums)
+        self._host.run(sources, targets, sums, None)
 
     def wait(self) -> None:
         """Returns when the last run has read and written everything."""

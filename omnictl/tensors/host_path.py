@@ -1,13 +1,13 @@
-"""Moves within host memory: numpy on pieces that fit the cache, on a few threads."""
+"""Moves within host memory that the kernel does not take: numpy, on pieces that fit the cache."""
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from omnictl.tensors.moves import Memory, Sums
 _CACHED_BYTES = 1 << 20  # read once from memory, then again from the cache
 _TASK_BYTES = 16 << 20
 _SMALL_BYTES = 64 << 10  # smaller boxes are gathered and handled many at a time
+_THREAD_BYTES = 4 << 20
 _MOST_THREADS = 8
 _SERIAL_ELEMENTS = 32768  # torch starts threads of its own for more
 
@@ -33,25 +34,29 @@ class _Task(NamedTuple):
 class HostPath:
     def __init__(self, batches: Sequence[Batch]) -> None:
         self._tasks = [task for batch in batches for task in _tasks(batch)]
-        self._bytes = sum(batch.count * math.prod(batch.extent) * batch.itemsize for batch in batches)
+        self._bytes = sum(batch.nbytes for batch in batches)
 
     def run(self, sources: Memory, targets: Memory | None, sums: Sums) -> None:
-        tasks = iter(self._tasks)
+        in_threads(lambda task: _run(task, sources, targets, sums), self._tasks, self._bytes)
 
-        def work() -> None:
-            for task in tasks:
-                _run(task, sources, targets, sums)
 
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        others = min(cores, _MOST_THREADS, self._bytes // _TASK_BYTES) - 1
-        if others < 1:
-            return work()
-        # Threads last for one run, so a fork inherits none.
-        with ThreadPoolExecutor(others, "omnictl-copy") as pool:
-            futures = [pool.submit(work) for _ in range(others)]
-            work()
-        for future in futures:
-            future.result()
+def in_threads(function: Callable[[Any], None], tasks: Sequence[Any], size: int) -> None:
+    """Shares the tasks among as many threads as `size` bytes are worth. None outlives the call to meet a fork."""
+    remaining = iter(tasks)
+
+    def work() -> None:
+        for task in remaining:
+            function(task)
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    others = min(cores, _MOST_THREADS, size // _THREAD_BYTES) - 1
+    if others < 1:
+        return work()
+    with ThreadPoolExecutor(others, "omnictl-copy") as pool:
+        futures = [pool.submit(work) for _ in range(others)]
+        work()
+    for future in futures:
+        future.result()
 
 
 def _tasks(batch: Batch) -> Iterator[_Task]:

@@ -2,57 +2,52 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 
-
-class Tiling(NamedTuple):
-    """A program owns `columns` elements of `band` rows, and walks down them `rows` at a time."""
-
-    rows: int
-    columns: int
-    band: int
-    warps: int
-    stages: int
-
-
-TILING = Tiling(rows=8, columns=256, band=128, warps=8, stages=1)
+from omnictl.tensors.tables import Launch, Variant
 
 _FLOATS = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 _BITS = {1: tl.uint8, 2: tl.uint16, 4: tl.uint32}
 
 
-class Variant(NamedTuple):
-    """What a kernel is compiled for."""
+class TritonKernel:
+    """One program takes one piece, and walks down it `rows` at a time."""
 
-    source: torch.dtype
-    cast_to: torch.dtype
-    stores: bool
-    digests_cast: bool
-    vector: int  # addresses, row strides and widths are multiples of this many elements; above 1, rows are dense
+    alignment = 16
+    rows, columns, band, warps, stages = 8, 256, 128, 8, 1
 
+    def takes(self, variant: Variant) -> bool:
+        return True
 
-def launch(variant: Variant, programs: int, *tables: torch.Tensor) -> None:
-    """Queues the kernel on the current stream. With no programs, it is only compiled and loaded."""
-    cast = variant.source != variant.cast_to
-    with torch.cuda.device(tables[0].device if tables[0].is_cuda else -1):
-        _move[(programs,)](
-            *tables,
-            _BITS[variant.source.itemsize],
-            _BITS[variant.cast_to.itemsize],
-            _FLOATS[variant.source] if cast else None,
-            _FLOATS[variant.cast_to] if cast else None,
-            *variant[2:],
-            (variant.cast_to if variant.digests_cast else variant.source).itemsize,
-            TILING.rows,
-            TILING.columns,
-            TILING.band,
-            TILING.stages,
-            num_warps=TILING.warps,
-        )
+    def load(self, launch: Launch) -> None:
+        self._queue(0, launch, *[launch.matrices] * 3)
+
+    def run(self, launch: Launch, sources: torch.Tensor, targets: torch.Tensor, sums: torch.Tensor) -> None:
+        self._queue(launch.matrix_of.numel(), launch, sources, targets, sums)
+
+    def _queue(self, programs: int, launch: Launch, *tables: torch.Tensor) -> None:
+        (old, new, stores, digests_cast, _, vector), matrices, matrix_of, _ = launch
+        with torch.cuda.device(matrices.get_device()):
+            _move[(programs,)](
+                matrix_of,
+                matrices,
+                *tables,
+                _BITS[old.itemsize],
+                _BITS[new.itemsize],
+                _FLOATS.get(old),
+                _FLOATS.get(new),
+                stores,
+                digests_cast,
+                vector,
+                (new if digests_cast else old).itemsize,
+                self.rows,
+                self.columns,
+                self.band,
+                self.stages,
+                num_warps=self.warps,
+            )
 
 
 @triton.jit
@@ -95,7 +90,7 @@ def _move(  # type: ignore[no-untyped-def]
     BAND: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    # A matrix's fields are those of kernel_path._matrices, in order.
+    # A matrix's fields are those of tables._matrices, in order.
     matrix = matrices + 18 * tl.load(matrix_of + tl.program_id(0)).to(tl.int64)
     piece = tl.program_id(0) - tl.load(matrix).to(tl.int32)
     height, width = tl.load(matrix + 1).to(tl.int32), tl.load(matrix + 2).to(tl.int32) * VECTOR

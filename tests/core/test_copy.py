@@ -2,7 +2,9 @@
 
 import itertools
 import math
+import shutil
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -10,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from omnictl.errors import Error
-from omnictl.tensors import host_path, torch_path
+from omnictl.tensors import c_kernel, host_path, kernel_path, torch_path
 from omnictl.tensors.batches import batches_of
-from omnictl.tensors.copy import Copier, Memory, Sums
+from omnictl.tensors.copy import Copier, Memory, Move, Region, Sums
 from tests.copies import (
     CASTABLE,
     FP8,
@@ -35,7 +37,12 @@ def run_in_plain_torch(moves, sources, targets, sums):
         torch_path.run(batch, sources, targets, sums, None)
 
 
-both_paths = pytest.mark.parametrize("run", [run_copier, run_in_plain_torch])
+def run_as_if_large(moves, sources, targets, sums):
+    with mock.patch.object(kernel_path, "_WORTH_COMPILING_BYTES", 0):
+        run_copier(moves, sources, targets, sums)
+
+
+every_path = pytest.mark.parametrize("run", [run_copier, run_as_if_large, run_in_plain_torch])
 
 
 def test_the_digest_never_changes():
@@ -44,21 +51,48 @@ def test_the_digest_never_changes():
     assert measure(tensor)[0] == [reference_digest(tensor)] == [0x92D9C7143B503450]
 
 
-@both_paths
+@every_path
 @seeded
 @given(seed=st.integers(0, 2**32), shapes=shapes)
 def test_any_boxes_in_any_layout_give_the_same_bytes_digest_and_flags(run, seed, shapes):
     check_random_moves(seed, shapes, run=run)
 
 
-@both_paths
+@every_path
 @pytest.mark.parametrize("seed", range(6))
 def test_boxes_larger_than_a_piece_are_cut_without_loss(run, seed, monkeypatch):
     monkeypatch.setattr(host_path, "_SMALL_BYTES", 64)
     monkeypatch.setattr(host_path, "_CACHED_BYTES", 512)
     monkeypatch.setattr(host_path, "_TASK_BYTES", 2048)
     monkeypatch.setattr(torch_path, "_PIECE_BYTES", 2048)
-    check_random_moves(seed, [(3001,), (90, 33), (300, 1), (3, 700), (5, 9, 24)], run=run)
+    check_random_moves(seed, [(3001,), (90, 33), (300, 1), (3, 700), (3, 8400), (5, 9, 24)], run=run)
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.parametrize("old", [torch.float32, torch.bfloat16], ids=str)
+def test_a_large_slice_takes_the_kernel_on_several_threads_and_agrees_with_torch(old, monkeypatch):
+    torch.manual_seed(0)
+    bits = torch.randint(-(2**15), 2**15, (2100, 8200 * old.itemsize // 2), dtype=torch.int16)
+    source = bits.view(old).masked_fill(bits.view(old).isnan(), 0)
+    regions = Region(0, 4100 * old.itemsize, (8200, 1), old), Region(0, 0, (4100, 1), torch.bfloat16)
+    moves = [Move(0, (2100, 8200), (0, 4100), (2100, 4100), *regions, torch.bfloat16)]
+    monkeypatch.setattr(host_path.HostPath, "run", lambda *_: pytest.fail("took the slow path"))
+    results = []
+    for run in (run_copier, run_in_plain_torch):
+        target, sums = torch.zeros(2100, 4100, dtype=torch.bfloat16), Sums(1)
+        run(moves, Memory([source]), Memory([target]), sums)
+        assert torch.equal(target.view(torch.int16), source[:, 4100:].bfloat16().view(torch.int16))
+        results.append([values.tolist() for values in sums.read()])
+    assert results[0] == results[1]
+
+
+def test_without_a_compiler_there_is_one_warning_and_the_same_result(monkeypatch, caplog):
+    monkeypatch.setattr(kernel_path.KernelPath, "usable", frozenset({"cpu"}))
+    monkeypatch.setattr(c_kernel, "_library", c_kernel._library.__wrapped__)
+    monkeypatch.setenv("PATH", "")
+    for seed in range(20):
+        check_random_moves(seed, [(8, 16)], run=run_as_if_large)
+    assert caplog.text.count("needs a C compiler") == 1
 
 
 def test_a_wide_row_and_a_broadcast_source_have_the_reference_digest():
@@ -87,11 +121,11 @@ def test_every_small_corruption_changes_the_digest():
     assert reference_digest(good) not in measure(*damaged)[0]
 
 
-@both_paths
+@every_path
 def test_flags_are_exact_at_their_edges(run):
     edges = [65504, 65519.996, 65520, 65280, 65536, 3e38, math.inf, math.nan]
     tensors = [torch.tensor([0, sign * x]).to(dtype) for x in edges for sign in (1, -1) for dtype in CASTABLE]
-    tensors += [torch.tensor([bits], dtype=torch.uint8).view(dtype) for dtype in FP8 for bits in range(256)]
+    tensors += [torch.tensor([0, 0, bits, 0], dtype=torch.uint8).view(dtype) for dtype in FP8 for bits in range(256)]
     assert measure(*tensors, run=run)[1] == [reference_flags(tensor) for tensor in tensors]
 
 
@@ -107,7 +141,7 @@ def test_a_copier_keeps_no_tensor_and_runs_on_new_ones():
     assert sums.read()[0].tolist() == [2 * reference_digest(source) % 2**64]
 
 
-@both_paths
+@every_path
 def test_autograd_does_not_notice_a_copy(run):
     with torch.inference_mode():
         frozen = torch.zeros(8)

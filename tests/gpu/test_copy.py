@@ -86,4 +86,4 @@ def test_without_triton_there_is_one_warning_and_the_same_result(monkeypatch, ca
     monkeypatch.setitem(sys.modules, "omnictl.tensors.triton_kernel", None)
     for seed in range(10):
         check_random_moves(seed, [(), (40, 64), (3, 5, 7)], "cuda", "cuda")
-    assert caplog.text.count("Triton is not usable") == 1
+    assert caplog.text.count("needs Triton") == 1

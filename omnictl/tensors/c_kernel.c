@@ -1,0 +1,85 @@
+// Copies, digests and checks dense rows of 32-bit words, or narrows them from fp32 to bf16 on the way.
+// It mirrors triton_kernel.py. The digest is defined in digest.py.
+
+#include <stdint.h>
+#include <string.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+// A row of tables._matrices.
+typedef struct { int64_t base, offset, row_stride, column_stride; } Side;
+typedef struct {
+    int64_t first_piece, height, width, slot, first_row, first_byte, magnitude, nan_gap, big_gap, inf_gap;
+    Side source, target;
+} Matrix;
+
+static inline uint64_t key(uint64_t n) {
+    uint64_t z = (n + 1) * 0x9E3779B97F4A7C15u;
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9u;
+    z = (z ^ z >> 27) * 0x94D049BB133111EBu;
+    return (z ^ z >> 31) | 1;
+}
+
+// To nearest, ties to even.
+static inline uint16_t bfloat16(uint32_t x) {
+    return (x & 0x7FFFFFFF) > 0x7F800000 ? 0x7FC0 : (x + 0x7FFF + (x >> 16 & 1)) >> 16;
+}
+
+static inline void store(char *to, const char *from, int64_t size) {
+#ifdef __SSE2__
+    // Past the cache, which saves reading the lines that are about to be overwritten.
+    if (((uintptr_t)to | size) % 16 == 0) {
+        for (int64_t at = 0; at < size; at += 16)
+            _mm_stream_si128((__m128i *)(to + at), _mm_loadu_si128((const __m128i *)(from + at)));
+        return;
+    }
+#endif
+    memcpy(to, from, size);
+}
+
+static void move_piece(const Matrix *m, int64_t piece, const char *source, char *target, uint64_t *sums, int narrows) {
+    const int64_t vector = narrows ? 2 : 1, size = narrows ? 2 : 4;  // of a target's element
+    const int64_t width = m->width * vector, across = (width + COLUMNS - 1) / COLUMNS;
+    const int64_t top = piece / across * BAND, left = piece % across * COLUMNS;
+    const int64_t count = width - left < COLUMNS ? width - left : COLUMNS, words = count / vector;
+    const uint32_t magnitude = m->magnitude, nan_gap = m->nan_gap, big_gap = m->big_gap, inf_gap = m->inf_gap;
+
+    uint64_t keys[COLUMNS], digest = 0;
+    uint32_t narrowed[COLUMNS / 2], nan = 0, big = 0;
+    for (int64_t c = 0; c < words; c++) keys[c] = key(2 * ((m->first_byte + left * size) / 4 + c) + 1);
+
+    for (int64_t r = top; r < top + BAND && r < m->height; r++) {
+        const uint32_t *old = (const uint32_t *)source + r * m->source.row_stride * vector + left, *new = old;
+        if (narrows) {
+            for (int64_t c = 0; c < words; c++)
+                narrowed[c] = bfloat16(old[2 * c]) | (uint32_t)bfloat16(old[2 * c + 1]) << 16;
+            new = narrowed;
+        }
+        if (target) store(target + (r * m->target.row_stride * vector + left) * size, (const char *)new, 4 * words);
+        if (m->slot < 0) continue;
+        uint64_t row = 0;
+        for (int64_t c = 0; c < words; c++) row += new[c] * keys[c];
+        digest += row * key(2 * (m->first_row + r));
+        for (int64_t c = 0; c < count; c++) {
+            uint32_t bits = old[c] & magnitude;
+            nan |= bits + nan_gap;
+            big |= (bits + big_gap) & ~(bits + inf_gap);
+        }
+    }
+    if (m->slot < 0) return;
+    __atomic_fetch_add(sums + 2 * m->slot, digest, __ATOMIC_RELAXED);
+    __atomic_fetch_or(sums + 2 * m->slot + 1, !!(nan & ~magnitude) | !!(big & ~magnitude) << 1, __ATOMIC_RELAXED);
+}
+
+void move(const int32_t *matrix_of, const Matrix *matrices, char *const *sources, char *const *targets, uint64_t *sums,
+          int first, int last, int stores, int narrows) {
+    for (int piece = first; piece < last; piece++) {
+        const Matrix *m = matrices + matrix_of[piece];
+        char *target = stores ? targets[m->target.base] + m->target.offset : NULL;
+        move_piece(m, piece - m->first_piece, sources[m->source.base] + m->source.offset, target, sums, narrows);
+    }
+#ifdef __SSE2__
+    _mm_sfence();
+#endif
+}
