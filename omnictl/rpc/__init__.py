@@ -1,0 +1,1 @@
+"""gRPC plumbing, shared by every client and server."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from omnictl.errors import Error, Reason
 
@@ -32,6 +32,8 @@ class Engine(abc.ABC):
     no_lora: str = "this engine takes no adapters"
     #: The `engine_options` that an update may carry, with their types.
     options: Mapping[str, type] = {}
+    #: Collective RPC methods that are requests: the caller's own thread runs them, and they pass the gate themselves.
+    requests: Mapping[str, Callable[..., object]] = {}
 
     @abc.abstractmethod
     def run(self, command: bytes) -> Sequence[bytes]:
@@ -42,7 +44,7 @@ class Engine(abc.ABC):
         """
 
     def pause(self, keep: bool) -> None:  # noqa: B027
-        """Stops stepping. The gate is closed. With `keep` some requests are still running, and `resume` continues them."""
+        """Stops stepping. The gate is closed. With `keep`, requests are still running, to go on after `resume`."""
 
     def resume(self) -> None:  # noqa: B027
         """Undoes `pause`."""

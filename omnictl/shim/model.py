@@ -65,6 +65,13 @@ class Model(abc.ABC):
         """
         return {}
 
+    def check(self, options: Options) -> bool:
+        """Raises to refuse an update before any write. True if `options` need every tensor to go through `reload`.
+
+        Unlike the other methods, this one runs on a server thread while the engine steps.
+        """
+        return False
+
     def reload(self, tensors: Tensors, layers: Collection[str], options: Options) -> None:
         """Loads `tensors` for real, and runs post-load processing exactly once on each of `layers` that they fill.
 

@@ -66,16 +66,16 @@ class Update(_message.Message):
     def __init__(self, update_id: _Optional[str] = ..., version: _Optional[int] = ..., rewind: bool = ..., partial: bool = ..., component: _Optional[str] = ..., in_flight: _Optional[_Union[_types_pb2.InFlight, str]] = ..., path: _Optional[str] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., previous: bool = ..., lora: _Optional[_Union[LoraTarget, _Mapping]] = ..., keep_previous: bool = ..., engine_options: _Optional[_Iterable[_Union[EngineOption, _Mapping]]] = ...) -> None: ...
 
 class Transfer(_message.Message):
-    __slots__ = ("transfer_id", "manifest_fingerprint", "streamed", "senders")
+    __slots__ = ("transfer_id", "manifest_fingerprint", "incarnations", "senders")
     TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
-    STREAMED_FIELD_NUMBER: _ClassVar[int]
+    INCARNATIONS_FIELD_NUMBER: _ClassVar[int]
     SENDERS_FIELD_NUMBER: _ClassVar[int]
     transfer_id: str
     manifest_fingerprint: bytes
-    streamed: bool
+    incarnations: _containers.RepeatedScalarFieldContainer[str]
     senders: int
-    def __init__(self, transfer_id: _Optional[str] = ..., manifest_fingerprint: _Optional[bytes] = ..., streamed: bool = ..., senders: _Optional[int] = ...) -> None: ...
+    def __init__(self, transfer_id: _Optional[str] = ..., manifest_fingerprint: _Optional[bytes] = ..., incarnations: _Optional[_Iterable[str]] = ..., senders: _Optional[int] = ...) -> None: ...
 
 class LoraTarget(_message.Message):
     __slots__ = ("name", "peft_config", "adapter")
@@ -220,14 +220,12 @@ class ReleaseUpdateResponse(_message.Message):
     def __init__(self, replicas: _Optional[_Iterable[_Union[UpdateStatus, _Mapping]]] = ...) -> None: ...
 
 class AbortUpdateRequest(_message.Message):
-    __slots__ = ("lease", "fleet_version", "lora")
+    __slots__ = ("lease", "missed")
     LEASE_FIELD_NUMBER: _ClassVar[int]
-    FLEET_VERSION_FIELD_NUMBER: _ClassVar[int]
-    LORA_FIELD_NUMBER: _ClassVar[int]
+    MISSED_FIELD_NUMBER: _ClassVar[int]
     lease: Lease
-    fleet_version: int
-    lora: str
-    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., fleet_version: _Optional[int] = ..., lora: _Optional[str] = ...) -> None: ...
+    missed: Update
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., missed: _Optional[_Union[Update, _Mapping]] = ...) -> None: ...
 
 class AbortUpdateResponse(_message.Message):
     __slots__ = ("replicas",)

@@ -93,13 +93,11 @@ class Frame(_message.Message):
     def __init__(self, transfer_id: _Optional[str] = ..., buffer: _Optional[_Union[Buffer, _Mapping]] = ..., bucket: _Optional[_Union[Bucket, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ..., forget: _Optional[_Union[Forget, _Mapping]] = ..., end: bool = ...) -> None: ...
 
 class Receipt(_message.Message):
-    __slots__ = ("transfer_id", "buckets", "failure", "forgotten")
+    __slots__ = ("transfer_id", "buckets", "failure")
     TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
     BUCKETS_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
-    FORGOTTEN_FIELD_NUMBER: _ClassVar[int]
     transfer_id: str
     buckets: int
     failure: _types_pb2.Failure
-    forgotten: bool
-    def __init__(self, transfer_id: _Optional[str] = ..., buckets: _Optional[int] = ..., failure: _Optional[_Union[_types_pb2.Failure, _Mapping]] = ..., forgotten: bool = ...) -> None: ...
+    def __init__(self, transfer_id: _Optional[str] = ..., buckets: _Optional[int] = ..., failure: _Optional[_Union[_types_pb2.Failure, _Mapping]] = ...) -> None: ...

@@ -31,22 +31,26 @@ class StageRequest(_message.Message):
     UPDATE_FIELD_NUMBER: _ClassVar[int]
     ROOTS_FIELD_NUMBER: _ClassVar[int]
     secret: str
-    key: str
+    key: int
     update: _weight_service_pb2.Update
     roots: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, secret: _Optional[str] = ..., key: _Optional[str] = ..., update: _Optional[_Union[_weight_service_pb2.Update, _Mapping]] = ..., roots: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, secret: _Optional[str] = ..., key: _Optional[int] = ..., update: _Optional[_Union[_weight_service_pb2.Update, _Mapping]] = ..., roots: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StageResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("tensors", "bytes")
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    tensors: int
+    bytes: int
+    def __init__(self, tensors: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
 
 class DropRequest(_message.Message):
     __slots__ = ("secret", "key")
     SECRET_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     secret: str
-    key: str
-    def __init__(self, secret: _Optional[str] = ..., key: _Optional[str] = ...) -> None: ...
+    key: int
+    def __init__(self, secret: _Optional[str] = ..., key: _Optional[int] = ...) -> None: ...
 
 class DropResponse(_message.Message):
     __slots__ = ()
@@ -66,8 +70,18 @@ class CollectResponse(_message.Message):
     outcome: Outcome
     def __init__(self, outcome: _Optional[_Union[Outcome, _Mapping]] = ...) -> None: ...
 
+class StopRequest(_message.Message):
+    __slots__ = ("secret",)
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    secret: str
+    def __init__(self, secret: _Optional[str] = ...) -> None: ...
+
+class StopResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class Command(_message.Message):
-    __slots__ = ("id", "start", "plan", "write", "load_lora", "unload_lora", "describe", "call", "stop")
+    __slots__ = ("id", "start", "plan", "write", "load_lora", "unload_lora", "describe", "call")
     ID_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
@@ -76,7 +90,6 @@ class Command(_message.Message):
     UNLOAD_LORA_FIELD_NUMBER: _ClassVar[int]
     DESCRIBE_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
-    STOP_FIELD_NUMBER: _ClassVar[int]
     id: int
     start: Start
     plan: Plan
@@ -85,8 +98,7 @@ class Command(_message.Message):
     unload_lora: int
     describe: _weight_service_pb2.DescribeWeightsRequest
     call: _engine_service_pb2.CollectiveRpcRequest
-    stop: bool
-    def __init__(self, id: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., load_lora: _Optional[_Union[LoadLora, _Mapping]] = ..., unload_lora: _Optional[int] = ..., describe: _Optional[_Union[_weight_service_pb2.DescribeWeightsRequest, _Mapping]] = ..., call: _Optional[_Union[_engine_service_pb2.CollectiveRpcRequest, _Mapping]] = ..., stop: bool = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., load_lora: _Optional[_Union[LoadLora, _Mapping]] = ..., unload_lora: _Optional[int] = ..., describe: _Optional[_Union[_weight_service_pb2.DescribeWeightsRequest, _Mapping]] = ..., call: _Optional[_Union[_engine_service_pb2.CollectiveRpcRequest, _Mapping]] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ("replica", "secret", "token", "insecure", "methods")
@@ -111,26 +123,26 @@ class Plan(_message.Message):
     fingerprint: bytes
     tensors: _containers.RepeatedCompositeFieldContainer[_types_pb2.TensorSpec]
     component: str
-    key: str
-    def __init__(self, fingerprint: _Optional[bytes] = ..., tensors: _Optional[_Iterable[_Union[_types_pb2.TensorSpec, _Mapping]]] = ..., component: _Optional[str] = ..., key: _Optional[str] = ...) -> None: ...
+    key: int
+    def __init__(self, fingerprint: _Optional[bytes] = ..., tensors: _Optional[_Iterable[_Union[_types_pb2.TensorSpec, _Mapping]]] = ..., component: _Optional[str] = ..., key: _Optional[int] = ...) -> None: ...
 
 class Write(_message.Message):
     __slots__ = ("key", "version", "seconds")
     KEY_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
-    key: str
+    key: int
     version: int
     seconds: float
-    def __init__(self, key: _Optional[str] = ..., version: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, key: _Optional[int] = ..., version: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class LoadLora(_message.Message):
     __slots__ = ("key", "id")
     KEY_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
-    key: str
+    key: int
     id: int
-    def __init__(self, key: _Optional[str] = ..., id: _Optional[int] = ...) -> None: ...
+    def __init__(self, key: _Optional[int] = ..., id: _Optional[int] = ...) -> None: ...
 
 class Share(_message.Message):
     __slots__ = ("tensors", "elements", "parts", "dtypes", "missing", "needed")
@@ -149,20 +161,22 @@ class Share(_message.Message):
     def __init__(self, tensors: _Optional[_Iterable[_Union[_types_pb2.TensorSpec, _Mapping]]] = ..., elements: _Optional[bytes] = ..., parts: _Optional[bytes] = ..., dtypes: _Optional[_Iterable[_Union[_types_pb2.Dtype, str]]] = ..., missing: _Optional[_Iterable[str]] = ..., needed: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Written(_message.Message):
-    __slots__ = ("digests", "expected", "replayed_bytes", "reloaded_bytes", "share", "touched")
+    __slots__ = ("digests", "expected", "replayed_bytes", "reloaded_bytes", "share", "touched", "changed")
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
     EXPECTED_FIELD_NUMBER: _ClassVar[int]
     REPLAYED_BYTES_FIELD_NUMBER: _ClassVar[int]
     RELOADED_BYTES_FIELD_NUMBER: _ClassVar[int]
     SHARE_FIELD_NUMBER: _ClassVar[int]
     TOUCHED_FIELD_NUMBER: _ClassVar[int]
+    CHANGED_FIELD_NUMBER: _ClassVar[int]
     digests: bytes
     expected: bytes
     replayed_bytes: int
     reloaded_bytes: int
     share: Share
     touched: bool
-    def __init__(self, digests: _Optional[bytes] = ..., expected: _Optional[bytes] = ..., replayed_bytes: _Optional[int] = ..., reloaded_bytes: _Optional[int] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., touched: bool = ...) -> None: ...
+    changed: bool
+    def __init__(self, digests: _Optional[bytes] = ..., expected: _Optional[bytes] = ..., replayed_bytes: _Optional[int] = ..., reloaded_bytes: _Optional[int] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., touched: bool = ..., changed: bool = ...) -> None: ...
 
 class Described(_message.Message):
     __slots__ = ("weights",)
@@ -170,20 +184,28 @@ class Described(_message.Message):
     weights: _containers.RepeatedCompositeFieldContainer[_weight_service_pb2.WeightInfo]
     def __init__(self, weights: _Optional[_Iterable[_Union[_weight_service_pb2.WeightInfo, _Mapping]]] = ...) -> None: ...
 
+class Unbound(_message.Message):
+    __slots__ = ("modules",)
+    MODULES_FIELD_NUMBER: _ClassVar[int]
+    modules: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, modules: _Optional[_Iterable[str]] = ...) -> None: ...
+
 class Outcome(_message.Message):
-    __slots__ = ("rank", "failure", "share", "written", "described", "value", "loaded")
+    __slots__ = ("rank", "failure", "share", "written", "described", "value", "unbound", "command")
     RANK_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     SHARE_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
     DESCRIBED_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
-    LOADED_FIELD_NUMBER: _ClassVar[int]
+    UNBOUND_FIELD_NUMBER: _ClassVar[int]
+    COMMAND_FIELD_NUMBER: _ClassVar[int]
     rank: _types_pb2.RankId
     failure: _types_pb2.Failure
     share: Share
     written: Written
     described: Described
     value: _engine_service_pb2.Value
-    loaded: bool
-    def __init__(self, rank: _Optional[_Union[_types_pb2.RankId, _Mapping]] = ..., failure: _Optional[_Union[_types_pb2.Failure, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., written: _Optional[_Union[Written, _Mapping]] = ..., described: _Optional[_Union[Described, _Mapping]] = ..., value: _Optional[_Union[_engine_service_pb2.Value, _Mapping]] = ..., loaded: bool = ...) -> None: ...
+    unbound: Unbound
+    command: int
+    def __init__(self, rank: _Optional[_Union[_types_pb2.RankId, _Mapping]] = ..., failure: _Optional[_Union[_types_pb2.Failure, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., written: _Optional[_Union[Written, _Mapping]] = ..., described: _Optional[_Union[Described, _Mapping]] = ..., value: _Optional[_Union[_engine_service_pb2.Value, _Mapping]] = ..., unbound: _Optional[_Union[Unbound, _Mapping]] = ..., command: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,85 @@
+"""A manifest is the list of an update's tensors: names, dtypes and shapes."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+from omnictl.errors import Error, Reason, listing
+from omnictl.v1.types_pb2 import Dtype, TensorSpec
+from omnictl.v1.weight_service_pb2 import PlanUpdateRequest
+
+MAX_TENSORS = 1_000_000
+MAX_NAME = 1024
+MAX_DIMENSIONS = 8
+MAX_ELEMENTS = 1 << 40
+#: How many manifests a server remembers by fingerprint.
+REMEMBERED = 8
+
+_ITEM_BYTES = {
+    number: int(bits[0]) // 8 if (bits := re.search(r"\d+", name)) else 1 for name, number in Dtype.items() if number
+}
+
+
+def prefix(component: str) -> str:
+    """What `component` puts before each name."""
+    return f"{component}." if component else ""
+
+
+def check(tensors: Sequence[TensorSpec]) -> None:
+    if len(tensors) > MAX_TENSORS:
+        raise Error(Reason.LIMIT_EXCEEDED, f"{len(tensors):,} tensors are over the limit of {MAX_TENSORS:,}")
+    seen, twice = set(), []
+    for spec in tensors:
+        name = spec.name
+        if not 0 < len(name) <= MAX_NAME:
+            reason = Reason.LIMIT_EXCEEDED if name else Reason.INVALID_ARGUMENT
+            raise Error(reason, f"a tensor's name must have 1 to {MAX_NAME} characters: {name[:80]!r}")
+        if spec.dtype not in _ITEM_BYTES:
+            raise Error(Reason.DTYPE_MISMATCH, f"{name} has no known dtype; see omnictl.v1.Dtype")
+        if len(spec.shape) > MAX_DIMENSIONS or math.prod(size or 1 for size in spec.shape) > MAX_ELEMENTS:
+            raise Error(Reason.LIMIT_EXCEEDED, f"{name} is over {MAX_DIMENSIONS} dimensions or 2^40 elements")
+        if name in seen:
+            twice.append(name)
+        seen.add(name)
+    if twice:
+        raise duplicates(twice)
+
+
+def duplicates(names: Iterable[str]) -> Error:
+    return Error(Reason.DUPLICATE_TENSOR, f"sent more than once: {listing(names)}; send each tensor once")
+
+
+def fingerprint(tensors: Sequence[TensorSpec], component: str) -> bytes:
+    canonical = PlanUpdateRequest(tensors=tensors, component=component).SerializeToString()
+    return hashlib.sha256(canonical).digest()
+
+
+def size(tensors: Iterable[TensorSpec]) -> int:
+    return sum(math.prod(spec.shape) * _ITEM_BYTES[spec.dtype] for spec in tensors)
+
+
+def unknown_fingerprint() -> Error:
+    return Error(Reason.MANIFEST_UNKNOWN, "it does not know this manifest or sender; call PlanUpdate, then retry")
+
+
+def unknown_tensors(names: Sequence[str], known: Iterable[str]) -> Error:
+    """Names the nearest known tensor, which usually shows the cause."""
+    words = set(names[0].split("."))
+    nearest = max(sorted(known), key=lambda name: len(words & set(name.split("."))), default=None)
+    hint = f", such as {nearest}" if nearest else ""
+    return Error(
+        Reason.UNKNOWN_TENSOR,
+        f"the engine's model has no {listing(names)}; check that it is the same model, "
+        f"and send its checkpoint's names{hint}",
+    )
+
+
+def missing_tensors(names: Iterable[str]) -> Error:
+    return Error(
+        Reason.MISSING_TENSOR,
+        f"the update lacks {listing(sorted(names))}; send them too, address one part with `component`, "
+        "or pass partial=True to leave them as they are",
+    )

@@ -1,0 +1,211 @@
+"""A replica's calls other than updates: status, pause, sleep, adapter removal and collective RPC."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Sequence
+
+from omnictl import values
+from omnictl.deadline import Deadline
+from omnictl.errors import Error, Reason, listing, to_failure
+from omnictl.internal.v1.worker_pb2 import Command
+from omnictl.replica.machine import Machine
+from omnictl.replica.ranks import describe
+from omnictl.v1 import engine_service_pb2 as pb
+from omnictl.v1.types_pb2 import Header, RankId
+
+_TAGS = ("weights", "kv_cache")
+_DOUBTFUL_SHOWN = 100
+
+
+class Control:
+    def __init__(self, machine: Machine) -> None:
+        self._machine, self._engine = machine, machine.engine
+
+    def status(self) -> pb.ReplicaStatus:
+        machine, engine = self._machine, self._engine
+        able = {
+            pb.CAPABILITY_LORA: not engine.no_lora,
+            pb.CAPABILITY_SLEEP: engine.sleep_tags,
+            pb.CAPABILITY_IN_FLIGHT_ABORT: "abort" in engine.in_flight,
+            pb.CAPABILITY_IN_FLIGHT_KEEP: "keep" in engine.in_flight,
+        }
+        with machine.changed:
+            state = machine.state
+            refusal = state.not_ready()
+            states = {
+                pb.REPLICA_STATE_ASLEEP: state.asleep,
+                pb.REPLICA_STATE_NOT_READY: refusal,
+                pb.REPLICA_STATE_PAUSED: state.paused,
+                pb.REPLICA_STATE_UPDATING: state.closed(),
+                pb.REPLICA_STATE_SERVING: True,
+            }
+            status = pb.ReplicaStatus(
+                header=state.header,
+                engine=engine.name,
+                engine_version=engine.version,
+                model=engine.model,
+                capabilities=[capability for capability, has in able.items() if has],
+                state=next(name for name, holds in states.items() if holds),
+                ready=refusal is None,
+                not_ready=refusal.message if refusal else "",
+                paused=state.paused,
+                asleep=sorted(state.asleep),
+                sleep_tags=engine.sleep_tags,
+                doubtful=heapq.nsmallest(_DOUBTFUL_SHOWN, state.doubtful),
+                doubtful_count=len(state.doubtful),
+                loras=[state.loras[name] for name in sorted(state.loras)],
+                workers=machine.ranks.statuses(),
+                active_update_id=state.active.update.update_id if state.active else "",
+                running_requests=len(machine.gate.running()),
+                waiting_requests=machine.gate.waiting(),
+                path=state.path,
+            )
+        for worker in status.workers[:1]:
+            worker.methods.extend(engine.requests)
+        return status
+
+    def pause(self, in_flight: int, deadline: Deadline) -> None:
+        machine = self._machine
+        machine.require_workers()
+        mode = machine.mode(in_flight)
+        with machine.changing() as state:
+            was_paused, state.paused = state.paused, True
+
+        def undo(_error: Error) -> None:
+            with machine.changing():
+                state.paused = state.paused and was_paused
+            machine.later(machine.settle)
+
+        try:
+            resumed = Error(Reason.ABORTED, "it was resumed while requests were still ending")
+            machine.drain(mode, deadline, stop=lambda: None if state.paused else resumed)
+        except Error as error:
+            undo(error)
+            raise
+        machine.on_engine("the pause", lambda: machine.pause_engine() if state.paused else None, deadline, undo)
+
+    def resume(self, deadline: Deadline) -> None:
+        with self._machine.changing() as state:
+            state.paused = False
+        self._machine.later(self._machine.settle)  # due even if this call gives up before its turn
+        self._machine.on_engine("the resume", self._machine.settle, deadline)
+
+    def sleep(self, request: pb.SleepRequest, deadline: Deadline) -> None:
+        machine, level = self._machine, request.level or 1
+        asked, mode = self._tags(request.tags), machine.mode(request.in_flight)
+        if level > 2 or mode == "keep":
+            raise Error(Reason.INVALID_ARGUMENT, "sleep takes level 1 or 2, and in_flight drain or abort")
+        with machine.changing() as state:
+            state.require_no_writer()
+            if state.falling_asleep:
+                raise Error(Reason.BUSY, "another call is putting it to sleep; wait for that")
+            state.falling_asleep = True
+
+        def finish(_error: Error | None = None) -> None:
+            with machine.changing():
+                state.falling_asleep = False
+            machine.later(machine.settle)
+
+        def job() -> None:
+            tags = [tag for tag in asked if tag not in state.asleep]
+            try:
+                if tags:
+                    machine.pause_engine()
+                    self._free(level, tags)
+            finally:
+                finish()
+
+        try:
+            machine.drain(mode, deadline)
+        except Error:
+            finish()
+            raise
+        machine.on_engine("the sleep", job, deadline, finish)
+
+    def wake(self, tags: Sequence[str], deadline: Deadline) -> None:
+        machine, asked = self._machine, self._tags(tags)
+
+        def job() -> None:
+            if due := [tag for tag in asked if tag in machine.state.asleep]:
+                self._engine.wake(due)
+                with machine.changing() as state:
+                    state.asleep -= set(due)
+                machine.settle()
+
+        machine.on_engine("the wake", job, deadline)
+
+    def remove_adapter(self, name: str, deadline: Deadline) -> None:
+        machine = self._machine
+        with machine.changing() as state:
+            if state.active and state.active.lora == name:
+                state.require_no_writer()
+            state.remove_adapter(name)
+        machine.on_engine("the removal", lambda: self._engine.adapters_changed(state.door().adapters), deadline)
+
+    def call(self, request: pb.CollectiveRpcRequest, deadline: Deadline) -> list[pb.RankResult]:
+        machine = self._machine
+        machine.require_workers()
+        chosen = self._chosen(request)
+        for value in (*request.args, *request.kwargs.values()):
+            values.decode(value)
+        if request.method in self._engine.requests:
+            result = pb.RankResult(header=self._header(chosen[0].rank))
+            try:
+                result.value.CopyFrom(values.invoke(self._engine.requests[request.method], request))
+            except Error as error:
+                result.failure.CopyFrom(to_failure(error))
+            return [result]
+        if not any(request.method in worker.methods for worker in chosen):
+            listed = listing(sorted({*self._engine.requests, *(name for it in chosen for name in it.methods)}), 20)
+            raise Error(
+                Reason.UNKNOWN_METHOD,
+                f"{request.method!r} is not a listed worker method (it has {listed or 'none'}); list it with --method",
+            )
+        outcomes = machine.on_engine(request.method, lambda: machine.ranks.run(Command(call=request)), deadline)
+        return [
+            pb.RankResult(header=self._header(it.rank), failure=it.failure)
+            if it.HasField("failure")
+            else pb.RankResult(header=self._header(it.rank), value=it.value)
+            for it in outcomes
+            if it.HasField("failure") or it.HasField("value")
+        ]
+
+    def _free(self, level: int, tags: list[str]) -> None:
+        refused = False
+        try:
+            self._engine.sleep(level, tags)
+        except Error as error:
+            refused = error.reason in (Reason.UNIMPLEMENTED, Reason.INVALID_ARGUMENT)
+            raise
+        finally:
+            if not refused:  # a sleep that failed half-way may have freed memory too
+                with self._machine.changing() as state:
+                    state.asleep |= set(tags)
+                    if level == 2 and "weights" in tags:
+                        state.discard_weights()
+
+    def _tags(self, asked: Sequence[str]) -> Sequence[str]:
+        self._machine.require_workers()
+        known = self._engine.sleep_tags
+        if not known:
+            raise Error(Reason.UNIMPLEMENTED, self._engine.no_sleep)
+        for tag in asked:
+            if tag not in known:
+                reason = Reason.UNIMPLEMENTED if tag in _TAGS else Reason.INVALID_ARGUMENT
+                raise Error(reason, f"the engine has no memory tagged {tag!r}; it has {listing(known)}")
+        return [tag for tag in known if tag in asked or not asked]
+
+    def _chosen(self, request: pb.CollectiveRpcRequest) -> list[pb.WorkerStatus]:
+        workers = self._machine.ranks.statuses()
+        chosen = [it for it in workers if values.addresses(request, it.rank)]
+        stages, ranks = {it.rank.stage for it in chosen}, {it.rank.rank for it in chosen}
+        if not (chosen and stages >= set(request.stages) and ranks >= set(request.ranks)):
+            there = listing(describe(it.rank) for it in workers)
+            raise Error(Reason.INVALID_ARGUMENT, f"it lacks a stage or rank that was asked for; it has {there}")
+        return chosen
+
+    def _header(self, rank: RankId) -> Header:
+        header = Header(rank=rank)
+        header.MergeFrom(self._machine.state.header)
+        return header

@@ -1,0 +1,77 @@
+"""The replica's tensors, put together from what each rank holds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from omnictl import manifest as manifests
+from omnictl.deadline import Deadline
+from omnictl.internal.v1.worker_pb2 import Command, Outcome
+from omnictl.replica.machine import Machine
+from omnictl.replica.ranks import raise_failures
+from omnictl.replica.requests import check_component
+from omnictl.v1 import weight_service_pb2 as pb
+
+# Pages stay well under the 4 MiB that a stock gRPC client accepts.
+_PAGE_BYTES = 1 << 20
+
+
+def describe_weights(
+    machine: Machine, request: pb.DescribeWeightsRequest, deadline: Deadline
+) -> Iterator[pb.DescribeWeightsResponse]:
+    machine.require_workers()
+    state, prefix = machine.state, manifests.prefix(request.component)
+    check_component(request.component, state.needed)
+
+    def job() -> tuple[pb.DescribeWeightsResponse, set[str], list[Outcome]]:
+        if request.digests:
+            state.require_awake()
+        outcomes = machine.ranks.run(Command(describe=request))
+        with machine.changed:
+            return pb.DescribeWeightsResponse(header=state.header), set(state.unwritten), outcomes
+
+    page, unwritten, outcomes = machine.on_engine("describing the weights", job, deadline)
+    raise_failures(outcomes)
+    held: dict[str, list[pb.WeightInfo]] = {}
+    for outcome in outcomes:
+        for info in outcome.described.weights:
+            held.setdefault(info.spec.name, []).append(info)
+    size = 0
+    for name, infos in held.items():
+        info = _merged(infos)
+        info.written = prefix + name not in unwritten
+        page.weights.append(info)
+        if (size := size + info.ByteSize()) > _PAGE_BYTES:
+            yield page
+            page, size = pb.DescribeWeightsResponse(header=page.header), 0
+    yield page
+
+
+def _merged(infos: list[pb.WeightInfo]) -> pb.WeightInfo:
+    first = infos[0]
+    merged = pb.WeightInfo(spec=first.spec, aliases=first.aliases, ranks=[it for info in infos for it in info.ranks])
+    evidence = {info.evidence for info in infos}
+    if pb.EVIDENCE_CORRUPT in evidence:
+        merged.evidence = pb.EVIDENCE_CORRUPT
+    elif pb.EVIDENCE_UNSPECIFIED not in evidence:
+        alike = [it for info in infos if info.spec.dtype == first.spec.dtype for it in info.ranks]
+        totals = _totals(alike, math.prod(first.spec.shape))
+        if totals is None or len(totals) > 1:
+            merged.evidence = pb.EVIDENCE_CORRUPT
+        elif totals:
+            merged.digest, merged.evidence = totals.pop(), max(evidence)
+    return merged
+
+
+def _totals(ranks: list[pb.RankDigest], size: int) -> set[int] | None:
+    """The whole tensor's digest, by each rank or stage that holds all of it. None if two copies of a part differ."""
+    totals = {it.digest for it in ranks if it.elements == size}
+    stages: dict[int, dict[int, pb.RankDigest]] = {}
+    for it in ranks:
+        if it.elements < size and stages.setdefault(it.rank.stage, {}).setdefault(it.part, it).digest != it.digest:
+            return None
+    for parts in stages.values():
+        if sum(it.elements for it in parts.values()) == size:
+            totals.add(sum(it.digest for it in parts.values()) % 2**64)
+    return totals

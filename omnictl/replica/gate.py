@@ -1,0 +1,163 @@
+"""The admission gate. Engines' own pauses leak, so every request passes here first."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from omnictl.errors import Error, Reason, listing
+
+_log = logging.getLogger("omnictl")
+
+Abort = Callable[[], None]
+
+
+class Door(NamedTuple):
+    """What the gate does with a request, as the replica's state decides it."""
+
+    refusal: Error | None = None
+    closed: bool = False
+    #: Requests for this adapter wait, though the gate is open.
+    held_adapter: str | None = None
+    version: int = 0
+    epoch: int = 0
+    adapters: Mapping[str, int] = {}
+
+
+class Ticket:
+    """An admitted request. Close it when the request ends, however it ends."""
+
+    def __init__(self, gate: Gate, door: Door, adapter: str | None, abort: Abort | None) -> None:
+        self.version = door.version
+        #: Changes with every write, so it can salt a prefix cache.
+        self.epoch = door.epoch
+        self.adapter = adapter
+        #: Never reused, and valid until the ticket is closed.
+        self.adapter_id = None if adapter is None else door.adapters[adapter]
+        self._gate, self._abort = gate, abort
+
+    def also(self, adapter: str | None) -> Ticket:
+        """A second ticket for the same request, such as a batch that names several adapters. It never waits."""
+        return self._gate._add(self, adapter)
+
+    def close(self) -> None:
+        self._gate._leave(self)
+
+    def __enter__(self) -> Ticket:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _Waiter(NamedTuple):
+    adapter: str | None
+    abort: Abort | None
+
+
+class Gate:
+    def __init__(self, door: Door) -> None:
+        self._door = door
+        self._changed = threading.Condition()
+        self._running: set[Ticket] = set()
+        self._waiting: dict[Future[Ticket], _Waiter] = {}
+
+    def enter(self, adapter: str | None = None, abort: Abort | None = None) -> Ticket:
+        """Waits while the gate is closed. Raises NOT_READY, ASLEEP or UNKNOWN_ADAPTER.
+
+        `abort` must end this one request, from any thread and without blocking.
+        """
+        future = self.request(adapter, abort)
+        try:
+            return future.result()
+        except BaseException:
+            self._give_up(future)
+            raise
+
+    async def enter_async(self, adapter: str | None = None, abort: Abort | None = None) -> Ticket:
+        future = self.request(adapter, abort)
+        try:
+            return future.result() if future.done() else await asyncio.wrap_future(future)
+        except BaseException:
+            self._give_up(future)
+            raise
+
+    def refusal(self) -> Error | None:
+        return self._door.refusal
+
+    def knows(self, adapter: str) -> bool:
+        return adapter in self._door.adapters
+
+    def request(self, adapter: str | None = None, abort: Abort | None = None) -> Future[Ticket]:
+        future: Future[Ticket] = Future()
+        with self._changed:
+            if not self._answer(future, _Waiter(adapter, abort)):
+                self._waiting[future] = _Waiter(adapter, abort)
+        return future
+
+    def set(self, door: Door) -> None:
+        with self._changed:
+            self._door = door
+            self._waiting = {future: it for future, it in self._waiting.items() if not self._answer(future, it)}
+            self._changed.notify_all()
+
+    def running(self, adapter: str | None = None) -> list[Ticket]:
+        with self._changed:
+            return [ticket for ticket in self._running if adapter in (None, ticket.adapter)]
+
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    def abort(self, adapter: str | None = None) -> None:
+        for ticket in self.running(adapter):
+            try:
+                if ticket._abort is not None:
+                    ticket._abort()
+            except Exception:
+                _log.exception("a request could not be aborted")
+
+    def wait_empty(self, adapter: str | None, seconds: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: not self.running(adapter), seconds)
+
+    def _answer(self, future: Future[Ticket], waiter: _Waiter) -> bool:
+        door, adapter = self._door, waiter.adapter
+        error = door.refusal and Error(door.refusal.reason, door.refusal.message)
+        if error is None and (door.closed or (adapter is not None and adapter == door.held_adapter)):
+            return False
+        if error is None and adapter is not None and adapter not in door.adapters:
+            error = unknown_adapter(adapter, door.adapters)
+        if not future.set_running_or_notify_cancel():
+            return True
+        if error is not None:
+            future.set_exception(error)
+        else:
+            self._running.add(ticket := Ticket(self, door, adapter, waiter.abort))
+            future.set_result(ticket)
+        return True
+
+    def _add(self, first: Ticket, adapter: str | None) -> Ticket:
+        with self._changed:
+            if adapter is not None and adapter not in self._door.adapters:
+                raise unknown_adapter(adapter, self._door.adapters)
+            self._running.add(ticket := Ticket(self, self._door, adapter, first._abort))
+            return ticket
+
+    def _give_up(self, future: Future[Ticket]) -> None:
+        with self._changed:
+            if self._waiting.pop(future, None) is None and not future.cancelled() and future.exception() is None:
+                future.result().close()
+
+    def _leave(self, ticket: Ticket) -> None:
+        with self._changed:
+            self._running.discard(ticket)
+            self._changed.notify_all()
+
+
+def unknown_adapter(name: str, known: Mapping[str, object]) -> Error:
+    others = f"it has {listing(sorted(known))}" if known else "it has none"
+    return Error(Reason.UNKNOWN_ADAPTER, f"the engine has no adapter named {name!r}; {others}")

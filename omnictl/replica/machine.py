@@ -1,0 +1,132 @@
+"""Binds the state to the gate and the engine: one lock for the state, and one thread for the engine."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future
+from typing import Any, TypeVar
+
+from omnictl.deadline import Deadline
+from omnictl.errors import Error, Reason, as_error
+from omnictl.replica.gate import Gate
+from omnictl.replica.ranks import Ranks, lost
+from omnictl.replica.state import State
+from omnictl.shim.engine import Engine
+from omnictl.v1.types_pb2 import InFlight
+
+T = TypeVar("T")
+
+
+class Machine:
+    def __init__(self, state: State, engine: Engine, ranks: Ranks, lane: Executor) -> None:
+        """`lane` runs one job at a time, and is the only caller of `engine`."""
+        self.state, self.engine, self.ranks = state, engine, ranks
+        self.gate = Gate(state.door())
+        self.changed = threading.Condition()
+        self._lane = lane
+        self._engine_paused = False
+        self._lost: list[str] = []
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[State]:
+        with self.changed:
+            try:
+                yield self.state
+            finally:
+                self.gate.set(self.state.door())
+                self.changed.notify_all()
+
+    def watch_workers(self) -> None:
+        names = self.ranks.probe()
+        if names != self._lost:
+            with self.changing() as state:
+                self._lost = names
+                state.faults.pop("lost", None)
+                if names:
+                    state.faults["lost"] = lost(names).message
+
+    def require_workers(self) -> None:
+        if "start" in self.state.faults:
+            raise Error(Reason.NOT_READY, f"{self.state.faults['start']}; call wait_ready() first")
+        if self._lost:
+            raise lost(self._lost)
+
+    def mode(self, in_flight: int) -> str:
+        if in_flight not in InFlight.values():
+            raise Error(Reason.INVALID_ARGUMENT, f"in_flight has no value {in_flight}; use drain, abort or keep")
+        mode = InFlight.Name(in_flight).removeprefix("IN_FLIGHT_").lower() if in_flight else "drain"
+        if mode not in self.engine.in_flight:
+            modes = " or ".join(self.engine.in_flight)
+            raise Error(Reason.UNIMPLEMENTED, f"in_flight={mode} has no meaning on this engine; use {modes}")
+        return mode
+
+    def drain(
+        self, mode: str, deadline: Deadline, adapter: str | None = None, stop: Callable[[], Error | None] = lambda: None
+    ) -> None:
+        """Deals with the admitted requests, once the gate is closed."""
+        if mode == "abort":
+            self.gate.abort(adapter)
+        while mode != "keep" and not self.gate.wait_empty(adapter, deadline.left(0.05)):
+            if error := stop():
+                raise error
+            self.require_workers()
+            if mode == "drain" and self._engine_paused and self.state.paused:
+                raise Error(
+                    Reason.WRONG_STATE, "a pause has kept requests that cannot end; resume, or use in_flight=keep or abort"
+                )
+            deadline.check(f"{len(self.gate.running(adapter))} requests to end (in_flight=abort ends them)")
+
+    def on_engine(self, what: str, job: Callable[[], T], deadline: Deadline, unstarted: Callable[[Error], None] | None = None) -> T:
+        """Runs `job` on the lane. It is never interrupted: past the deadline, the replica is not ready until it ends."""
+        future = self.later(job)
+        future.add_done_callback(functools.partial(self._returned, f"call {id(future)}"))
+        with self.changed:
+            self.changed.wait_for(lambda: future.done() or self._lost, deadline.left())
+        if future.cancel():
+            busy = Error(Reason.TIMEOUT, f"{what} did not start, as the engine is busy with an earlier call; retry")
+            error = lost(self._lost) if self._lost else busy
+            if unstarted:
+                unstarted(error)
+            raise error
+        with self.changed:
+            if not future.done():
+                with self.changing() as state:
+                    state.faults[f"call {id(future)}"] = f"{what} has not returned"
+                unknown = f"{what} is still running, and the replica is not ready until it returns; watch its status"
+                raise lost(self._lost) if self._lost else Error(Reason.OUTCOME_UNKNOWN, unknown)
+        try:
+            return future.result()
+        except Exception as exception:
+            raise as_error(exception, Reason.ENGINE_FAILED) from exception
+
+    def later(self, job: Callable[[], T]) -> Future[T]:
+        return self._lane.submit(job)
+
+    def pause_engine(self) -> None:
+        """On the lane."""
+        if not self._engine_paused:
+            self._engine_paused = True  # if it fails half-way, a resume is still due
+            self.engine.pause(bool(self.gate.running()))
+
+    def settle(self) -> None:
+        """On the lane: lets the engine step again if nothing stands against it."""
+        with self.changed:
+            if not (self._engine_paused and self.state.may_step()):
+                return
+        try:
+            self.engine.resume()
+        except Exception as exception:
+            with self.changing() as state:
+                state.faults["resume"] = f"the engine did not resume ({exception}); call resume"
+            raise
+        self._engine_paused = False
+        if "resume" in self.state.faults:
+            with self.changing() as state:
+                del state.faults["resume"]
+
+    def _returned(self, key: str, _future: Future[Any]) -> None:
+        with self.changing() as state:
+            state.faults.pop(key, None)

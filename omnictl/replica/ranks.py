@@ -1,0 +1,137 @@
+"""A replica's workers: who they are, whether they answer, and commands to all of them."""
+
+from __future__ import annotations
+
+import dataclasses
+import hmac
+import itertools
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any
+
+from omnictl.deadline import LONGEST_SECONDS, Deadline
+from omnictl.errors import Error, Reason, as_error, from_failure, located
+from omnictl.fanout import Calls, Peer, call_each, combined
+from omnictl.internal.v1 import worker_pb2 as pb
+from omnictl.shim.engine import Engine
+from omnictl.v1.engine_service_pb2 import GetStatusRequest, WorkerStatus
+from omnictl.v1.types_pb2 import RankId
+
+_START_SECONDS = 600
+
+
+def describe(rank: RankId) -> str:
+    return f"stage {rank.stage} rank {rank.rank}"
+
+
+def raise_failures(outcomes: Iterable[pb.Outcome]) -> None:
+    errors = [located(from_failure(it.failure), describe(it.rank)) for it in outcomes if it.HasField("failure")]
+    if errors:
+        raise combined(errors)
+
+
+@dataclasses.dataclass
+class _Rank:
+    status: WorkerStatus
+    peer: Peer
+    probe: Future[Any] | None = None
+
+
+class Ranks:
+    def __init__(self, engine: Engine, secret: str, connect: Callable[[str, str], Peer]) -> None:
+        self._engine, self._secret, self._connect = engine, secret, connect
+        self._ranks: dict[tuple[int, int], _Rank] = {}
+        self._needed: set[str] = set()
+        self._refusal: Error | None = None
+        self._joined = threading.Condition()
+        self._commands = itertools.count(1)
+
+    def start(self, start: pb.Start) -> set[str]:
+        """Starts every worker's server. Returns the checkpoint tensors that they need."""
+        start.secret = self._secret
+        raise_failures(self._dispatch(pb.Command(start=start)))
+        count = self._engine.workers
+        with self._joined:
+            if not self._joined.wait_for(lambda: self._refusal or len(self._ranks) >= count, _START_SECONDS):
+                raise Error(Reason.TIMEOUT, f"only {len(self._ranks)} of {count} workers started; see the engine's log")
+            if self._refusal:
+                raise self._refusal
+            return self._needed
+
+    def join(self, request: pb.JoinRequest) -> None:
+        if not hmac.compare_digest(request.secret.encode(), self._secret.encode()):
+            raise Error(Reason.UNAUTHENTICATED, "only this replica's own workers may join it")
+        status = request.worker
+        place, name = (status.rank.stage, status.rank.rank), describe(status.rank)
+        with self._joined:
+            if request.HasField("failure"):
+                self._refusal = located(from_failure(request.failure), name)
+            elif place in self._ranks:
+                self._refusal = Error(Reason.INTERNAL, f"two workers claim to be {name}; the shim must number them")
+            else:
+                rank = _Rank(status, self._connect(status.address, name))
+                self._ranks = dict(sorted((self._ranks | {place: rank}).items()))
+                self._needed.update(request.needed)
+            self._joined.notify_all()
+
+    def statuses(self) -> list[WorkerStatus]:
+        return [rank.status for rank in self._ranks.values()]
+
+    def run(self, command: pb.Command) -> list[pb.Outcome]:
+        """Each rank's outcome, in order. It waits for as long as the engine takes, unless a worker is lost."""
+        outcomes = {(it.rank.stage, it.rank.rank): it for it in self._dispatch(command)}
+        silent = {rank.peer: place for place, rank in self._ranks.items() if place not in outcomes}
+        if silent:
+            request = pb.CollectRequest(secret=self._secret, command=command.id)
+            for peer, reply in self._call(silent, "Collect", request, Deadline(LONGEST_SECONDS)).items():
+                outcomes[silent[peer]] = reply.outcome
+        return [outcomes[place] for place in self._ranks]
+
+    def stage(self, request: pb.StageRequest, deadline: Deadline) -> pb.StageResponse:
+        request.secret = self._secret
+        return next(iter(self._call(self._peers(), "Stage", request, deadline).values()))
+
+    def drop(self, key: int) -> None:
+        """Does not wait: a worker that misses it drops the update when the next one is staged."""
+        Calls(self._peers(), "Drop", pb.DropRequest(secret=self._secret, key=key), Deadline(10))
+
+    def probe(self) -> list[str]:
+        """The workers that do not answer. A probe ends when its connection does, so a busy worker passes."""
+        for rank in self._ranks.values():
+            if rank.probe is None or rank.probe.done():
+                if rank.probe is not None:
+                    answer = None if rank.probe.exception() else rank.probe.result().replicas[0].header
+                    rank.status.alive = answer is not None and answer.incarnation == rank.status.incarnation
+                rank.probe = rank.peer.start("GetStatus", GetStatusRequest(), LONGEST_SECONDS)
+        return [rank.peer.name for rank in self._ranks.values() if not rank.status.alive]
+
+    def close(self) -> None:
+        with self._joined:
+            self._refusal = Error(Reason.ABORTED, "the replica was closed")
+            self._joined.notify_all()
+        call_each(self._peers(), "Stop", pb.StopRequest(secret=self._secret), Deadline(2))
+        for peer in self._peers():
+            peer.close()
+
+    def _peers(self) -> list[Peer]:
+        return [rank.peer for rank in self._ranks.values()]
+
+    def _dispatch(self, command: pb.Command) -> list[pb.Outcome]:
+        command.id = next(self._commands)
+        try:
+            outcomes = [pb.Outcome.FromString(it) for it in self._engine.run(command.SerializeToString())]
+        except Exception as exception:
+            raise as_error(exception, Reason.ENGINE_FAILED) from exception
+        return [outcome for outcome in outcomes if outcome.command == command.id]
+
+    @staticmethod
+    def _call(peers: Iterable[Peer], method: str, request: Any, deadline: Deadline) -> dict[Peer, Any]:
+        replies, errors = call_each(peers, method, request, deadline, stop_at_error=True)
+        if errors:
+            raise combined(lost([peer.name]) if it.reason == Reason.UNREACHABLE else it for peer, it in errors.items())
+        return replies
+
+
+def lost(names: list[str]) -> Error:
+    return Error(Reason.WORKER_LOST, f"{', '.join(names)}: the worker is dead or frozen; restart the engine if it stays so")

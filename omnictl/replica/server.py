@@ -1,0 +1,93 @@
+"""The replica server, as a shim starts it."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+import threading
+import time
+
+from omnictl.errors import as_error
+from omnictl.internal.v1 import worker_pb2
+from omnictl.replica.machine import Machine
+from omnictl.replica.ranks import Ranks
+from omnictl.replica.service import Service
+from omnictl.replica.state import State
+from omnictl.rpc.address import is_local
+from omnictl.rpc.channel import Channel
+from omnictl.rpc.server import PUBLIC_SERVICES, Server
+from omnictl.settings import Settings
+from omnictl.shim.engine import Engine
+from omnictl.threads import DaemonPool, repeat
+
+_log = logging.getLogger("omnictl")
+_TICK_SECONDS = 0.5
+
+
+class Replica:
+    """Serves omnictl.v1 for one engine. The shim passes every request through `gate`."""
+
+    def __init__(self, engine: Engine, settings: Settings, *, wait: bool = True) -> None:
+        """Returns once the workers have started, or without `wait` at once, not ready until they have."""
+        self._server = Server(settings.listen, settings.token, settings.insecure)
+        self.address = self._server.address
+        state = State(self.address, secrets.token_hex(8), time.monotonic, settings.wait_for_weights)
+        ranks = Ranks(engine, secrets.token_hex(16), lambda address, name: Channel(address, settings.token, name))
+        self._lane = DaemonPool(1, "omnictl-engine")
+        self._machine = Machine(state, engine, ranks, self._lane)
+        self._closed = threading.Event()
+        self.gate = self._machine.gate
+
+        service = Service(self._machine, settings.roots if settings.roots or is_local(settings.listen) else None)
+        roster = worker_pb2.DESCRIPTOR.services_by_name["RosterService"]
+        self._server.start(service, [*PUBLIC_SERVICES, roster], self._healthy)
+        repeat("omnictl-watch", _TICK_SECONDS, service.tick, self._closed)
+        started = self._lane.submit(self._start_workers, settings)
+        if wait:
+            try:
+                started.result()
+            except BaseException:
+                self.close()
+                raise
+
+    @property
+    def not_ready(self) -> str:
+        """Why requests are refused. Empty when they are not."""
+        refusal = self.gate.refusal()
+        return refusal.message if refusal else ""
+
+    def close(self) -> None:
+        """Refuses new requests, lets running calls finish briefly, and ends the replica's and workers' servers."""
+        if self._closed.is_set():
+            return
+        self._closed.set()
+        with self._machine.changing() as state:
+            state.faults["closed"] = "it is shutting down"
+        self._server.stop()
+        self._machine.ranks.close()
+        self._lane.shutdown()
+
+    def __enter__(self) -> Replica:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start_workers(self, settings: Settings) -> None:
+        start = worker_pb2.Start(
+            replica=self.address, token=settings.token, insecure=settings.insecure, methods=settings.methods
+        )
+        try:
+            needed = self._machine.ranks.start(start)
+        except Exception as exception:
+            _log.error("omnictl could not start in the engine's workers: %s", exception)
+            with self._machine.changing() as state:
+                state.faults["start"] = f"its workers could not start ({exception})"
+            raise as_error(exception) from exception
+        with self._machine.changing() as state:
+            state.need(needed)
+            del state.faults["start"]
+        _log.info("omnictl listens on %s", self.address)
+
+    def _healthy(self, aspect: str) -> bool:
+        return "lost" not in self._machine.state.faults if aspect else not self.not_ready

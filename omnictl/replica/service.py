@@ -1,0 +1,123 @@
+"""The omnictl.v1 calls, as a replica answers them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from omnictl.deadline import Deadline
+from omnictl.internal.v1.worker_pb2 import JoinRequest, JoinResponse
+from omnictl.replica.control import Control
+from omnictl.replica.describe import describe_weights
+from omnictl.replica.machine import Machine
+from omnictl.replica.updates import Updates
+from omnictl.v1 import engine_service_pb2 as engines
+from omnictl.v1 import lora_service_pb2 as loras
+from omnictl.v1 import weight_service_pb2 as weights
+
+
+class Service:
+    def __init__(self, machine: Machine, roots: Sequence[str] | None) -> None:
+        self._machine = machine
+        self._updates = Updates(machine, roots)
+        self._control = Control(machine)
+
+    def tick(self) -> None:
+        self._machine.watch_workers()
+        self._updates.tick()
+
+    def Join(self, request: JoinRequest, _: Deadline) -> JoinResponse:
+        self._machine.ranks.join(request)
+        return JoinResponse()
+
+    def UpdateWeights(self, request: weights.UpdateWeightsRequest, deadline: Deadline) -> weights.UpdateWeightsResponse:
+        return weights.UpdateWeightsResponse(replicas=[self._updates.run(request.update, deadline)])
+
+    def PlanUpdate(self, request: weights.PlanUpdateRequest, deadline: Deadline) -> weights.PlanUpdateResponse:
+        return weights.PlanUpdateResponse(replicas=[self._updates.plan(request, deadline)])
+
+    def PrepareUpdate(self, request: weights.PrepareUpdateRequest, deadline: Deadline) -> weights.PrepareUpdateResponse:
+        return weights.PrepareUpdateResponse(replicas=[self._updates.prepare(request, deadline)])
+
+    def CommitUpdate(self, request: weights.CommitUpdateRequest, deadline: Deadline) -> weights.CommitUpdateResponse:
+        return weights.CommitUpdateResponse(replicas=[self._updates.commit(request, deadline)])
+
+    def ReleaseUpdate(self, request: weights.ReleaseUpdateRequest, deadline: Deadline) -> weights.ReleaseUpdateResponse:
+        return weights.ReleaseUpdateResponse(replicas=[self._updates.release(request.lease, deadline)])
+
+    def AbortUpdate(self, request: weights.AbortUpdateRequest, _: Deadline) -> weights.AbortUpdateResponse:
+        return weights.AbortUpdateResponse(replicas=[self._updates.abort(request)])
+
+    def RenewLease(self, request: weights.RenewLeaseRequest, _: Deadline) -> weights.RenewLeaseResponse:
+        return weights.RenewLeaseResponse(replicas=[self._updates.renew(request.lease)])
+
+    def GetUpdate(self, request: weights.GetUpdateRequest, _: Deadline) -> weights.GetUpdateResponse:
+        return weights.GetUpdateResponse(replicas=[self._updates.get(request.update_id)])
+
+    def DescribeWeights(
+        self, request: weights.DescribeWeightsRequest, deadline: Deadline
+    ) -> Iterator[weights.DescribeWeightsResponse]:
+        return describe_weights(self._machine, request, deadline)
+
+    def Rollback(self, request: weights.RollbackRequest, deadline: Deadline) -> weights.RollbackResponse:
+        update = weights.Update(update_id=request.update_id, in_flight=request.in_flight, previous=True)
+        return weights.RollbackResponse(replicas=[self._updates.run(update, deadline)])
+
+    def AddLora(self, request: loras.AddLoraRequest, deadline: Deadline) -> loras.AddLoraResponse:
+        update = weights.Update(
+            update_id=request.update_id,
+            component=request.component,
+            in_flight=request.in_flight,
+            path=request.path,
+            lora=weights.LoraTarget(name=request.name, peft_config=request.peft_config, adapter=request.adapter),
+        )
+        return loras.AddLoraResponse(replicas=[self._updates.run(update, deadline)])
+
+    def RemoveLora(self, request: loras.RemoveLoraRequest, deadline: Deadline) -> loras.RemoveLoraResponse:
+        self._control.remove_adapter(request.name, deadline)
+        self._updates.unload_retired()
+        return loras.RemoveLoraResponse(replicas=[self._loras()])
+
+    def ListLoras(self, _request: loras.ListLorasRequest, _: Deadline) -> loras.ListLorasResponse:
+        return loras.ListLorasResponse(replicas=[self._loras()])
+
+    def GetStatus(self, _request: engines.GetStatusRequest, _: Deadline) -> engines.GetStatusResponse:
+        return engines.GetStatusResponse(replicas=[self._control.status()])
+
+    def WatchStatus(self, _request: object, _: Deadline) -> Iterator[engines.WatchStatusResponse | None]:
+        last = None
+        while True:
+            with self._machine.changed:
+                if self._settled() == last:
+                    self._machine.changed.wait(0.25)
+                now, status = self._settled(), self._control.status()
+            yield engines.WatchStatusResponse(replicas=[status]) if now != last else None
+            last = now
+
+    def Pause(self, request: engines.PauseRequest, deadline: Deadline) -> engines.PauseResponse:
+        self._control.pause(request.in_flight, deadline)
+        return engines.PauseResponse(replicas=[self._control.status()])
+
+    def Resume(self, _request: engines.ResumeRequest, deadline: Deadline) -> engines.ResumeResponse:
+        self._control.resume(deadline)
+        return engines.ResumeResponse(replicas=[self._control.status()])
+
+    def Sleep(self, request: engines.SleepRequest, deadline: Deadline) -> engines.SleepResponse:
+        self._control.sleep(request, deadline)
+        return engines.SleepResponse(replicas=[self._control.status()])
+
+    def Wake(self, request: engines.WakeRequest, deadline: Deadline) -> engines.WakeResponse:
+        self._control.wake(request.tags, deadline)
+        return engines.WakeResponse(replicas=[self._control.status()])
+
+    def CollectiveRpc(self, request: engines.CollectiveRpcRequest, deadline: Deadline) -> engines.CollectiveRpcResponse:
+        return engines.CollectiveRpcResponse(results=self._control.call(request, deadline))
+
+    def _loras(self) -> loras.ReplicaLoras:
+        status = self._control.status()
+        return loras.ReplicaLoras(header=status.header, loras=status.loras)
+
+    def _settled(self) -> engines.ReplicaStatus:
+        """The status without its request counts, which change too often to report each time."""
+        status = self._control.status()
+        status.running_requests = status.waiting_requests = 0
+        return status

@@ -1,0 +1,117 @@
+"""A connection to one server, of any level."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any
+
+import grpc
+from google.protobuf import message_factory
+from grpc_health.v1 import health_pb2
+
+from omnictl.errors import Error, Reason
+from omnictl.internal.v1 import worker_pb2
+from omnictl.rpc import address as addresses
+from omnictl.rpc.status import error_of
+from omnictl.v1 import engine_service_pb2, lora_service_pb2, weight_service_pb2
+
+MESSAGE_BYTES = 256 << 20
+
+_METHODS = {
+    method.name: method
+    for module in (health_pb2, engine_service_pb2, lora_service_pb2, weight_service_pb2, worker_pb2)
+    for service in module.DESCRIPTOR.services_by_name.values()
+    for method in service.methods
+}
+
+# gRPC's own threads answer pings without the GIL, so a busy peer passes and only a frozen or cut-off one fails.
+_OPTIONS = [
+    ("grpc.keepalive_time_ms", 1000),
+    ("grpc.keepalive_timeout_ms", 5000),
+    ("grpc.http2.ping_timeout_ms", 5000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.min_reconnect_backoff_ms", 5000),  # despite its name, the time allowed for connecting
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+    ("grpc.service_config_disable_resolution", 1),
+    ("grpc.max_receive_message_length", MESSAGE_BYTES),
+]
+
+
+class Channel:
+    def __init__(self, address: str, token: str | None = None, name: str = "") -> None:
+        self.address = addresses.check(address)
+        self.name = name or address
+        self._channel = grpc.insecure_channel(address, _OPTIONS)
+        self._metadata = (("authorization", f"Bearer {token}"),) if token else None
+        self._stubs: dict[str, Any] = {}
+        self._pid = os.getpid()
+        self._closed = False
+
+    def call(self, method: str, request: Any, seconds: float) -> Any:
+        try:
+            return self._stub(method)(request, timeout=seconds, metadata=self._metadata)
+        except grpc.RpcError as failed:
+            raise error_of(failed, method, self.name) from None
+
+    def start(self, method: str, request: Any, seconds: float) -> Future[Any]:
+        future: Future[Any] = Future()
+
+        def settle(call: Any) -> None:
+            if call.code() == grpc.StatusCode.OK:
+                future.set_result(call.result())
+            else:
+                future.set_exception(error_of(call, method, self.name))
+
+        try:
+            self._stub(method).future(request, timeout=seconds, metadata=self._metadata).add_done_callback(settle)
+        except Error as error:
+            future.set_exception(error)
+        return future
+
+    def stream(self, method: str, request: Any, seconds: float) -> Stream:
+        return Stream(self._stub(method)(request, timeout=seconds, metadata=self._metadata), method, self.name)
+
+    def close(self) -> None:
+        self._closed = True
+        if os.getpid() == self._pid:
+            self._channel.close()
+
+    def check_usable(self) -> None:
+        if os.getpid() != self._pid:
+            raise Error(Reason.FORKED, f"{self.name}: this connection belongs to the parent process; use it there")
+        if self._closed:
+            raise Error(Reason.WRONG_STATE, f"{self.name}: this connection is closed; connect again")
+
+    def _stub(self, name: str) -> Any:
+        self.check_usable()
+        if name not in self._stubs:
+            method = _METHODS[name]
+            kind = self._channel.unary_stream if method.server_streaming else self._channel.unary_unary
+            self._stubs[name] = kind(
+                f"/{method.containing_service.full_name}/{name}",
+                request_serializer=lambda message: message.SerializeToString(),
+                response_deserializer=message_factory.GetMessageClass(method.output_type).FromString,
+            )
+        return self._stubs[name]
+
+
+class Stream:
+    """The replies of a streaming call. Another thread may cancel it."""
+
+    def __init__(self, call: Any, method: str, peer: str) -> None:
+        self._call, self._method, self._peer = call, method, peer
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            yield from self._call
+        except grpc.RpcError as failed:
+            raise error_of(failed, self._method, self._peer) from None
+
+    def cancel(self) -> None:
+        self._call.cancel()

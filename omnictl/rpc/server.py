@@ -1,0 +1,195 @@
+"""A gRPC server with health and reflection, closed by default."""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import logging
+import os
+import socket
+import stat
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import grpc
+from google.protobuf import message_factory
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from grpc_health.v1 import health_pb2
+from grpc_reflection.v1alpha import reflection
+
+from omnictl.deadline import DEFAULT_SECONDS, LONGEST_SECONDS, Deadline
+from omnictl.errors import Error, Reason, as_error
+from omnictl.rpc import address as addresses
+from omnictl.rpc.channel import MESSAGE_BYTES
+from omnictl.rpc.status import fail
+from omnictl.threads import DaemonPool
+from omnictl.v1 import engine_service_pb2, lora_service_pb2, weight_service_pb2
+
+PUBLIC_SERVICES = [
+    service
+    for module in (weight_service_pb2, lora_service_pb2, engine_service_pb2)
+    for service in module.DESCRIPTOR.services_by_name.values()
+]
+CONCURRENT_CALLS = 256
+
+_log = logging.getLogger("omnictl")
+_HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
+# These stay answerable when the other calls have used up their threads.
+_UNCOUNTED = {"Check", "GetStatus", "RenewLease", "AbortUpdate", "ReleaseUpdate", "Drop"}
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", MESSAGE_BYTES),
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.keepalive_permit_without_calls", 1),
+]
+
+
+class Server:
+    """Binds at once, and serves from `start` on.
+
+    A handler is a method named like its RPC that takes the request and a `Deadline`. A streaming one yields its
+    replies, and None now and then while it waits, so that it can be ended.
+    """
+
+    def __init__(self, listen: str, token: str | None, insecure: bool) -> None:
+        if not (addresses.is_local(listen) or token or insecure):
+            raise Error(
+                Reason.INVALID_ARGUMENT,
+                f"other hosts can reach {listen}, so it needs a token: set OMNICTL_TOKEN, or pass --insecure",
+            )
+        self._pool = DaemonPool(CONCURRENT_CALLS + 32, "omnictl-rpc")
+        self._calls = threading.Semaphore(CONCURRENT_CALLS)
+        self._stopping = threading.Event()
+        self._server = grpc.server(self._pool, interceptors=[_Guard(token)] if token else [], options=_OPTIONS)
+        self.address = self._bind(listen)
+
+    def start(self, handlers: object, services: Sequence[ServiceDescriptor], healthy: Callable[[str], bool]) -> None:
+        """`healthy` is asked about "" (readiness) or "liveness"."""
+        for service in services:
+            self._add(service, handlers)
+        self._add(_HEALTH, _Health(healthy, self._stopping, [service.full_name for service in services]))
+        listed = [service.full_name for service in (*services, _HEALTH) if ".internal." not in service.full_name]
+        reflection.enable_server_reflection([*listed, reflection.SERVICE_NAME], self._server)
+        self._server.start()
+
+    def stop(self, grace: float = 2.0) -> None:
+        """Lets running calls finish for `grace` seconds."""
+        self._stopping.set()
+        self._server.stop(grace).wait(grace + 1)
+        self._pool.shutdown()
+
+    def _bind(self, listen: str) -> str:
+        path = addresses.unix_path(listen)
+        if path is not None:
+            _check_free(path)
+        try:
+            port = self._server.add_insecure_port(listen)
+        except RuntimeError:
+            advice = "check that its folder exists" if path else "it is in use or not this host's; try port 0"
+            raise Error(Reason.INVALID_ARGUMENT, f"cannot listen on {listen}: {advice}") from None
+        if path is None:
+            return addresses.reachable(addresses.join(addresses.split(listen)[0], port))
+        os.chmod(path, 0o600)
+        return f"unix:{os.path.abspath(path)}"
+
+    def _add(self, service: ServiceDescriptor, handlers: object) -> None:
+        table = {m.name: self._wrap(m, getattr(handlers, m.name)) for m in service.methods if hasattr(handlers, m.name)}
+        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, table)])
+
+    def _wrap(self, method: MethodDescriptor, handler: Callable[[Any, Deadline], Any]) -> Any:
+        def unary(request: Any, context: Any) -> Any:
+            with self._answering(method.name, context) as deadline:
+                return handler(request, deadline) if deadline else None
+
+        def streaming(request: Any, context: Any) -> Iterator[Any]:
+            with self._answering(method.name, context) as deadline:
+                for reply in handler(request, deadline) if deadline else ():
+                    if reply is not None:
+                        yield reply
+                    elif not context.is_active() or self._stopping.is_set():
+                        return
+
+        def serialize(reply: Any) -> bytes:
+            return b"" if reply is None else reply.SerializeToString()
+
+        parse = message_factory.GetMessageClass(method.input_type).FromString
+        if method.server_streaming:
+            return grpc.unary_stream_rpc_method_handler(streaming, parse, serialize)
+        return grpc.unary_unary_rpc_method_handler(unary, parse, serialize)
+
+    @contextlib.contextmanager
+    def _answering(self, name: str, context: Any) -> Iterator[Deadline | None]:
+        counted = name not in _UNCOUNTED
+        if counted and not self._calls.acquire(blocking=False):
+            fail(context, Error(Reason.LIMIT_EXCEEDED, f"{CONCURRENT_CALLS} calls are open already; retry later"))
+            yield None
+            return
+        seconds = context.time_remaining()
+        if seconds is None or seconds > 2 * LONGEST_SECONDS:  # how gRPC says "no deadline"
+            seconds = DEFAULT_SECONDS
+        try:
+            yield Deadline(seconds).sooner()
+        except Exception as exception:
+            if not isinstance(exception, Error):
+                _log.exception("%s failed", name)
+            fail(context, as_error(exception))
+        finally:
+            if counted:
+                self._calls.release()
+
+
+def _check_free(path: str) -> None:
+    """gRPC would take over a live socket without a word."""
+    if not os.path.lexists(path):
+        return
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(1)
+        if not stat.S_ISSOCK(os.lstat(path).st_mode) or probe.connect_ex(path) == 0:
+            raise Error(Reason.INVALID_ARGUMENT, f"cannot listen on unix:{path}: it is in use; choose another path")
+
+
+class _Guard(grpc.ServerInterceptor):
+    """Refuses every call but health that lacks the token."""
+
+    def __init__(self, token: str) -> None:
+        self._expected = f"Bearer {token}".encode()
+
+    def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        given = dict(handler_call_details.invocation_metadata).get("authorization", "").encode()
+        if hmac.compare_digest(given, self._expected) or handler_call_details.method.startswith("/grpc.health.v1."):
+            return continuation(handler_call_details)
+        return grpc.stream_stream_rpc_method_handler(self._refuse)
+
+    @staticmethod
+    def _refuse(_requests: Any, context: Any) -> Iterator[Any]:
+        fail(context, Error(Reason.UNAUTHENTICATED, "the token is missing or wrong; set OMNICTL_TOKEN to the server's"))
+        return iter(())
+
+
+class _Health:
+    """Asks at each call, where the stock servicer would hold a copy of the state that can lag behind it."""
+
+    def __init__(self, healthy: Callable[[str], bool], stopping: threading.Event, services: Sequence[str]) -> None:
+        self._healthy, self._stopping = healthy, stopping
+        self._aspects = {"": "", "liveness": "liveness"} | dict.fromkeys(services, "liveness")
+
+    def Check(self, request: Any, _deadline: Deadline) -> Any:
+        if request.service not in self._aspects:
+            raise Error(Reason.UNKNOWN_METHOD, 'health is reported for "" (readiness) and "liveness"')
+        return self._status(request.service)
+
+    def Watch(self, request: Any, _deadline: Deadline) -> Iterator[Any]:
+        last = None
+        while True:
+            now = self._status(request.service)
+            yield now if now != last else None
+            last = now
+            self._stopping.wait(0.1)
+
+    def _status(self, service: str) -> Any:
+        if service not in self._aspects:
+            return health_pb2.HealthCheckResponse(status="SERVICE_UNKNOWN")
+        good = not self._stopping.is_set() and self._healthy(self._aspects[service])
+        return health_pb2.HealthCheckResponse(status="SERVING" if good else "NOT_SERVING")

@@ -1,0 +1,50 @@
+"""An `Error` as a gRPC status with a google.rpc.ErrorInfo, and back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import grpc
+from google.rpc import error_details_pb2, status_pb2
+
+from omnictl.errors import Error, Reason, located
+
+_DOMAIN = "omnictl"
+_DETAILS = "grpc-status-details-bin"
+# The text travels twice, once escaped, and past 8 KB of metadata gRPC replaces the status with RESOURCE_EXHAUSTED.
+_TEXT_BYTES = 1600
+
+_WITHOUT_DETAILS = {
+    grpc.StatusCode.DEADLINE_EXCEEDED: (Reason.TIMEOUT, "no answer to {method} in time; check its status"),
+    grpc.StatusCode.UNAVAILABLE: (
+        Reason.UNREACHABLE,
+        "unreachable ({details}); check that it runs, was started with omnictl, and listens on this address",
+    ),
+    grpc.StatusCode.CANCELLED: (Reason.UNREACHABLE, "the connection was closed during {method}"),
+    grpc.StatusCode.UNIMPLEMENTED: (Reason.UNIMPLEMENTED, "it has no {method}; is it an omnictl server?"),
+    grpc.StatusCode.RESOURCE_EXHAUSTED: (Reason.LIMIT_EXCEEDED, "{details}"),
+}
+
+
+def fail(context: Any, error: Error) -> None:
+    """Makes `error` the call's status."""
+    code = grpc.StatusCode[error.reason.code]
+    text = error.message.encode(errors="replace")
+    if len(text) > _TEXT_BYTES:  # the way out is at the end
+        text = text[: _TEXT_BYTES - 400] + b" ... " + text[-395:]
+    status = status_pb2.Status(code=code.value[0], message=text.decode(errors="ignore"))
+    status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason.name, domain=_DOMAIN))
+    context.set_trailing_metadata([(_DETAILS, status.SerializeToString())])
+    context.set_code(code)
+    context.set_details(status.message)
+
+
+def error_of(call: Any, method: str, peer: str) -> Error:
+    """What a failed call means, naming the peer."""
+    for key, value in call.trailing_metadata() or ():
+        if key == _DETAILS:
+            status, info = status_pb2.Status.FromString(value), error_details_pb2.ErrorInfo()
+            if any(detail.Unpack(info) for detail in status.details) and info.domain == _DOMAIN:
+                return located(Error(Reason.__members__.get(info.reason, Reason.INTERNAL), status.message), peer)
+    reason, text = _WITHOUT_DETAILS.get(call.code(), (Reason.INTERNAL, "{method} failed: {details}"))
+    return located(Error(reason, text.format(method=method, details=call.details())), peer)

@@ -1,0 +1,49 @@
+"""How a server is set up."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+
+from omnictl.errors import Error, Reason
+
+TOKEN_VARIABLE = "OMNICTL_TOKEN"
+_VARIABLE = "OMNICTL_SETTINGS"
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    #: HOST:PORT (port 0 picks a free one) or unix:PATH.
+    listen: str = "127.0.0.1:7700"
+    #: Not ready before the first update.
+    wait_for_weights: bool = False
+    #: What collective RPC may call: a worker's own method, or "package.module:function".
+    methods: Sequence[str] = ()
+    #: The folders that paths on the engine's disk may lie in. Needed for such paths unless `listen` is local.
+    roots: Sequence[str] = ()
+    #: Required of every caller. By default, $OMNICTL_TOKEN.
+    token: str | None = dataclasses.field(default=None, repr=False)
+    #: Allows an address that other hosts can reach without a token.
+    insecure: bool = False
+
+    def __post_init__(self) -> None:
+        for field in ("methods", "roots"):
+            if isinstance(getattr(self, field), (str, os.PathLike)):
+                raise Error(Reason.INVALID_ARGUMENT, f"{field} must be a list; put the one value in a list")
+        object.__setattr__(self, "methods", tuple(self.methods))
+        object.__setattr__(self, "roots", tuple(os.path.abspath(os.path.expanduser(root)) for root in self.roots))
+        object.__setattr__(self, "token", self.token or os.environ.get(TOKEN_VARIABLE) or None)
+
+    def to_env(self) -> dict[str, str]:
+        """The variables that carry these settings into an engine's process."""
+        fields = dataclasses.asdict(self)
+        token = fields.pop("token")
+        return {_VARIABLE: json.dumps(fields)} | ({TOKEN_VARIABLE: token} if token else {})
+
+    @classmethod
+    def from_env(cls) -> Settings | None:
+        """None unless the process was started by `omnictl launch`."""
+        text = os.environ.get(_VARIABLE)
+        return cls(**json.loads(text)) if text else None

@@ -1,0 +1,71 @@
+"""Threads that never keep their process alive: omnictl lives inside other people's programs."""
+
+from __future__ import annotations
+
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+_log = logging.getLogger("omnictl")
+
+
+class DaemonPool(ThreadPoolExecutor):
+    """The standard pool is joined at exit, where one open stream or stuck call would hang the engine's shutdown."""
+
+    def __init__(self, size: int, name: str) -> None:
+        super().__init__(size)
+        self._size, self._name = size, name
+        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._count_lock = threading.Lock()
+        self._started = self._unfinished = 0
+        self._closed = False
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        with self._count_lock:
+            if self._closed:
+                future.cancel()
+                return future
+            self._unfinished += 1
+            if self._started < min(self._unfinished, self._size):
+                self._started += 1
+                threading.Thread(target=self._work, name=self._name, daemon=True).start()
+            self._jobs.put((future, lambda: fn(*args, **kwargs)))
+        return future
+
+    def shutdown(self, wait: bool = False, *, cancel_futures: bool = False) -> None:
+        with self._count_lock:
+            self._closed = True
+            for _ in range(self._started):
+                self._jobs.put(None)
+
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            _settle(*job)
+            del job
+            with self._count_lock:
+                self._unfinished -= 1
+
+
+def _settle(future: Future[Any], call: Callable[[], Any]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(call())
+        except BaseException as exception:
+            future.set_exception(exception)
+
+
+def repeat(name: str, seconds: float, action: Callable[[], None], stop: threading.Event) -> None:
+    """Calls `action` in the background every `seconds` until `stop` is set."""
+
+    def loop() -> None:
+        while not stop.wait(seconds):
+            try:
+                action()
+            except Exception:
+                _log.exception("%s failed", name)
+
+    threading.Thread(target=loop, name=name, daemon=True).start()

@@ -1,0 +1,219 @@
+"""The worker's end of the links: it maps what senders lend, and queues their buckets for the engine's thread."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import socket
+import threading
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from omnictl.deadline import Deadline
+from omnictl.errors import Error, Reason, as_error, to_failure
+from omnictl.internal.v1 import link_pb2 as pb
+from omnictl.transport import cuda_ipc, shm, wire
+from omnictl.worker.bucket import Bucket, Layout, malformed
+from omnictl.worker.plan import Share
+from omnictl.worker.supply import Supply
+
+_REMEMBERED = 64
+_MOST_LINKS = 1024
+_MOST_WAITING_BUCKETS = 4096
+
+
+class Delivery(Supply):
+    """One transfer, from all of its senders."""
+
+    def __init__(self) -> None:
+        self.senders = 1
+        self._changed = threading.Condition()
+        self._buckets: collections.deque[Bucket] = collections.deque()
+        self._links: set[Link] = set()
+        self._begun: set[Link] = set()
+        self._finished = 0
+        self._seals: list[bytes] = []
+        self._closed: Error | None = None
+
+    def first(self, deadline: Deadline) -> list[Bucket]:
+        with self._changed:
+            self._wait(lambda: len(self._begun) >= self.senders, deadline)
+            return list(self._buckets)
+
+    def check(self, share: Share, deadline: Deadline) -> None:
+        if share.ties:
+            share.check_ties(np.frombuffer(self.expected(deadline), "<u8"))
+
+    def next(self, deadline: Deadline) -> Bucket | None:
+        with self._changed:
+            self._wait(lambda: bool(self._buckets) or self._finished >= self.senders, deadline)
+            return self._buckets.popleft() if self._buckets else None
+
+    def expected(self, deadline: Deadline) -> bytes:
+        with self._changed:
+            self._wait(lambda: len(self._seals) >= self.senders, deadline)
+            if len(self._seals) == 1:
+                return self._seals[0]
+            return np.sum([np.frombuffer(seal, "<u8") for seal in self._seals], axis=0, dtype="<u8").tobytes()
+
+    def close(self, why: Error | None = None) -> None:
+        with self._changed:
+            if self._closed:
+                return
+            # A new exception: the caller's has a traceback, whose frames would keep the sender's memory mapped.
+            self._closed = Error(why.reason, why.message) if why else Error(Reason.ABORTED, "the update has ended")
+            links, self._links, self._begun = self._links, set(), set()
+            self._buckets.clear()
+            self._changed.notify_all()
+        for link in links if why else ():
+            link.refuse(self, self._closed)
+
+    def receive(self, link: Link, bucket: Bucket | None = None, seal: bytes | None = None) -> None:
+        with self._changed:
+            if self._closed:
+                link.refuse(self, self._closed)
+                return
+            if len(self._buckets) + len(self._seals) > _MOST_WAITING_BUCKETS:
+                raise Error(Reason.LIMIT_EXCEEDED, "the sender does not wait for its receipts")
+            self._links.add(link)
+            if bucket:
+                self._begun.add(link)
+                self._buckets.append(bucket)
+                self._finished += bucket.last
+            if seal is not None:
+                self._seals.append(seal)
+            self._changed.notify_all()
+
+    def _wait(self, arrived: Callable[[], bool], deadline: Deadline) -> None:
+        if not self._changed.wait_for(lambda: self._closed or arrived(), deadline.left()):
+            raise Error(Reason.TIMEOUT, "timed out waiting for the sender's tensors; is it frozen?")
+        if self._closed:
+            raise Error(self._closed.reason, self._closed.message)
+
+
+class Link:
+    """One sender's connection. What it lent stays mapped until it says otherwise, or is gone."""
+
+    def __init__(self, connection: socket.socket, inbox: Inbox) -> None:
+        self._connection, self._inbox = connection, inbox
+        self._buffers: dict[int, torch.Tensor] = {}
+        self._layouts: dict[int, Layout] = {}
+        self._transfer_id, self._received = "", 0
+        self._delivery: Delivery | None = None
+        self._sending = threading.Lock()
+
+    def serve(self) -> None:
+        why = Error(Reason.TRANSFER_FAILED, "the sender has died or hung up")
+        try:
+            while received := wire.receive(self._connection, pb.Frame, patient=True):
+                self._handle(*received)
+        except Exception as exception:  # what the sender thinks is mapped no longer holds, so the link ends
+            why = as_error(exception, Reason.TRANSFER_FAILED)
+            self._reply(pb.Receipt(transfer_id=self._transfer_id, failure=to_failure(why)))
+        finally:
+            self._end_transfer(why)
+            self._layouts.clear()
+            self._buffers.clear()
+            with self._sending:
+                self._connection.close()
+
+    def hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+
+    def refuse(self, delivery: Delivery, why: Error) -> None:
+        transfer_id = self._transfer_id
+        if delivery is self._delivery:
+            self._reply(pb.Receipt(transfer_id=transfer_id, failure=to_failure(why)))
+
+    def _handle(self, frame: pb.Frame, descriptor: int | None) -> None:
+        kind = frame.WhichOneof("kind")
+        if frame.transfer_id != self._transfer_id or kind == "end":
+            self._end_transfer(Error(Reason.ABORTED, "the sender has taken its memory back"))
+            if frame.transfer_id and kind != "end":
+                self._transfer_id, self._delivery = frame.transfer_id, self._inbox.delivery(frame.transfer_id)
+        with shm.closing(descriptor):
+            if kind == "buffer":
+                buffer = frame.buffer
+                cuda = buffer.HasField("cuda")
+                self._buffers[buffer.id] = cuda_ipc.open_buffer(buffer) if cuda else shm.open_buffer(buffer, descriptor)
+        if kind == "forget":
+            for layout in frame.forget.layouts:
+                self._layouts.pop(layout, None)
+            for number in frame.forget.buffers:
+                self._buffers.pop(number, None)
+        elif kind == "bucket" and self._delivery:
+            self._delivery.receive(self, bucket=self._bucket(frame.bucket))
+        elif kind == "seal" and self._delivery:
+            if len(frame.seal.digests) % 8:
+                raise malformed("digests have 8 bytes each")
+            self._delivery.receive(self, seal=frame.seal.digests)
+
+    def _bucket(self, message: pb.Bucket) -> Bucket:
+        layout = Layout(message.layout, self._buffers) if message.HasField("layout") else self._layouts.get(message.layout_id)
+        if layout is None:
+            raise malformed(f"layout {message.layout_id} was not sent")
+        if message.layout_id:
+            self._layouts[message.layout_id] = layout
+        self._received += 1
+        if message.last:
+            return Bucket(layout, message.tensors)
+        receipt = pb.Receipt(transfer_id=self._transfer_id, buckets=self._received)
+        return Bucket(layout, message.tensors, False, functools.partial(self._reply, receipt))
+
+    def _end_transfer(self, why: Error) -> None:
+        delivery, self._delivery, self._transfer_id, self._received = self._delivery, None, "", 0
+        if delivery:
+            delivery.close(why)
+
+    def _reply(self, receipt: pb.Receipt) -> None:
+        with self._sending:
+            try:
+                wire.send(self._connection, receipt)
+            except OSError:
+                self.hang_up()
+
+
+class Inbox:
+    def __init__(self) -> None:
+        self._listener, self.name = wire.listen()
+        self._lock = threading.Lock()
+        self._links: set[Link] = set()
+        self._deliveries: dict[str, Delivery] = {}
+        self._closed = False
+        threading.Thread(target=self._accept, name="omnictl-inbox", daemon=True).start()
+
+    def delivery(self, transfer_id: str) -> Delivery:
+        """The sender or the replica may ask first. Ended ones are remembered, so that a latecomer fails at once."""
+        with self._lock:
+            if transfer_id not in self._deliveries:
+                self._deliveries[transfer_id] = Delivery()
+                for ended in [key for key, it in self._deliveries.items() if it._closed][:-_REMEMBERED]:
+                    del self._deliveries[ended]
+            return self._deliveries[transfer_id]
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for link in self._links:
+                link.hang_up()
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)  # wakes `accept`
+        self._listener.close()
+
+    def _accept(self) -> None:
+        while connection := wire.accept(self._listener):
+            with self._lock:
+                if self._closed or len(self._links) >= _MOST_LINKS:
+                    connection.close()
+                    continue
+                self._links.add(link := Link(connection, self))
+            threading.Thread(target=self._serve, args=(link,), name="omnictl-link", daemon=True).start()
+
+    def _serve(self, link: Link) -> None:
+        link.serve()
+        with self._lock:
+            self._links.discard(link)

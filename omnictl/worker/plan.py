@@ -1,0 +1,164 @@
+"""A rank's plan: the routes into all of its models, and its share of each manifest."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import torch
+
+from omnictl import manifest as manifests
+from omnictl.errors import Error, Reason, listing
+from omnictl.internal.v1 import worker_pb2 as pb
+from omnictl.shim.model import Model
+from omnictl.tensors.boxes import Box, Shape
+from omnictl.tensors.dtypes import from_wire, to_wire
+from omnictl.v1.types_pb2 import DTYPE_UNSPECIFIED, TensorSpec
+from omnictl.worker.holdings import LiveHoldings
+from omnictl.worker.routes import Route, Routes
+
+
+class Plan:
+    """It holds for as long as `live.follow()` says so."""
+
+    def __init__(self, models: Sequence[tuple[str, Model]], learnt: Mapping[Model, Mapping[str, torch.Tensor]]) -> None:
+        self.live = LiveHoldings([model.module for _, model in models])
+        self.models = [Routes(model, manifests.prefix(it), self.live, learnt.get(model)) for it, model in models]
+        self.device = self.live.device()
+        #: Rises when a route changes from one way to the other, which outdates compiled programs.
+        self.generation = 0
+        self._inference = any(tensor.is_inference() for tensor in self.live.tensors)
+
+    def needed(self) -> list[str]:
+        return [routes.prefix + name for routes in self.models for name in routes.needs]
+
+    def writing(self) -> contextlib.AbstractContextManager[object]:
+        return torch.inference_mode() if self._inference else torch.no_grad()
+
+    @contextlib.contextmanager
+    def replaying(self, allowed: bool) -> Iterator[None]:
+        """Unless `allowed`, every tensor goes through the engine's loader meanwhile, and teaches the plan nothing."""
+        barred = [] if allowed else [it for routes in self.models for it in routes.by_name.values() if it.replayable]
+        self._set_replayable(barred, False)
+        try:
+            yield
+        finally:
+            self._set_replayable(barred, True)
+
+    def _set_replayable(self, routes: Sequence[Route], replayable: bool) -> None:
+        for route in routes:
+            route.replayable = replayable
+        self.generation += bool(routes)
+
+    def synchronize(self) -> None:
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).synchronize(self.device)
+
+
+class Share:
+    """What this rank does with each tensor of a manifest."""
+
+    def __init__(self, plan: Plan, component: str, tensors: Sequence[TensorSpec] = ()) -> None:
+        self.plan, self.component = plan, component
+        self.specs: list[TensorSpec] = []
+        self.names: list[str] = []
+        self.shapes: list[Shape] = []
+        #: For each tensor: the routes that take it, the boxes that they read, and the dtype wanted (0 if unknown).
+        self.routes: list[list[Route]] = []
+        self.boxes: list[list[Box]] = []
+        self.dtypes: list[int] = []
+        #: Pairs of tensors that land in the same memory.
+        self.ties: list[tuple[int, int]] = []
+        self._first_to_land: dict[object, int] = {}
+        self._message: pb.Share | None = None
+        self._reads = np.zeros(0, np.int64)
+        self.extend(tensors)
+
+    def extend(self, tensors: Sequence[TensorSpec]) -> None:
+        manifests.check(tensors)
+        prefix = manifests.prefix(self.component)
+        metas = {
+            prefix + it.name: torch.empty(tuple(it.shape), dtype=from_wire(it.dtype, it.name), device="meta")
+            for it in tensors
+        }
+        if twice := metas.keys() & self.names:
+            raise manifests.duplicates(twice)
+        found: dict[str, list[Route]] = {name: [] for name in metas}
+        for routes in self.plan.models:
+            cut = len(routes.prefix)
+            own = {name[cut:]: meta for name, meta in metas.items() if name.startswith(routes.prefix)}
+            for name, route in routes.look_up(own).items():
+                found[routes.prefix + name].append(route)
+        for spec, (name, known) in zip(tensors, found.items(), strict=True):
+            self._append(spec, name, known)
+        self._message = None
+
+    def missing(self) -> list[str]:
+        """Raises if the manifest has only a part of a layer that must be loaded whole."""
+        prefix, missing = manifests.prefix(self.component), []
+        for routes in self.plan.models:
+            sent = [route for taking in self.routes for route in taking if route.owner is routes]
+            begun = {routes.group_of(route.group) for route in sent} - {None}
+            absent = routes.missing(sent)
+            if rest := sorted(routes.prefix + it for it in absent if routes.group_of(routes.needs[it].group) in begun):
+                raise Error(
+                    Reason.MISSING_TENSOR,
+                    f"the engine processes some layers as a whole after loading, so also send {listing(rest)}",
+                )
+            missing += [routes.prefix + name for name in absent if (routes.prefix + name).startswith(prefix)]
+        return missing
+
+    def message(self) -> pb.Share:
+        if self._message is None:
+            self._message = pb.Share(
+                elements=self.reads().astype("<u8").tobytes(),
+                parts=np.array([part_id(boxes) for boxes in self.boxes], "<u8").tobytes(),
+                dtypes=self.dtypes,  # type: ignore[arg-type]
+                missing=self.missing(),
+            )
+        return self._message
+
+    def reads(self) -> np.ndarray:
+        """How many elements of each tensor this rank reads."""
+        if len(self._reads) != len(self.boxes):
+            self._reads = np.array([sum(box.size for box in boxes) for boxes in self.boxes], np.int64)
+        return self._reads
+
+    def check_ties(self, digests: np.ndarray) -> None:
+        for first, second in self.ties:
+            if digests[first] != digests[second]:
+                raise Error(
+                    Reason.DUPLICATE_TENSOR,
+                    f"{self.names[first]} and {self.names[second]} differ, but the engine keeps them in one tensor; "
+                    "tie them in the trainer too, or start the engine with them untied",
+                )
+
+    def _append(self, spec: TensorSpec, name: str, known: list[Route]) -> None:
+        index, taking = len(self.specs), [route for route in known if route.taken]
+        self.specs.append(spec)
+        self.names.append(name)
+        self.shapes.append(tuple(spec.shape))
+        self.routes.append(taking)
+        self.boxes.append(boxes_of(taking, self.shapes[index]))
+        wanted = {route.dtype for route in taking}
+        self.dtypes.append(to_wire(wanted.pop()) if len(wanted) == 1 else spec.dtype if known else DTYPE_UNSPECIFIED)
+        for route in taking:
+            first = self._first_to_land.setdefault(frozenset(route.copies) or route, index)
+            if first != index:
+                self.ties.append((first, index))
+
+
+def boxes_of(routes: Sequence[Route], shape: Shape) -> list[Box]:
+    """Boxes that cover what the routes read, without overlap, so that their digests add up."""
+    boxes = sorted({copy.box for route in routes for copy in route.copies})
+    read, size = sum(box.size for box in boxes), math.prod(shape)
+    overlapping = read > size or (len(boxes) <= 16 and any(a.overlap(b) for a, b in itertools.combinations(boxes, 2)))
+    return [Box.whole(shape)] if size and (overlapping or any(route.computed for route in routes)) else boxes
+
+
+def part_id(boxes: Sequence[Box]) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(boxes).encode(), digest_size=8).digest(), "little")

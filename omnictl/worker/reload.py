@@ -1,0 +1,70 @@
+"""Feeds the engine's own reload path, a whole layer at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from omnictl.shim.engine import Options
+from omnictl.worker.bucket import Assembly, Layout, Piece
+from omnictl.worker.plan import Share
+from omnictl.worker.routes import Route, Routes
+
+_Group = tuple[Routes, str | None]
+
+
+class Reloader:
+    def __init__(self, share: Share, options: Options, *, closed: bool) -> None:
+        """`closed` says that the share has the whole manifest, so that it tells what each layer waits for."""
+        self._share, self._options = share, options
+        self._assembly = Assembly()
+        self._held: dict[_Group, dict[Route, torch.Tensor]] = {}
+        self._awaited: dict[_Group, set[Route]] = {}
+        catalogued = (it for routes in share.plan.models if routes.catalogued for it in routes.by_name.values())
+        for route in (it for taking in share.routes for it in taking) if closed else catalogued:
+            if route.group is not None:
+                self._awaited.setdefault(_group(route), set()).add(route)
+        #: The tensors that have gone this way, by index, with the dtype that each came in.
+        self.tensors: dict[int, torch.dtype] = {}
+
+    def take(self, pieces: Sequence[Piece], layout: Layout) -> None:
+        """Loads what these pieces complete, and copies the rest out of the bucket."""
+        arrived = []
+        for piece in pieces:
+            tensor = self._assembly.add(piece, layout, self._share.shapes[piece.tensor])
+            if tensor is not None:
+                self.tensors[piece.tensor] = tensor.dtype
+                for route in self._share.routes[piece.tensor]:
+                    if not route.replayed:
+                        self._held.setdefault(_group(route), {})[route] = tensor
+                        arrived.append(route)
+        self._load([group for group in self._held if self._whole(group)])
+        for route in arrived:
+            if held := self._held.get(_group(route)):
+                held[route] = held[route].clone()
+        self._share.plan.synchronize()
+
+    def finish(self) -> None:
+        self._load(list(self._held))
+
+    def _whole(self, group: _Group) -> bool:
+        return group[1] is None or (group in self._awaited and self._awaited[group] <= self._held[group].keys())
+
+    def _load(self, groups: Sequence[_Group]) -> None:
+        batches: dict[Routes, dict[Route, torch.Tensor]] = {}
+        for group in groups:
+            batches.setdefault(group[0], {}).update(self._held.pop(group))
+        for routes, batch in batches.items():
+            layers = {layer for route in batch for layer in route.layers}
+            routes.model.reload(_as_expected(batch), layers, self._options)
+
+
+def _group(route: Route) -> _Group:
+    return route.owner, route.owner.group_of(route.group)
+
+
+def _as_expected(batch: dict[Route, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+    for route, tensor in batch.items():
+        # A loader that computes may work in place or keep the tensor, and the memory is the trainer's.
+        yield route.name, tensor.to(route.dtype, copy=route.computed).contiguous()

@@ -1,0 +1,91 @@
+"""Runs a model's loader on meta tensors, and leaves the model as it was."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+import torch
+
+from omnictl.shim.model import Model
+from omnictl.worker.holdings import Holdings, Slot
+from omnictl.worker.recorder import Fill, Recorder, Trace
+
+# A failure names no tensor, so the set is halved until it does. This bounds the search on an altogether wrong model.
+_MOST_RUNS = 200
+
+
+@dataclasses.dataclass
+class Tracing:
+    holdings: Holdings
+    #: The layer of each parameter that post-load processing concerns.
+    layers: dict[Slot, str]
+    traces: dict[str, Trace] = dataclasses.field(default_factory=dict)
+    failures: dict[str, Exception] = dataclasses.field(default_factory=dict)
+    fills: set[Fill] = dataclasses.field(default_factory=set)
+    involved: set[Slot] = dataclasses.field(default_factory=set)
+
+
+def trace(model: Model, tensors: Mapping[str, torch.Tensor]) -> Tracing:
+    """Only the shapes and dtypes of `tensors` are used."""
+    processed = model.processed()
+    with model.tracing(), torch.no_grad():
+        holdings = Holdings([model.module])
+        named = zip(holdings.names, holdings.slots, strict=True)
+        tracing = Tracing(holdings, {slot: processed[name] for name, slot in named if name in processed})
+        before = _Attributes(holdings)
+        pending, failure = [list(tensors)] if tensors else [], Exception()
+        for _ in range(_MOST_RUNS):
+            if not pending:
+                break
+            names = pending.pop()
+            sources = {it: torch.empty(tensors[it].shape, dtype=tensors[it].dtype, device="meta") for it in names}
+            recorder = Recorder(holdings, sources)
+            try:
+                with recorder:
+                    model.load(iter([(name, source.detach()) for name, source in sources.items()]))
+            except Exception as exception:
+                failure = exception.with_traceback(None)
+                if len(names) == 1:
+                    tracing.failures[names[0]] = failure
+                else:
+                    pending += [names[len(names) // 2 :], names[: len(names) // 2]]
+                continue
+            finally:
+                replaced, new_tensors = before.restore()
+            recorder.computed(recorder.depends_on(new_tensors))
+            tracing.traces |= recorder.traces
+            tracing.fills |= recorder.fills
+            tracing.involved |= recorder.involved | replaced
+        tracing.failures |= {name: failure for names in pending for name in names}
+    return tracing
+
+
+class _Attributes:
+    """Assignments are not tensor operations, so the recorder cannot suppress them. They are undone afterwards."""
+
+    def __init__(self, holdings: Holdings) -> None:
+        self._holdings = holdings
+        self._data = [tensor.data for tensor in holdings.tensors]
+        self._tables = [
+            (module, table, dict(table))
+            for _, module in holdings.modules
+            for table in (vars(module), module._parameters, module._buffers)
+        ]
+
+    def restore(self) -> tuple[set[Slot], list[torch.Tensor]]:
+        """Returns the slots that had been assigned to, and the tensors that had been put anywhere."""
+        replaced, new_tensors = set(), []
+        for module, table, saved in self._tables:
+            changed = [key for key, value in table.items() if key not in saved or saved[key] is not value]
+            if changed or len(table) != len(saved):
+                replaced.update(Slot(module, key) for key in changed)
+                new_tensors += [table[key] for key in changed if isinstance(table[key], torch.Tensor)]
+                for key in table.keys() - saved.keys():
+                    del table[key]
+                table.update(saved)
+        for slot, tensor, data in zip(self._holdings.slots, self._holdings.tensors, self._data, strict=True):
+            if (tensor.data_ptr(), tensor.shape, tensor.stride()) != (data.data_ptr(), data.shape, data.stride()):
+                replaced.add(slot)
+                tensor.data = data
+        return replaced, new_tensors

@@ -1,0 +1,148 @@
+"""One rank. Its server takes tensors in the background; `execute` is the only place that touches the model."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import pkgutil
+import secrets
+import socket
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from omnictl import values
+from omnictl.errors import Error, Reason, as_error, to_failure
+from omnictl.internal.v1 import worker_pb2 as pb
+from omnictl.rpc.channel import Channel
+from omnictl.shim.model import Model
+from omnictl.transport import cuda_ipc
+from omnictl.v1.engine_service_pb2 import CollectiveRpcRequest, WorkerStatus
+from omnictl.v1.types_pb2 import RankId
+from omnictl.worker.server import WorkerServer
+from omnictl.worker.supply import Files
+from omnictl.worker.weights import Weights
+
+_log = logging.getLogger("omnictl")
+_JOIN_SECONDS = 60
+_REASONS = {"write": Reason.WRITE_FAILED, "load_lora": Reason.BAD_ADAPTER}
+
+
+class Worker:
+    def __init__(
+        self, models: Mapping[str, Model | Sequence[Model]], *, stage: int = 0, rank: int = 0, methods_of: object = None
+    ) -> None:
+        """`models` has this rank's by component, "" for a whole model. A target comes before its drafts.
+
+        The methods that users list for collective RPC are looked up on `methods_of`.
+        """
+        self._models = [
+            (component, model) for component, it in models.items() for model in ([it] if isinstance(it, Model) else it)
+        ]
+        self._rank = RankId(stage=stage, rank=rank)
+        self._methods_of = methods_of
+        self._methods: dict[str, Callable[..., object]] = {}
+        self._server: WorkerServer | None = None
+
+    def execute(self, command: bytes) -> bytes:
+        """Runs a replica's command, on the engine's own thread. It never raises: that could take the engine down."""
+        outcome, kind = pb.Outcome(rank=self._rank), ""
+        try:
+            parsed = pb.Command.FromString(command)
+            outcome.command, kind = parsed.id, parsed.WhichOneof("kind") or ""
+            with torch.no_grad():
+                self._run(kind, parsed, outcome)
+        except Exception as exception:
+            if not isinstance(exception, Error):
+                _log.exception("omnictl's %s failed", kind)
+            outcome.failure.CopyFrom(to_failure(as_error(exception, _REASONS.get(kind, Reason.ENGINE_FAILED))))
+        if self._server:
+            self._server.publish(outcome)
+        return outcome.SerializeToString()
+
+    def _run(self, kind: str, command: pb.Command, outcome: pb.Outcome) -> None:
+        server = self._server
+        if kind == "start":
+            self._start(command.start)
+        elif server is None:
+            raise Error(Reason.ENGINE_FAILED, "this worker was replaced after omnictl started; restart the engine")
+        elif kind == "plan":
+            self._plan(server, command.plan, outcome)
+        elif kind == "write":
+            with server.using(command.write.key) as staged:
+                server.weights.write(staged, command.write, outcome.written)
+            server.header.version, server.header.update_id = command.write.version, staged.update.update_id
+        elif kind == "load_lora":
+            with server.using(command.load_lora.key) as staged:
+                if staged.adapter:
+                    outcome.unbound.modules.extend(staged.adapter.load(command.load_lora.id, self._models))
+        elif kind == "unload_lora":
+            for _, model in self._models:
+                model.remove_adapter(command.unload_lora)
+        elif kind == "describe":
+            outcome.described.CopyFrom(server.weights.describe(command.describe, self._rank))
+        elif kind == "call" and values.addresses(command.call, self._rank):
+            outcome.value.CopyFrom(values.invoke(self._method(command.call), command.call))
+
+    def _start(self, start: pb.Start) -> None:
+        join = pb.JoinRequest(secret=start.secret, worker=WorkerStatus(rank=self._rank))
+        replica = Channel(start.replica, start.token)
+        try:
+            if self._server:
+                self._server.close()
+            self._methods = self._find_methods(start.methods)
+            weights = Weights(self._models)
+            self._server = WorkerServer(weights, self._models, self._status(weights.plan.device), start)
+            join.worker.CopyFrom(self._server.status)
+            join.needed.extend(weights.plan.needed())
+        except Exception as exception:
+            join.failure.CopyFrom(to_failure(as_error(exception, Reason.ENGINE_FAILED)))
+            raise
+        finally:
+            try:
+                replica.call("Join", join, _JOIN_SECONDS)
+            finally:
+                replica.close()
+
+    def _status(self, device: torch.device) -> WorkerStatus:
+        return WorkerStatus(
+            rank=self._rank,
+            incarnation=secrets.token_hex(8),
+            alive=True,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            device=str(device),
+            gpu_uuid=cuda_ipc.gpu_uuid(device),
+            components=list(dict.fromkeys(component for component, _ in self._models if component)),
+            methods=list(self._methods),
+        )
+
+    @staticmethod
+    def _plan(server: WorkerServer, plan: pb.Plan, outcome: pb.Outcome) -> None:
+        if not plan.key:
+            outcome.share.CopyFrom(server.weights.share(plan.tensors, plan.component, plan.fingerprint).message())
+        elif isinstance(files := (staged := server.staged(plan.key)).supply, Files):
+            staged.share = server.weights.share(files.specs, plan.component)
+            outcome.share.CopyFrom(staged.share.message())
+            outcome.share.tensors.extend(files.specs)
+
+    def _find_methods(self, listed: Sequence[str]) -> dict[str, Callable[..., object]]:
+        methods: dict[str, Callable[..., object]] = {}
+        for entry in listed:
+            if ":" in entry:
+                try:
+                    function = pkgutil.resolve_name(entry)
+                except (ImportError, AttributeError, ValueError) as cause:
+                    raise Error(Reason.INVALID_ARGUMENT, f"method {entry!r} cannot be imported: {cause}") from None
+                methods[entry.rpartition(":")[2]] = functools.partial(function, self._methods_of)
+            elif callable(method := getattr(self._methods_of, entry, None)):
+                methods[entry] = method
+            else:  # another stage's workers may have it
+                _log.warning("omnictl: %s has no method %r", type(self._methods_of).__name__, entry)
+        return methods
+
+    def _method(self, call: CollectiveRpcRequest) -> Callable[..., object]:
+        if call.method not in self._methods:
+            raise Error(Reason.UNKNOWN_METHOD, f"this worker has no {call.method!r}; choose others with `stages`")
+        return self._methods[call.method]
