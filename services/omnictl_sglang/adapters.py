@@ -58,9 +58,8 @@ class Adapters:
     def remove(self, adapter_id: int) -> None:
         hooks.unload_adapter(self._manager, _reference(adapter_id))
 
-    def clear(self) -> None:
-        for name in [name for name in self._manager.loras if name.startswith(ID_PREFIX)]:
-            self.remove(int(name.removeprefix(ID_PREFIX)))
+    def held(self) -> list[int]:
+        return [int(name.removeprefix(ID_PREFIX)) for name in self._manager.loras if name.startswith(ID_PREFIX)]
 
     def _tensors(self, pairs: Mapping[str, LoraPair]) -> tuple[dict[str, torch.Tensor], int]:
         """SGLang wants one rank for all modules and every part of a fused layer, so the rest is zeros."""

@@ -141,15 +141,15 @@ def before_queueing(scheduler: Any, visit: Callable[[Any], None]) -> None:
     scheduler._add_request_to_queue = add
 
 
-def rest_while_paused(scheduler: Any) -> None:
-    """A paused scheduler spins, even with --sleep-on-idle."""
+def while_paused(scheduler: Any, action: Callable[[], None]) -> None:
+    """A paused scheduler calls `action` in place of each step."""
     stock = scheduler._record_scheduler_state_for_paused_engine
 
-    def rest() -> None:
+    def record() -> None:
         stock()
-        scheduler.maybe_sleep_on_idle()
+        action()
 
-    scheduler._record_scheduler_state_for_paused_engine = rest
+    scheduler._record_scheduler_state_for_paused_engine = record
 
 
 def runners(scheduler: Any) -> list[Any]:

@@ -128,11 +128,11 @@ class RunnerModel(Model):
                     layer.quant_method.process_weights_after_loading(layer)
 
     def _load(self, tensors: Tensors, options: Options) -> None:
-        named = [(self.prefix + name, tensor) for name, tensor in tensors]
+        named = ((self.prefix + name, tensor) for name, tensor in tensors)
         load_format = options.get("load_format", "auto")
         with set_default_torch_dtype(self.runner.model_config.dtype):
             if load_format not in PLAIN_FORMATS:
-                dynamic_import(load_format)(self.module, named)
+                dynamic_import(load_format)(self.module, list(named))
             elif self.runner.model_config.quantization in ("mxfp8", "nvfp4_online", "modelopt_fp4"):
                 # It renames scales and sets the kernels' variables for these, but also empties the allocator's cache.
                 DefaultModelLoader.load_weights_only(self.module, named, torch.device(self.runner.device))
@@ -150,7 +150,7 @@ class RunnerModel(Model):
     def add_adapter(self, adapter_id: int, pairs: Mapping[str, LoraPair]) -> None:
         if self.adapters:
             self.adapters.add(adapter_id, pairs)
-        elif not self.runner.is_draft_worker:  # A draft only proposes tokens, and SGLang gives it no adapters.
+        else:
             super().add_adapter(adapter_id, pairs)
 
     def remove_adapter(self, adapter_id: int) -> None:
@@ -182,6 +182,8 @@ class RunnerModel(Model):
 
 def _by_block(tensors: Tensors, names: Collection[str]) -> list[tuple[Tensors, list[str]]]:
     """Splits a reload by transformer block, so that only one block at a time exists unquantised."""
+    if not names:
+        return [(tensors, [])]
     tensors = list(tensors)
     blocks = {get_layer_id(f"{name}.") for name in names} & {get_layer_id(name) for name, _ in tensors}
     groups: dict[int | None, tuple[list, list[str]]] = collections.defaultdict(lambda: ([], []))

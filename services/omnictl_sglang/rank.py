@@ -60,21 +60,23 @@ class Rank:
         runners = hooks.runners(scheduler)
         self._memory = Memory(scheduler.weight_updater, [runner.model for runner in runners])
         self._models = [ScheduledModel(runner, self._memory.when_awake) for runner in runners]
-        self._worker: Worker | None = None
+        target, *drafts = self._models
+        self._worker = Worker(components(target, drafts), rank=get_parallel().tp_rank, methods_of=scheduler)
         self._epoch = 0
         hooks.before_queueing(scheduler, self._salt)
-        hooks.rest_while_paused(scheduler)
+        hooks.while_paused(scheduler, self._idle)
 
     def join(self) -> None:
-        """A new replica starts afresh, with its own adapter ids."""
-        if self._worker is not None:
-            self._worker.close()
-            self.clear_caches()
-        target, *drafts = self._models
-        self._worker = Worker(components(target, drafts), rank=get_parallel().tp_rank, methods_of=self._scheduler)
+        """A new replica numbers its adapters afresh, and the numbers key the radix cache."""
+        adapters = self._models[0].adapters
+        if adapters and adapters.held():
+            if not self._scheduler.is_fully_idle():
+                raise Error(Reason.BUSY, "requests may still use an earlier replica's adapters; let them end first")
+            for adapter_id in adapters.held():
+                adapters.remove(adapter_id)
+        self.clear_caches()
 
     def run(self, command: str) -> str:
-        assert self._worker is not None
         self._synchronise()
         result = self._worker.execute(base64.b64decode(command))
         self._synchronise()
@@ -105,6 +107,16 @@ class Rank:
     def wake(self, tags: str) -> None:
         self._memory.restore(tags.split(","))
         self._synchronise()
+
+    def _idle(self) -> None:
+        """SGLang ends an aborted request only in a step, and it spins while paused, even with --sleep-on-idle."""
+        scheduler = self._scheduler
+        aborted = [one.rid for one in scheduler.collect_inflight_reqs() if one.to_finish and not one.finished()]
+        if aborted:
+            scheduler.pause_generation(io_struct.PauseGenerationReqInput(mode="retract"))
+            for rid in aborted:
+                scheduler.abort_request(io_struct.AbortReq(rid=rid))
+        scheduler.maybe_sleep_on_idle()
 
     def _salt(self, request: Any) -> None:
         salt = f"|omnictl epoch {self._epoch}"

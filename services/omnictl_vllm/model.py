@@ -13,6 +13,7 @@ from vllm.config import set_current_vllm_config
 from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.model_executor.model_loader.mtp_validation import disable_mtp_completeness_check
+from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
 from omnictl.shim import LoraPair, Model, catalog_of
 from omnictl.shim.engine import Options
@@ -29,9 +30,9 @@ def models_of(worker: Any) -> dict[str, list[VllmModel]]:
         speculative = config.speculative_config
         if speculative.method == "mtp" and speculative.draft_model_config.model == config.model_config.model:
             # Its layers are part of the target's checkpoint.
-            models[""].append(VllmModel(worker, draft))
+            models[""].append(DraftModel(worker, draft))
         else:
-            models["draft"] = [VllmModel(worker, draft, speculative.draft_model_config)]
+            models["draft"] = [DraftModel(worker, draft, speculative.draft_model_config)]
     return models
 
 
@@ -122,3 +123,22 @@ class VllmModel(Model):
         finally:
             for parent, name, wrapper in self._wrappers:
                 setattr(parent, name, wrapper)
+
+
+class DraftModel(VllmModel):
+    """Once a draft has loaded, vLLM may swap its embedding and head for the target's. Its own copies go unused."""
+
+    def __init__(self, worker: Any, module: nn.Module, model_config: Any = None) -> None:
+        super().__init__(worker, module, model_config)
+        targets = set(worker.model_runner.get_model().parameters())
+        self._borrowed: list[Any] = [parameter for parameter in module.parameters() if parameter in targets]
+
+    def load(self, tensors: Tensors) -> None:
+        loaders = [getattr(parameter, "weight_loader", default_weight_loader) for parameter in self._borrowed]
+        for parameter in self._borrowed:
+            parameter.weight_loader = lambda *_, **__: None
+        try:
+            super().load(tensors)
+        finally:
+            for parameter, loader in zip(self._borrowed, loaders, strict=True):
+                parameter.weight_loader = loader

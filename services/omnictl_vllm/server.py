@@ -63,7 +63,7 @@ class Middleware:
         """vLLM looks a request's `model` up in this list, and shows it at /v1/models."""
         names = replica.gate.adapters
         listed = getattr(getattr(state, "openai_serving_models", None), "lora_requests", None)
-        if listed is None:
+        if not isinstance(listed, dict):
             return
         for name in [name for name in self._listed if name not in names]:
             listed.pop(name, None)

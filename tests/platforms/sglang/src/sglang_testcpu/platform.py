@@ -1,6 +1,7 @@
-"""The platform: plain torch operators, with no sgl_kernel and no Triton."""
+"""The platform: plain torch operators, with no sgl_kernel and no compiled Triton."""
 
 import functools
+import os
 
 import torch
 from sglang.srt.platforms.cpu import CpuDeviceMixin
@@ -22,6 +23,12 @@ class TestCpu(CpuDeviceMixin, SRTPlatform):
         for name in ("tensor", "zeros"):
             setattr(torch, name, _pageable(getattr(torch, name)))
         torch.Tensor.pin_memory = lambda tensor, *_: tensor
+        if os.environ.get("TRITON_INTERPRET"):
+            # Speculative decoding has no torch path. Its XPU path is all Triton, which the interpreter can run.
+            from sglang.kernels.ops.speculative import cache_locs
+            from sglang.srt.speculative import eagle_utils
+
+            cache_locs._is_xpu = eagle_utils._is_xpu = True
 
     def post_load_model(self, model):
         if hasattr(model, "precompile_kernels_after_loading"):

@@ -1,0 +1,182 @@
+"""A diffusion stage. Each component of its pipeline that has weights is a model of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import functools
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.config import set_current_vllm_config
+from vllm_omni.diffusion.cache.exact_projection_cache import ExactProjectionCache
+from vllm_omni.diffusion.forward_context import set_forward_context
+from vllm_omni.diffusion.offloader.config import OffloadStrategy, resolve_offload_strategy
+
+from omnictl.errors import Error, Reason
+from omnictl.shim import LoraPair, Model, catalog_of
+from omnictl.shim.engine import Options
+from omnictl.shim.model import Tensors
+from omnictl.sources.module import module_aliases, module_tensors
+from omnictl_vllm.omni.diffusion_adapters import Adapters
+from omnictl_vllm.omni.worker import Facts
+from omnictl_vllm.processing import Processing
+
+
+class DiffusionStage:
+    def __init__(self, worker: Any) -> None:
+        config = worker.od_config
+        _check(config)
+        self.worker, self.root = worker, worker.model_runner.pipeline
+        self.adapters = Adapters(self.root, worker.lora_manager)
+        self.facts = Facts(True, not config.step_execution, config.enable_sleep_mode, self.adapters.none)
+        self._projections = [
+            it for module in self.root.modules() for it in vars(module).values() if isinstance(it, ExactProjectionCache)
+        ]
+        children = {name: it for name, it in self.root.named_children() if next(it.parameters(), None) is not None}
+        sources: dict[str, list[Any]] = {}
+        for source in getattr(self.root, "weights_sources", ()):
+            sources.setdefault(source.prefix.rstrip("."), []).append(source)
+        with self.adapters.unwrapped():
+            self.models: dict[str, Model] = {name: _Loaded(self, name, own) for name, own in sources.items()}
+        if "" not in sources:  # Otherwise one checkpoint holds the whole pipeline.
+            self.models |= {name: _Pretrained(self, name, it) for name, it in children.items() if name not in sources}
+        if not self.models:
+            raise Error(Reason.UNIMPLEMENTED, f"{type(self.root).__name__} does not show its weights to omnictl")
+
+    def clear_caches(self) -> None:
+        """The step caches, such as TeaCache, start afresh with each request anyway."""
+        self.worker.model_runner.clear_prompt_embed_cache()
+        for cache in self._projections:
+            cache.clear()
+        self.adapters.evict()  # Some pipelines keep an adapter merged with the base.
+
+    def woke(self) -> None:
+        self.adapters.evict()
+
+
+def _check(config: Any) -> None:
+    obstacles = {
+        "HSDP, whose shards the loader does not write": config.parallel_config.use_hsdp,
+        "layerwise offloading, which moves weights out of their parameters": resolve_offload_strategy(config)
+        not in (OffloadStrategy.NONE, OffloadStrategy.MODEL_LEVEL),
+        "prefix caching, which Omni has no call to clear": config.enable_prefix_caching,
+    }
+    for obstacle, present in obstacles.items():
+        if present:
+            raise Error(Reason.UNIMPLEMENTED, f"omnictl cannot update a diffusion stage with {obstacle}")
+
+
+def _on_disk(model: str, subfolder: str | None, revision: str | None) -> Mapping[str, torch.Tensor] | None:
+    try:
+        if not os.path.isdir(model):
+            from huggingface_hub import snapshot_download
+
+            # Omni fetches only the files that it needs, so ask for none of them.
+            model = snapshot_download(model, revision=revision, local_files_only=True, allow_patterns=[])
+        return catalog_of(os.path.join(model, subfolder or ""))
+    except (Error, OSError, ValueError):
+        return None
+
+
+class _Component(Model):
+    def __init__(self, stage: DiffusionStage, name: str) -> None:
+        self._stage, self._prefix = stage, name and f"{name}."
+
+    def finish(self, version: int, options: Options) -> None:
+        self._stage.clear_caches()
+
+    def add_adapter(self, adapter_id: int, pairs: Mapping[str, LoraPair]) -> None:
+        self._stage.adapters.add(adapter_id, self._prefix, pairs, self.catalog())
+
+    def remove_adapter(self, adapter_id: int) -> None:
+        self._stage.adapters.remove(adapter_id)
+
+
+class _Loaded(_Component):
+    """A component that the pipeline's own `load_weights` fills, such as the transformer."""
+
+    def __init__(self, stage: DiffusionStage, name: str, sources: Sequence[Any]) -> None:
+        super().__init__(stage, name)
+        self._sources = sources
+        try:
+            self.module = stage.root.get_submodule(name)
+        except AttributeError:  # The loader maps this prefix to modules of other names.
+            self.module = stage.root
+        self._processing = Processing(self.module, stage.worker.od_config)
+
+    def catalog(self) -> Mapping[str, torch.Tensor] | None:
+        return self._catalog
+
+    @functools.cached_property
+    def _catalog(self) -> Mapping[str, torch.Tensor] | None:
+        found = {}
+        for source in self._sources:
+            if (tensors := _on_disk(source.model_or_path, source.subfolder, source.revision)) is None:
+                return None
+            for pattern in source.weight_name_patterns or ["*"]:
+                found.update({name: tensors[name] for name in fnmatch.filter(tensors, pattern)})
+        return found
+
+    def load(self, tensors: Tensors) -> None:
+        with self._loading():
+            self._stage.root.load_weights((self._prefix + name, tensor.detach()) for name, tensor in tensors)
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        with self._stage.adapters.unwrapped(), self._processing.tracing():
+            yield
+
+    def processed(self) -> Mapping[str, str]:
+        with self._stage.adapters.unwrapped():
+            return self._processing.processed()
+
+    def reload(self, tensors: Tensors, layers: Collection[str], options: Options) -> None:
+        with self._loading(), self._processing.reloading(layers):
+            self.load(tensors)
+
+    @contextlib.contextmanager
+    def _loading(self) -> Iterator[None]:
+        worker = self._stage.worker
+        with (
+            torch.no_grad(),
+            set_forward_context(vllm_config=worker.vllm_config, omni_diffusion_config=worker.od_config),
+            set_current_vllm_config(worker.vllm_config),
+            self._stage.adapters.unwrapped(),
+        ):
+            yield
+
+
+class _Pretrained(_Component):
+    """A module that transformers or diffusers loaded, such as the VAE.
+
+    The pipeline's loader does not know how transformers renames a checkpoint, so this copies into the module itself.
+    """
+
+    def __init__(self, stage: DiffusionStage, name: str, module: nn.Module) -> None:
+        super().__init__(stage, name)
+        self.module, self._name = module, name
+
+    def catalog(self) -> Mapping[str, torch.Tensor]:
+        config = self._stage.worker.od_config
+        held = {name: torch.empty_like(it, device="meta") for name, it in module_tensors(self.module).items()}
+        # The files also have what the pipeline dropped, such as a text encoder's vision tower.
+        on_disk = _on_disk(config.model, self._name, config.revision) or {}
+        return {name: it for name, it in {**on_disk, **held}.items() if name not in self.aliases()}
+
+    def aliases(self) -> Mapping[str, str]:
+        return self._aliases
+
+    @functools.cached_property
+    def _aliases(self) -> Mapping[str, str]:
+        return module_aliases(self.module)
+
+    @torch.no_grad()
+    def load(self, tensors: Tensors) -> None:
+        held = module_tensors(self.module)
+        for name, tensor in tensors:
+            if name in held:
+                held[name].copy_(tensor)

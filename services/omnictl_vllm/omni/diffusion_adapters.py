@@ -1,0 +1,127 @@
+"""Adapters that live in a diffusion worker's memory, served through Omni's own LoRA manager."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.lora.lora_model import LoRAModel
+from vllm.lora.lora_weights import LoRALayerWeights
+from vllm.lora.peft_helper import PEFTHelper
+
+from omnictl.errors import Error, Reason, as_error, listing
+from omnictl.shim import LoraPair
+from omnictl_vllm.admission import ID_BASE, is_resolved, lora_request
+from omnictl_vllm.omni import hooks
+
+
+class Adapters:
+    def __init__(self, pipeline: nn.Module, manager: Any) -> None:
+        self._pipeline = pipeline
+        #: Why the pipeline takes no adapters. Empty if it does.
+        self.none = ""
+        if manager is None or hooks.has_fixed_adapter(pipeline):
+            self.none = "the pipeline was started with a fused or fixed adapter, and takes no others; use merge=True"
+        self._manager = manager
+        self._layers = {} if manager is None else hooks.lora_layers(manager)
+        #: By Omni's id and module names. Omni keeps one adapter by default, and evicts it for the next.
+        self._held: dict[int, dict[str, LoraPair]] = {}
+        if not self.none:
+            hooks.intercept_adapters(manager, self._load, self._choose)
+
+    def add(
+        self, adapter_id: int, prefix: str, pairs: Mapping[str, LoraPair], catalog: Mapping[str, torch.Tensor] | None
+    ) -> None:
+        """Adds one component's modules to the adapter."""
+        if self.none:
+            raise Error(Reason.UNIMPLEMENTED, self.none)
+        if catalog is not None:
+            _check_shapes(pairs, catalog)
+        request, dtype = lora_request("", adapter_id), self._manager.dtype
+        with self.unwrapped():
+            bound = {
+                self._omni_name(prefix + key): LoraPair(a.to(dtype, copy=True), b.to(dtype, copy=True))
+                for key, (a, b) in pairs.items()
+            }
+        self._held.setdefault(request.lora_int_id, {}).update(bound)
+        self._manager.remove_adapter(request.lora_int_id)  # Omni would keep what it has under this id.
+        try:
+            # Now, and not at the first request: a failure inside a request kills Ray's actors.
+            self._manager.set_active_adapter(request)
+        except Exception as error:
+            self.remove(adapter_id)
+            cause = as_error(error, Reason.BAD_ADAPTER)
+            if unbound := re.search(r"unbound modules=\[(.+?)\]", cause.message):
+                names = [name.strip("'").removeprefix(prefix) for name in unbound[1].split(", ")]
+                raise _no_layer(names) from error
+            raise Error(cause.reason, f"vLLM-Omni cannot load the adapter: {cause}") from error
+
+    def remove(self, adapter_id: int) -> None:
+        if self._held.pop(ID_BASE + adapter_id, None) is not None:
+            self._manager.remove_adapter(ID_BASE + adapter_id)
+
+    def evict(self) -> None:
+        """Makes Omni load each adapter again when a request next names it."""
+        for lora_id in self._held:
+            self._manager.remove_adapter(lora_id)
+
+    @contextlib.contextmanager
+    def unwrapped(self) -> Iterator[None]:
+        """The first adapter wraps layers for good. Qwen-Image's loader then skips them in silence, and SD3's raises."""
+        wrapped = {name: it for name, it in self._layers.items() if self._pipeline.get_submodule(name) is it}
+        for name, layer in wrapped.items():
+            self._pipeline.set_submodule(name, layer.base_layer)
+        try:
+            yield
+        finally:
+            for name, layer in wrapped.items():
+                self._pipeline.set_submodule(name, layer)
+
+    def _omni_name(self, name: str) -> str:
+        """Where diffusers has a list of a projection and a dropout, as in `to_out.0`, Omni may have the projection."""
+        with contextlib.suppress(AttributeError):
+            if name.endswith(".0") and not isinstance(self._pipeline.get_submodule(name[:-2]), _LISTS):
+                return name[:-2]
+        return name
+
+    def _choose(self, request: Any) -> Any:
+        """An adapter that is not here covers other stages, or belongs to a request that was aborted."""
+        return None if is_resolved(request) and request.lora_int_id not in self._held else request
+
+    def _load(self, request: Any) -> tuple[LoRAModel, PEFTHelper] | None:
+        if not is_resolved(request):
+            return None
+        pairs = self._held[request.lora_int_id]
+        # With a scale of 1, nothing scales the held tensors in place.
+        layers = {name: LoRALayerWeights(name, len(a), len(a), a, b, scaling=1) for name, (a, b) in pairs.items()}
+        rank = max(layer.rank for layer in layers.values())
+        # Omni tries each target on each module as a regular expression, so whole names would take minutes.
+        targets = sorted({re.escape(name.rpartition(".")[2]) for name in pairs})
+        return LoRAModel(request.lora_int_id, rank, layers), PEFTHelper(r=rank, lora_alpha=rank, target_modules=targets)
+
+
+_LISTS = nn.ModuleList | nn.Sequential
+
+
+def _check_shapes(pairs: Mapping[str, LoraPair], catalog: Mapping[str, torch.Tensor]) -> None:
+    """Omni pads a matrix that is too small."""
+    weights = {key: catalog.get(f"{key}.weight") for key in pairs}
+    if unknown := [key for key, weight in weights.items() if weight is None]:
+        raise _no_layer(unknown)
+    misshapen = [
+        f"{key} ({len(b)} x {a.shape[1]})"
+        for key, (a, b) in pairs.items()
+        if (weight := weights[key]) is not None and weight.is_floating_point() and weight.shape != (len(b), a.shape[1])
+    ]
+    if misshapen:
+        message = f"these modules do not have the shape of the model's weight: {listing(misshapen)}"
+        raise Error(Reason.BAD_ADAPTER, message)
+
+
+def _no_layer(keys: list[str]) -> Error:
+    why = "these modules have no LoRA layer in vLLM-Omni; merge the adapter, or leave them out"
+    return Error(Reason.BAD_ADAPTER, f"{why}: {listing(keys)}")

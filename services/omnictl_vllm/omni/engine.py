@@ -1,0 +1,114 @@
+"""Controls an `AsyncOmni` through its orchestrator, which has a thread of its own and so needs no event loop of ours."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import vllm_omni
+
+from omnictl.errors import Error, Reason
+from omnictl.shim import Engine, Replica, Settings
+from omnictl_vllm.omni import hooks
+from omnictl_vllm.omni.requests import Requests
+from omnictl_vllm.omni.worker import Facts
+
+
+class OmniEngine(Engine):
+    name = "vllm-omni"
+
+    def __init__(self, omni: Any) -> None:
+        self._omni, self._requests = omni, Requests(omni)
+        self.version, self.model = vllm_omni.__version__, omni.model
+        stages = [self._join(stage) for stage in range(omni.num_stages)]
+        self.workers = sum(map(len, stages))
+        facts = [ranks[0] for ranks in stages]
+        self._diffusion = [stage for stage, it in enumerate(facts) if it.diffusion and it.pauses]
+        self._autoregressive = [stage for stage, it in enumerate(facts) if not it.diffusion]
+        if not all(it.pauses for it in facts):
+            self.in_flight = ("drain", "abort")
+        if all(it.sleeps for it in facts):
+            self.sleep_tags, self.no_sleep = ("weights", "kv_cache") if self._autoregressive else ("weights",), ""
+        else:
+            self.no_sleep = "start every stage of vLLM-Omni with --enable-sleep-mode to let it sleep"
+        self.no_lora = facts[0].no_lora if all(it.no_lora for it in facts) else ""
+
+    def serve(self, settings: Settings) -> Replica:
+        replica = Replica(self, settings)
+        self._requests.gate_with(replica)
+        return replica
+
+    def run(self, command: bytes) -> Sequence[bytes]:
+        return list(self._on_workers("execute", command).values())
+
+    def pause(self, keep: bool) -> None:
+        # Not `pause_generation`: its "wait" is no drain, and it also holds requests that the gate has admitted.
+        self._call("pause_scheduler", self._autoregressive, mode="keep", clear_cache=False)
+        self._call("pause_scheduler", self._diffusion, mode="keep")
+
+    def resume(self) -> None:
+        self._call("resume_scheduler", self._autoregressive + self._diffusion)
+
+    def clear_caches(self) -> None:
+        self._requests.salt.change()  # Diffusion workers clear their own.
+
+    def adapters_changed(self, ids: Mapping[str, int]) -> None:
+        self._requests.names.remember(ids)
+
+    def sleep(self, level: int, tags: Sequence[str]) -> None:
+        # Not `AsyncOmni.sleep`, which cannot be woken from level 2, and whose failure kills Ray's actors.
+        self._requests.salt.change()
+        self._on_workers("sleep", level, list(tags))
+
+    def wake(self, tags: Sequence[str]) -> None:
+        self._on_workers("wake", list(tags))
+
+    def close(self) -> None:
+        self._requests.replica = None
+
+    def _join(self, stage: int) -> list[Facts]:
+        """Numbers a stage's workers, since each of its replicas counts from 0 and a diffusion worker knows no other."""
+        try:
+            workers = self._on_workers("meet", stage=stage)
+        except Error as error:
+            if hooks.METHOD not in error.message:
+                raise
+            raise Error(
+                Reason.ENGINE_FAILED,
+                f"stage {stage} has not loaded omnictl's plugin: install omnictl where its workers run, add omnictl to "
+                f"VLLM_PLUGINS if that is set, and use vLLM-Omni {hooks.SUPPORTED}.x",
+            ) from error
+        ranks = dict(zip(workers, itertools.count()))
+        joined = self._on_workers("join", stage, ranks, str(self.model), stage=stage)
+        return [Facts(*facts) for facts in joined.values()]
+
+    def _on_workers(self, action: str, *args: object, stage: int | None = None) -> dict[str, Any]:
+        """The value from each worker that answered, by its key."""
+        values = {}
+        for number in range(self._omni.num_stages) if stage is None else [stage]:
+            for replies in self._call(hooks.METHOD, [number], action, *args):
+                for key, (reason, value) in replies.items():
+                    if reason:
+                        raise Error(Reason[reason], f"stage {number} {value}")
+                    values[key] = value
+        return values
+
+    def _call(self, method: str, stages: list[int], *args: object, **kwargs: object) -> list[Any]:
+        """Omni returns failures as values, nested by replica and rank, and leaves out a stage that has died."""
+        found = []
+        for stage in stages:
+            results = self._omni.engine.collective_rpc(method, args=args, kwargs=kwargs, stage_ids=[stage])
+            if not results:
+                raise Error(Reason.WORKER_LOST, f"stage {stage} has stopped; see vLLM-Omni's log")
+            for result in _flat(results):
+                if isinstance(result, dict) and {"error", "todo", "supported"} & set(result):
+                    why = result.get("reason") or result.get("error") or result
+                    raise Error(Reason.ENGINE_FAILED, f"stage {stage} failed in {method}: {why}")
+                found.append(result)
+        return found
+
+
+def _flat(results: list[Any]) -> Iterator[Any]:
+    for result in results:
+        yield from _flat(result) if isinstance(result, list) else [result]

@@ -1,0 +1,147 @@
+"""The gate before an `AsyncOmni`, which is also what `vllm serve --omni` runs."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import copy
+import functools
+import inspect
+import uuid
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any
+
+from vllm import SamplingParams
+from vllm_omni.errors import OmniClientError
+from vllm_omni.inputs.data import OmniDiffusionSamplingParams
+
+from omnictl.errors import Error, Reason, listing
+from omnictl.shim import Replica, Ticket
+from omnictl_vllm import admission
+from omnictl_vllm.engine import BYPASSES
+from omnictl_vllm.omni import hooks
+
+#: In a stage's `extra_args`. Omni hands a request's adapter to its first stage only.
+_ADAPTER_ID = "omnictl_adapter_id"
+
+
+class Refused(admission.Refused, OmniClientError):
+    """Omni's own routes take an HTTP status from this kind of exception."""
+
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(reason, message)
+        self.status_code = 400 if reason == Reason.INVALID_ARGUMENT else int(self.http_status)
+        self.error_type = reason.name
+
+
+class Requests:
+    def __init__(self, omni: Any) -> None:
+        if replica := getattr(omni.generate.__self__, "replica", None):
+            raise Error(Reason.WRONG_STATE, f"omnictl is already attached to this engine, at {replica.address}")
+        self._omni, self._generate = omni, omni.generate
+        self._signature = inspect.signature(type(omni).generate.__get__(omni))
+        self._aborting: set[asyncio.Task[None]] = set()
+        self.names, self.salt = admission.Names(), admission.Salt()
+        #: None once omnictl is closed, when requests go straight to Omni.
+        self.replica: Replica | None = None
+
+    def gate_with(self, replica: Replica) -> None:
+        omni, self.replica = self._omni, replica
+        hooks.before_each_stage_request(omni, self._prepare)
+        hooks.default_lora_path(admission.BY_NAME)
+        omni.generate = self.generate
+        for name in BYPASSES & set(dir(omni)):
+            setattr(omni, name, self._guarded(name, getattr(omni, name)))
+
+    async def generate(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        call = self._signature.bind(*args, **kwargs).arguments
+        async with contextlib.AsyncExitStack() as stack:
+            ticket = self.replica and stack.enter_context(await self._admit(self.replica, call))
+            async for output in await stack.enter_async_context(contextlib.aclosing(self._generate(**call))):
+                if ticket and output.finished and output.stage_id == self._omni.num_stages - 1:
+                    ticket.close()  # The caller may update the weights before it asks for more.
+                yield output
+
+    async def _admit(self, replica: Replica, call: dict[str, Any]) -> Ticket:
+        request_id = call["request_id"] = call.get("request_id") or uuid.uuid4().hex
+        loop = asyncio.get_running_loop()
+        # Its callbacks run when this task next waits, and by then Omni has the request.
+        admitted: asyncio.Future[Ticket] = loop.create_future()
+
+        def abort() -> None:
+            loop.call_soon_threadsafe(admitted.add_done_callback, functools.partial(self._abort, request_id))
+
+        try:
+            ticket = await replica.gate.enter_async(self._adapter_named_in(call, replica), abort)
+        except Error as error:
+            raise Refused(error.reason, error.message) from None
+        admitted.set_result(ticket)
+        if ticket.adapter is not None and ticket.adapter_id is not None:
+            try:
+                self._use_adapter(call, ticket.adapter, ticket.adapter_id)
+            except BaseException:
+                ticket.close()
+                raise
+        return ticket
+
+    def _abort(self, request_id: str, admitted: asyncio.Future[Ticket]) -> None:
+        task = asyncio.create_task(self._omni.abort(request_id))
+        self._aborting.add(task)
+        task.add_done_callback(self._aborting.discard)
+        task.add_done_callback(lambda _: admitted.result().close())
+
+    def _adapter_named_in(self, call: dict[str, Any], replica: Replica) -> str | None:
+        named = [call.get("lora_request"), *(getattr(it, "lora_request", None) for it in self._params(call))]
+        names = set(filter(None, (self.names.ours(it, replica) for it in named)))
+        if len(names) > 1:
+            message = f"a request takes one adapter, not {listing(sorted(names))}; one can cover several components"
+            raise Error(Reason.INVALID_ARGUMENT, message)
+        return names.pop() if names else None
+
+    def _params(self, call: dict[str, Any]) -> Sequence[Any]:
+        """Each stage's sampling parameters, as far as the caller gave them."""
+        given = call.get("sampling_params_list")
+        if given is not None:
+            return given if isinstance(given, Sequence) else [given]
+        first = call.get("sampling_params")
+        return [] if first is None else [first, *self._omni.default_sampling_params_list[1:]]
+
+    def _use_adapter(self, call: dict[str, Any], name: str, adapter_id: int) -> None:
+        """Names it to every stage. One that holds no part of it runs its base."""
+        resolved, first = admission.lora_request(name, adapter_id), self._omni.engine.stage_vllm_configs[0]
+        given = self._params(call) or self._omni.resolve_sampling_params_list(None, allow_delta_coercion=True)
+        stages = call["sampling_params_list"] = [copy.copy(params) for params in given]
+        for params in stages:
+            if isinstance(params, SamplingParams):
+                params.extra_args = {**(params.extra_args or {}), _ADAPTER_ID: adapter_id}
+            elif isinstance(params, OmniDiffusionSamplingParams) and _is_free(params.lora_request, name):
+                params.lora_request = resolved
+        if _is_free(call.get("lora_request"), name):
+            takes_it = first is not None and first.lora_config and not call.get("entry_stage_id")
+            call["lora_request"] = resolved if takes_it else None
+
+    def _prepare(self, request: Any, config: Any) -> None:
+        self.salt.apply(request)
+        adapter_id = (getattr(request.sampling_params, "extra_args", None) or {}).get(_ADAPTER_ID, -1)
+        # An HTTP caller can set `extra_args` too, and an exception here would stop the orchestrator.
+        valid = isinstance(adapter_id, int) and 0 <= adapter_id < admission.ID_BASE
+        if valid and config.lora_config and request.lora_request is None:
+            request.lora_request = admission.lora_request("", adapter_id)
+
+    def _guarded(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        async def guarded(*args: Any, **kwargs: Any) -> Any:
+            if self.replica is not None:
+                raise Refused(
+                    Reason.USE_REPLICA,
+                    f"omnictl controls this engine, so vLLM-Omni's own {name} is switched off; "
+                    f"use the replica at {self.replica.address}",
+                )
+            return await method(*args, **kwargs)
+
+        return guarded
+
+
+def _is_free(lora_request: Any, name: str) -> bool:
+    """False where the caller named another adapter, which Omni loads itself."""
+    return lora_request is None or lora_request.lora_name == name

@@ -1,0 +1,101 @@
+"""The method that omnictl adds to each of Omni's workers, and what it keeps there."""
+
+from __future__ import annotations
+
+import logging
+import uuid
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from omnictl.errors import Reason, as_error
+
+if TYPE_CHECKING:
+    from omnictl.shim import Worker
+    from omnictl_vllm.omni.autoregressive import AutoregressiveStage
+    from omnictl_vllm.omni.diffusion import DiffusionStage
+
+_log = logging.getLogger("omnictl")
+
+
+class Facts(NamedTuple):
+    """What the front end must know of a stage. Its config may live in another process."""
+
+    diffusion: bool
+    pauses: bool
+    sleeps: bool
+    no_lora: str
+
+
+def dispatch(worker: Any, action: str, *args: Any) -> dict[str, tuple[str, Any]]:
+    """Runs a method of `_Rank`. Returns, by the worker's key, the reason of a failure and its message, or the value.
+
+    It never raises. That would kill an engine under Ray, and at two ranks the next call would get the error.
+    """
+    if "_omnictl_rank" not in vars(worker):
+        worker._omnictl_rank = _Rank(worker)
+    rank = worker._omnictl_rank
+    try:
+        replies = {rank.key: ("", getattr(rank, action)(*args))}
+    except Exception as exception:
+        _log.exception("omnictl failed to %s in this worker", action)
+        error = as_error(exception, Reason.ENGINE_FAILED)
+        replies = {rank.key: (error.reason.name, f"rank {worker.rank}: {error}")}
+    # The replica collects a command's results itself, and a slow rank should not hold back the others'.
+    return _from_all_ranks(replies) if rank.is_diffusion and action != "execute" else replies
+
+
+def _from_all_ranks(replies: dict[str, tuple[str, Any]]) -> dict[str, tuple[str, Any]]:
+    """The multiprocess diffusion executor brings back only the first rank's result."""
+    from vllm_omni.diffusion.distributed.parallel_state import get_world_group
+
+    import torch.distributed
+
+    world = get_world_group()
+    if world.world_size == 1:
+        return replies
+    gathered: list[Any] = [None] * world.world_size
+    try:
+        torch.distributed.all_gather_object(gathered, replies, group=world.cpu_group)
+    except Exception as error:
+        return dict.fromkeys(replies, (Reason.WORKER_LOST.name, f"has lost a rank: {error}"))
+    return {key: reply for each in gathered for key, reply in each.items()}
+
+
+class _Rank:
+    _stage: AutoregressiveStage | DiffusionStage | None = None
+    _server: Worker
+
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        self.key = uuid.uuid4().hex
+        self.is_diffusion = hasattr(worker, "od_config")
+
+    def meet(self) -> None:
+        """The key in the reply is the answer."""
+
+    def join(self, stage: int, ranks: dict[str, int], pipeline_path: str) -> list[Any]:
+        from omnictl.shim import Worker
+        from omnictl_vllm import hooks
+
+        hooks.check(hooks.WORKER)
+        from omnictl_vllm.omni.autoregressive import AutoregressiveStage
+        from omnictl_vllm.omni.diffusion import DiffusionStage
+        from omnictl_vllm.omni.sleep import Sleep
+
+        worker = self._worker
+        if self._stage is None:  # Otherwise an earlier replica was attached, and has been closed.
+            built = DiffusionStage(worker) if self.is_diffusion else AutoregressiveStage(worker, pipeline_path)
+            self._server = Worker(built.models, stage=stage, rank=ranks[self.key], methods_of=worker)
+            self._sleep = Sleep(worker, built.root, built.models.values(), has_kv_cache=not self.is_diffusion)
+            self._stage = built
+        return list(self._stage.facts)
+
+    def execute(self, command: bytes) -> bytes:
+        return self._server.execute(command)
+
+    def sleep(self, level: int, tags: list[str]) -> None:
+        self._sleep.sleep(level, tags)
+
+    def wake(self, tags: list[str]) -> None:
+        self._sleep.wake(tags)
+        if "weights" in tags and self._stage is not None:
+            self._stage.woke()

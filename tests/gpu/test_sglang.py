@@ -1,0 +1,231 @@
+"""SGLang with its own kernels, CUDA graphs and the overlap scheduler. All engines start side by side."""
+
+import contextlib
+import functools
+import importlib.util
+import uuid
+
+import pytest
+import torch
+
+import omnictl
+from tests import models
+from tests.conformance import Traffic, eventually
+from tests.sglang.subject import ADAPTERS, Sglang, completion, launch
+
+DEVICE = "cuda"
+TRANSPORT = "cuda-ipc"
+pytestmark = pytest.mark.skipif(
+    not (torch.cuda.is_available() and importlib.util.find_spec("sglang")), reason="needs a GPU and SGLang"
+)
+
+OPTIONS = {
+    "dtype": "bfloat16",
+    "attention_backend": "triton",
+    "sampling_backend": "pytorch",
+    "mem_fraction_static": 0.6,
+    "disable_prefill_cuda_graph": True,
+    "skip_server_warmup": True,
+}
+LORA = {**ADAPTERS, "lora_target_modules": models.ATTENTION + models.MLP}
+#: Each token takes 1 KiB.
+KV_TOKENS = 2 << 20
+
+
+def engines():
+    """The kind of model, the weights and the options of each."""
+    draft = {
+        "speculative_algorithm": "STANDALONE",
+        "speculative_draft_model_path": checkpoint("llama", "a"),
+        "speculative_num_steps": 2,
+        "speculative_eagle_topk": 1,
+        "speculative_num_draft_tokens": 3,
+    }
+    return {
+        "dense": ("llama", "a", LORA),
+        "prefill graphs": ("llama", "a", {"disable_prefill_cuda_graph": False}),
+        "moe": ("moe", "a", {}),
+        "fp8": ("llama", "a", {"quantization": "fp8"}),
+        "fp8 from b": ("llama", "b", {"quantization": "fp8"}),
+        "draft": ("llama", "a", draft),
+        "sleeper": ("llama", "a", {**LORA, "enable_memory_saver": True, "max_total_tokens": KV_TOKENS}),
+    }
+
+
+def checkpoint(kind, weights):
+    """Wider than the CPU tests' models, for the kernels' sake, and exact in bf16."""
+
+    def build(folder):
+        from transformers import AutoModelForCausalLM
+
+        config = models.config(kind)
+        config.update({"hidden_size": 256, "head_dim": 64, "intermediate_size": 512, "moe_intermediate_size": 128})
+        if kind == "moe":  # With every expert in use, bf16 cannot tip the routing.
+            config.num_experts_per_tok = config.num_experts
+        torch.manual_seed("ab".index(weights))
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        models.save_tokenizer(folder)
+
+    return models.cached(f"{kind}-{weights}", build, __file__)
+
+
+@functools.cache
+def reference(kind, weights, adapter=None):
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(checkpoint(kind, weights), dtype=torch.float32).eval()
+    return models.with_adapter(model, models.lora_config(kind, adapter), "xy".index(adapter)) if adapter else model
+
+
+class OnGpu(Sglang):
+    #: For bf16 against fp32. Other weights, or another adapter, are off by more than 1.
+    tolerance = 0.4
+    answer_tokens = 8
+
+    def expected(self, weights, adapter=None):
+        return reference(self.kind, weights, adapter)
+
+    def checkpoint(self, weights):
+        return checkpoint(self.kind, weights)
+
+    def tensors(self, weights):
+        return {name: tensor.to(DEVICE) for name, tensor in super().tensors(weights).items()}
+
+    def add(self, fleet, adapter):
+        from peft import get_peft_model_state_dict
+
+        model = reference(self.kind, "a", adapter)
+        tensors = get_peft_model_state_dict(model, save_embedding_layers=False)
+        tensors = {name: tensor.to(DEVICE) for name, tensor in tensors.items()}
+        return fleet.add_lora("policy", tensors, config=model.peft_config["default"])
+
+    def cold_answer(self):
+        """Under a new key nothing is cached, so the same weights give the same bits."""
+        return completion(self.post(self.answer_tokens, extra_key=uuid.uuid4().hex))[:2]
+
+
+def environment(folder):
+    loopback = {"SGLANG_HOST_IP": "127.0.0.1", "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+    return {**loopback, "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/rendezvous"}
+
+
+@pytest.fixture(scope="module")
+def started(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        subjects = {}
+        for name, (kind, weights, options) in engines().items():
+            folder = tmp_path_factory.mktemp(f"sglang-{name.replace(' ', '-')}")
+            options = {**OPTIONS, "model_path": checkpoint(kind, weights), **options}
+            subjects[name] = launch(folder, kind, options, env=environment(folder), subject=OnGpu)
+            stack.enter_context(subjects[name].process)
+        yield subjects
+
+
+@pytest.fixture
+def connect(started):
+    """Gives an engine and a client of it. Each test leaves its engine on weights "a"."""
+    with contextlib.ExitStack() as stack:
+
+        def connect(name):
+            subject = started[name]
+            subject.process.wait_until(subject.ready)
+            stack.callback(lambda: print(subject.process.tail()))
+            return subject, stack.enter_context(omnictl.connect(subject.address, timeout=120))
+
+        yield connect
+
+
+def test_online_fp8_equals_a_cold_start_bit_for_bit(connect):
+    subject, fleet = connect("fp8")
+    expected = {"a": subject.cold_answer(), "b": connect("fp8 from b")[0].cold_answer()}
+    assert expected["a"] != expected["b"]
+    for weights in "baba":
+        assert fleet.update_weights(subject.tensors(weights)).reloaded_bytes
+        assert subject.cold_answer() == expected[weights]
+
+
+@pytest.mark.parametrize("name", ["dense", "moe", "prefill graphs"])
+def test_weights_arrive_over_cuda_ipc_while_the_engine_generates(connect, name):
+    subject, fleet = connect(name)
+    assert fleet.call("settings")[0].value["overlap"]
+    first = subject.cold_answer()
+    assert not subject.matches(subject.check("a"), "b")
+    sources = {weights: subject.tensors(weights) for weights in "ab"}
+    weights_of = {subject.status().header.version: "a"}
+    with Traffic(subject.slow_answer, threads=4) as traffic:
+        for weights, mode in zip("baba", ["drain", "drain", "abort", "drain"], strict=True):
+            traffic.wait_for_a_new_request()
+            report = fleet.update_weights(sources[weights], in_flight=mode)
+            weights_of[report.version] = weights
+    assert report.transport == TRANSPORT
+    assert report.replayed_bytes >= 0.95 * (report.replayed_bytes + report.reloaded_bytes)
+    assert len({subject.label(answer) for answer in traffic.answers}) >= 4
+    for answer in traffic.answers:
+        assert subject.distance(answer, subject.expected(weights_of[subject.label(answer)])) <= subject.tolerance
+
+    with Traffic(subject.slow_answer, threads=4):
+        for weights in "ba":
+            eventually(lambda: subject.status().running_requests, "a request to start")
+            fleet.update_weights(sources[weights], in_flight="keep")
+            subject.check(weights)
+    assert subject.cold_answer() == first
+
+
+def test_an_adapter_is_swapped_over_cuda_ipc_while_the_engine_generates(connect):
+    subject, fleet = connect("dense")
+    assert subject.add(fleet, "x").transport == TRANSPORT
+    with Traffic(lambda: subject.answer("policy"), threads=4) as traffic:
+        for adapter in "yxyx":
+            traffic.wait_for_a_new_request()
+            subject.add(fleet, adapter)
+    found = {tuple(one for one in "xy" if subject.matches(answer, "a", one)) for answer in traffic.answers}
+    assert found == {("x",), ("y",)}
+    for weights in "ba":
+        fleet.update_weights(subject.tensors(weights))
+        subject.check(weights, "x", "policy")
+        subject.check(weights)
+
+
+def test_a_draft_is_updated_with_its_target(connect):
+    subject, fleet = connect("draft")
+    for weights in "ba":
+        fleet.update_weights(subject.tensors(weights))
+        reply = subject.post(32)
+        assert subject.matches(completion(reply), weights)
+        assert reply["meta_info"]["spec_accept_rate"] >= 0.2  # A stale draft guesses next to no token.
+
+
+def test_sleep_frees_memory_and_the_colocated_cycle_keeps_the_adapter(connect, started):
+    for other in started.values():  # One that is still starting would move the figures.
+        eventually(lambda other=other: other.ready() or not other.process.alive, "the other engines to start")
+    subject, fleet = connect("sleeper")
+    subject.add(fleet, "x")
+    fleet.update_weights(subject.tensors("b"))
+    subject.check("b", "x", "policy")
+    free = torch.cuda.mem_get_info()[0]
+    fleet.sleep(level=1)
+    assert torch.cuda.mem_get_info()[0] - free >= 0.9 * KV_TOKENS * 1024
+    fleet.wake()
+    subject.check("b", "x", "policy")
+    for weights in "aba":
+        fleet.sleep(level=2)
+        fleet.wake(tags=["weights"])
+        fleet.update_weights(subject.tensors(weights))
+        fleet.wake()
+        subject.check(weights)
+        subject.check(weights, "x", "policy")
+
+
+@pytest.mark.parametrize("name", ["dense", "sleeper"])
+def test_graphs_are_captured_again_only_on_request(connect, name):
+    subject, fleet = connect(name)
+    fleet.call("graph_runner")
+    fleet.update_weights(subject.tensors("b"))
+    assert fleet.call("graph_runner")[0].value == {"kind": "DecodeCudaGraphRunner", "marked": True}
+    if name == "sleeper":
+        fleet.sleep(tags=["kv_cache"])
+    fleet.update_weights(subject.tensors("a"), engine_options={"recapture_cuda_graph": True})
+    if name == "sleeper":
+        fleet.wake()
+    assert fleet.call("graph_runner")[0].value == {"kind": "DecodeCudaGraphRunner", "marked": False}
+    subject.check("a")

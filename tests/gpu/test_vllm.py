@@ -1,0 +1,265 @@
+"""vLLM with its own kernels and CUDA graphs takes weights over CUDA IPC, and then equals a cold load."""
+
+import contextlib
+import gc
+import importlib.util
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import omnictl
+from tests import models
+from tests.conformance import Traffic, eventually, refusal
+from tests.conformance.base import assert_not_serving, in_background
+from tests.conformance.process import DEADLINE
+from tests.vllm.host import Host, HostProcess
+from tests.vllm.subject import ADAPTERS, Attached
+
+pytestmark = pytest.mark.skipif(
+    not torch.cuda.is_available() or importlib.util.find_spec("vllm") is None, reason="needs a GPU and vLLM"
+)
+
+DEVICE, TRANSPORT = "cuda", "cuda-ipc"
+KV_BYTES = 512 << 20
+COMMON = {
+    **{"dtype": "bfloat16", "enforce_eager": False, "max_model_len": 2048, "max_num_seqs": 4},
+    **{"kv_cache_memory_bytes": KV_BYTES, "gpu_memory_utilization": 0.05},
+}
+GRAPHS = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
+#: Each engine's model and options. "compiled" has vLLM's defaults.
+ENGINES = {
+    "dense": ("llama", {**GRAPHS, **ADAPTERS, "enable_sleep_mode": True}),
+    "compiled": ("llama", {}),
+    "moe": ("moe", GRAPHS),
+    "fp8": ("llama", {**GRAPHS, "quantization": "fp8", "enable_sleep_mode": True}),
+}
+#: Shorter than a block of the prefix cache, so that a repeat runs the same kernels and gives the same bits.
+SHORT_PROMPT = models.PROMPT[:12]
+#: bf16 against transformers in fp32. Other weights, or another adapter, are off by more than 0.5.
+TOLERANCE = 0.12
+
+
+def checkpoint(kind, weights):
+    def build(folder):
+        torch.manual_seed("ab".index(weights))
+        config = models.config(kind)
+        config.update({"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "head_dim": 64})
+        config.update({"moe_intermediate_size": 256, "max_position_embeddings": 2048, "initializer_range": 0.03})
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        models.save_tokenizer(folder)
+
+    return models.cached(f"gpu-{kind}-{weights}", build, __file__)
+
+
+def reference(kind, weights):
+    return transformers.AutoModelForCausalLM.from_pretrained(checkpoint(kind, weights), dtype=torch.float32).eval()
+
+
+def on_device(kind, weights):
+    return load_file(checkpoint(kind, weights) / "model.safetensors", device=DEVICE)
+
+
+def free_memory():
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0]
+
+
+def graph_replays(worker):
+    """How many CUDA graphs this worker has replayed since the first call."""
+    if not hasattr(worker, "replays"):
+        worker.replays, replay = 0, torch.cuda.CUDAGraph.replay
+
+        def counted(graph):
+            worker.replays += 1
+            replay(graph)
+
+        torch.cuda.CUDAGraph.replay = counted
+    return worker.replays
+
+
+class Running(NamedTuple):
+    subject: Attached
+    kind: str
+    #: What an engine that started from each of the weights answers.
+    cold: dict
+
+    def answer(self):
+        return answer_of(self.subject.process)
+
+    def connect(self, **options):
+        return omnictl.connect(self.subject.address, timeout=DEADLINE, **options)
+
+
+def answer_of(process):
+    return process.run(Host.generate, SHORT_PROMPT, 8)[0][:2]
+
+
+@pytest.fixture(scope="module")
+def starting(tmp_path_factory):
+    """Each engine on weights "a" and its twin on "b", all started side by side."""
+    logs = tmp_path_factory.mktemp("vllm")
+
+    def start(name, weights, process):
+        kind, options = ENGINES[name]
+        process.build("AsyncLLM", folders[kind, weights], **{**COMMON, **options})
+        return process, answer_of(process)
+
+    folders = {(kind, weights): checkpoint(kind, weights) for kind, _ in ENGINES.values() for weights in "ab"}
+    with ThreadPoolExecutor(2 * len(ENGINES)) as pool, contextlib.ExitStack() as stack:
+        # A process that has touched CUDA cannot fork.
+        opened = {
+            (name, weights): pool.submit(HostProcess, logs / f"{name}-{weights}.log", fork=False)
+            for name in ENGINES
+            for weights in "ab"
+        }
+        processes = {key: stack.enter_context(process.result()) for key, process in opened.items()}
+        yield {key: pool.submit(start, *key, process) for key, process in processes.items()}
+
+
+@pytest.fixture(scope="module")
+def running(starting):
+    engines = {}
+
+    def get(name):
+        if name not in engines:
+            (process, a), (_, b) = (starting[name, weights].result() for weights in "ab")
+            subject = Attached(process.run(Host.attach, methods=[f"{__name__}:graph_replays"]), process)
+            eventually(subject.ready, "the replica to be ready")
+            assert a != b
+            engines[name] = Running(subject, ENGINES[name][0], {"a": a, "b": b})
+        return engines[name]
+
+    return get
+
+
+@pytest.mark.parametrize("resident", [False, True], ids=["lent", "resident"])
+@pytest.mark.parametrize("name", ["dense", "moe", "fp8", "compiled"])
+def test_each_update_equals_a_cold_load_bit_for_bit(running, name, resident):
+    engine = running(name)
+    tensors = on_device(engine.kind, "a")
+    with engine.connect(resident=resident) as fleet:
+        [before] = fleet.call("graph_replays")
+        for weights in "baba":
+            if resident:
+                for key, tensor in on_device(engine.kind, weights).items():
+                    tensors[key].copy_(tensor)
+            else:
+                tensors = on_device(engine.kind, weights)
+            report = fleet.update_weights(tensors)
+            assert report.transport == TRANSPORT
+            assert engine.answer() == engine.cold[weights]
+        assert fleet.verify(tensors).ok
+        [after] = fleet.call("graph_replays")
+    share = report.replayed_bytes / (report.replayed_bytes + report.reloaded_bytes)
+    assert share < 0.1 if name == "fp8" else share >= 0.95
+    assert after.value > before.value
+
+
+@pytest.mark.parametrize("name", ["dense", "moe", "fp8"])
+def test_a_trainers_fp32_module_and_a_stream_equal_a_cold_load(running, name):
+    engine = running(name)
+    with engine.connect() as fleet:
+        fleet.update_weights(reference(engine.kind, "b").to(DEVICE))
+        assert engine.answer() == engine.cold["b"]
+        fleet.update_weights(iter(on_device(engine.kind, "a").items()), max_staging_bytes=4 << 20)
+        assert engine.answer() == engine.cold["a"]
+
+
+def test_part_of_an_fp8_layer_is_refused(running):
+    engine = running("fp8")
+    with engine.connect() as fleet:
+        fleet.update_weights(on_device("llama", "a"))
+        with refusal("MISSING_TENSOR"):
+            fleet.update_weights({k: v for k, v in on_device("llama", "b").items() if "q_proj" in k}, partial=True)
+    assert engine.answer() == engine.cold["a"]
+
+
+@pytest.mark.parametrize("mode", ["drain", "keep", "abort"])
+def test_an_update_in_the_middle_of_generating(running, mode):
+    engine, length = running("dense"), 1000
+    subject, judges = engine.subject, {weights: reference("llama", weights) for weights in "ab"}
+    with engine.connect() as fleet:
+        old = fleet.update_weights(on_device("llama", "a")).version
+        with fleet.prepare(on_device("llama", "b"), in_flight=mode) as update:
+            [before] = fleet.call("graph_replays")
+            request = in_background(subject.generate, models.PROMPT, length, None)
+            eventually(lambda: fleet.call("graph_replays")[0].value > before.value + 4, "decoding", interval=0)
+            update.commit()
+        # This prompt fills blocks of the prefix cache, which the old request has published.
+        fresh, caught = subject.generate(models.PROMPT, 8, None), request.result(DEADLINE)
+
+    assert models.logprob_error(judges["b"], models.PROMPT, *fresh[:2]) <= TOLERANCE
+    assert models.logprob_error(judges["a"], models.PROMPT, *fresh[:2]) > 2 * TOLERANCE
+    assert engine.answer() == engine.cold["b"]
+    assert caught.version == (f"{old},{old + 1}" if mode == "keep" else str(old))
+    assert (len(caught.tokens) < length) == (mode == "abort")
+    if mode != "keep":
+        assert models.logprob_error(judges["a"], models.PROMPT, *caught[:2]) <= TOLERANCE
+
+
+def adapted(weights, adapter):
+    config, seed = models.lora_config("llama", adapter), "xy".index(adapter)
+    return models.with_adapter(reference("llama", weights), config, seed, std=0.04)
+
+
+def error_of(answer, judge):
+    return models.logprob_error(judge, SHORT_PROMPT, answer.tokens, answer.logprobs)
+
+
+def test_every_answer_is_wholly_old_or_wholly_new_through_adapter_swaps(running):
+    engine = running("dense")
+    judges = {adapter: adapted("a", adapter) for adapter in "xy"}
+    sources = {adapter: adapted("a", adapter).to(DEVICE) for adapter in "xy"}
+    with engine.connect() as fleet:
+        fleet.update_weights(on_device("llama", "a"))
+        fleet.add_lora("policy", sources["x"])
+        with Traffic(lambda: engine.subject.generate(SHORT_PROMPT, 32, "policy")) as traffic:
+            for adapter in "yx" * 3:
+                fleet.add_lora("policy", sources[adapter])
+                traffic.wait_for_a_new_request()
+        fleet.remove_lora("policy")
+    distinct = {tuple(answer.logprobs): answer for answer in traffic.answers}.values()
+    found = {tuple(one for one in "xy" if error_of(answer, judges[one]) <= TOLERANCE) for answer in distinct}
+    assert found == {("x",), ("y",)}
+    assert engine.answer() == engine.cold["a"]
+
+
+@pytest.mark.parametrize(("name", "resident"), [("dense", False), ("dense", True), ("fp8", False)])
+def test_the_colocated_cycle_really_frees_the_memory(starting, running, name, resident):
+    engine = running(name)
+    for other in starting.values():
+        other.exception()  # Free memory is the whole GPU's, so no engine may still be starting.
+    size = os.path.getsize(checkpoint("llama", "a") / "model.safetensors") // (2 if name == "fp8" else 1)
+    with engine.connect(resident=resident) as fleet:
+        if name == "dense":
+            fleet.add_lora("policy", adapted("a", "x"))
+            engine.subject.generate(SHORT_PROMPT, 8, "policy")
+        for weights in "ba":
+            awake = free_memory()
+            fleet.sleep(level=2)
+            asleep = free_memory()
+            assert asleep - awake >= 0.9 * (KV_BYTES + size)
+            fleet.wake(tags=["weights"])
+            assert 0.9 * size <= asleep - free_memory() < KV_BYTES
+            assert_not_serving(engine.subject)
+
+            tensors = on_device("llama", weights)
+            fleet.update_weights(tensors)
+            lent = free_memory()
+            del tensors
+            assert resident or free_memory() - lent >= 0.8 * size
+            fleet.wake()
+            assert engine.answer() == engine.cold[weights]
+            if name == "dense":
+                assert error_of(engine.subject.generate(SHORT_PROMPT, 8, "policy"), adapted(weights, "x")) <= TOLERANCE
+        fleet.sleep(level=1)
+        fleet.wake()
+        assert engine.answer() == engine.cold["a"]
+        if name == "dense":
+            fleet.remove_lora("policy")

@@ -1,0 +1,96 @@
+"""A user's program around an `sglang.Engine`: python -m tests.sglang.host ADDRESS PORT OPTIONS.
+
+It has one thread, so the engine's event loop stands still between two calls. A POST to /NAME calls that method.
+"""
+
+import asyncio
+import json
+import sys
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import omnictl
+from tests.conformance.methods import METHODS
+
+
+class Host:
+    def __init__(self, address, options):
+        import sglang
+
+        self.address = address
+        self.engine = sglang.Engine(**options)
+
+    def attach(self):
+        self.replica = omnictl.attach(self.engine, listen=self.address, methods=METHODS)
+
+    def detach(self):
+        self.replica.close()
+
+    def attach_without_the_plugin(self):
+        """Asks for a method that the plugin leaves to SGLang, so that the scheduler answers as it would without it."""
+        from omnictl_sglang import hooks
+
+        method, hooks.METHOD = hooks.METHOD, "absent"
+        try:
+            self.attach()
+        finally:
+            hooks.METHOD = method
+
+    def generate(self, **body):
+        return self.engine.generate(**body)
+
+    def stream(self, **body):
+        return list(self.engine.generate(**body, stream=True))[-1]
+
+    def call(self, method, **kwargs):
+        return getattr(self.engine, method)(**kwargs)
+
+    def rpc(self, method):
+        self.engine.collective_rpc(method)
+
+    def update_between_calls(self, path, body):
+        """As a colocated trainer does, on the thread that generates."""
+        with omnictl.connect(self.address) as fleet:
+            before = self.engine.generate(**body)
+            fleet.update_weights(path)
+            return [before, self.engine.generate(**body)]
+
+    def attach_while_generating(self, path, body):
+        """From a coroutine, with a request running that the gate never saw."""
+
+        async def scenario():
+            outputs = await self.engine.async_generate(**body, stream=True)
+            await anext(outputs)
+            self.attach()
+            with omnictl.connect(self.address) as fleet:
+                await asyncio.to_thread(fleet.update_weights, path)
+            return [[output async for output in outputs][-1], await self.engine.async_generate(**body)]
+
+        return self.engine.loop.run_until_complete(scenario())
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        arguments = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        try:
+            status, reply = 200, getattr(self.server.host, self.path[1:])(**arguments)
+        except omnictl.Error as error:
+            status, reply = getattr(error, "status_code", 400), f"{error.reason}: {error}"
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(reply).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+class Server(HTTPServer):
+    request_queue_size = 64
+
+
+if __name__ == "__main__":
+    address, port, options = sys.argv[1:]
+    host = Host(address, json.loads(options))
+    server = Server(("127.0.0.1", int(port)), Handler)
+    server.host = host
+    host.attach()
+    server.serve_forever()

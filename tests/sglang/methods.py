@@ -1,0 +1,20 @@
+"""What the tests ask a scheduler, by collective RPC, and a loader of a user's own."""
+
+
+def settings(scheduler):
+    return {"overlap": scheduler.enable_overlap}
+
+
+def adapters_held(scheduler):
+    return len(scheduler.tp_worker.model_runner.lora_manager.loras)
+
+
+def graph_runner(scheduler):
+    """Marks the decode graphs, and says whether they had the mark already."""
+    graphs = scheduler.tp_worker.model_runner.decode_cuda_graph_runner
+    marked, graphs.marked = hasattr(graphs, "marked"), True
+    return {"kind": type(graphs).__name__, "marked": marked}
+
+
+def load_negated(model, tensors):
+    model.load_weights([(name, -tensor) for name, tensor in tensors])

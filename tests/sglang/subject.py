@@ -1,0 +1,110 @@
+"""SGLang as the conformance suite sees it. Importing this does not import SGLang."""
+
+import contextlib
+import json
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+from tests import models
+from tests.conformance import METHODS, Completion, EngineProcess, LanguageSubject, free_port, http
+from tests.conformance.process import ROOT
+
+#: The variables that keep an engine on loopback. The test platform may be installed in another environment only.
+environment = runpy.run_path(str(ROOT / "tests/platforms/sglang/src/sglang_testcpu/__init__.py"))["environment"]
+
+COMMON = {"host": "127.0.0.1", "context_length": 1024, "max_total_tokens": 4096, "max_running_requests": 8}
+CPU = {
+    "device": "cpu",
+    "dtype": "float32",
+    "attention_backend": "torch_native",
+    "lora_backend": "torch_native",
+    "disable_cuda_graph": True,
+    "sleep_on_idle": True,
+    "enable_memory_saver": True,
+}
+ADAPTERS = {
+    "enable_lora": True,
+    "max_lora_rank": models.MAX_RANK,
+    "max_loras_per_batch": 2,
+    "lora_target_modules": ["all"],
+}
+OUR_METHODS = ("settings", "adapters_held", "graph_runner")
+
+
+def sampling(tokens, **more):
+    return {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True, **more}
+
+
+def completion(reply):
+    meta = reply["meta_info"]
+    logprobs = [step[0] for step in meta.get("output_token_logprobs") or ()]
+    versions = ",".join(span["version"] for span in meta.get("weight_versions") or ())
+    assert not versions or versions.split(",")[-1] == meta["weight_version"]
+    return Completion(reply["output_ids"], logprobs, versions)
+
+
+class Sglang(LanguageSubject):
+    def __init__(self, address, process, kind, url):
+        super().__init__(address, process, kind)
+        self.url = url
+
+    def body(self, tokens=4, **fields):
+        return {"input_ids": self.prompt, "sampling_params": sampling(tokens), "return_logprob": True, **fields}
+
+    def post(self, tokens=4, **fields):
+        return http(f"{self.url}/generate", self.body(tokens, **fields))
+
+    def generate(self, prompt, tokens, adapter):
+        return completion(self.post(tokens, input_ids=prompt, lora_path=adapter))
+
+
+def flags(options):
+    for name, value in options.items():
+        if value not in (False, None):
+            yield f"--{name.replace('_', '-')}"
+            yield from [] if value is True else value if isinstance(value, list) else [value]
+
+
+def launch(folder, kind, options, *, env, venv=sys.prefix, ours=(), program=("sglang", "serve"), subject=Sglang):
+    """Starts a server under `omnictl launch` and does not wait for it."""
+    address, port = f"127.0.0.1:{free_port()}", free_port()
+    methods = [*METHODS, *(f"tests.sglang.methods:{name}" for name in OUR_METHODS)]
+    options = {"model_path": models.checkpoint(kind, "a"), "served_model_name": "base", "port": port, **options}
+    argv = [
+        *(shutil.which("omnictl", path=f"{venv}/bin") or "omnictl", "launch", "--listen", address, *ours),
+        *(word for method in methods for word in ("--method", method)),
+        *("--", *program, "--log-level", "warning", *flags({**COMMON, **options})),
+    ]
+    subject = subject(address, EngineProcess(argv, Path(folder, "sglang.log"), env), kind, f"http://127.0.0.1:{port}")
+    subject.health_url = f"{subject.url}/ready"
+    subject.workers = options.get("tp_size", 1)
+    subject.lacks = frozenset(
+        name
+        for name, option in {"lora": "enable_lora", "sleep": "enable_memory_saver"}.items()
+        if not options.get(option)
+    )
+    return subject
+
+
+@contextlib.contextmanager
+def start(folder, kind="llama", venv=sys.prefix, env=None, program=("sglang", "serve"), **options):
+    """A server on a CPU, on weights "a", that takes adapters and sleeps. `options` are SGLang's."""
+    env = {**environment(folder), **(env or {})}
+    subject = launch(folder, kind, {**CPU, **ADAPTERS, **options}, env=env, venv=venv, program=program)
+    with subject.process:
+        subject.process.wait_until(subject.ready)
+        yield subject
+
+
+@contextlib.contextmanager
+def attached(folder, kind="llama", **options):
+    """An `sglang.Engine` in tests/sglang/host.py."""
+    address, port = f"127.0.0.1:{free_port()}", free_port()
+    options = {"model_path": str(models.checkpoint(kind, "a")), **COMMON, **CPU, **ADAPTERS, **options}
+    argv = [sys.executable, "-m", "tests.sglang.host", address, port, json.dumps(options)]
+    with EngineProcess(argv, Path(folder, "sglang.log"), environment(folder)) as process:
+        subject = Sglang(address, process, kind, f"http://127.0.0.1:{port}")
+        process.wait_until(subject.ready)
+        yield subject

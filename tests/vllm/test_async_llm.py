@@ -1,0 +1,109 @@
+"""`omnictl.attach` on an `AsyncLLM`, whose MoE is quantised by a method that repacks every layer."""
+
+import asyncio
+
+import pytest
+
+from tests import models
+from tests.conformance import METHODS, AdapterTests, CallTests, Refused, ServingTests, SleepTests, WeightTests, refusal
+from tests.conformance.base import in_background
+from tests.conformance.process import DEADLINE, eventually
+from tests.vllm.host import Host
+from tests.vllm.subject import ADAPTERS, attached
+
+
+async def read_one_output_and_stall(host):
+    from vllm.sampling_params import RequestOutputKind
+
+    host.stalled = host.stream(models.PROMPT, 16, output_kind=RequestOutputKind.DELTA)
+    await anext(host.stalled)
+
+
+async def wait_for_input_that_never_comes(host):
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    async def silence():
+        await asyncio.Event().wait()
+        yield
+
+    request = SamplingParams(output_kind=RequestOutputKind.DELTA)
+    return [output async for output in host.llm.generate(silence(), request, "silent")]
+
+
+async def own_pause(host):
+    await host.llm.pause_generation()
+
+
+class TestRepackedAsyncLlm(WeightTests, ServingTests, AdapterTests, SleepTests, CallTests):
+    @pytest.fixture(scope="class")
+    def subject(self, tmp_path_factory):
+        options = {
+            **ADAPTERS,
+            # vLLM's adapter layers for experts need Triton.
+            "lora_target_modules": ["qkv_proj", "o_proj"],
+            "quantization": "repack",
+            "enable_sleep_mode": True,
+            "worker_extension_cls": "tests.vllm.extension.Mixed",
+            "methods": (*METHODS, "own_rank"),
+        }
+        with attached(tmp_path_factory.mktemp("async"), "AsyncLLM", "moe", **options) as subject:
+            subject.repacks, subject.replayed_share = True, 0.05
+            yield subject
+
+    def test_repacked_layers_go_through_the_loader_every_time(self, subject, fleet):
+        tensors = subject.tensors("b")
+        repacked = sum(tensor.nbytes for name, tensor in tensors.items() if "_proj" in name)
+        for _ in range(3):
+            assert fleet.update_weights(tensors).reloaded_bytes >= repacked
+            subject.check("b")
+
+    def test_whole_layers_can_come_in_separate_updates(self, subject, fleet):
+        tensors = subject.tensors("b")
+        experts = {name: tensors.pop(name) for name in list(tensors) if ".experts." in name}
+        with refusal("MISSING_TENSOR"):
+            fleet.update_weights(dict(list(experts.items())[1:]), partial=True)
+        fleet.update_weights(experts, partial=True)
+        fleet.update_weights(tensors, partial=True)
+        subject.check("b")
+
+    def test_a_users_extension_with_ours_mixed_in_offers_its_methods(self, subject, fleet):
+        assert [result.value for result in fleet.call("own_rank")] == [0]
+
+    def test_any_path_names_an_adapter_and_never_reaches_the_disk_once_it_is_removed(self, subject, fleet):
+        fleet.add_lora("policy", subject.peft_model("a", "x"))
+        assert subject.matches(subject.generate(subject.prompt, 4, "policy", path="/nowhere"), "a", "x")
+        fleet.remove_lora("policy")
+        with pytest.raises(Refused, match="policy"):
+            subject.generate(subject.prompt, 4, "policy", path="/nowhere")
+        subject.check("a")
+
+    def test_all_samples_of_a_request_are_drained_or_aborted_together(self, subject, fleet):
+        for mode, weights in [("drain", "b"), ("abort", "a")]:
+            version = subject.status().header.version
+            with fleet.prepare(subject.tensors(weights), in_flight=mode) as update:
+                request = in_background(subject.process.run, Host.generate, [5, 6], 250, n=3, temperature=1)
+                eventually(lambda: subject.status().running_requests, "the request to start")
+                update.commit()
+            samples = request.result(DEADLINE)
+            assert len(samples) == 3
+            assert {versions for _, _, versions in samples} <= {str(version), ""}
+            assert mode == "abort" or all(len(tokens) == 250 for tokens, _, _ in samples)
+            subject.check(weights)
+
+    def test_a_caller_that_stops_reading_holds_up_no_update(self, subject, fleet):
+        subject.process.run(read_one_output_and_stall)
+        fleet.update_weights(subject.tensors("b"))
+        subject.check("b")
+
+    def test_a_request_that_waits_for_streamed_input_can_be_aborted(self, subject, fleet):
+        request = in_background(subject.process.run, wait_for_input_that_never_comes)
+        eventually(lambda: subject.status().running_requests, "the request to start")
+        fleet.update_weights(subject.tensors("b"), in_flight="abort")
+        assert request.result(DEADLINE) == []
+
+    def test_vllms_own_pause_and_a_second_attach_are_refused(self, subject, fleet):
+        with refusal("USE_REPLICA", subject.address):
+            subject.process.run(own_pause)
+        with refusal("WRONG_STATE", subject.address):
+            subject.process.run(Host.attach)
+        subject.check("a")

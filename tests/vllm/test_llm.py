@@ -1,0 +1,82 @@
+"""`omnictl.attach` on the synchronous `LLM`, with an unquantised MoE."""
+
+import threading
+
+import pytest
+
+import omnictl
+from tests import models
+from tests.conformance import AdapterTests, CallTests, Completion, ServingTests, SleepTests, WeightTests, refusal
+from tests.conformance.base import in_background
+from tests.conformance.process import DEADLINE, eventually
+from tests.vllm.host import Host, as_prompt, greedy, named, samples
+from tests.vllm.subject import ADAPTERS, Attached, attached
+
+
+def generate_across_a_closed_gate(host, adapters):
+    """Adds a batch's first request, waits until an update has closed the gate, and adds the others."""
+    host.go_on = threading.Event()
+    for adapter in adapters:
+        host.llm.enqueue(as_prompt(models.PROMPT), greedy(4), lora_request=named(adapter), use_tqdm=False)
+        assert host.go_on.wait(DEADLINE)
+    return [samples(output)[0] for output in host.llm.wait_for_completion(use_tqdm=False)]
+
+
+def go_on(host):
+    host.go_on.set()
+
+
+def own_call(host, method, *args):
+    return getattr(host.llm, method)(*args)
+
+
+class TestLlm(WeightTests, ServingTests, AdapterTests, SleepTests, CallTests):
+    @pytest.fixture(scope="class")
+    def subject(self, tmp_path_factory):
+        options = {**ADAPTERS, "lora_target_modules": ["qkv_proj", "o_proj"], "enable_sleep_mode": True}
+        with attached(tmp_path_factory.mktemp("llm"), "LLM", "moe", **options) as subject:
+            yield subject
+
+    def test_a_drain_that_begins_in_the_middle_of_a_batch_waits_for_all_of_it(self, subject, fleet):
+        fleet.add_lora("policy", subject.peft_model("a", "x"))
+        batch = in_background(subject.process.run, generate_across_a_closed_gate, [None, "policy", None])
+        eventually(lambda: subject.status().running_requests, "the batch to start")
+        update = in_background(fleet.update_weights, subject.tensors("b"))
+        updating = omnictl.v1.engine_service_pb2.REPLICA_STATE_UPDATING
+        eventually(lambda: subject.status().state == updating, "the gate to close")
+        subject.process.run(go_on)
+        for answer, adapter in zip(batch.result(DEADLINE), [None, "x", None], strict=True):
+            assert subject.matches(Completion(*answer), "a", adapter)
+        update.result(DEADLINE)
+        subject.check("b")
+
+    def test_an_adapter_for_a_layer_without_lora_is_refused(self, subject, fleet):
+        from peft import LoraConfig
+
+        adapted = models.with_adapter(subject.module("a"), LoraConfig(r=4, target_modules=["lm_head"]), seed=2)
+        with refusal("BAD_ADAPTER", "lm_head"):
+            fleet.add_lora("policy", adapted)
+
+    @pytest.mark.parametrize("call", [("sleep",), ("update_weight_version", "7"), ("collective_rpc", "reload_weights")])
+    def test_vllms_own_controls_are_refused_and_name_the_replica(self, subject, fleet, call):
+        with refusal("USE_REPLICA", subject.address):
+            subject.process.run(own_call, *call)
+        subject.check("a")
+
+    @pytest.mark.ends_engine
+    def test_a_detached_engine_serves_the_last_weights_and_can_be_attached_again(self, subject):
+        subject.check("a")
+        with omnictl.connect(subject.address) as fleet:
+            fleet.add_lora("policy", subject.peft_model("a", "x"))
+            fleet.update_weights(subject.tensors("b"))
+        subject.check("b", "x", "policy")
+        subject.process.run(Host.detach)
+        subject.check("b")
+        subject.process.run(own_call, "sleep")
+        subject.process.run(own_call, "wake_up")
+
+        again = Attached(subject.process.run(Host.attach), subject.process, subject.kind)
+        with omnictl.connect(again.address) as fleet:
+            fleet.update_weights(subject.tensors("a"))
+            fleet.add_lora("policy", subject.peft_model("a", "y"))
+        again.check("a", "y", "policy")

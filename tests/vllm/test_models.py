@@ -1,0 +1,149 @@
+"""Models and layouts that each need something of their own. Every test starts a small engine."""
+
+import contextlib
+import shutil
+
+import PIL.Image
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import omnictl
+from tests import models
+from tests.conformance import Traffic, eventually, refusal
+from tests.conformance.base import in_background
+from tests.conformance.process import DEADLINE
+from tests.vllm import architectures
+from tests.vllm.host import Host, HostProcess
+from tests.vllm.subject import ADAPTERS, attached
+
+IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+
+
+@contextlib.contextmanager
+def connected(*args, **kwargs):
+    with attached(*args, **kwargs) as subject, omnictl.connect(subject.address, timeout=DEADLINE) as fleet:
+        yield subject, fleet
+
+
+def parameters(host):
+    """What an in-process engine computes with, the draft's too, as arrays."""
+    worker = host.llm.llm_engine.model_executor.driver_worker
+    both = {"target": worker.get_model(), "draft": worker.get_draft_model()}
+    return {f"{role}.{name}": it.detach().numpy() for role in both for name, it in both[role].named_parameters()}
+
+
+def cold_parameters(tmp_path, model, **options):
+    with HostProcess(tmp_path / "cold.log", IN_PROCESS) as cold:
+        return cold.build("LLM", model, **options).run(parameters)
+
+
+def test_a_repeated_image_never_meets_the_old_encoders_output(tmp_path):
+    noise = torch.randint(256, (32, 32, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    image = PIL.Image.fromarray(noise.numpy())
+    tokens = [architectures.IMAGE_TOKEN, *(min(token, 254) for token in models.PROMPT[:40])]
+    prompt = {"prompt_token_ids": tokens, "multi_modal_data": {"image": image}}
+
+    def answer(process):
+        return process.run(Host.generate, prompt, 4)[0][1]
+
+    with HostProcess(tmp_path / "cold.log") as cold:
+        expected = {"b": answer(cold.build("LLM", architectures.llava("b")))}
+    with connected(tmp_path, "LLM", model=architectures.llava("a")) as (subject, fleet):
+        expected["a"] = answer(subject.process)
+        assert expected["a"] != pytest.approx(expected["b"], abs=0.01)
+        for weights in "bab":
+            fleet.update_weights(str(architectures.llava(weights)))
+            assert answer(subject.process) == pytest.approx(expected[weights], abs=1e-4)
+
+
+def test_latent_attention_and_a_draft_from_the_same_checkpoint_equal_a_cold_load(tmp_path):
+    # Judged by their parameters, since the test platform has no kernels for either.
+    options = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}, "enable_sleep_mode": True}
+    expected = {"b": cold_parameters(tmp_path, architectures.deepseek("b"), **options)}
+    with connected(tmp_path, "LLM", model=architectures.deepseek("a"), env=IN_PROCESS, **options) as (subject, fleet):
+        expected["a"] = subject.process.run(parameters)
+        assert any(name.startswith("draft.") and name.endswith("W_UV") for name in expected["a"])
+        for step, weights in enumerate("bab"):
+            if step == 2:
+                fleet.sleep(level=2)
+                fleet.wake()
+            fleet.update_weights(architectures.tensors(architectures.deepseek(weights)))
+            torch.testing.assert_close(subject.process.run(parameters), expected[weights], rtol=0, atol=0)
+
+
+def test_a_draft_with_a_checkpoint_of_its_own_is_a_component_of_its_own(tmp_path):
+    def options(weights):
+        draft = str(models.checkpoint("tied", weights))
+        return {"speculative_config": {"method": "draft_model", "model": draft, "num_speculative_tokens": 1}}
+
+    expected = cold_parameters(tmp_path, models.checkpoint("llama", "b"), **options("b"))
+    with connected(tmp_path, "LLM", env=IN_PROCESS, **options("a")) as (subject, fleet):
+        old_draft = {name: it for name, it in subject.process.run(parameters).items() if name.startswith("draft.")}
+        fleet.update_weights(models.tensors("llama", "b"))
+        torch.testing.assert_close(subject.process.run(parameters), {**expected, **old_draft}, rtol=0, atol=0)
+        fleet.update_weights(models.tensors("tied", "b"), component="draft")
+        torch.testing.assert_close(subject.process.run(parameters), expected, rtol=0, atol=0)
+
+
+def test_an_in_process_engine_whose_checkpoint_repeats_its_tied_head(tmp_path):
+    folder = shutil.copytree(models.checkpoint("tied", "a"), tmp_path / "model")
+    saved = models.tensors("tied", "a")
+    save_file({**saved, "lm_head.weight": saved["model.embed_tokens.weight"].clone()}, folder / "model.safetensors")
+    with connected(tmp_path, "LLM", "tied", model=folder, env=IN_PROCESS) as (subject, fleet):
+        for mode in ("drain", "keep", "abort"):
+            with Traffic(subject.slow_answer, threads=1):
+                for weights, source in (("b", subject.tensors("b")), ("a", subject.module("a").state_dict())):
+                    eventually(lambda: subject.status().running_requests, "a request to start")
+                    fleet.update_weights(source, in_flight=mode)
+                    subject.check(weights)
+        with refusal("UNIMPLEMENTED", "--enable-lora"):
+            fleet.add_lora("policy", subject.peft_model("a", "x"))
+        with refusal("UNIMPLEMENTED", "--enable-sleep-mode"):
+            fleet.sleep()
+
+
+def test_pipeline_ranks_each_take_their_layers_of_weights_and_adapters(tmp_path):
+    with connected(tmp_path, "LLM", pipeline_parallel_size=2, **ADAPTERS) as (subject, fleet):
+        fleet.add_lora("policy", subject.peft_model("a", "x"))
+        for weights in "ba":
+            fleet.update_weights(subject.tensors(weights))
+            subject.check(weights)
+            subject.check(weights, "x", "policy")
+
+
+async def embed(host):
+    from vllm import PoolingParams
+
+    outputs = host.llm.encode({"prompt_token_ids": models.PROMPT}, PoolingParams(task="embed"), "embedding")
+    return [output async for output in outputs][-1].outputs.data.tolist()
+
+
+def test_an_embedding_request_waits_at_the_gate_too(tmp_path):
+    with connected(tmp_path, "AsyncLLM", runner="pooling") as (subject, fleet):
+        subject.process.run(embed)
+        fleet.pause()
+        request = in_background(subject.process.run, embed)
+        eventually(lambda: subject.status().waiting_requests == 1, "the request to reach the gate")
+        fleet.update_weights(subject.tensors("b"))
+        fleet.resume()
+        last = subject.expected("b").model(torch.tensor([models.PROMPT])).last_hidden_state[0, -1]
+        assert request.result(DEADLINE) == pytest.approx((last / last.norm()).tolist(), abs=1e-4)
+        eventually(lambda: subject.status().running_requests == 0, "the request's ticket to close")
+
+
+def attach_to_a_vllm_without_a_hook(host):
+    from vllm.v1.engine.core import EngineCore
+
+    del EngineCore.set_weight_version
+    return Host.attach(host)
+
+
+def test_an_engine_that_omnictl_cannot_control_is_refused_with_the_way_out(tmp_path):
+    with HostProcess(tmp_path / "vllm.log", IN_PROCESS) as process:
+        process.build("LLM", models.checkpoint("llama", "a"), worker_extension_cls="")
+        with refusal("INVALID_ARGUMENT", "omnictl_vllm.WorkerExtension"):
+            process.run(Host.attach)
+        with refusal("UNIMPLEMENTED", "0.32", "set_weight_version"):
+            process.run(attach_to_a_vllm_without_a_hook)
+        assert len(process.run(Host.generate, models.PROMPT, 4)[0][0]) == 4

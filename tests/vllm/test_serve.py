@@ -1,0 +1,164 @@
+"""`omnictl launch -- vllm serve`, at two ranks, on a tied Llama."""
+
+import json
+import re
+import socket
+import urllib.parse
+import urllib.request
+
+import pytest
+import torch
+from peft import LoraConfig
+
+from tests import models
+from tests.conformance import Conformance, Refused, eventually, http, refusal
+from tests.conformance.adapters import adapter_tensors
+from tests.vllm.preemption import push_under_preemption
+from tests.vllm.subject import start
+
+KIND = "tied"
+
+
+def preemptions(subject):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{subject.url}/metrics") as reply:
+        return float(re.search(r"^vllm:num_preemptions_total\S* (\S+)", reply.read().decode(), re.MULTILINE)[1])
+
+
+def complete(subject, **body):
+    defaults = {"model": "base", "prompt": subject.prompt, "max_tokens": 4, "temperature": 0, "ignore_eos": True}
+    return http(f"{subject.url}/v1/completions", {**defaults, "logprobs": 0, "return_token_ids": True, **body})
+
+
+def listed(subject):
+    return [model["id"] for model in http(f"{subject.url}/v1/models")["data"]]
+
+
+class TestServe(Conformance):
+    @pytest.fixture(scope="class")
+    def subject(self, tmp_path_factory):
+        flags = (
+            *("--num-gpu-blocks-override", 12),
+            *("--worker-extension-cls", "tests.vllm.extension.Own"),
+            *("--lora-modules", f"own={models.adapter_folder(KIND, 'y')}"),
+        )
+        folder = tmp_path_factory.mktemp("serve")
+        with start(folder, KIND, ranks=2, flags=flags, env={"VLLM_SERVER_DEV_MODE": "1"}) as subject:
+            yield subject
+
+    def test_every_answer_belongs_to_one_version_though_requests_are_preempted(self, subject, fleet):
+        sources = {weights: subject.tensors(weights) for weights in "ab"}
+        references = {weights: subject.expected(weights) for weights in "ab"}
+        sizes = {"prompt_tokens": 60, "new_tokens": 48, "threads": 5}
+        push_under_preemption(subject, fleet, sources, references, lambda: preemptions(subject), **sizes)
+
+    def test_a_tied_head_is_updated_whether_or_not_it_is_sent(self, subject, fleet):
+        fleet.update_weights(subject.module("b").state_dict())
+        subject.check("b")
+        assert "lm_head.weight" not in subject.tensors("a")
+        fleet.update_weights(subject.tensors("a"))
+        subject.check("a")
+
+    def test_the_openai_routes_list_and_serve_an_adapter_by_name(self, subject, fleet):
+        fleet.add_lora("policy", subject.peft_model("a", "x"))
+        assert listed(subject) == ["base", "own", "policy"]
+        reply = complete(subject, model="policy")
+        [choice] = reply["choices"]
+        answer = choice["token_ids"], choice["logprobs"]["token_logprobs"]
+        assert reply["model"] == "policy"
+        assert models.logprob_error(subject.expected("a", "x"), subject.prompt, *answer) <= subject.tolerance
+        fleet.remove_lora("policy")
+        assert listed(subject) == ["base", "own"]
+
+    def test_vllms_own_adapter_outlives_updates_sleep_and_one_of_ours_with_its_name(self, subject, fleet):
+        subject.check("a", "y", "own")
+        fleet.sleep(level=2)
+        fleet.wake()
+        fleet.update_weights(subject.tensors("a"))
+        subject.check("a", "y", "own")
+        fleet.add_lora("own", subject.peft_model("a", "x"))
+        subject.check("a", "x", "own")
+        fleet.remove_lora("own")
+        subject.check("a", "y", "own")
+
+    def test_an_adapter_on_the_embedding_and_the_head_gives_pefts_numbers(self, subject, fleet):
+        config = LoraConfig(r=4, lora_alpha=8, target_modules=["embed_tokens", "lm_head", "k_proj"])
+        adapted = models.with_adapter(subject.module("a"), config, seed=2)
+        fleet.add_lora("policy", adapted)
+        for _ in range(2):
+            answer = subject.answer("policy")
+            assert subject.distance(answer, adapted) <= subject.tolerance
+            assert not subject.matches(answer, "a")
+            # At two ranks, the head's adapter needs a table of vLLM's that this discards.
+            fleet.sleep(level=2)
+            fleet.wake()
+            fleet.update_weights(subject.tensors("a"))
+
+    def test_too_high_a_rank_is_refused_with_the_flag_to_raise(self, subject, fleet):
+        config = LoraConfig(r=2 * models.MAX_RANK, target_modules=["o_proj"])
+        with refusal("BAD_ADAPTER", "o_proj", "--max-lora-rank"):
+            fleet.add_lora("policy", models.with_adapter(subject.module("a"), config, seed=2))
+        subject.check("a")
+
+    def test_an_adapter_that_is_too_narrow_is_refused_though_vllm_would_pad_it(self, subject, fleet):
+        tensors, config = adapter_tensors(subject, "x")
+        name = next(name for name in tensors if "down_proj.lora_A" in name)
+        with refusal("BAD_ADAPTER", "down_proj"):
+            fleet.add_lora("policy", {**tensors, name: torch.ones(models.MAX_RANK, 8)}, config=config)
+
+    def test_requests_that_end_early_hold_up_nothing(self, subject, fleet):
+        fleet.add_lora("policy", subject.peft_model("a", "x"))
+        assert len(complete(subject, model="policy", n=3, temperature=1)["choices"]) == 3
+        stop = models.text(subject.answer("policy").tokens[1:2])
+        assert complete(subject, model="policy", max_tokens=100, stop=[stop])["choices"][0]["finish_reason"] == "stop"
+
+        fleet.pause()
+        with self.open_stream(subject):
+            eventually(lambda: subject.status().waiting_requests == 1, "the request to reach the gate")
+        eventually(lambda: subject.status().waiting_requests == 0, "the gate to notice the disconnect")
+        fleet.resume()
+        with self.open_stream(subject) as connection:
+            while b"data:" not in connection.recv(4096):
+                pass
+        fleet.remove_lora("policy")
+        fleet.update_weights(subject.tensors("b"))
+        assert subject.status().running_requests == 0
+        subject.check("b")
+
+    @staticmethod
+    def open_stream(subject):
+        body = json.dumps({"model": "policy", "prompt": [5, 6], "max_tokens": 200, "ignore_eos": True, "stream": True})
+        url = urllib.parse.urlsplit(subject.url)
+        connection = socket.create_connection((url.hostname, url.port), timeout=120)
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: {url.netloc}\r\nContent-Type: application/json\r\n"
+        connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+        return connection
+
+    def test_a_streamed_request_gets_its_503_before_the_stream_begins(self, subject, fleet):
+        fleet.sleep()
+        with pytest.raises(Refused, match="asleep") as caught:
+            complete(subject, stream=True)
+        assert caught.value.status == 503
+        assert listed(subject) == ["base", "own"]
+
+    @pytest.mark.parametrize(
+        ("route", "body"),
+        [
+            ("sleep?level=2", {}),
+            ("wake_up", {}),
+            ("pause", {}),
+            ("resume", {}),
+            ("release_kv_cache_memory", {}),
+            ("start_weight_update", {}),
+            ("update_weight_version", {"new_version": "forged"}),
+            ("collective_rpc", {"method": "reload_weights"}),
+        ],
+    )
+    def test_vllms_own_controls_are_refused_and_name_the_replica(self, subject, fleet, route, body):
+        with pytest.raises(Refused, match=subject.address):
+            http(f"{subject.url}/{route}", body)
+        version = subject.status().header.version
+        assert subject.label(subject.check("a")) == version
+        assert http(f"{subject.url}/weight_info") == {"weight_version": str(version)}
+
+    def test_the_users_own_worker_extension_stays(self, subject, fleet):
+        assert http(f"{subject.url}/collective_rpc", {"method": "own_rank"})["results"] == ["0", "1"]
