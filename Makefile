@@ -1,0 +1,109 @@
+# Each target first builds the environments that it needs, under $(VENVS), from nothing but Python.
+PYTHON ?= python3
+VENVS ?= .venvs
+PYTEST_ARGS ?=
+
+# An environment's stamp is named after its inputs, so a change to them builds it afresh and a mere checkout does not.
+stamp = $(VENVS)/$(1)/.built-$(firstword $(shell (pwd; cat pyproject.toml $(2)) | cksum))
+platform = $(shell find $(addprefix tests/platforms/,$(1)) -maxdepth 2 \
+	\( -name 'install.sh' -o -name 'requirements.*' -o -name 'pyproject.toml' \) | sort)
+
+DEMO := $(call stamp,demo,requirements/demo.txt)
+CORE := $(call stamp,core,requirements/demo.txt requirements/dev.txt)
+PROTOC := $(call stamp,protoc,requirements/protoc.txt)
+VLLM := $(call stamp,vllm,$(call platform,vllm vllm_omni))
+SGLANG := $(call stamp,sglang,$(call platform,sglang))
+
+BIN := $(VENVS)/core/bin
+SUITES := core server vllm sglang mixed install
+pytest = $(VENVS)/$(1)/bin/python -m pytest -p tests.no_skips $(PYTEST_ARGS)
+
+export PYTHON
+export OMNICTL_TEST_VENVS := $(abspath $(VENVS))
+# Without cached bytecode, every engine that a test starts compiles its source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: help demo test $(addprefix test-,$(SUITES)) lint lint-python lint-types lint-imports lint-protos protos
+.NOTPARALLEL:
+
+help:
+	@echo 'make demo       train a model a little, and push it into two running replicas'
+	@echo 'make test       all tests, real engines included; or one of: $(addprefix test-,$(SUITES))'
+	@echo 'make lint       ruff, mypy, import-linter, buf, and stale generated code'
+	@echo 'make protos     write the Python code of protos/'
+
+demo: $(DEMO)
+	$(VENVS)/demo/bin/omnictl demo
+
+test:
+	@$(MAKE) --no-print-directory --keep-going $(addprefix test-,$(SUITES))
+
+test-core: $(CORE)
+	$(call pytest,core) tests/core
+
+# Every folder that no other suite runs, so that a new one cannot be forgotten.
+test-server: $(CORE)
+	$(call pytest,core) tests $(addprefix --ignore=tests/,core vllm vllm_omni sglang sglang_omni mixed install platforms)
+
+test-vllm: $(VLLM)
+	$(call pytest,vllm) tests/vllm tests/vllm_omni
+
+test-sglang: $(SGLANG)
+	$(call pytest,sglang) tests/sglang tests/sglang_omni
+
+test-mixed: $(CORE) $(VLLM) $(SGLANG)
+	$(call pytest,core) tests/mixed
+
+test-install: $(CORE)
+	$(call pytest,core) tests/install
+
+lint:
+	@$(MAKE) --no-print-directory --keep-going lint-python lint-types lint-imports lint-protos
+
+lint-python: $(CORE)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+lint-types: $(CORE)
+	$(BIN)/mypy
+
+lint-imports: $(CORE)
+	$(BIN)/lint-imports
+
+lint-protos: $(CORE) $(PROTOC)
+	$(BIN)/buf lint
+	$(BIN)/buf format --diff --exit-code
+	bash scripts/check_generated.sh $(abspath $(VENVS))/protoc/bin/python
+
+protos: $(CORE) $(PROTOC)
+	$(BIN)/buf format --write
+	bash scripts/generate.sh $(abspath $(VENVS))/protoc/bin/python
+
+# Only an environment that this file built is ever deleted.
+discard = @set -- $(@D)/.built-*; if [ -e "$$1" ]; then rm -rf $(@D); fi
+
+# pip picks torch, because only pip follows a machine's pip configuration to a CPU build. uv is faster for the rest.
+define install
+	$(discard)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --constraint requirements/demo.txt uv torch
+	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --requirement $(1) --editable '.[transformers]'
+	@touch $@
+endef
+
+$(DEMO):
+	$(call install,requirements/demo.txt)
+
+$(CORE):
+	$(call install,requirements/dev.txt)
+
+$(PROTOC):
+	$(discard)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement requirements/protoc.txt
+	@touch $@
+
+$(VLLM) $(SGLANG):
+	$(discard)
+	bash tests/platforms/$(notdir $(@D))/install.sh $(abspath $(@D))
+	@touch $@
