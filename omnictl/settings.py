@@ -7,9 +7,9 @@ import json
 import os
 from collections.abc import Sequence
 
+from omnictl.credentials import TOKEN_VARIABLE, Tls, check_tls, check_token
 from omnictl.errors import Error, Reason
 
-TOKEN_VARIABLE = "OMNICTL_TOKEN"
 _VARIABLE = "OMNICTL_SETTINGS"
 
 
@@ -25,8 +25,12 @@ class Settings:
     roots: Sequence[str] = ()
     #: Required of every caller. By default, $OMNICTL_TOKEN.
     token: str | None = dataclasses.field(default=None, repr=False)
-    #: Allows an address that other hosts can reach without a token.
+    #: Mutual TLS on this server's and its workers' ports. By default, from $OMNICTL_TLS_*.
+    tls: Tls | None = None
+    #: Allows an address that other hosts can reach with neither a token nor TLS.
     insecure: bool = False
+    #: A second address that answers only health, without TLS, for probes that have no certificate.
+    health_listen: str | None = None
 
     def __post_init__(self) -> None:
         for field in ("methods", "roots"):
@@ -35,6 +39,9 @@ class Settings:
         object.__setattr__(self, "methods", tuple(self.methods))
         object.__setattr__(self, "roots", tuple(os.path.abspath(os.path.expanduser(root)) for root in self.roots))
         object.__setattr__(self, "token", self.token or os.environ.get(TOKEN_VARIABLE) or None)
+        object.__setattr__(self, "tls", Tls.from_env() if self.tls is None else self.tls)
+        check_token(self.token or "")
+        check_tls(self.tls)
 
     def to_env(self) -> dict[str, str]:
         """The variables that carry these settings into an engine's process."""
@@ -46,4 +53,7 @@ class Settings:
     def from_env(cls) -> Settings | None:
         """None unless the process was started by `omnictl launch`."""
         text = os.environ.get(_VARIABLE)
-        return cls(**json.loads(text)) if text else None
+        if not text:
+            return None
+        fields = json.loads(text)
+        return cls(**fields | {"tls": Tls(**fields["tls"]) if fields.get("tls") else None})

@@ -11,6 +11,8 @@ import grpc
 from google.protobuf import message_factory
 from grpc_health.v1 import health_pb2
 
+from omnictl import telemetry
+from omnictl.credentials import Tls, check_tls, check_token
 from omnictl.errors import Error, Reason
 from omnictl.internal.v1 import worker_pb2
 from omnictl.rpc import address as addresses
@@ -44,18 +46,20 @@ _OPTIONS = [
 
 
 class Channel:
-    def __init__(self, address: str, token: str | None = None, name: str = "") -> None:
+    def __init__(self, address: str, token: str | None = None, name: str = "", tls: Tls | None = None) -> None:
+        check_token(token or "")
+        check_tls(tls)
         self.address = addresses.check(address)
         self.name = name or address
-        self._channel = grpc.insecure_channel(address, _OPTIONS)
-        self._metadata = (("authorization", f"Bearer {token}"),) if token else None
+        self._channel = _open(address, tls)
+        self._token = (("authorization", f"Bearer {token}"),) if token else ()
         self._stubs: dict[str, Any] = {}
         self._pid = os.getpid()
         self._closed = False
 
     def call(self, method: str, request: Any, seconds: float) -> Any:
         try:
-            return self._stub(method)(request, timeout=seconds, metadata=self._metadata)
+            return self._stub(method)(request, timeout=seconds, metadata=self._metadata())
         except grpc.RpcError as failed:
             raise error_of(failed, method, self.name) from None
 
@@ -69,13 +73,13 @@ class Channel:
                 future.set_exception(error_of(call, method, self.name))
 
         try:
-            self._stub(method).future(request, timeout=seconds, metadata=self._metadata).add_done_callback(settle)
+            self._stub(method).future(request, timeout=seconds, metadata=self._metadata()).add_done_callback(settle)
         except Error as error:
             future.set_exception(error)
         return future
 
     def stream(self, method: str, request: Any, seconds: float) -> Stream:
-        return Stream(self._stub(method)(request, timeout=seconds, metadata=self._metadata), method, self.name)
+        return Stream(self._stub(method)(request, timeout=seconds, metadata=self._metadata()), method, self.name)
 
     def close(self) -> None:
         self._closed = True
@@ -88,6 +92,10 @@ class Channel:
         if self._closed:
             raise Error(Reason.WRONG_STATE, f"{self.name}: this connection is closed; connect again")
 
+    def _metadata(self) -> tuple[tuple[str, str], ...]:
+        trace = telemetry.carried()
+        return (*self._token, ("traceparent", trace)) if trace else self._token
+
     def _stub(self, name: str) -> Any:
         self.check_usable()
         if name not in self._stubs:
@@ -99,6 +107,14 @@ class Channel:
                 response_deserializer=message_factory.GetMessageClass(method.output_type).FromString,
             )
         return self._stubs[name]
+
+
+def _open(address: str, tls: Tls | None) -> grpc.Channel:
+    if tls is None:
+        return grpc.insecure_channel(address, _OPTIONS)
+    ca, cert, key = tls.read()
+    options = [*_OPTIONS, ("grpc.ssl_target_name_override", tls.name)]
+    return grpc.secure_channel(address, grpc.ssl_channel_credentials(ca, key, cert), options)
 
 
 class Stream:

@@ -18,6 +18,8 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection
 
+from omnictl import telemetry
+from omnictl.credentials import Tls, check_token
 from omnictl.deadline import DEFAULT_SECONDS, LONGEST_SECONDS, Deadline
 from omnictl.errors import Error, Reason, as_error
 from omnictl.rpc import address as addresses
@@ -32,11 +34,14 @@ PUBLIC_SERVICES = [
     for service in module.DESCRIPTOR.services_by_name.values()
 ]
 CONCURRENT_CALLS = 256
+HEALTH_WATCHES = 16
 
 _log = logging.getLogger("omnictl")
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
 # These stay answerable when the other calls have used up their threads.
 _UNCOUNTED = {"Check", "GetStatus", "RenewLease", "AbortUpdate", "ReleaseUpdate", "Drop"}
+# Polling would bury the updates among its spans.
+_UNTRACED = {"Check", "GetStatus", "GetUpdate", "ListLoras", "RenewLease", "Collect", "Drop", "Join", "Stop"}
 _OPTIONS = [
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", MESSAGE_BYTES),
@@ -53,23 +58,42 @@ class Server:
     replies, and None now and then while it waits, so that it can be ended.
     """
 
-    def __init__(self, listen: str, token: str | None, insecure: bool) -> None:
-        if not (addresses.is_local(listen) or token or insecure):
+    def __init__(
+        self, listen: str, token: str | None, insecure: bool, tls: Tls | None = None, health_listen: str | None = None
+    ) -> None:
+        check_token(token or "")
+        if not (addresses.is_local(addresses.check(listen)) or token or tls or insecure):
             raise Error(
                 Reason.INVALID_ARGUMENT,
-                f"other hosts can reach {listen}, so it needs a token: set OMNICTL_TOKEN, or pass --insecure",
+                f"other hosts can reach {listen}, so it needs a token or mutual TLS: set OMNICTL_TOKEN, "
+                "or pass --tls-ca, --tls-cert and --tls-key, or pass --insecure",
             )
         self._pool = DaemonPool(CONCURRENT_CALLS + 32, "omnictl-rpc")
         self._calls = threading.Semaphore(CONCURRENT_CALLS)
+        # Health needs no token, so it has threads of its own and cannot use up the others'.
+        self._health_pool = DaemonPool(2 * HEALTH_WATCHES, "omnictl-health")
+        self._watches = threading.Semaphore(HEALTH_WATCHES)
         self._stopping = threading.Event()
         self._server = grpc.server(self._pool, interceptors=[_Guard(token)] if token else [], options=_OPTIONS)
-        self.address = self._bind(listen)
+        self.address = self._bind(listen, tls)
+        self._probes: Server | None = None
+        if health_listen:
+            try:
+                self._probes = Server(health_listen, None, insecure=True)
+            except Error:
+                self._server.start()  # only a server that has started gives its port back
+                self.stop(0)
+                raise
 
     def start(self, handlers: object, services: Sequence[ServiceDescriptor], healthy: Callable[[str], bool]) -> None:
         """`healthy` is asked about "" (readiness) or "liveness"."""
         for service in services:
             self._add(service, handlers)
-        self._add(_HEALTH, _Health(healthy, self._stopping, [service.full_name for service in services]))
+        health = _Health(healthy, self._stopping, [service.full_name for service in services])
+        self._add(_HEALTH, health)
+        if self._probes:
+            self._probes._add(_HEALTH, health)
+            self._probes._server.start()
         listed = [service.full_name for service in (*services, _HEALTH) if ".internal." not in service.full_name]
         reflection.enable_server_reflection([*listed, reflection.SERVICE_NAME], self._server)
         self._server.start()
@@ -79,13 +103,20 @@ class Server:
         self._stopping.set()
         self._server.stop(grace).wait(grace + 1)
         self._pool.shutdown()
+        self._health_pool.shutdown()
+        if self._probes:
+            self._probes.stop(0)
 
-    def _bind(self, listen: str) -> str:
+    def _bind(self, listen: str, tls: Tls | None) -> str:
         path = addresses.unix_path(listen)
         if path is not None:
             _check_free(path)
         try:
-            port = self._server.add_insecure_port(listen)
+            if tls is None:
+                port = self._server.add_insecure_port(listen)
+            else:
+                ca, cert, key = tls.read()
+                port = self._server.add_secure_port(listen, grpc.ssl_server_credentials([(key, cert)], ca, True))
         except RuntimeError:
             advice = "check that its folder exists" if path else "it is in use or not this host's; try port 0"
             raise Error(Reason.INVALID_ARGUMENT, f"cannot listen on {listen}: {advice}") from None
@@ -100,7 +131,7 @@ class Server:
 
     def _wrap(self, method: MethodDescriptor, handler: Callable[[Any, Deadline], Any]) -> Any:
         def unary(request: Any, context: Any) -> Any:
-            with self._answering(method.name, context) as deadline:
+            with self._answering(method.name, context) as deadline, self._traced(method.name, context):
                 return handler(request, deadline) if deadline else None
 
         def streaming(request: Any, context: Any) -> Iterator[Any]:
@@ -114,16 +145,25 @@ class Server:
         def serialize(reply: Any) -> bytes:
             return b"" if reply is None else reply.SerializeToString()
 
+        if method.containing_service is _HEALTH:
+            for behaviour in (unary, streaming):
+                vars(behaviour)["experimental_thread_pool"] = self._health_pool
         parse = message_factory.GetMessageClass(method.input_type).FromString
         if method.server_streaming:
             return grpc.unary_stream_rpc_method_handler(streaming, parse, serialize)
         return grpc.unary_unary_rpc_method_handler(unary, parse, serialize)
 
+    def _traced(self, name: str, context: Any) -> contextlib.AbstractContextManager[None]:
+        if name in _UNTRACED:
+            return contextlib.nullcontext()
+        return telemetry.served(name, dict(context.invocation_metadata()).get("traceparent", ""), server=self.address)
+
     @contextlib.contextmanager
     def _answering(self, name: str, context: Any) -> Iterator[Deadline | None]:
         counted = name not in _UNCOUNTED
-        if counted and not self._calls.acquire(blocking=False):
-            fail(context, Error(Reason.LIMIT_EXCEEDED, f"{CONCURRENT_CALLS} calls are open already; retry later"))
+        slots, most = (self._watches, HEALTH_WATCHES) if name == "Watch" else (self._calls, CONCURRENT_CALLS)
+        if counted and not slots.acquire(blocking=False):
+            fail(context, Error(Reason.LIMIT_EXCEEDED, f"{most} such calls are open already; retry later"))
             yield None
             return
         seconds = context.time_remaining()
@@ -137,7 +177,7 @@ class Server:
             fail(context, as_error(exception))
         finally:
             if counted:
-                self._calls.release()
+                slots.release()
 
 
 def _check_free(path: str) -> None:

@@ -18,7 +18,8 @@ _WITHOUT_DETAILS = {
     grpc.StatusCode.DEADLINE_EXCEEDED: (Reason.TIMEOUT, "no answer to {method} in time; check its status"),
     grpc.StatusCode.UNAVAILABLE: (
         Reason.UNREACHABLE,
-        "unreachable ({details}); check that it runs, was started with omnictl, and listens on this address",
+        "unreachable ({details}); check that it runs, was started with omnictl, listens on this address, and has "
+        "the same TLS settings",
     ),
     grpc.StatusCode.CANCELLED: (Reason.UNREACHABLE, "the connection was closed during {method}"),
     grpc.StatusCode.UNIMPLEMENTED: (Reason.UNIMPLEMENTED, "it has no {method}; is it an omnictl server?"),
