@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import logging
 import queue
 import threading
@@ -25,6 +26,7 @@ class DaemonPool(ThreadPoolExecutor):
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = Future()
+        context = contextvars.copy_context()  # holds the caller's span
         with self._count_lock:
             if self._closed:
                 future.cancel()
@@ -33,7 +35,7 @@ class DaemonPool(ThreadPoolExecutor):
             if self._started < min(self._unfinished, self._size):
                 self._started += 1
                 threading.Thread(target=self._work, name=self._name, daemon=True).start()
-            self._jobs.put((future, lambda: fn(*args, **kwargs)))
+            self._jobs.put((future, lambda: context.run(fn, *args, **kwargs)))
         return future
 
     def shutdown(self, wait: bool = False, *, cancel_futures: bool = False) -> None:

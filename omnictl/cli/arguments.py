@@ -6,14 +6,17 @@ import argparse
 import json
 import math
 import os
+import signal
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import omnictl
+from omnictl.credentials import TOKEN_VARIABLE, Tls
 from omnictl.deadline import DEFAULT_SECONDS
 from omnictl.errors import Error, Reason
-from omnictl.settings import TOKEN_VARIABLE, Settings
+from omnictl.settings import Settings
 
 if TYPE_CHECKING:
     from omnictl.client.fleet import Fleet
@@ -54,8 +57,10 @@ def add_server(commands: Commands, name: str, run: Run) -> Parser:
     add("--wait-for-weights", action="store_true", help="stay not ready until the first update")
     add("--method", action="append", default=[], metavar="NAME", help="let `call` run NAME or MODULE:FUNCTION")
     add("--root", action="append", default=[], metavar="FOLDER", help="read checkpoints only under these folders")
-    add("--insecure", action="store_true", help="allow an address that other hosts can reach, with no token")
+    add("--insecure", action="store_true", help="allow an address that other hosts can reach, with no token or TLS")
     add("--token-file", metavar="FILE", help=f"holds the token that callers must give (default: ${TOKEN_VARIABLE})")
+    add("--health-listen", metavar="ADDRESS", help="also answer health here, without TLS, for probes")
+    add_tls(parser)
     return parser
 
 
@@ -66,12 +71,26 @@ def add_client(commands: Commands, name: str, run: Run) -> Parser:
         "--to",
         action="append",
         metavar="ADDRESS",
-        help=f"a replica, as HOST:PORT or unix:PATH; repeat for more (default: ${TO_VARIABLE}, or {Settings.listen})",
+        help="a replica or a gateway, as HOST:PORT or unix:PATH; repeat it, or separate several by commas "
+        f"(default: ${TO_VARIABLE}, or {Settings.listen})",
     )
     add("--timeout", type=seconds, default=DEFAULT_SECONDS, metavar="SECONDS", help="default: %(default)g")
     add("--token-file", metavar="FILE", help=f"holds the servers' token (default: ${TOKEN_VARIABLE})")
     add("--json", action="store_true", help="print JSON, for scripts")
+    add_tls(parser)
     return parser
+
+
+def add_tls(parser: Parser) -> None:
+    add = parser.add_argument_group("mutual TLS").add_argument
+    add("--tls-ca", metavar="FILE", help="the CA that signs every peer's certificate (default: $OMNICTL_TLS_CA)")
+    add("--tls-cert", metavar="FILE", help="this process's certificate (default: $OMNICTL_TLS_CERT)")
+    add("--tls-key", metavar="FILE", help="its private key (default: $OMNICTL_TLS_KEY)")
+    add("--tls-name", metavar="NAME", help="the name in servers' certificates (default: $OMNICTL_TLS_NAME, or omnictl)")
+
+
+def tls(args: argparse.Namespace) -> Tls | None:
+    return Tls.from_env(ca=args.tls_ca, cert=args.tls_cert, key=args.tls_key, name=args.tls_name)
 
 
 def add_in_flight(parser: Parser, modes: tuple[str, ...] = ("drain", "abort", "keep")) -> None:
@@ -87,14 +106,21 @@ def settings(args: argparse.Namespace) -> Settings:
         methods=args.method,
         roots=args.root,
         token=_token(args),
+        tls=tls(args),
         insecure=args.insecure,
+        health_listen=args.health_listen,
     )
 
 
 def connect(args: argparse.Namespace) -> Fleet:
     lists = args.to or [os.environ.get(TO_VARIABLE, "").strip() or Settings.listen]
     addresses = [address.strip() for text in lists for address in text.split(",") if address.strip()]
-    return omnictl.connect(*addresses, token=_token(args), timeout=args.timeout)
+    return omnictl.connect(*addresses, token=_token(args), tls=tls(args), timeout=args.timeout)
+
+
+def exit_when_terminated() -> None:
+    """Makes SIGTERM unwind the stack, so that servers drain and child processes are stopped."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
 
 def seconds(text: str) -> float:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
+from omnictl import telemetry
 from omnictl.deadline import LONGEST_SECONDS, Deadline
 from omnictl.errors import Error, Reason, as_error, from_failure, located
 from omnictl.fanout import Calls, Peer, call_each, combined
@@ -118,7 +119,7 @@ class Ranks:
         return [rank.peer for rank in self._ranks.values()]
 
     def _dispatch(self, command: pb.Command) -> list[pb.Outcome]:
-        command.id = next(self._commands)
+        command.id, command.traceparent = next(self._commands), telemetry.carried()
         try:
             outcomes = [pb.Outcome.FromString(it) for it in self._engine.run(command.SerializeToString())]
         except Exception as exception:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import secrets
 import threading
@@ -29,10 +30,10 @@ class Replica:
 
     def __init__(self, engine: Engine, settings: Settings, *, wait: bool = True) -> None:
         """Returns once the workers have started, or without `wait` at once, not ready until they have."""
-        self._server = Server(settings.listen, settings.token, settings.insecure)
+        self._server = Server(settings.listen, settings.token, settings.insecure, settings.tls, settings.health_listen)
         self.address = self._server.address
         state = State(self.address, secrets.token_hex(8), time.monotonic, settings.wait_for_weights)
-        ranks = Ranks(engine, secrets.token_hex(16), lambda address, name: Channel(address, settings.token, name))
+        ranks = Ranks(engine, secrets.token_hex(16), lambda address, name: Channel(address, settings.token, name, settings.tls))
         self._lane = DaemonPool(1, "omnictl-engine")
         self._machine = Machine(state, engine, ranks, self._lane)
         self._closed = threading.Event()
@@ -77,6 +78,7 @@ class Replica:
         start = worker_pb2.Start(
             replica=self.address, token=settings.token, insecure=settings.insecure, methods=settings.methods
         )
+        start.tls.extend(dataclasses.astuple(settings.tls) if settings.tls else ())
         try:
             needed = self._machine.ranks.start(start)
         except Exception as exception:

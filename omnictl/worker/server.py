@@ -7,6 +7,7 @@ import hmac
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
+from omnictl.credentials import Tls
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, as_error
 from omnictl.internal.v1 import worker_pb2 as pb
@@ -33,7 +34,8 @@ class WorkerServer:
         self._dropped = 0
         self._outcome = pb.Outcome()
         self._closed = False
-        self._server = Server(addresses.facing(start.replica), start.token, start.insecure)
+        tls = Tls(*start.tls) if start.tls else None
+        self._server = Server(addresses.facing(start.replica), start.token, start.insecure, tls)
         self._inbox = Inbox()
         status.address, status.link = self._server.address, self._inbox.name
         own = pb.DESCRIPTOR.services_by_name["WorkerService"]

@@ -12,7 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from omnictl import values
+from omnictl import telemetry, values
+from omnictl.credentials import Tls
 from omnictl.errors import Error, Reason, as_error, to_failure
 from omnictl.internal.v1 import worker_pb2 as pb
 from omnictl.rpc.channel import Channel
@@ -51,7 +52,8 @@ class Worker:
         try:
             parsed = pb.Command.FromString(command)
             outcome.command, kind = parsed.id, parsed.WhichOneof("kind") or ""
-            with torch.no_grad():
+            place = {"stage": self._rank.stage, "rank": self._rank.rank}
+            with torch.no_grad(), telemetry.served(f"rank.{kind}", parsed.traceparent, **place):
                 self._run(kind, parsed, outcome)
         except Exception as exception:
             if not isinstance(exception, Error):
@@ -87,7 +89,7 @@ class Worker:
 
     def _start(self, start: pb.Start) -> None:
         join = pb.JoinRequest(secret=start.secret, worker=WorkerStatus(rank=self._rank))
-        replica = Channel(start.replica, start.token)
+        replica = Channel(start.replica, start.token, tls=Tls(*start.tls) if start.tls else None)
         try:
             if self._server:
                 self._server.close()

@@ -81,7 +81,7 @@ class StopResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("id", "start", "plan", "write", "load_lora", "unload_lora", "describe", "call")
+    __slots__ = ("id", "start", "plan", "write", "load_lora", "unload_lora", "describe", "call", "traceparent")
     ID_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +90,7 @@ class Command(_message.Message):
     UNLOAD_LORA_FIELD_NUMBER: _ClassVar[int]
     DESCRIBE_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     id: int
     start: Start
     plan: Plan
@@ -98,21 +99,24 @@ class Command(_message.Message):
     unload_lora: int
     describe: _weight_service_pb2.DescribeWeightsRequest
     call: _engine_service_pb2.CollectiveRpcRequest
-    def __init__(self, id: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., load_lora: _Optional[_Union[LoadLora, _Mapping]] = ..., unload_lora: _Optional[int] = ..., describe: _Optional[_Union[_weight_service_pb2.DescribeWeightsRequest, _Mapping]] = ..., call: _Optional[_Union[_engine_service_pb2.CollectiveRpcRequest, _Mapping]] = ...) -> None: ...
+    traceparent: str
+    def __init__(self, id: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., load_lora: _Optional[_Union[LoadLora, _Mapping]] = ..., unload_lora: _Optional[int] = ..., describe: _Optional[_Union[_weight_service_pb2.DescribeWeightsRequest, _Mapping]] = ..., call: _Optional[_Union[_engine_service_pb2.CollectiveRpcRequest, _Mapping]] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("replica", "secret", "token", "insecure", "methods")
+    __slots__ = ("replica", "secret", "token", "insecure", "methods", "tls")
     REPLICA_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     INSECURE_FIELD_NUMBER: _ClassVar[int]
     METHODS_FIELD_NUMBER: _ClassVar[int]
+    TLS_FIELD_NUMBER: _ClassVar[int]
     replica: str
     secret: str
     token: str
     insecure: bool
     methods: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, replica: _Optional[str] = ..., secret: _Optional[str] = ..., token: _Optional[str] = ..., insecure: bool = ..., methods: _Optional[_Iterable[str]] = ...) -> None: ...
+    tls: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, replica: _Optional[str] = ..., secret: _Optional[str] = ..., token: _Optional[str] = ..., insecure: bool = ..., methods: _Optional[_Iterable[str]] = ..., tls: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Plan(_message.Message):
     __slots__ = ("fingerprint", "tensors", "component", "key")
