@@ -6,6 +6,7 @@ import argparse
 import json
 import math
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -127,6 +128,13 @@ def seconds(text: str) -> float:
     if not 0 < (number := float(text)) < math.inf:
         raise argparse.ArgumentTypeError(f"{text} is not a positive number of seconds")
     return number
+
+
+def byte_count(text: str) -> int:
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 4096, 512MiB or 2GB")
+    number, prefix, binary = found.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
 
 
 def value(text: str) -> Any:

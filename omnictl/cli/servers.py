@@ -6,12 +6,11 @@ import argparse
 import importlib.metadata
 import os
 import shlex
-import signal
 import sys
 import sysconfig
 from typing import Any, NoReturn
 
-from omnictl.cli.arguments import Commands, add_server, settings
+from omnictl.cli.arguments import Commands, add_server, exit_when_terminated, settings
 from omnictl.errors import Error, Reason
 
 
@@ -32,7 +31,7 @@ def serve(args: argparse.Namespace) -> None:
     It generates by `omnictl call generate PROMPT`, and runs until it is interrupted or terminated.
     """
     chosen = settings(args)
-    signal.signal(signal.SIGTERM, _exit)
+    exit_when_terminated()
     with _engines()["embedded"].load().host(args.model, chosen, dtype=args.dtype, device=args.device) as server:
         print(f"serving {args.model} on {server.address}", flush=True)
         server.wait()
@@ -71,7 +70,3 @@ def _become(argv: list[str], env: dict[str, str]) -> NoReturn:
         raise Error(
             Reason.INVALID_ARGUMENT, f"cannot run {argv[0]}: {error.strerror}; is the engine installed in {sys.prefix}?"
         ) from None
-
-
-def _exit(*_: object) -> NoReturn:
-    sys.exit(0)

@@ -46,7 +46,9 @@ def generate(folder: Path, texts: Iterable[str]) -> Path:
     )
     tokenizer.save_pretrained(os.fspath(folder))
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 4, "num_attention_heads": 4}
-    config = transformers.AutoConfig.for_model("llama", vocab_size=len(words), bos_token_id=None, eos_token_id=1, **sizes)
+    config = transformers.AutoConfig.for_model(
+        "llama", vocab_size=len(words), bos_token_id=None, eos_token_id=1, **sizes
+    )
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return folder
 
