@@ -57,6 +57,15 @@ def fingerprint(tensors: Sequence[TensorSpec], component: str) -> bytes:
     return hashlib.sha256(canonical).digest()
 
 
+def summary(digests: Iterable[tuple[str, int]]) -> int:
+    """One digest, never 0, for named tensors in any order."""
+    return int.from_bytes(hashlib.sha256(repr(sorted(digests)).encode()).digest()[:8], "little") | 1
+
+
+def changed_files(path: str) -> Error:
+    return Error(Reason.DIGEST_MISMATCH, f"{path} no longer holds what the other replicas loaded from it")
+
+
 def size(tensors: Iterable[TensorSpec]) -> int:
     return sum(math.prod(spec.shape) * _ITEM_BYTES[spec.dtype] for spec in tensors)
 

@@ -19,6 +19,8 @@ class Settings:
     listen: str = "127.0.0.1:7700"
     #: Not ready before the first update.
     wait_for_weights: bool = False
+    #: Not ready before a gateway has compared it with the rest of its fleet.
+    wait_for_gateway: bool = False
     #: What collective RPC may call: a worker's own method, or "package.module:function".
     methods: Sequence[str] = ()
     #: The folders that paths on the engine's disk may lie in. Needed for such paths unless `listen` is local.

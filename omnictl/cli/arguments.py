@@ -56,6 +56,7 @@ def add_server(commands: Commands, name: str, run: Run) -> Parser:
     add = parser.add_argument_group("server").add_argument
     add("--listen", default=Settings.listen, metavar="ADDRESS", help="HOST:PORT or unix:PATH (default: %(default)s)")
     add("--wait-for-weights", action="store_true", help="stay not ready until the first update")
+    add("--wait-for-gateway", action="store_true", help="stay not ready until a gateway has compared it with its fleet")
     add("--method", action="append", default=[], metavar="NAME", help="let `call` run NAME or MODULE:FUNCTION")
     add("--root", action="append", default=[], metavar="FOLDER", help="read checkpoints only under these folders")
     add("--insecure", action="store_true", help="allow an address that other hosts can reach, with no token or TLS")
@@ -104,6 +105,7 @@ def settings(args: argparse.Namespace) -> Settings:
     return Settings(
         listen=args.listen,
         wait_for_weights=args.wait_for_weights,
+        wait_for_gateway=args.wait_for_gateway,
         methods=args.method,
         roots=args.root,
         token=_token(args),

@@ -60,6 +60,8 @@ class Control:
                 running_requests=len(machine.gate.running()),
                 waiting_requests=machine.gate.waiting(),
                 path=state.path,
+                digest=state.digest if state.path else 0,
+                behind=state.behind,
             )
         for worker in status.workers[:1]:
             worker.methods.extend(engine.requests)

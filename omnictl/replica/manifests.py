@@ -59,6 +59,14 @@ class Manifest:
                 "until the call returns",
             )
 
+    def digest(self, outcomes: Sequence[Outcome]) -> int:
+        """Of all that the ranks read, however they share it."""
+        whole = np.zeros(len(self.tensors), np.uint64)
+        by_stage = itertools.groupby(outcomes, key=lambda it: it.rank.stage)
+        for stage, (_, ranks) in zip(self._stages, by_stage, strict=True):
+            whole = np.maximum(whole, stage.totals(_numbers([it.written.digests for it in ranks])))
+        return manifests.summary((spec.name, it) for spec, it in zip(self.tensors, whole.tolist(), strict=True) if it)
+
 
 class _Stage:
     """Ranks may each hold a whole tensor, a part of it, or the same part as another rank."""
@@ -73,6 +81,11 @@ class _Stage:
         np.put_along_axis(first, self._order[1:], ~self._repeats, 0)
         self._counted = first & ~self._whole
         self._adds_up = (elements * self._counted).sum(axis=0) == sizes
+
+    def totals(self, digests: np.ndarray) -> np.ndarray:
+        """Each tensor's digest, or that of the part which this stage reads."""
+        parts = (digests * self._counted).sum(axis=0)
+        return np.where(self._whole.any(axis=0), (digests * self._whole).max(axis=0), parts)
 
     def differs(self, digests: np.ndarray, expected: np.ndarray) -> np.ndarray:
         wrong = (self._whole & (digests != expected)).any(axis=0)

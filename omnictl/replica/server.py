@@ -9,7 +9,7 @@ import threading
 import time
 
 from omnictl.errors import as_error
-from omnictl.internal.v1 import worker_pb2
+from omnictl.internal.v1 import member_pb2, worker_pb2
 from omnictl.replica.machine import Machine
 from omnictl.replica.ranks import Ranks
 from omnictl.replica.service import Service
@@ -33,6 +33,8 @@ class Replica:
         self._server = Server(settings.listen, settings.token, settings.insecure, settings.tls, settings.health_listen)
         self.address = self._server.address
         state = State(self.address, secrets.token_hex(8), time.monotonic, settings.wait_for_weights)
+        if settings.wait_for_gateway:
+            state.faults["gateway"] = "it waits for a gateway to compare it with the fleet"
         ranks = Ranks(engine, secrets.token_hex(16), lambda address, name: Channel(address, settings.token, name, settings.tls))
         self._lane = DaemonPool(1, "omnictl-engine")
         self._machine = Machine(state, engine, ranks, self._lane)
@@ -41,7 +43,8 @@ class Replica:
 
         service = Service(self._machine, settings.roots if settings.roots or is_local(settings.listen) else None)
         roster = worker_pb2.DESCRIPTOR.services_by_name["RosterService"]
-        self._server.start(service, [*PUBLIC_SERVICES, roster], self._healthy)
+        member = member_pb2.DESCRIPTOR.services_by_name["MemberService"]
+        self._server.start(service, [*PUBLIC_SERVICES, roster, member], self._healthy)
         repeat("omnictl-watch", _TICK_SECONDS, service.tick, self._closed)
         started = self._lane.submit(self._start_workers, settings)
         if wait:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from omnictl.deadline import Deadline
+from omnictl.internal.v1.member_pb2 import AlignRequest, AlignResponse
 from omnictl.internal.v1.worker_pb2 import JoinRequest, JoinResponse
 from omnictl.replica.control import Control
 from omnictl.replica.describe import describe_weights
@@ -28,6 +29,11 @@ class Service:
     def Join(self, request: JoinRequest, _: Deadline) -> JoinResponse:
         self._machine.ranks.join(request)
         return JoinResponse()
+
+    def Align(self, request: AlignRequest, _: Deadline) -> AlignResponse:
+        with self._machine.changing() as state:
+            state.align(request)
+        return AlignResponse()
 
     def UpdateWeights(self, request: weights.UpdateWeightsRequest, deadline: Deadline) -> weights.UpdateWeightsResponse:
         return weights.UpdateWeightsResponse(replicas=[self._updates.run(request.update, deadline)])

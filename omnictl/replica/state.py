@@ -9,6 +9,7 @@ from collections.abc import Set
 
 from omnictl.deadline import Clock
 from omnictl.errors import Error, Reason, from_failure, listing, to_failure
+from omnictl.internal.v1.member_pb2 import AlignRequest
 from omnictl.replica.gate import Door, unknown_adapter
 from omnictl.v1 import weight_service_pb2 as pb
 from omnictl.v1.types_pb2 import Header, Lora
@@ -33,6 +34,8 @@ class Attempt:
     #: Why it should end as soon as it can.
     stop: Error | None = None
     closed_at: float | None = None
+    #: Of what was read from the update's path.
+    digest: int = 0
 
     @property
     def lora(self) -> str | None:
@@ -42,7 +45,9 @@ class Attempt:
 class State:
     def __init__(self, address: str, incarnation: str, clock: Clock, wait_for_weights: bool = False) -> None:
         self.header = Header(replica=address, incarnation=incarnation)
-        self.path = ""
+        self.path, self.digest = "", 0
+        #: Whether it knows that its fleet has other weights.
+        self.behind = False
         self.loras: dict[str, Lora] = {}
         #: The checkpoint tensors that the engine needs, those that it must be sent again, and those never sent.
         self.needed: set[str] = set()
@@ -70,10 +75,11 @@ class State:
     def not_ready(self) -> Error | None:
         if self.asleep:
             return Error(Reason.ASLEEP, f"it is asleep ({', '.join(sorted(self.asleep))}); wake it")
-        if self.faults:
-            return Error(Reason.NOT_READY, "; ".join(self.faults.values()))
+        causes = list(self.faults.values())
         if self.doubtful:
-            return Error(Reason.NOT_READY, f"{self._doubt}; send {listing(sorted(self.doubtful), 5)} again")
+            causes.append(f"{self._doubt}; send {listing(sorted(self.doubtful), 5)} again")
+        if causes:
+            return Error(Reason.NOT_READY, "; ".join(causes))
         if self._awaits_weights:
             return Error(Reason.NOT_READY, "it waits for its first update")
         return None
@@ -188,6 +194,7 @@ class State:
                 names -= written
         self.header.version, self.header.update_id = attempt.status.version, update.update_id
         self.path = update.path if len(written) == len(self.needed) else ""
+        self.digest, self.behind = attempt.digest, False
         self._epoch += 1
         attempt.status.state = pb.UPDATE_STATE_HELD
 
@@ -199,6 +206,10 @@ class State:
         self._adapter_ids = self._adapter_ids | {name: attempt.adapter_id}
         self.loras[name] = Lora(name=name, version=attempt.status.version, update_id=update.update_id)
         self.loras[name].component, self.loras[name].path = update.component, update.path
+        if update.path:
+            self.loras[name].MergeFrom(
+                Lora(peft_config=update.lora.peft_config, adapter=update.lora.adapter, digest=attempt.digest)
+            )
         attempt.status.state = pb.UPDATE_STATE_HELD
 
     def end(self, attempt: Attempt, error: Error | None = None, doubtful: Set[str] = frozenset()) -> None:
@@ -240,9 +251,22 @@ class State:
         if self._version_of(name) >= update.version and not update.rewind:
             return
         if name is None:
+            self.behind = True
             self.doubt(names, f"the fleet went on to version {update.version} without it")
         else:
             self.faults[f"lora {name}"] = f"it missed version {update.version} of adapter {name!r}; add it again"
+
+    def align(self, request: AlignRequest) -> None:
+        """Takes a gateway's word for what it lacks of its fleet's weights and adapters."""
+        self.require_no_writer()
+        loras = {it.name: it for it in request.loras}
+        if "start" in self.faults or request.header != self.header or loras != self.loras:
+            raise Error(Reason.BUSY, "it has changed since the gateway read its status")
+        if request.weights:
+            self.behind = True
+            self.doubt(self.needed.intersection(request.tensors) or self.needed, request.weights)
+        self.faults = {key: it for key, it in self.faults.items() if key != "gateway" and not key.startswith("lora ")}
+        self.faults |= {f"lora {name}": why for name, why in sorted(request.adapters.items())}
 
     # Other changes
 

@@ -145,7 +145,7 @@ class Updates:
         if manifest:
             manifest.require_whole(update.partial)
         staged = self._ranks.stage(request, deadline)
-        status.tensors, status.bytes = staged.tensors, staged.bytes
+        status.tensors, status.bytes, attempt.digest = staged.tensors, staged.bytes, staged.digest
         self._manifest = manifest
         if attempt.lora is not None:
             self._load_adapter(attempt, deadline)
@@ -203,6 +203,10 @@ class Updates:
             manifest = self._as_written(update, manifest, outcomes)
             manifest.require_whole(update.partial)
             manifest.check_digests(outcomes)
+            if update.path:
+                attempt.digest = manifest.digest(outcomes)
+                if update.digest not in (0, attempt.digest):
+                    raise manifests.changed_files(update.path)
             machine.engine.clear_caches()
             machine.engine.label(status.version)
         except Exception as exception:

@@ -101,15 +101,21 @@ class TensorSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Lora(_message.Message):
-    __slots__ = ("name", "version", "update_id", "component", "path")
+    __slots__ = ("name", "version", "update_id", "component", "path", "peft_config", "adapter", "digest")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     UPDATE_ID_FIELD_NUMBER: _ClassVar[int]
     COMPONENT_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
+    PEFT_CONFIG_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     update_id: str
     component: str
     path: str
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., update_id: _Optional[str] = ..., component: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
+    peft_config: str
+    adapter: str
+    digest: int
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., update_id: _Optional[str] = ..., component: _Optional[str] = ..., path: _Optional[str] = ..., peft_config: _Optional[str] = ..., adapter: _Optional[str] = ..., digest: _Optional[int] = ...) -> None: ...

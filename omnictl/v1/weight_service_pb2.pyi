@@ -38,7 +38,7 @@ EVIDENCE_LAST_COMMIT: Evidence
 EVIDENCE_CORRUPT: Evidence
 
 class Update(_message.Message):
-    __slots__ = ("update_id", "version", "rewind", "partial", "component", "in_flight", "path", "transfer", "previous", "lora", "keep_previous", "engine_options")
+    __slots__ = ("update_id", "version", "rewind", "partial", "component", "in_flight", "path", "transfer", "previous", "lora", "keep_previous", "engine_options", "digest")
     UPDATE_ID_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     REWIND_FIELD_NUMBER: _ClassVar[int]
@@ -51,6 +51,7 @@ class Update(_message.Message):
     LORA_FIELD_NUMBER: _ClassVar[int]
     KEEP_PREVIOUS_FIELD_NUMBER: _ClassVar[int]
     ENGINE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
     update_id: str
     version: int
     rewind: bool
@@ -63,7 +64,8 @@ class Update(_message.Message):
     lora: LoraTarget
     keep_previous: bool
     engine_options: _containers.RepeatedCompositeFieldContainer[EngineOption]
-    def __init__(self, update_id: _Optional[str] = ..., version: _Optional[int] = ..., rewind: bool = ..., partial: bool = ..., component: _Optional[str] = ..., in_flight: _Optional[_Union[_types_pb2.InFlight, str]] = ..., path: _Optional[str] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., previous: bool = ..., lora: _Optional[_Union[LoraTarget, _Mapping]] = ..., keep_previous: bool = ..., engine_options: _Optional[_Iterable[_Union[EngineOption, _Mapping]]] = ...) -> None: ...
+    digest: int
+    def __init__(self, update_id: _Optional[str] = ..., version: _Optional[int] = ..., rewind: bool = ..., partial: bool = ..., component: _Optional[str] = ..., in_flight: _Optional[_Union[_types_pb2.InFlight, str]] = ..., path: _Optional[str] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., previous: bool = ..., lora: _Optional[_Union[LoraTarget, _Mapping]] = ..., keep_previous: bool = ..., engine_options: _Optional[_Iterable[_Union[EngineOption, _Mapping]]] = ..., digest: _Optional[int] = ...) -> None: ...
 
 class Transfer(_message.Message):
     __slots__ = ("transfer_id", "manifest_fingerprint", "incarnations", "senders")

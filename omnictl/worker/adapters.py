@@ -26,6 +26,13 @@ class Adapter:
         prefix = manifests.prefix(update.component)
         self.pairs = {prefix + module: pair for module, pair in fold(config, tensors).items()}
         self.tensors, self.bytes = len(tensors), sum(tensor.nbytes for tensor in tensors.values())
+        self.digest = 0
+        if update.path:
+            names = [f"{module}.{half}" for module in self.pairs for half in "ab"]
+            digests = digests_of([tensor for pair in self.pairs.values() for tensor in pair])
+            self.digest = manifests.summary(zip(names, digests.tolist(), strict=True))
+            if update.digest not in (0, self.digest):
+                raise manifests.changed_files(update.path)
 
     @classmethod
     def read(cls, update: Update, roots: Sequence[str]) -> Adapter:

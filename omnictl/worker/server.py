@@ -85,7 +85,9 @@ class WorkerServer:
             self._drop(request.key, as_error(exception))
             raise
         adapter = staged.adapter
-        return pb.StageResponse(tensors=adapter.tensors, bytes=adapter.bytes) if adapter else pb.StageResponse()
+        if adapter is None:
+            return pb.StageResponse()
+        return pb.StageResponse(tensors=adapter.tensors, bytes=adapter.bytes, digest=adapter.digest)
 
     def Drop(self, request: pb.DropRequest, _: Deadline) -> pb.DropResponse:
         self._authorize(request.secret)

@@ -37,12 +37,14 @@ class StageRequest(_message.Message):
     def __init__(self, secret: _Optional[str] = ..., key: _Optional[int] = ..., update: _Optional[_Union[_weight_service_pb2.Update, _Mapping]] = ..., roots: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StageResponse(_message.Message):
-    __slots__ = ("tensors", "bytes")
+    __slots__ = ("tensors", "bytes", "digest")
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
     tensors: int
     bytes: int
-    def __init__(self, tensors: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
+    digest: int
+    def __init__(self, tensors: _Optional[int] = ..., bytes: _Optional[int] = ..., digest: _Optional[int] = ...) -> None: ...
 
 class DropRequest(_message.Message):
     __slots__ = ("secret", "key")
