@@ -1,0 +1,150 @@
+"""Several hosts on one machine, as network namespaces on a bridge, and processes that run on them.
+
+It needs `unshare`, `nsenter`, `ip` and `tc`, and no privilege where users may make user namespaces. The hosts have no
+route to anywhere else.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import signal
+import subprocess
+import traceback
+from pathlib import Path
+
+import omnictl
+
+DEADLINE = 120
+_PATH = {**os.environ, "PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
+_HOLD = ["sh", "-c", "echo; exec cat"]  # ends with its input, so also when the tests are killed
+
+# A fork of a process that has imported torch starts in milliseconds.
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(["torch", "omnictl.client.fleet", "omnictl_torch.server"])
+
+
+class Host:
+    """Without a namespace, it is this host's loopback."""
+
+    def __init__(self, pid=None, number=0):
+        self.pid, self.number = pid, number
+        self.ipv4, self.ipv6 = (f"10.77.0.{number}", f"[fd77::{number}]") if pid else ("127.0.0.1", "[::1]")
+
+    def command(self, *argv):
+        enter = ["nsenter", "--target", self.pid, "--user", "--net", "--preserve-credentials"] if self.pid else []
+        return [str(word) for word in (*enter, *argv)]
+
+    def shell(self, script):
+        subprocess.run(self.command("sh", "-ec", script), check=True, env=_PATH, timeout=DEADLINE)
+
+    def limit(self, megabits):
+        """Limits how fast it sends. None lifts the limit."""
+        rule = f"tbf rate {megabits}mbit burst {max(megabits, 128)}kb latency 50ms" if megabits else "pfifo"
+        self.shell(f"tc qdisc replace dev eth0 root {rule}")
+
+    def enter(self):
+        """Moves this process, which must have one thread."""
+        for kind in ("user", "net") if self.pid else ():
+            with open(f"/proc/{self.pid}/ns/{kind}") as namespace:
+                if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
+                    raise OSError(ctypes.get_errno(), f"cannot enter a {kind} namespace")
+
+
+@contextlib.contextmanager
+def network(size):
+    """Yields `size` hosts."""
+    with contextlib.ExitStack() as stack:
+
+        def hold(argv):
+            holder = stack.enter_context(subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+            assert holder.stdout.readline(), "these tests need user namespaces: `unshare -Urn true` must work"
+            return holder.pid
+
+        switch = Host(hold(["unshare", "--map-root-user", "--net", *_HOLD]))
+        switch.shell("ip link add name switch type bridge; ip link set switch up")
+        hosts = [Host(hold(switch.command("unshare", "--net", *_HOLD)), number) for number in range(1, size + 1)]
+        for host in hosts:
+            port = f"port{host.number}"
+            switch.shell(
+                f"ip link add name {port} type veth peer name eth0 netns {host.pid}; ip link set {port} master switch up"
+            )
+            host.shell(
+                f"ip link set lo up; ip address add {host.ipv4}/24 dev eth0; "
+                f"ip address add {host.ipv6.strip('[]')}/64 dev eth0 nodad; ip link set eth0 up"
+            )
+        yield hosts
+
+
+class Actor:
+    """An object in a process of its own on `host`. Calling a method here calls it there."""
+
+    def __init__(self, host, kind, *args, env=None, **kwargs):
+        self.host = host
+        self._pipe, theirs = _forks.Pipe()
+        self._process = _forks.Process(target=_act, args=(host, env or {}, theirs, kind, args, kwargs))
+        self._process.start()
+        theirs.close()
+        self.pid, self._built = self._process.pid, False
+
+    def __getattr__(self, method):
+        def call(*args, **kwargs):
+            self.start(method, *args, **kwargs)
+            return self.result()
+
+        return call
+
+    def start(self, method, *args, **kwargs):
+        if not self._built:
+            self._built = True
+            self.result(5 * DEADLINE)
+        self._pipe.send((method, args, kwargs))
+
+    def result(self, seconds=DEADLINE):
+        assert self._pipe.poll(seconds), f"no answer in {seconds} s"
+        failure, value = self._pipe.recv()
+        if failure:
+            raise failure
+        return value
+
+    @property
+    def alive(self):
+        return self._process.is_alive()
+
+    def signal(self, number):
+        os.kill(self.pid, number)
+
+    def holdings(self):
+        """How many descriptors and threads it has."""
+        return tuple(len(list(Path(f"/proc/{self.pid}", part).iterdir())) for part in ("fd", "task"))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._process.kill()
+        self._process.join(DEADLINE)
+        self._pipe.close()
+
+
+def _act(host, env, pipe, kind, args, kwargs):
+    host.enter()
+    os.environ.update(env)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    built = []
+    _answer(pipe, lambda: built.append(kind(*args, **kwargs)))
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            method, args, kwargs = pipe.recv()
+            _answer(pipe, lambda: getattr(built[0], method)(*args, **kwargs))  # noqa: B023
+
+
+def _answer(pipe, call):
+    try:
+        pipe.send((None, call()))
+    except omnictl.Error as error:
+        pipe.send((error, None))
+    except Exception:
+        pipe.send((RuntimeError(traceback.format_exc()), None))
