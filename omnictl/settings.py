@@ -15,7 +15,7 @@ _VARIABLE = "OMNICTL_SETTINGS"
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    #: HOST:PORT (port 0 picks a free one) or unix:PATH.
+    #: HOST:PORT (port 0 picks a free one) or unix:PATH. In a Ray actor, ray://NAME joins the fleet of that name.
     listen: str = "127.0.0.1:7700"
     #: Not ready before the first update.
     wait_for_weights: bool = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import json
 import math
 import os
@@ -53,17 +54,22 @@ def add_command(commands: Commands, name: str, run: Run) -> Parser:
 
 def add_server(commands: Commands, name: str, run: Run) -> Parser:
     parser = add_command(commands, name, run)
-    add = parser.add_argument_group("server").add_argument
-    add("--listen", default=Settings.listen, metavar="ADDRESS", help="HOST:PORT or unix:PATH (default: %(default)s)")
+    add_listening(parser)
+    add = parser.add_argument_group("engine").add_argument
     add("--wait-for-weights", action="store_true", help="stay not ready until the first update")
     add("--wait-for-gateway", action="store_true", help="stay not ready until a gateway has compared it with its fleet")
     add("--method", action="append", default=[], metavar="NAME", help="let `call` run NAME or MODULE:FUNCTION")
     add("--root", action="append", default=[], metavar="FOLDER", help="read checkpoints only under these folders")
+    return parser
+
+
+def add_listening(parser: Parser) -> None:
+    add = parser.add_argument_group("server").add_argument
+    add("--listen", default=Settings.listen, metavar="ADDRESS", help="HOST:PORT or unix:PATH (default: %(default)s)")
     add("--insecure", action="store_true", help="allow an address that other hosts can reach, with no token or TLS")
     add("--token-file", metavar="FILE", help=f"holds the token that callers must give (default: ${TOKEN_VARIABLE})")
     add("--health-listen", metavar="ADDRESS", help="also answer health here, without TLS, for probes")
     add_tls(parser)
-    return parser
 
 
 def add_client(commands: Commands, name: str, run: Run) -> Parser:
@@ -102,12 +108,18 @@ def add_in_flight(parser: Parser, modes: tuple[str, ...] = ("drain", "abort", "k
 def settings(args: argparse.Namespace) -> Settings:
     if missing := [root for root in args.root if not os.path.isdir(os.path.expanduser(root))]:
         raise Error(Reason.INVALID_ARGUMENT, f"--root {missing[0]} is not a folder")
-    return Settings(
-        listen=args.listen,
+    return dataclasses.replace(
+        listening(args),
         wait_for_weights=args.wait_for_weights,
         wait_for_gateway=args.wait_for_gateway,
         methods=args.method,
         roots=args.root,
+    )
+
+
+def listening(args: argparse.Namespace) -> Settings:
+    return Settings(
+        listen=args.listen,
         token=_token(args),
         tls=tls(args),
         insecure=args.insecure,

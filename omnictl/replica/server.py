@@ -8,6 +8,7 @@ import secrets
 import threading
 import time
 
+from omnictl import ray
 from omnictl.errors import as_error
 from omnictl.internal.v1 import member_pb2, worker_pb2
 from omnictl.replica.machine import Machine
@@ -30,6 +31,9 @@ class Replica:
 
     def __init__(self, engine: Engine, settings: Settings, *, wait: bool = True) -> None:
         """Returns once the workers have started, or without `wait` at once, not ready until they have."""
+        if fleet := ray.fleet_name(settings.listen):
+            settings = dataclasses.replace(settings, listen=ray.node_address())
+        self._registration: ray.Registration | None = None
         self._server = Server(settings.listen, settings.token, settings.insecure, settings.tls, settings.health_listen)
         self.address = self._server.address
         state = State(self.address, secrets.token_hex(8), time.monotonic, settings.wait_for_weights)
@@ -45,6 +49,8 @@ class Replica:
         roster = worker_pb2.DESCRIPTOR.services_by_name["RosterService"]
         member = member_pb2.DESCRIPTOR.services_by_name["MemberService"]
         self._server.start(service, [*PUBLIC_SERVICES, roster, member], self._healthy)
+        if fleet:
+            self._registration = ray.Registration(fleet, self.address)
         repeat("omnictl-watch", _TICK_SECONDS, service.tick, self._closed)
         started = self._lane.submit(self._start_workers, settings)
         if wait:
@@ -67,6 +73,8 @@ class Replica:
         self._closed.set()
         with self._machine.changing() as state:
             state.faults["closed"] = "it is shutting down"
+        if self._registration:
+            self._registration.close()
         self._server.stop()
         self._machine.ranks.close()
         self._lane.shutdown()

@@ -1,0 +1,39 @@
+"""The `gateway` command."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import logging
+import os
+
+from omnictl.cli.arguments import TO_VARIABLE, Commands, add_command, add_listening, exit_when_terminated, listening
+from omnictl.cli.output import say
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add_command(commands, "gateway", gateway)
+    parser.add_argument(
+        "--to",
+        action="append",
+        metavar="ADDRESS",
+        help="a replica, or dns://NAME:PORT for every address of a name; repeat it, or separate several by commas "
+        f"(default: ${TO_VARIABLE})",
+    )
+    add_listening(parser)
+
+
+def gateway(args: argparse.Namespace) -> None:
+    """Serve a fleet at one address, and keep late joiners out until they are up to date.
+
+    It holds no tensors and stores nothing, so it can be restarted at any time.
+    """
+    lists = args.to or [os.environ.get(TO_VARIABLE, "")]
+    targets = [address.strip() for text in lists for address in text.split(",") if address.strip()]
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("omnictl").setLevel(logging.INFO)
+    exit_when_terminated()
+    [entry] = importlib.metadata.entry_points(group="omnictl.gateways", name="gateway")
+    with entry.load().Gateway(targets, listening(args)) as server:
+        say(f"gateway on {server.address}")
+        server.wait()

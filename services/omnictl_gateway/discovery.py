@@ -1,0 +1,60 @@
+"""Where the replicas are: fixed addresses, DNS names and Ray fleets."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import socket
+import threading
+from collections.abc import Callable, Sequence
+
+from omnictl import ray
+from omnictl.rpc import address as addresses
+from omnictl.threads import repeat
+
+_log = logging.getLogger("omnictl")
+_DNS = "dns://"
+_DNS_SECONDS = 2.0
+
+Finder = Callable[[], Sequence[str]]
+
+
+def finder(targets: Sequence[str], stop: threading.Event) -> Finder:
+    """Returns a function that lists the addresses which `targets` stand for at that moment."""
+    finders = [_finder(target, stop) for target in targets]
+    return lambda: list(dict.fromkeys(address for find in finders for address in find()))
+
+
+def _finder(target: str, stop: threading.Event) -> Finder:
+    if fleet := ray.fleet_name(target):
+        return functools.partial(ray.addresses, fleet)
+    if isinstance(target, str) and target.startswith(_DNS):
+        return _DnsName(*addresses.split(target.removeprefix(_DNS).removeprefix("/")), stop)
+    return [addresses.check(target)].copy
+
+
+class _DnsName:
+    """Resolves in the background, so that a slow name server delays no update."""
+
+    def __init__(self, host: str, port: int, stop: threading.Event) -> None:
+        self._host, self._port = host, port
+        self._addresses: list[str] = []
+        self._failing = False
+        self._resolve()
+        repeat("omnictl-dns", _DNS_SECONDS, self._resolve, stop)
+
+    def __call__(self) -> list[str]:
+        return self._addresses
+
+    def _resolve(self) -> None:
+        try:
+            records = socket.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
+            if not self._failing:
+                _log.warning("cannot resolve %s (%s); keeping the replicas found before", self._host, error)
+            self._failing = True
+            return
+        # A dual-stack name lists each replica twice.
+        family = min(record[0] for record in records)
+        self._addresses = sorted({addresses.join(str(it[4][0]), self._port) for it in records if it[0] == family})
+        self._failing = False
