@@ -11,3 +11,6 @@ venv=$1
 install() { "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" "$@"; }
 install -r "$here/requirements.txt" -e "$here/../../.."
 install --no-deps sglang==0.5.22 sglang-omni==0.1.9 torchvision==0.28.0 -e "$here"
+# sglang-omni's Qwen3-Omni stages import these. torchaudio's C libraries need CUDA, and it imports without them.
+install --no-deps librosa==0.11.0 lazy-loader==0.6 soxr==1.2.0 torchaudio==2.11.1
+rm -f "$venv"/lib/python*/site-packages/torchaudio/lib/*.so
