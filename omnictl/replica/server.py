@@ -52,10 +52,11 @@ class Replica:
         if fleet:
             self._registration = ray.Registration(fleet, self.address)
         repeat("omnictl-watch", _TICK_SECONDS, service.tick, self._closed)
-        started = self._lane.submit(self._start_workers, settings)
+        #: Done once the workers have started, or have failed to.
+        self.started = self._lane.submit(self._start_workers, settings)
         if wait:
             try:
-                started.result()
+                self.started.result()
             except BaseException:
                 self.close()
                 raise
