@@ -30,6 +30,8 @@ class Model(abc.ABC):
 
     #: Owns every parameter and buffer that `load` writes.
     module: torch.nn.Module
+    #: True where other stages load the rest of the checkpoint. What the loader skips is then unknown to this model.
+    shares_checkpoint = False
 
     @abc.abstractmethod
     def catalog(self) -> Mapping[str, torch.Tensor] | None:

@@ -83,7 +83,7 @@ class Routes:
             route = self.by_name.get(names[name])
             if self.model.derived(name):
                 found[name] = Route(self, name, tuple(meta.shape), meta.dtype)
-            elif route is not None:
+            elif route is not None and (route.taken or not self.model.shares_checkpoint):
                 self._check(name, meta, route)
                 found[name] = route
         return found
