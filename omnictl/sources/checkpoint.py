@@ -61,6 +61,11 @@ class Checkpoint:
         if len(self.places) < len(self.tensors):
             self.places = {}
 
+    def _select(self, prefix: str) -> None:
+        """Keeps one sub-model, if these files hold several, as Qwen3-Omni's do."""
+        if names := {name: name.removeprefix(prefix) for name in self.tensors if name.startswith(prefix)}:
+            self._rename(names)
+
     def _rename(self, names: dict[str, str]) -> None:
         self.tensors = {new: self.tensors[old] for old, new in names.items()}
         self.places = {new: self.places[old] for old, new in names.items() if self.places}
@@ -87,6 +92,8 @@ def read_checkpoint(
             raise disk.fault(f"{path}: {error}") from None
         if names is not None:
             checkpoint._rename(names)
+        if component and shards[0].path.parent.name != component:
+            checkpoint._select(f"{component}.")
     except BaseException:
         checkpoint.close()
         raise
