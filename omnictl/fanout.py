@@ -32,9 +32,15 @@ class Calls:
     def ended(self) -> list[Peer]:
         return [peer for peer, future in self._futures.items() if future.done()]
 
-    def outcomes(self, *, stop_at_error: bool = False) -> tuple[dict[Peer, Any], dict[Peer, Error]]:
-        """Waits, and returns the replies and the errors."""
-        futures.wait(self._futures.values(), None, futures.FIRST_EXCEPTION if stop_at_error else futures.ALL_COMPLETED)
+    def open(self) -> list[Peer]:
+        return [peer for peer, future in self._futures.items() if not future.done()]
+
+    def outcomes(
+        self, *, stop_at_error: bool = False, seconds: float | None = None
+    ) -> tuple[dict[Peer, Any], dict[Peer, Error]]:
+        """Waits, at the longest until the calls' own deadline, and returns the replies and the errors."""
+        until = futures.FIRST_EXCEPTION if stop_at_error else futures.ALL_COMPLETED
+        futures.wait(self._futures.values(), seconds, until)
         replies, errors = {}, {}
         for peer in self.ended():
             try:

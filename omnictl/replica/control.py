@@ -60,6 +60,8 @@ class Control:
                 running_requests=len(machine.gate.running()),
                 waiting_requests=machine.gate.waiting(),
                 path=state.path,
+                started="start" not in state.faults,
+                can_roll_back=state.previous is not None,
                 digest=state.digest if state.path else 0,
                 behind=state.behind,
             )

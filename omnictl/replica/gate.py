@@ -40,9 +40,9 @@ class Ticket:
         self.adapter_id = None if adapter is None else door.adapters[adapter]
         self._gate, self._abort = gate, abort
 
-    def also(self, adapter: str | None) -> Ticket:
+    def also(self, adapter: str | None, abort: Abort | None = None) -> Ticket:
         """A second ticket for the same request, such as a batch that names several adapters. It never waits."""
-        return self._gate._add(self, adapter)
+        return self._gate._add(adapter, abort or self._abort)
 
     def close(self) -> None:
         self._gate._leave(self)
@@ -88,6 +88,11 @@ class Gate:
 
     def refusal(self) -> Error | None:
         return self._door.refusal
+
+    @property
+    def adapters(self) -> Mapping[str, int]:
+        """The names that requests can use now, with their ids."""
+        return self._door.adapters
 
     def knows(self, adapter: str) -> bool:
         return adapter in self._door.adapters
@@ -140,11 +145,11 @@ class Gate:
             future.set_result(ticket)
         return True
 
-    def _add(self, first: Ticket, adapter: str | None) -> Ticket:
+    def _add(self, adapter: str | None, abort: Abort | None) -> Ticket:
         with self._changed:
             if adapter is not None and adapter not in self._door.adapters:
                 raise unknown_adapter(adapter, self._door.adapters)
-            self._running.add(ticket := Ticket(self, self._door, adapter, first._abort))
+            self._running.add(ticket := Ticket(self, self._door, adapter, abort))
             return ticket
 
     def _give_up(self, future: Future[Ticket]) -> None:

@@ -75,11 +75,14 @@ class Machine:
             self.require_workers()
             if mode == "drain" and self._engine_paused and self.state.paused:
                 raise Error(
-                    Reason.WRONG_STATE, "a pause has kept requests that cannot end; resume, or use in_flight=keep or abort"
+                    Reason.WRONG_STATE,
+                    "a pause has kept requests that cannot end; resume, or use in_flight=keep or abort",
                 )
             deadline.check(f"{len(self.gate.running(adapter))} requests to end (in_flight=abort ends them)")
 
-    def on_engine(self, what: str, job: Callable[[], T], deadline: Deadline, unstarted: Callable[[Error], None] | None = None) -> T:
+    def on_engine(
+        self, what: str, job: Callable[[], T], deadline: Deadline, unstarted: Callable[[Error], None] | None = None
+    ) -> T:
         """Runs `job` on the lane. It is never interrupted: past the deadline, the replica is not ready until it ends."""
         future = self.later(job)
         future.add_done_callback(functools.partial(self._returned, f"call {id(future)}"))

@@ -135,4 +135,6 @@ class Ranks:
 
 
 def lost(names: list[str]) -> Error:
-    return Error(Reason.WORKER_LOST, f"{', '.join(names)}: the worker is dead or frozen; restart the engine if it stays so")
+    return Error(
+        Reason.WORKER_LOST, f"{', '.join(names)}: the worker is dead or frozen; restart the engine if it stays so"
+    )

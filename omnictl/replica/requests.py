@@ -24,7 +24,9 @@ def check_component(component: str, needed: Set[str]) -> None:
 def check_update(update: Update, machine: Machine, reads_files: bool) -> None:
     engine, source = machine.engine, update.WhichOneof("source")
     if source is None or not getattr(update, source):
-        raise Error(Reason.INVALID_ARGUMENT, "the update has no source; set `path` to a checkpoint on the engine's disk")
+        raise Error(
+            Reason.INVALID_ARGUMENT, "the update has no source; set `path` to a checkpoint on the engine's disk"
+        )
     if source == "path" and not reads_files:
         raise Error(Reason.PATH_NOT_ALLOWED, "it is open to other hosts, so it reads no files; start it with --root")
     if source == "transfer" and machine.state.header.incarnation not in update.transfer.incarnations:

@@ -39,7 +39,9 @@ class Replica:
         state = State(self.address, secrets.token_hex(8), time.monotonic, settings.wait_for_weights)
         if settings.wait_for_gateway:
             state.faults["gateway"] = "it waits for a gateway to compare it with the fleet"
-        ranks = Ranks(engine, secrets.token_hex(16), lambda address, name: Channel(address, settings.token, name, settings.tls))
+        ranks = Ranks(
+            engine, secrets.token_hex(16), lambda address, name: Channel(address, settings.token, name, settings.tls)
+        )
         self._lane = DaemonPool(1, "omnictl-engine")
         self._machine = Machine(state, engine, ranks, self._lane)
         self._closed = threading.Event()
@@ -79,6 +81,7 @@ class Replica:
         self._server.stop()
         self._machine.ranks.close()
         self._lane.shutdown()
+        self._machine.engine.close()
 
     def __enter__(self) -> Replica:
         return self
@@ -93,6 +96,7 @@ class Replica:
         start.tls.extend(dataclasses.astuple(settings.tls) if settings.tls else ())
         try:
             needed = self._machine.ranks.start(start)
+            self._machine.engine.label(0)
         except Exception as exception:
             _log.error("omnictl could not start in the engine's workers: %s", exception)
             with self._machine.changing() as state:

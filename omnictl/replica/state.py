@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Set
+from typing import NamedTuple
 
 from omnictl.deadline import Clock
 from omnictl.errors import Error, Reason, from_failure, listing, to_failure
@@ -42,6 +43,14 @@ class Attempt:
         return self.update.lora.name if self.update.HasField("lora") else None
 
 
+class Kept(NamedTuple):
+    """What was true of the weights that the workers have kept."""
+
+    path: str
+    digest: int
+    unwritten: set[str]
+
+
 class State:
     def __init__(self, address: str, incarnation: str, clock: Clock, wait_for_weights: bool = False) -> None:
         self.header = Header(replica=address, incarnation=incarnation)
@@ -53,6 +62,8 @@ class State:
         self.needed: set[str] = set()
         self.doubtful: set[str] = set()
         self.unwritten: set[str] = set()
+        #: Set while the workers hold the weights from before the last update.
+        self.previous: Kept | None = None
         self.paused = False
         self.asleep: set[str] = set()
         self.falling_asleep = False
@@ -145,6 +156,8 @@ class State:
             raise Error(Reason.ABORTED, f"lease {lease_id!r} has ended; prepare again with a new lease id")
         self.require_no_writer()
         self.require_awake()
+        if update.previous and self.previous is None:
+            raise Error(Reason.WRONG_STATE, "it has kept no weights to return to; pass keep_previous=True to an update")
         serial = next(self._serial)
         status = pb.UpdateStatus(update_id=update.update_id, state=pb.UPDATE_STATE_PREPARING)
         attempt = Attempt(update, lease_id, serial, status, lease_seconds, self._clock() + lease_seconds)
@@ -186,6 +199,7 @@ class State:
     def applied_weights(self, attempt: Attempt, written: Set[str], missing: Set[str]) -> None:
         """`missing` is what a partial update left out of its component."""
         update = attempt.update
+        self.previous = Kept(self.path, self.digest, set(self.unwritten)) if self.keeps(update) else None
         if self._awaits_weights:
             self._awaits_weights = False
             self.doubt(missing, "its first update was partial")
@@ -197,6 +211,14 @@ class State:
         self.digest, self.behind = attempt.digest, False
         self._epoch += 1
         attempt.status.state = pb.UPDATE_STATE_HELD
+
+    def keeps(self, update: pb.Update) -> bool:
+        """Whether the weights that `update` replaces are to be kept, and are worth keeping."""
+        return update.keep_previous and not (update.previous or self.doubtful or self._awaits_weights)
+
+    def rolled_back(self, attempt: Attempt, kept: Kept) -> None:
+        self.applied_weights(attempt, frozenset(), frozenset())
+        self.path, self.digest, self.unwritten = kept
 
     def applied_adapter(self, attempt: Attempt) -> None:
         update, name = attempt.update, attempt.update.lora.name
@@ -278,7 +300,7 @@ class State:
     def doubt(self, names: Set[str], cause: str) -> None:
         if names:
             self.doubtful |= names
-            self._doubt, self.path = cause, ""
+            self._doubt, self.path, self.previous = cause, "", None
             self._epoch += 1
 
     def discard_weights(self) -> None:

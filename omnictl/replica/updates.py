@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import uuid
 from collections.abc import Sequence, Set
@@ -17,6 +18,7 @@ from omnictl.replica.requests import check_component, check_update
 from omnictl.replica.state import Attempt
 from omnictl.v1 import weight_service_pb2 as pb
 
+_log = logging.getLogger("omnictl")
 _DEFAULT_LEASE, _LONGEST_LEASE = 60.0, 3600.0
 
 
@@ -104,7 +106,9 @@ class Updates:
         with self._machine.changed:
             lapsed = self._state.lapsed()
         if lapsed:
-            self._stop(lapsed, Error(Reason.ABORTED, "the lease lapsed, as its writer stopped renewing it; start again"))
+            self._stop(
+                lapsed, Error(Reason.ABORTED, "the lease lapsed, as its writer stopped renewing it; start again")
+            )
         self.unload_retired()
 
     def unload_retired(self) -> None:
@@ -190,37 +194,61 @@ class Updates:
     def _write(self, attempt: Attempt, deadline: Deadline) -> None:
         """On the lane, behind the closed gate."""
         machine, update, status, manifest = self._machine, attempt.update, attempt.status, self._manifest
-        touched = False
+        touched, kept = False, self._state.previous
         try:
             if attempt.stop:
                 raise attempt.stop
+            if update.previous and kept is None:
+                raise Error(Reason.WRONG_STATE, "the kept weights were lost after the prepare; send an update")
             machine.pause_engine()
+            self._state.previous = None
             touched = True  # unless every rank says otherwise
             write = work.Write(key=attempt.key, version=status.version, seconds=deadline.sooner().left())
             outcomes = self._ranks.run(work.Command(write=write))
             touched = any(it.written.touched for it in outcomes)
             raise_failures(outcomes)
-            manifest = self._as_written(update, manifest, outcomes)
-            manifest.require_whole(update.partial)
-            manifest.check_digests(outcomes)
-            if update.path:
+            if not update.previous:
+                manifest = self._as_written(update, manifest, outcomes)
+                manifest.require_whole(update.partial)
+                manifest.check_digests(outcomes)
+            if manifest and update.path:
                 attempt.digest = manifest.digest(outcomes)
                 if update.digest not in (0, attempt.digest):
                     raise manifests.changed_files(update.path)
             machine.engine.clear_caches()
             machine.engine.label(status.version)
         except Exception as exception:
+            error = as_error(exception, Reason.ENGINE_FAILED)
+            if touched and self._undo(attempt):
+                touched, error = False, Error(error.reason, f"{error.message}. The previous weights are back")
             doubtful = (manifest.written if manifest else self._names(update)) if touched else set()
-            error = self._fail(attempt, as_error(exception, Reason.ENGINE_FAILED), doubtful)
+            error = self._fail(attempt, error, doubtful)
             if touched:
                 machine.gate.abort()  # kept requests must not go on with a mixed model
             machine.settle()
             raise error from exception
         with machine.changing() as state:
+            if manifest is None:
+                assert kept is not None
+                return state.rolled_back(attempt, kept)
             status.tensors, status.bytes = len(manifest.tensors), manifest.bytes
             status.replayed_bytes = sum(it.written.replayed_bytes for it in outcomes)
             status.reloaded_bytes = sum(it.written.reloaded_bytes for it in outcomes)
             state.applied_weights(attempt, manifest.written, manifest.missing)
+
+    def _undo(self, attempt: Attempt) -> bool:
+        """On the lane. True if every rank has put back what the failed write replaced."""
+        if not self._state.keeps(attempt.update):
+            return False
+        try:
+            undo = work.Write(key=attempt.key, version=self._state.header.version)
+            raise_failures(self._ranks.run(work.Command(undo=undo)))
+            self._machine.engine.clear_caches()
+            self._machine.engine.label(undo.version)
+        except Exception:
+            _log.exception("the previous weights could not be put back")
+            return False
+        return True
 
     def _as_written(self, update: pb.Update, planned: Manifest | None, outcomes: Sequence[work.Outcome]) -> Manifest:
         """The planned manifest, unless the write itself has told the ranks more."""

@@ -58,6 +58,9 @@ class Engine(abc.ABC):
     def adapters_changed(self, ids: Mapping[str, int]) -> None:  # noqa: B027
         """Tells a front end that lists or checks adapter names which ones exist now."""
 
+    def close(self) -> None:  # noqa: B027
+        """Undoes what the shim did to the engine. Called last when the replica closes, on the closing thread."""
+
     def sleep(self, level: int, tags: Sequence[str]) -> None:
         """Frees the memory of `tags`, all of which are awake. Called while paused, with no requests."""
         raise Error(Reason.UNIMPLEMENTED, self.no_sleep)

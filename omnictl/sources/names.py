@@ -70,6 +70,12 @@ def renames(names: tuple[str, ...]) -> dict[str, str] | None:
     return {old: new for new, old in sources.items()} if changed else None
 
 
+@functools.lru_cache(maxsize=8)
+def packed_among(names: tuple[str, ...]) -> frozenset[str]:
+    """The names that `unpack_experts` may have parts for."""
+    return frozenset(filter(_PACKED.fullmatch, names))
+
+
 def unpack_experts(name: str, tensor: torch.Tensor, known: Container[str]) -> list[tuple[str, torch.Tensor]] | None:
     """Views of each expert in one of transformers' packed tensors, under the names that `known` has for them.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from omnictl.errors import Error, Reason, listing
 from omnictl.tensors.boxes import Box
 from omnictl.tensors.copy import NAN, TOO_BIG_FOR_HALF, Copier, Memory, Move, Region, Sums
+from omnictl.tensors.dtypes import to_wire
 from omnictl.v1.types_pb2 import DTYPE_FLOAT16
 
 
@@ -26,6 +28,13 @@ def digests_of(tensors: Sequence[torch.Tensor], dtypes: Sequence[torch.dtype] | 
     memory, sums = Memory(tensors), Sums(len(tensors), flags=False)
     reader(tensors, memory, dtypes).run(memory, None, sums)
     return sums.read()[0]
+
+
+def digestible(tensor: torch.Tensor) -> bool:
+    with contextlib.suppress(Error):
+        plain = type(tensor.data) is torch.Tensor and tensor.layout == torch.strided
+        return plain and bool(to_wire(tensor.dtype)) and not tensor.is_meta
+    return False
 
 
 def check_flags(flags: np.ndarray, names: Sequence[str], wanted: Sequence[int] = ()) -> None:

@@ -50,8 +50,10 @@ class Layout:
         buffer = self._buffers[region.base]
         start = (buffer.storage_offset() * buffer.element_size() + region.offset) // region.dtype.itemsize
         empty = torch.empty(0, dtype=region.dtype, device=buffer.device)
-        return empty.set_(buffer.untyped_storage(), start, piece.box.extent, region.strides) if piece.box.size else (
-            empty.view(piece.box.extent)
+        return (
+            empty.set_(buffer.untyped_storage(), start, piece.box.extent, region.strides)
+            if piece.box.size
+            else (empty.view(piece.box.extent))
         )
 
     def _piece(self, piece: pb.Piece, specs: Sequence[TensorSpec]) -> Piece:
@@ -69,7 +71,9 @@ class Layout:
             raise malformed(f"a piece of {spec.name} has the wrong dtype or is not aligned to it")
         base = self._bases[piece.buffer]
         reach = 1 + sum((size - 1) * stride for size, stride in zip(box.extent, strides, strict=True))
-        if box.size and (piece.offset + reach * dtype.itemsize > self._buffers[base].nbytes or max(strides, default=0) >> 48):
+        if box.size and (
+            piece.offset + reach * dtype.itemsize > self._buffers[base].nbytes or max(strides, default=0) >> 48
+        ):
             raise malformed(f"a piece of {spec.name} lies outside its buffer")
         return Piece(piece.tensor, box, Region(base, piece.offset, strides, dtype))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -10,11 +9,10 @@ import numpy as np
 import torch
 
 from omnictl import manifest as manifests
-from omnictl.errors import Error
 from omnictl.tensors.boxes import Box
 from omnictl.tensors.copy import Copier, Move, Sums
 from omnictl.tensors.dtypes import to_wire
-from omnictl.tensors.inspect import digests_of
+from omnictl.tensors.inspect import digestible, digests_of
 from omnictl.v1 import weight_service_pb2 as pb
 from omnictl.v1.types_pb2 import RankId, TensorSpec
 from omnictl.worker.plan import Plan, Share, boxes_of, part_id
@@ -34,6 +32,11 @@ class Ledger:
     def __init__(self) -> None:
         self._sent: dict[tuple[object, str], _Sent] = {}
         self._layers: dict[torch.nn.Module, int] = {}
+
+    def copy(self) -> Ledger:
+        twin = Ledger()
+        twin._sent, twin._layers = dict(self._sent), dict(self._layers)
+        return twin
 
     def record(self, share: Share, digests: np.ndarray, reloaded: dict[int, torch.dtype]) -> None:
         routes = [(index, route) for index in reloaded for route in share.routes[index] if not route.replayable]
@@ -98,15 +101,11 @@ def _states(routes: Iterable[Route]) -> dict[torch.nn.Module, int]:
         (owner, tensor)
         for owner in {slot.owner for slot in slots}
         for key, tensor in (*owner._parameters.items(), *owner._buffers.items())
-        if tensor is not None and (key in owner._parameters or (owner, key) in slots) and _readable(tensor)
+        if tensor is not None and (key in owner._parameters or (owner, key) in slots) and digestible(tensor)
     ]
     states: dict[torch.nn.Module, int] = {}
-    for (owner, _), digest in zip(held, digests_of([tensor for _, tensor in held]).tolist() if held else (), strict=True):
+    for (owner, _), digest in zip(
+        held, digests_of([tensor for _, tensor in held]).tolist() if held else (), strict=True
+    ):
         states[owner] = (states.get(owner, 0) * 31 + digest) % 2**64
     return states
-
-
-def _readable(tensor: torch.Tensor) -> bool:
-    with contextlib.suppress(Error):
-        return bool(to_wire(tensor.dtype)) and not tensor.is_meta and type(tensor.data) is torch.Tensor
-    return False

@@ -153,7 +153,11 @@ class Link:
             self._delivery.receive(self, seal=frame.seal.digests)
 
     def _bucket(self, message: pb.Bucket) -> Bucket:
-        layout = Layout(message.layout, self._buffers) if message.HasField("layout") else self._layouts.get(message.layout_id)
+        layout = (
+            Layout(message.layout, self._buffers)
+            if message.HasField("layout")
+            else self._layouts.get(message.layout_id)
+        )
         if layout is None:
             raise malformed(f"layout {message.layout_id} was not sent")
         if message.layout_id:

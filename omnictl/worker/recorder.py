@@ -169,7 +169,11 @@ class Recorder(TorchDispatchMode):
                 self._temporary[storage_of(tensor)] = StorageWeakRef(tensor.untyped_storage())  # keeps the id unique
                 self._taint[storage_of(tensor)] = names
         original = self._original(args[0]) if names and func in (aten.clone.default, aten._to_copy.default) else None
-        if original is not None and args[0].dtype in (original.dtype, result.dtype) and fits(original.dtype, result.dtype):
+        if (
+            original is not None
+            and args[0].dtype in (original.dtype, result.dtype)
+            and fits(original.dtype, result.dtype)
+        ):
             self._originals[_key(result)] = original
         else:
             self.computed(names)
@@ -185,7 +189,9 @@ class Recorder(TorchDispatchMode):
     def _landing(self, view: torch.Tensor) -> Landing | None:
         """Parameters may share a storage, as tied ones or as neighbours in a flat buffer."""
         start = view.storage_offset() * view.element_size()
-        offsets = [(start - it.storage_offset() * it.element_size(), slot) for slot, it in self._held.get(storage_of(view), ())]
+        offsets = [
+            (start - it.storage_offset() * it.element_size(), slot) for slot, it in self._held.get(storage_of(view), ())
+        ]
         if not offsets:
             return None
         offset, slot = min(offsets, key=lambda it: (it[0] < 0, abs(it[0])))
@@ -212,7 +218,9 @@ def _place(shape: Shape, source: torch.Tensor, target: torch.Tensor) -> tuple[Bo
     origin = tuple(source.storage_offset() // step % size for step, size in zip(steps, shape, strict=True))
     extent, strides = [1] * len(shape), [1] * len(shape)
     free = {step: dimension for dimension, step in enumerate(steps) if shape[dimension] > 1}
-    along = [[(size, step) for size, step in zip(it.shape, it.stride(), strict=True) if size != 1] for it in (source, target)]
+    along = [
+        [(size, step) for size, step in zip(it.shape, it.stride(), strict=True) if size != 1] for it in (source, target)
+    ]
     for (size, step), (_, stride) in zip(*along, strict=True):
         dimension = free.pop(step, None)
         if dimension is None or origin[dimension] + size > shape[dimension]:

@@ -50,7 +50,9 @@ class _Need(NamedTuple):
 
 
 class Routes:
-    def __init__(self, model: Model, prefix: str, live: LiveHoldings, learnt: Mapping[str, torch.Tensor] | None) -> None:
+    def __init__(
+        self, model: Model, prefix: str, live: LiveHoldings, learnt: Mapping[str, torch.Tensor] | None
+    ) -> None:
         self.model, self.prefix, self._live = model, prefix, live
         self.aliases = dict(model.aliases())
         self.by_name: dict[str, Route] = {}
@@ -147,7 +149,9 @@ class Routes:
 
     def _add(self, tracing: Tracing, metas: Mapping[str, torch.Tensor]) -> None:
         self._involved |= tracing.involved | self._overwritten(tracing)
-        self.fills |= {fill for fill in tracing.fills if fill.landing.count and self._direct(fill.landing.slot, tracing)}
+        self.fills |= {
+            fill for fill in tracing.fills if fill.landing.count and self._direct(fill.landing.slot, tracing)
+        }
         for name, it in tracing.traces.items():
             slots = {landing.slot for landing in it.landings}
             layers = frozenset(tracing.layers[slot] for slot in slots if slot in tracing.layers)
@@ -175,7 +179,10 @@ class Routes:
         """Whether the loader's target is the very memory that the engine computes with."""
         if slot in tracing.layers or slot in self._involved or slot not in self._live.index:
             return False
-        traced, live = tracing.holdings.tensors[tracing.holdings.index[slot]], self._live.tensors[self._live.index[slot]]
+        traced, live = (
+            tracing.holdings.tensors[tracing.holdings.index[slot]],
+            self._live.tensors[self._live.index[slot]],
+        )
         same = storage_of(traced) == storage_of(live) and traced.storage_offset() == live.storage_offset()
         return same and not live.is_meta and type(live.data) is torch.Tensor
 

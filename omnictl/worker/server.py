@@ -24,7 +24,9 @@ _PUBLIC_CALLS = {method.name for service in PUBLIC_SERVICES for method in servic
 
 
 class WorkerServer:
-    def __init__(self, weights: Weights, models: Sequence[tuple[str, Model]], status: WorkerStatus, start: pb.Start) -> None:
+    def __init__(
+        self, weights: Weights, models: Sequence[tuple[str, Model]], status: WorkerStatus, start: pb.Start
+    ) -> None:
         self.weights, self.status = weights, status
         self.header = Header(replica=start.replica, incarnation=status.incarnation, rank=status.rank)
         self._models, self._secret = models, start.secret

@@ -51,6 +51,8 @@ class Staged:
                 self.adapter = Adapter.receive(self.update, self.supply, deadline)
             self.close()
             return
+        if self.update.previous:
+            return
         buckets, share = self.supply.first(deadline), self.share
         if share is not None:
             programs = [Program.of(bucket.layout, share) for bucket in buckets]

@@ -49,7 +49,9 @@ class Files(Supply):
     def __init__(self, path: str, component: str, roots: Sequence[str]) -> None:
         self._checkpoint = read_checkpoint(path, component=component, on_engine=True, roots=roots)
         tensors = self._checkpoint.tensors
-        self.specs = [TensorSpec(name=name, dtype=to_wire(it.dtype, name), shape=it.shape) for name, it in tensors.items()]
+        self.specs = [
+            TensorSpec(name=name, dtype=to_wire(it.dtype, name), shape=it.shape) for name, it in tensors.items()
+        ]
         pieces = [pb.Piece(tensor=index, buffer=index, dtype=spec.dtype) for index, spec in enumerate(self.specs)]
         self._buckets = [Bucket(Layout(pb.Layout(pieces=pieces), dict(enumerate(tensors.values()))))]
         self._digests: np.ndarray | None = None
@@ -79,7 +81,9 @@ class Files(Supply):
 
     def confirm(self, digests: np.ndarray, names: Sequence[str]) -> None:
         if changed := [names[index] for index in np.flatnonzero(digests != self._digests)]:
-            raise Error(Reason.DIGEST_MISMATCH, f"{listing(changed)} changed on disk during the update; load them again")
+            raise Error(
+                Reason.DIGEST_MISMATCH, f"{listing(changed)} changed on disk during the update; load them again"
+            )
 
     def close(self, why: Error | None = None) -> None:
         self._closed, self._buckets = why or Error(Reason.ABORTED, "the update has ended"), []

@@ -8,12 +8,14 @@ import torch
 
 from omnictl import manifest as manifests
 from omnictl.deadline import Deadline
+from omnictl.errors import Error, Reason
 from omnictl.internal.v1 import worker_pb2 as pb
 from omnictl.shim.model import Model
 from omnictl.v1.types_pb2 import RankId, TensorSpec
 from omnictl.v1.weight_service_pb2 import DescribeWeightsRequest
 from omnictl.worker.describe import Ledger
 from omnictl.worker.plan import Plan, Share
+from omnictl.worker.previous import Previous
 from omnictl.worker.staged import Staged
 from omnictl.worker.write import Write
 
@@ -26,6 +28,8 @@ class Weights:
         self._learnt: dict[Model, Mapping[str, torch.Tensor]] = {}
         self._shares: dict[bytes, Share] = {}
         self._ledger = Ledger()
+        #: With the key of the write that replaced them.
+        self._previous: tuple[int, Previous, Ledger] | None = None
         self.plan = Plan(models, self._learnt)
 
     def share_for(self, fingerprint: bytes) -> Share:
@@ -44,7 +48,35 @@ class Weights:
         return share
 
     def write(self, staged: Staged, command: pb.Write, written: pb.Written) -> None:
+        if staged.update.previous:
+            written.touched = True
+            return self._restore(command.version)
+        self._previous = None
         self._follow()
+        if not staged.update.keep_previous:
+            return self._write(staged, command, written)
+        current = staged.share and staged.share.plan is self.plan and not staged.reload_all
+        previous = Previous(self.plan, staged.share if current else None)
+        self._previous = staged.key, previous, self._ledger.copy()
+        try:
+            self._write(staged, command, written)
+        finally:
+            previous.trim()
+
+    def undo(self, command: pb.Write) -> None:
+        """A rank that kept nothing for this write failed before it changed anything."""
+        if self._previous and self._previous[0] == command.key:
+            self._restore(command.version)
+
+    def _restore(self, version: int) -> None:
+        if self._previous is None:
+            raise Error(Reason.WRONG_STATE, "this worker has kept no weights")
+        (_, previous, self._ledger), self._previous = self._previous, None
+        previous.restore()
+        for _, model in self._models:
+            model.finish(version, {})
+
+    def _write(self, staged: Staged, command: pb.Write, written: pb.Written) -> None:
         share, closed = staged.share, staged.share is not None
         if share is None:
             share, written.changed = Share(self.plan, staged.update.component), True

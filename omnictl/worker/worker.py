@@ -63,6 +63,11 @@ class Worker:
             self._server.publish(outcome)
         return outcome.SerializeToString()
 
+    def close(self) -> None:
+        """Ends its server. A replica that closes does this too."""
+        if self._server:
+            self._server.close()
+
     def _run(self, kind: str, command: pb.Command, outcome: pb.Outcome) -> None:
         server = self._server
         if kind == "start":
@@ -75,6 +80,9 @@ class Worker:
             with server.using(command.write.key) as staged:
                 server.weights.write(staged, command.write, outcome.written)
             server.header.version, server.header.update_id = command.write.version, staged.update.update_id
+        elif kind == "undo":
+            server.weights.undo(command.undo)
+            server.header.version = command.undo.version
         elif kind == "load_lora":
             with server.using(command.load_lora.key) as staged:
                 if staged.adapter:

@@ -75,7 +75,6 @@ class Server:
         self._replica.close()
         self._closed.set()
         self._engine.turns.notify()
-        self._engine.close()
 
     def __enter__(self) -> Server:
         return self

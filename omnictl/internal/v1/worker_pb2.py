@@ -17,7 +17,7 @@ from omnictl.v1 import types_pb2 as omnictl_dot_v1_dot_types__pb2
 from omnictl.v1 import weight_service_pb2 as omnictl_dot_v1_dot_weight__service__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n omnictl/internal/v1/worker.proto\x12\x13omnictl.internal.v1\x1a\x1fomnictl/v1/engine_service.proto\x1a\x16omnictl/v1/types.proto\x1a\x1fomnictl/v1/weight_service.proto\"}\n\x0bJoinRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12(\n\x06worker\x18\x02 \x01(\x0b\x32\x18.omnictl.v1.WorkerStatus\x12\x0e\n\x06needed\x18\x03 \x03(\t\x12$\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x13.omnictl.v1.Failure\"\x0e\n\x0cJoinResponse\"^\n\x0cStageRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\x04\x12\"\n\x06update\x18\x03 \x01(\x0b\x32\x12.omnictl.v1.Update\x12\r\n\x05roots\x18\x04 \x03(\t\"?\n\rStageResponse\x12\x0f\n\x07tensors\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x06\"*\n\x0b\x44ropRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\x04\"\x0e\n\x0c\x44ropResponse\"1\n\x0e\x43ollectRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x02 \x01(\x04\"@\n\x0f\x43ollectResponse\x12-\n\x07outcome\x18\x01 \x01(\x0b\x32\x1c.omnictl.internal.v1.Outcome\"\x1d\n\x0bStopRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\"\x0e\n\x0cStopResponse\"\xec\x02\n\x07\x43ommand\x12\n\n\x02id\x18\x01 \x01(\x04\x12+\n\x05start\x18\x02 \x01(\x0b\x32\x1a.omnictl.internal.v1.StartH\x00\x12)\n\x04plan\x18\x03 \x01(\x0b\x32\x19.omnictl.internal.v1.PlanH\x00\x12+\n\x05write\x18\x04 \x01(\x0b\x32\x1a.omnictl.internal.v1.WriteH\x00\x12\x32\n\tload_lora\x18\x05 \x01(\x0b\x32\x1d.omnictl.internal.v1.LoadLoraH\x00\x12\x15\n\x0bunload_lora\x18\x06 \x01(\x04H\x00\x12\x36\n\x08\x64\x65scribe\x18\x07 \x01(\x0b\x32\".omnictl.v1.DescribeWeightsRequestH\x00\x12\x30\n\x04\x63\x61ll\x18\x08 \x01(\x0b\x32 .omnictl.v1.CollectiveRpcRequestH\x00\x12\x13\n\x0btraceparent\x18\x0f \x01(\tB\x06\n\x04kind\"g\n\x05Start\x12\x0f\n\x07replica\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\t\x12\r\n\x05token\x18\x03 \x01(\t\x12\x10\n\x08insecure\x18\x04 \x01(\x08\x12\x0f\n\x07methods\x18\x05 \x03(\t\x12\x0b\n\x03tls\x18\x0f \x03(\t\"d\n\x04Plan\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\x0c\x12\'\n\x07tensors\x18\x02 \x03(\x0b\x32\x16.omnictl.v1.TensorSpec\x12\x11\n\tcomponent\x18\x03 \x01(\t\x12\x0b\n\x03key\x18\x04 \x01(\x04\"6\n\x05Write\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\"#\n\x08LoadLora\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\n\n\x02id\x18\x02 \x01(\x04\"\x95\x01\n\x05Share\x12\'\n\x07tensors\x18\x01 \x03(\x0b\x32\x16.omnictl.v1.TensorSpec\x12\x10\n\x08\x65lements\x18\x02 \x01(\x0c\x12\r\n\x05parts\x18\x03 \x01(\x0c\x12!\n\x06\x64types\x18\x04 \x03(\x0e\x32\x11.omnictl.v1.Dtype\x12\x0f\n\x07missing\x18\x05 \x03(\t\x12\x0e\n\x06needed\x18\x06 \x03(\t\"\xa9\x01\n\x07Written\x12\x0f\n\x07\x64igests\x18\x01 \x01(\x0c\x12\x10\n\x08\x65xpected\x18\x02 \x01(\x0c\x12\x16\n\x0ereplayed_bytes\x18\x03 \x01(\x04\x12\x16\n\x0ereloaded_bytes\x18\x04 \x01(\x04\x12)\n\x05share\x18\x05 \x01(\x0b\x32\x1a.omnictl.internal.v1.Share\x12\x0f\n\x07touched\x18\x06 \x01(\x08\x12\x0f\n\x07\x63hanged\x18\x07 \x01(\x08\"4\n\tDescribed\x12\'\n\x07weights\x18\x01 \x03(\x0b\x32\x16.omnictl.v1.WeightInfo\"\x1a\n\x07Unbound\x12\x0f\n\x07modules\x18\x01 \x03(\t\"\xd2\x02\n\x07Outcome\x12 \n\x04rank\x18\x01 \x01(\x0b\x32\x12.omnictl.v1.RankId\x12$\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x13.omnictl.v1.Failure\x12+\n\x05share\x18\x03 \x01(\x0b\x32\x1a.omnictl.internal.v1.ShareH\x00\x12/\n\x07written\x18\x04 \x01(\x0b\x32\x1c.omnictl.internal.v1.WrittenH\x00\x12\x33\n\tdescribed\x18\x05 \x01(\x0b\x32\x1e.omnictl.internal.v1.DescribedH\x00\x12\"\n\x05value\x18\x06 \x01(\x0b\x32\x11.omnictl.v1.ValueH\x00\x12/\n\x07unbound\x18\x07 \x01(\x0b\x32\x1c.omnictl.internal.v1.UnboundH\x00\x12\x0f\n\x07\x63ommand\x18\x08 \x01(\x04\x42\x06\n\x04kind2\\\n\rRosterService\x12K\n\x04Join\x12 .omnictl.internal.v1.JoinRequest\x1a!.omnictl.internal.v1.JoinResponse2\xcf\x02\n\rWorkerService\x12N\n\x05Stage\x12!.omnictl.internal.v1.StageRequest\x1a\".omnictl.internal.v1.StageResponse\x12K\n\x04\x44rop\x12 .omnictl.internal.v1.DropRequest\x1a!.omnictl.internal.v1.DropResponse\x12T\n\x07\x43ollect\x12#.omnictl.internal.v1.CollectRequest\x1a$.omnictl.internal.v1.CollectResponse\x12K\n\x04Stop\x12 .omnictl.internal.v1.StopRequest\x1a!.omnictl.internal.v1.StopResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n omnictl/internal/v1/worker.proto\x12\x13omnictl.internal.v1\x1a\x1fomnictl/v1/engine_service.proto\x1a\x16omnictl/v1/types.proto\x1a\x1fomnictl/v1/weight_service.proto\"}\n\x0bJoinRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12(\n\x06worker\x18\x02 \x01(\x0b\x32\x18.omnictl.v1.WorkerStatus\x12\x0e\n\x06needed\x18\x03 \x03(\t\x12$\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x13.omnictl.v1.Failure\"\x0e\n\x0cJoinResponse\"^\n\x0cStageRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\x04\x12\"\n\x06update\x18\x03 \x01(\x0b\x32\x12.omnictl.v1.Update\x12\r\n\x05roots\x18\x04 \x03(\t\"?\n\rStageResponse\x12\x0f\n\x07tensors\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x06\"*\n\x0b\x44ropRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\x04\"\x0e\n\x0c\x44ropResponse\"1\n\x0e\x43ollectRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x02 \x01(\x04\"@\n\x0f\x43ollectResponse\x12-\n\x07outcome\x18\x01 \x01(\x0b\x32\x1c.omnictl.internal.v1.Outcome\"\x1d\n\x0bStopRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\"\x0e\n\x0cStopResponse\"\x98\x03\n\x07\x43ommand\x12\n\n\x02id\x18\x01 \x01(\x04\x12+\n\x05start\x18\x02 \x01(\x0b\x32\x1a.omnictl.internal.v1.StartH\x00\x12)\n\x04plan\x18\x03 \x01(\x0b\x32\x19.omnictl.internal.v1.PlanH\x00\x12+\n\x05write\x18\x04 \x01(\x0b\x32\x1a.omnictl.internal.v1.WriteH\x00\x12\x32\n\tload_lora\x18\x05 \x01(\x0b\x32\x1d.omnictl.internal.v1.LoadLoraH\x00\x12\x15\n\x0bunload_lora\x18\x06 \x01(\x04H\x00\x12\x36\n\x08\x64\x65scribe\x18\x07 \x01(\x0b\x32\".omnictl.v1.DescribeWeightsRequestH\x00\x12\x30\n\x04\x63\x61ll\x18\x08 \x01(\x0b\x32 .omnictl.v1.CollectiveRpcRequestH\x00\x12*\n\x04undo\x18\t \x01(\x0b\x32\x1a.omnictl.internal.v1.WriteH\x00\x12\x13\n\x0btraceparent\x18\x0f \x01(\tB\x06\n\x04kind\"g\n\x05Start\x12\x0f\n\x07replica\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\t\x12\r\n\x05token\x18\x03 \x01(\t\x12\x10\n\x08insecure\x18\x04 \x01(\x08\x12\x0f\n\x07methods\x18\x05 \x03(\t\x12\x0b\n\x03tls\x18\x0f \x03(\t\"d\n\x04Plan\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\x0c\x12\'\n\x07tensors\x18\x02 \x03(\x0b\x32\x16.omnictl.v1.TensorSpec\x12\x11\n\tcomponent\x18\x03 \x01(\t\x12\x0b\n\x03key\x18\x04 \x01(\x04\"6\n\x05Write\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\"#\n\x08LoadLora\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\n\n\x02id\x18\x02 \x01(\x04\"\x95\x01\n\x05Share\x12\'\n\x07tensors\x18\x01 \x03(\x0b\x32\x16.omnictl.v1.TensorSpec\x12\x10\n\x08\x65lements\x18\x02 \x01(\x0c\x12\r\n\x05parts\x18\x03 \x01(\x0c\x12!\n\x06\x64types\x18\x04 \x03(\x0e\x32\x11.omnictl.v1.Dtype\x12\x0f\n\x07missing\x18\x05 \x03(\t\x12\x0e\n\x06needed\x18\x06 \x03(\t\"\xa9\x01\n\x07Written\x12\x0f\n\x07\x64igests\x18\x01 \x01(\x0c\x12\x10\n\x08\x65xpected\x18\x02 \x01(\x0c\x12\x16\n\x0ereplayed_bytes\x18\x03 \x01(\x04\x12\x16\n\x0ereloaded_bytes\x18\x04 \x01(\x04\x12)\n\x05share\x18\x05 \x01(\x0b\x32\x1a.omnictl.internal.v1.Share\x12\x0f\n\x07touched\x18\x06 \x01(\x08\x12\x0f\n\x07\x63hanged\x18\x07 \x01(\x08\"4\n\tDescribed\x12\'\n\x07weights\x18\x01 \x03(\x0b\x32\x16.omnictl.v1.WeightInfo\"\x1a\n\x07Unbound\x12\x0f\n\x07modules\x18\x01 \x03(\t\"\xd2\x02\n\x07Outcome\x12 \n\x04rank\x18\x01 \x01(\x0b\x32\x12.omnictl.v1.RankId\x12$\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x13.omnictl.v1.Failure\x12+\n\x05share\x18\x03 \x01(\x0b\x32\x1a.omnictl.internal.v1.ShareH\x00\x12/\n\x07written\x18\x04 \x01(\x0b\x32\x1c.omnictl.internal.v1.WrittenH\x00\x12\x33\n\tdescribed\x18\x05 \x01(\x0b\x32\x1e.omnictl.internal.v1.DescribedH\x00\x12\"\n\x05value\x18\x06 \x01(\x0b\x32\x11.omnictl.v1.ValueH\x00\x12/\n\x07unbound\x18\x07 \x01(\x0b\x32\x1c.omnictl.internal.v1.UnboundH\x00\x12\x0f\n\x07\x63ommand\x18\x08 \x01(\x04\x42\x06\n\x04kind2\\\n\rRosterService\x12K\n\x04Join\x12 .omnictl.internal.v1.JoinRequest\x1a!.omnictl.internal.v1.JoinResponse2\xcf\x02\n\rWorkerService\x12N\n\x05Stage\x12!.omnictl.internal.v1.StageRequest\x1a\".omnictl.internal.v1.StageResponse\x12K\n\x04\x44rop\x12 .omnictl.internal.v1.DropRequest\x1a!.omnictl.internal.v1.DropResponse\x12T\n\x07\x43ollect\x12#.omnictl.internal.v1.CollectRequest\x1a$.omnictl.internal.v1.CollectResponse\x12K\n\x04Stop\x12 .omnictl.internal.v1.StopRequest\x1a!.omnictl.internal.v1.StopResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,27 +45,27 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_STOPRESPONSE']._serialized_start=659
   _globals['_STOPRESPONSE']._serialized_end=673
   _globals['_COMMAND']._serialized_start=676
-  _globals['_COMMAND']._serialized_end=1040
-  _globals['_START']._serialized_start=1042
-  _globals['_START']._serialized_end=1145
-  _globals['_PLAN']._serialized_start=1147
-  _globals['_PLAN']._serialized_end=1247
-  _globals['_WRITE']._serialized_start=1249
-  _globals['_WRITE']._serialized_end=1303
-  _globals['_LOADLORA']._serialized_start=1305
-  _globals['_LOADLORA']._serialized_end=1340
-  _globals['_SHARE']._serialized_start=1343
-  _globals['_SHARE']._serialized_end=1492
-  _globals['_WRITTEN']._serialized_start=1495
-  _globals['_WRITTEN']._serialized_end=1664
-  _globals['_DESCRIBED']._serialized_start=1666
-  _globals['_DESCRIBED']._serialized_end=1718
-  _globals['_UNBOUND']._serialized_start=1720
-  _globals['_UNBOUND']._serialized_end=1746
-  _globals['_OUTCOME']._serialized_start=1749
-  _globals['_OUTCOME']._serialized_end=2087
-  _globals['_ROSTERSERVICE']._serialized_start=2089
-  _globals['_ROSTERSERVICE']._serialized_end=2181
-  _globals['_WORKERSERVICE']._serialized_start=2184
-  _globals['_WORKERSERVICE']._serialized_end=2519
+  _globals['_COMMAND']._serialized_end=1084
+  _globals['_START']._serialized_start=1086
+  _globals['_START']._serialized_end=1189
+  _globals['_PLAN']._serialized_start=1191
+  _globals['_PLAN']._serialized_end=1291
+  _globals['_WRITE']._serialized_start=1293
+  _globals['_WRITE']._serialized_end=1347
+  _globals['_LOADLORA']._serialized_start=1349
+  _globals['_LOADLORA']._serialized_end=1384
+  _globals['_SHARE']._serialized_start=1387
+  _globals['_SHARE']._serialized_end=1536
+  _globals['_WRITTEN']._serialized_start=1539
+  _globals['_WRITTEN']._serialized_end=1708
+  _globals['_DESCRIBED']._serialized_start=1710
+  _globals['_DESCRIBED']._serialized_end=1762
+  _globals['_UNBOUND']._serialized_start=1764
+  _globals['_UNBOUND']._serialized_end=1790
+  _globals['_OUTCOME']._serialized_start=1793
+  _globals['_OUTCOME']._serialized_end=2131
+  _globals['_ROSTERSERVICE']._serialized_start=2133
+  _globals['_ROSTERSERVICE']._serialized_end=2225
+  _globals['_WORKERSERVICE']._serialized_start=2228
+  _globals['_WORKERSERVICE']._serialized_end=2563
 # @@protoc_insertion_point(module_scope)

@@ -1,0 +1,293 @@
+"""The client's public face."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from omnictl import values
+from omnictl.client import requests, status
+from omnictl.client.requests import Sending
+from omnictl.client.results import CallResult, OnEngine, Report, Status, Verdict
+from omnictl.client.roster import Roster
+from omnictl.client.update import PreparedUpdate, Writer
+from omnictl.credentials import Tls
+from omnictl.deadline import DEFAULT_SECONDS, Deadline
+from omnictl.errors import Error, Reason, from_failure, located
+from omnictl.fanout import call_all, combined
+from omnictl.settings import TOKEN_VARIABLE
+from omnictl.v1 import engine_service_pb2 as engines
+from omnictl.v1 import weight_service_pb2 as weights
+from omnictl.v1.lora_service_pb2 import RemoveLoraRequest
+
+
+def connect(
+    *addresses: str,
+    token: str | None = None,
+    tls: Tls | None = None,
+    process_group: Any = None,
+    resident: bool = False,
+    timeout: float = DEFAULT_SECONDS,
+) -> Fleet:
+    """Connects to replicas or gateways, each HOST:PORT or unix:PATH. They need not be up yet.
+
+    `token` and `tls` default to $OMNICTL_TOKEN and $OMNICTL_TLS_*. With a `process_group`, every rank of it makes
+    the same calls. `resident` promises that the GPU tensors sent stay allocated, so that workers can keep them
+    mapped. `timeout` is for each call that is given none.
+    """
+    if not addresses:
+        raise Error(Reason.INVALID_ARGUMENT, 'give at least one address, such as "127.0.0.1:7700"')
+    Deadline(timeout)
+    roster = Roster(addresses, token or os.environ.get(TOKEN_VARIABLE) or None, tls or Tls.from_env())
+    return Fleet(roster, Writer(roster, resident), timeout)
+
+
+class Fleet:
+    """Get one from `omnictl.connect`. Any thread may call it. Every failure is an `omnictl.Error`."""
+
+    def __init__(self, roster: Roster, writer: Writer, timeout: float) -> None:
+        self._roster, self._writer, self._timeout = roster, writer, timeout
+        self._close = weakref.finalize(self, _close, roster, writer, os.getpid())
+        self._close.atexit = False
+
+    def update_weights(
+        self,
+        source: Any,
+        *,
+        version: int | None = None,
+        update_id: str | None = None,
+        rewind: bool = False,
+        partial: bool = False,
+        merge: bool = False,
+        component: str | None = None,
+        in_flight: str = "drain",
+        transport: str = "auto",
+        delta: bool = False,
+        keep_previous: bool = False,
+        min_replicas: int | None = None,
+        max_staging_bytes: int | None = None,
+        engine_options: Mapping[str, bool | int | str] | None = None,
+        progress: Callable[[int, int | None], None] | None = None,
+        timeout: float | None = None,
+    ) -> Report:
+        """Puts a module, a mapping, (name, tensor) pairs, a checkpoint's path or `OnEngine(path)` into every replica."""
+        update = requests.update(
+            source,
+            in_flight,
+            engine_options,
+            version=version,
+            update_id=update_id,
+            rewind=rewind,
+            partial=partial,
+            component=component,
+            keep_previous=keep_previous,
+        )
+        how = Sending(merge, transport, delta, min_replicas or 0, max_staging_bytes, progress)
+        return self._writer.run(source, update, how, self._seconds(timeout))
+
+    def prepare(
+        self,
+        source: Any,
+        *,
+        version: int | None = None,
+        update_id: str | None = None,
+        rewind: bool = False,
+        partial: bool = False,
+        merge: bool = False,
+        component: str | None = None,
+        in_flight: str = "drain",
+        transport: str = "auto",
+        delta: bool = False,
+        keep_previous: bool = False,
+        min_replicas: int | None = None,
+        max_staging_bytes: int | None = None,
+        engine_options: Mapping[str, bool | int | str] | None = None,
+        progress: Callable[[int, int | None], None] | None = None,
+        timeout: float | None = None,
+    ) -> contextlib.AbstractContextManager[PreparedUpdate]:
+        """`update_weights` in two steps, for a `with` block. The update is aborted unless the block commits it."""
+        update = requests.update(
+            source,
+            in_flight,
+            engine_options,
+            version=version,
+            update_id=update_id,
+            rewind=rewind,
+            partial=partial,
+            component=component,
+            keep_previous=keep_previous,
+        )
+        how = Sending(merge, transport, delta, min_replicas or 0, max_staging_bytes, progress)
+        return self._writer.prepare(source, update, how, self._seconds(timeout))
+
+    def rollback(
+        self, *, update_id: str | None = None, in_flight: str = "drain", timeout: float | None = None
+    ) -> Report:
+        """Returns to the weights that the last update kept with `keep_previous`, as a new version."""
+        update = requests.update(None, in_flight, None, update_id=update_id, previous=True)
+        return self._writer.run(None, update, Sending(), self._seconds(timeout))
+
+    def add_lora(
+        self,
+        name: str,
+        source: Any,
+        *,
+        config: Any = None,
+        adapter: str | None = None,
+        component: str | None = None,
+        in_flight: str = "drain",
+        update_id: str | None = None,
+        transport: str = "auto",
+        min_replicas: int | None = None,
+        timeout: float | None = None,
+    ) -> Report:
+        """Adds a PEFT model's adapter, a saved one, or tensors with a `config`. It replaces one of that name."""
+        with requests.checked("name or adapter"):
+            target = weights.LoraTarget(name=name, adapter=adapter if isinstance(source, OnEngine) else None)
+        update = requests.update(source, in_flight, None, update_id=update_id, component=component, lora=target)
+        update.lora.SetInParent()
+        if isinstance(source, OnEngine):
+            update.lora.peft_config = requests.peft_config(config)
+        else:
+            from omnictl.sources.adapter import read_adapter
+
+            update.lora.peft_config, source = read_adapter(
+                source, config=config, adapter=adapter, component=update.component
+            )
+        how = Sending(transport=transport, min_replicas=min_replicas or 0)
+        return self._writer.run(source, update, how, self._seconds(timeout))
+
+    def remove_lora(self, name: str, *, timeout: float | None = None) -> None:
+        """Requests that have begun finish with it. It is an error only if no replica has it."""
+        with requests.checked("name"):
+            request = RemoveLoraRequest(name=name)
+        self._roster.refresh(deadline := self._deadline(timeout))
+        replicas = self._roster.replicas
+        having = [peer for peer, its in replicas.items() if any(a.name == name for it in its for a in it.loras)]
+        for peer in replicas.keys() - having if having else ():
+            with contextlib.suppress(Error):  # it may be waiting for this adapter
+                peer.call("RemoveLora", request, deadline.left())
+        call_all([*(having or replicas), *self._roster.absent], "RemoveLora", request, deadline)
+
+    def verify(
+        self, source: Any, *, component: str | None = None, merge: bool = False, timeout: float | None = None
+    ) -> Verdict:
+        """Compares a source with the engines' live memory."""
+        from omnictl.client.verify import verify
+
+        return verify(source, component or "", merge, self.describe(component=component, digests=True, timeout=timeout))
+
+    def describe(
+        self, *, component: str | None = None, digests: bool = False, timeout: float | None = None
+    ) -> dict[str, list[weights.WeightInfo]]:
+        """The tensors that each replica holds, by its address."""
+        with requests.checked("component"):
+            request = weights.DescribeWeightsRequest(component=component, digests=digests)
+        seconds = self._deadline(timeout).left()
+        streams = [channel.stream("DescribeWeights", request, seconds) for channel in self._roster.channels()]
+        held: dict[str, list[weights.WeightInfo]] = {}
+        for page in (page for stream in streams for page in stream):
+            held.setdefault(page.header.replica, []).extend(page.weights)
+        return held
+
+    def status(self, *, timeout: float | None = None) -> Status:
+        """A replica that does not answer is listed as unreachable. It is an error only if none does."""
+        return status.status(self._roster.channels(), self._deadline(timeout))
+
+    def watch(self, *, timeout: float | None = None) -> Iterator[Status]:
+        """The status now, and again at each change. `timeout` is for the first."""
+        return status.watch(self._roster.channels(), self._deadline(timeout))
+
+    def wait_ready(self, *, serving: bool = True, timeout: float | None = None) -> None:
+        """Waits until every replica serves, or with `serving=False` only until each can take an update."""
+        deadline = self._deadline(timeout)
+        status.wait_for(lambda: status.shortfall(self._roster.channels(), serving, deadline), deadline)
+
+    def call(
+        self,
+        method: str,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        stages: Sequence[int] | None = None,
+        ranks: Sequence[int] | None = None,
+        check: bool = True,
+        timeout: float | None = None,
+    ) -> list[CallResult]:
+        """Calls a listed worker method. With `check`, an error on any rank is raised; without, it is in its result."""
+        with requests.checked("an argument of call"):
+            request = engines.CollectiveRpcRequest(
+                method=method,
+                args=map(values.encode, requests.listed(args, "args")),
+                kwargs={name: values.encode(value) for name, value in (kwargs or {}).items()},
+                stages=requests.listed(stages, "stages"),
+                ranks=requests.listed(ranks, "ranks"),
+            )
+        results = [_result(it) for reply in self._call("CollectiveRpc", request, timeout) for it in reply.results]
+        if check and (errors := [result.error for result in results if result.error]):
+            raise combined(errors)
+        return results
+
+    def pause(self, *, in_flight: str = "drain", timeout: float | None = None) -> None:
+        """Makes new requests wait until `resume`."""
+        self._call("Pause", engines.PauseRequest(in_flight=requests.in_flight(in_flight)), timeout)
+
+    def resume(self, *, timeout: float | None = None) -> None:
+        self._call("Resume", engines.ResumeRequest(), timeout)
+
+    def sleep(
+        self,
+        level: int = 1,
+        tags: Sequence[str] | None = None,
+        *,
+        in_flight: str = "drain",
+        timeout: float | None = None,
+    ) -> None:
+        """Frees device memory. Level 1 keeps the weights in host memory; after level 2 they must be sent again."""
+        if level not in (1, 2):
+            raise Error(Reason.INVALID_ARGUMENT, f"sleep takes level 1 or 2, not {level!r}")
+        with requests.checked("tags"):
+            request = engines.SleepRequest(
+                level=level, tags=requests.listed(tags, "tags"), in_flight=requests.in_flight(in_flight)
+            )
+        self._call("Sleep", request, timeout)
+
+    def wake(self, tags: Sequence[str] | None = None, *, timeout: float | None = None) -> None:
+        with requests.checked("tags"):
+            request = engines.WakeRequest(tags=requests.listed(tags, "tags"))
+        self._call("Wake", request, timeout)
+
+    def close(self) -> None:
+        """Frees the staging memory, and has the workers unmap the trainer's."""
+        self._close()
+
+    def __enter__(self) -> Fleet:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(self, method: str, request: Any, timeout: float | None) -> list[Any]:
+        return call_all(self._roster.channels(), method, request, self._deadline(timeout))
+
+    def _seconds(self, timeout: float | None) -> float:
+        return self._timeout if timeout is None else timeout
+
+    def _deadline(self, timeout: float | None) -> Deadline:
+        return Deadline(self._seconds(timeout))
+
+
+def _close(roster: Roster, writer: Writer, pid: int) -> None:
+    if os.getpid() == pid:
+        writer.close()
+        roster.close()
+
+
+def _result(result: engines.RankResult) -> CallResult:
+    replica, rank = result.header.replica, result.header.rank
+    place = f"{replica} stage {rank.stage} rank {rank.rank}"
+    error = located(from_failure(result.failure), place) if result.HasField("failure") else None
+    return CallResult(replica, rank.stage, rank.rank, values.decode(result.value), error)

@@ -1,0 +1,80 @@
+"""Turns the caller's arguments into messages, and refuses those that cannot be."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from omnictl.client.results import OnEngine
+from omnictl.errors import Error, Reason
+from omnictl.v1 import weight_service_pb2 as pb
+from omnictl.v1.types_pb2 import InFlight
+
+_LEAST_STAGING = 32
+_OPTION_FIELDS = {bool: "flag", int: "number", str: "text"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Sending:
+    """How an update is to travel. The replicas need none of this."""
+
+    merge: bool = False
+    transport: str = "auto"
+    delta: bool = False
+    min_replicas: int = 0
+    max_staging_bytes: int | None = None
+    progress: Callable[[int, int | None], None] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.min_replicas, int) or not 0 <= self.min_replicas < 1 << 32:
+            raise Error(Reason.INVALID_ARGUMENT, f"min_replicas is a count, not {self.min_replicas!r}")
+        budget = self.max_staging_bytes
+        if budget is not None and not (isinstance(budget, int) and budget >= _LEAST_STAGING):
+            raise Error(Reason.INVALID_ARGUMENT, f"max_staging_bytes is an int of {_LEAST_STAGING} or more: {budget!r}")
+
+
+def in_flight(mode: str | None) -> InFlight:
+    if mode not in (None, "drain", "abort", "keep"):
+        raise Error(Reason.INVALID_ARGUMENT, f"in_flight is drain, abort or keep, not {mode!r}")
+    return InFlight.Value(f"IN_FLIGHT_{(mode or 'drain').upper()}")  # type: ignore[return-value]
+
+
+def update(source: object, mode: str | None, engine_options: Mapping[str, Any] | None, **fields: Any) -> pb.Update:
+    message = pb.Update(in_flight=in_flight(mode))
+    for name, value in fields.items():
+        with checked(name):
+            message.MergeFrom(pb.Update(**{name: value}))
+    if isinstance(source, OnEngine):
+        with checked("OnEngine's path"):
+            message.path = os.fspath(source.path)
+    with checked("engine_options, which holds bools, ints and strings,"):
+        for name, value in (engine_options or {}).items():
+            message.engine_options.add(name=name, **{_OPTION_FIELDS[type(value)]: value})
+    return message
+
+
+def peft_config(config: Any) -> str:
+    if config is None:
+        return ""
+    from omnictl.sources.lora_config import as_config
+
+    return json.dumps(as_config(config))
+
+
+def listed(values: Any, name: str) -> list[Any]:
+    if isinstance(values, (str, bytes, int, Mapping)):
+        raise Error(Reason.INVALID_ARGUMENT, f"{name} must be a list; put the one value in a list")
+    with checked(name):
+        return [] if values is None else list(values)
+
+
+@contextlib.contextmanager
+def checked(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, ValueError) as cause:
+        raise Error(Reason.INVALID_ARGUMENT, f"{what} has a wrong type or value: {cause}") from None

@@ -1,0 +1,96 @@
+"""What the client's calls take and return."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from omnictl.errors import Error
+from omnictl.v1.engine_service_pb2 import ReplicaState, ReplicaStatus
+
+
+@dataclasses.dataclass(frozen=True)
+class OnEngine:
+    """A checkpoint's or an adapter's path on the engines' disks."""
+
+    path: str | os.PathLike[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    version: int
+    update_id: str
+    #: How many tensors the update had, and their size as the caller gave them.
+    tensors: int
+    bytes: int
+    #: What the sender lent, copied or broadcast, counted once for each transport.
+    wire_bytes: int
+    #: Such as "cuda-ipc" or "shm+gloo". Empty when the engines already had the tensors or their files.
+    transport: str
+    seconds: float
+    #: The longest that any replica kept requests waiting.
+    pause_seconds: float
+    #: Bytes written by the replayed plan and by the engine's own loader, summed over all ranks.
+    replayed_bytes: int
+    reloaded_bytes: int
+    #: The replicas that applied it.
+    replicas: list[str]
+    #: With `min_replicas`, why each of the others did not.
+    dropped: Mapping[str, str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    #: Tensors that some replica holds with other values, or does not hold at all.
+    mismatched: list[str]
+    #: Tensors that a replica holds, and that no update has written.
+    unwritten: list[str]
+    #: Tensors that an engine repacks. They are compared with what the last update sent, if one has.
+    unverified: list[str]
+    #: Nothing is mismatched, and every tensor of the source could be compared.
+    ok: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class ReplicaInfo:
+    address: str
+    engine: str
+    ready: bool
+    version: int
+    loras: list[str]
+    #: "serving", "updating", "paused", "asleep", "not-ready" or "unreachable".
+    state: str
+    not_ready: str
+    #: All that it reported.
+    message: ReplicaStatus = dataclasses.field(repr=False)
+
+    @classmethod
+    def _of(cls, status: ReplicaStatus) -> ReplicaInfo:
+        known = status.state in ReplicaState.values()
+        state = ReplicaState.Name(status.state).removeprefix("REPLICA_STATE_") if known else "unknown"
+        return cls(
+            status.header.replica,
+            status.engine,
+            status.ready,
+            status.header.version,
+            [lora.name for lora in status.loras],
+            state.lower().replace("_", "-") if status.header.incarnation else "unreachable",
+            status.not_ready,
+            status,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Status:
+    replicas: list[ReplicaInfo]
+
+
+@dataclasses.dataclass(frozen=True)
+class CallResult:
+    replica: str
+    stage: int
+    rank: int
+    value: Any
+    error: Error | None

@@ -1,0 +1,88 @@
+"""Asks for the fleet's status: once, until it is ready, or for as long as the caller listens."""
+
+from __future__ import annotations
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from omnictl.client.results import ReplicaInfo, Status
+from omnictl.deadline import LONGEST_SECONDS, Deadline
+from omnictl.errors import Error, Reason
+from omnictl.fanout import Peer, call_each, combined
+from omnictl.rpc.channel import Channel, Stream
+from omnictl.v1 import engine_service_pb2 as pb
+from omnictl.v1.types_pb2 import Header
+
+_POLL_SECONDS = 0.1
+_PASSING = (Reason.UNREACHABLE, Reason.TIMEOUT)
+
+
+def status(peers: Sequence[Peer], deadline: Deadline) -> Status:
+    replies, errors = call_each(peers, "GetStatus", pb.GetStatusRequest(), deadline)
+    if errors and not replies:
+        raise combined(errors.values())
+    every = (replies[peer].replicas if peer in replies else [_unreachable(peer, errors[peer])] for peer in peers)
+    return Status([ReplicaInfo._of(it) for statuses in every for it in statuses])
+
+
+def shortfall(peers: Sequence[Peer], serving: bool, deadline: Deadline) -> list[Error]:
+    """Why the fleet is not ready. Raises for a cause that waiting cannot end."""
+    replies, errors = call_each(peers, "GetStatus", pb.GetStatusRequest(), deadline)
+    if lasting := [error for error in errors.values() if error.reason not in _PASSING]:
+        raise combined(lasting)
+    statuses = [it for reply in replies.values() for it in reply.replicas]
+    waiting = [it for it in statuses if not (it.ready or (it.started and not serving))]
+    causes = [*errors.values(), *(Error(Reason.NOT_READY, f"{it.header.replica}: {it.not_ready}") for it in waiting)]
+    return causes if causes or statuses else [Error(Reason.NOT_READY, "the fleet has no replicas")]
+
+
+def wait_for(shortfall: Callable[[], list[Error]], deadline: Deadline) -> None:
+    """Polls `shortfall()` until it is empty. The error is the last cause that was more than a missed deadline."""
+    known: list[Error] = []
+    while causes := shortfall():
+        known = causes if deadline.left() or not known else known
+        time.sleep(deadline.left(_POLL_SECONDS))
+        if not deadline.left():
+            error = combined(known)
+            raise Error(error.reason, f"timed out waiting for {error.message}")
+
+
+def watch(channels: Sequence[Channel], deadline: Deadline) -> Iterator[Status]:
+    """A replica that goes away shows as unreachable, and is picked up again when it returns."""
+    status(channels, deadline)
+    news: queue.SimpleQueue[tuple[Channel, list[pb.ReplicaStatus]]] = queue.SimpleQueue()
+    streams: dict[Channel, Stream] = {}
+    stop = threading.Event()
+
+    def follow(channel: Channel) -> None:
+        while not stop.is_set():
+            try:
+                streams[channel] = channel.stream("WatchStatus", pb.WatchStatusRequest(), LONGEST_SECONDS)
+                for reply in () if stop.is_set() else streams[channel]:
+                    news.put((channel, list(reply.replicas)))
+            except Error as error:
+                news.put((channel, [_unreachable(channel, error)]))
+            stop.wait(0.5)
+
+    for channel in channels:
+        threading.Thread(target=follow, args=(channel,), name="omnictl-watch", daemon=True).start()
+    latest: dict[Channel, list[pb.ReplicaStatus]] = {}
+    try:
+        while True:
+            channel, statuses = news.get()
+            channel.check_usable()
+            before, latest[channel] = latest.get(channel), statuses
+            still_gone = before and statuses and not before[0].header.incarnation + statuses[0].header.incarnation
+            if before != statuses and not still_gone and len(latest) == len(channels):
+                yield Status([ReplicaInfo._of(it) for channel in channels for it in latest[channel]])
+    finally:
+        stop.set()
+        for stream in list(streams.values()):
+            stream.cancel()
+
+
+def _unreachable(peer: Peer, error: Error) -> pb.ReplicaStatus:
+    cause = error.message.removeprefix(f"{peer.name}: ")
+    return pb.ReplicaStatus(header=Header(replica=peer.name), state=pb.REPLICA_STATE_NOT_READY, not_ready=cause)

@@ -1,0 +1,104 @@
+"""Gets the tensors out of whatever the caller passed, under their checkpoint's names."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Collection, Container, ItemsView, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from omnictl import manifest as manifests
+from omnictl.errors import Error, Reason, as_error
+from omnictl.sources.checkpoint import Checkpoint, read_checkpoint
+from omnictl.sources.merge import merged_tensors
+from omnictl.sources.module import module_tensors
+from omnictl.sources.names import checkpoint_names, is_adapter_key, packed_among, strip_wrappers, unpack_experts
+
+Pairs = Iterator[tuple[str, torch.Tensor]]
+#: The names that the engines hold. It costs a call, so it is asked only when a name may need unpacking.
+Known = Callable[[], Container[str]]
+
+
+@dataclasses.dataclass
+class AtHand:
+    tensors: Mapping[str, torch.Tensor]
+    checkpoint: Checkpoint | None = None
+    repeatable = True
+
+
+@dataclasses.dataclass
+class OneByOne:
+    tensors: Pairs
+    #: Makes the same tensors anew, where that is possible.
+    again: Callable[[], Pairs] | None = None
+    repeatable = False
+
+
+@contextlib.contextmanager
+def opened(source: Any, component: str, merge: bool, known: Known) -> Iterator[AtHand | OneByOne]:
+    if merge and not isinstance(source, torch.nn.Module):
+        raise Error(Reason.INVALID_ARGUMENT, f"merge=True needs a PEFT model, not a {type(source).__name__}")
+    if isinstance(source, (str, os.PathLike)):
+        with read_checkpoint(source, component=component) as checkpoint:
+            yield AtHand(_unpacked(checkpoint.tensors, known), checkpoint)
+    elif merge:
+        yield OneByOne(merged_tensors(source), functools.partial(merged_tensors, source))
+    elif isinstance(source, torch.nn.Module):
+        yield AtHand(module_tensors(source))
+    elif isinstance(source, (Mapping, list, tuple, ItemsView)):
+        yield AtHand(_unpacked(checkpoint_names(source if isinstance(source, Mapping) else _as_mapping(source)), known))
+    elif isinstance(source, Iterable) and not isinstance(source, (torch.Tensor, bytes)):
+        yield OneByOne(_renamed(source, known))
+    else:
+        raise Error(
+            Reason.INVALID_ARGUMENT,
+            f"cannot send a {type(source).__name__}; pass a module, a mapping, (name, tensor) pairs or a path",
+        )
+
+
+def _as_mapping(items: Collection[Any]) -> dict[str, torch.Tensor]:
+    tensors = dict(map(_pair, items))
+    if len(tensors) < len(items):
+        raise manifests.duplicates(it for it, count in collections.Counter(it[0] for it in items).items() if count > 1)
+    return tensors
+
+
+def _pair(item: Any) -> tuple[str, torch.Tensor]:
+    if not (isinstance(item, (tuple, list)) and len(item) == 2 and isinstance(item[0], str)):
+        raise Error(Reason.INVALID_ARGUMENT, f"the source gave a {type(item).__name__}, not a (name, tensor) pair")
+    return item[0], item[1]
+
+
+def _unpacked(tensors: Mapping[str, torch.Tensor], known: Known) -> Mapping[str, torch.Tensor]:
+    packed = packed_among(tuple(tensors))
+    if not packed:
+        return tensors
+    unpacked: dict[str, torch.Tensor] = {}
+    for name, tensor in tensors.items():
+        parts = _parts(name, tensor, known) if name in packed else [(name, tensor)]
+        if twice := [part for part, _ in parts if part in unpacked]:
+            raise manifests.duplicates(twice)
+        unpacked.update(parts)
+    return unpacked
+
+
+def _parts(name: str, tensor: torch.Tensor, known: Known) -> list[tuple[str, torch.Tensor]]:
+    plain = isinstance(tensor, torch.Tensor) and type(tensor.data) is torch.Tensor
+    return (unpack_experts(name, tensor, known()) if plain else None) or [(name, tensor)]
+
+
+def _renamed(items: Iterable[Any], known: Known) -> Pairs:
+    try:
+        for name, tensor in map(_pair, items):
+            if not is_adapter_key(name := strip_wrappers(name)):
+                yield from _parts(name, tensor, known) if ".experts." in f".{name}" else [(name, tensor)]
+    except Error:
+        raise
+    except Exception as exception:
+        error = as_error(exception, Reason.TRANSFER_FAILED)
+        raise Error(error.reason, f"the source raised {error.message}") from exception
