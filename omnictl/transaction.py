@@ -39,6 +39,7 @@ class Transaction:
         self._peers, self._min_replicas = list(peers), min_replicas
         self._asked = [peer for peer in peers if peer not in absent]
         self._calls: Calls | None = None
+        self._renewals: Calls | None = None
         self._over = False
 
     def start_prepare(self, deadline: Deadline) -> None:
@@ -65,6 +66,9 @@ class Transaction:
         """Of the incarnations behind each peer, those whose open call may still want tensors."""
         waiting = self._calls.open() if self._calls else []
         done = {it.header.incarnation for it in self._all_statuses() if it.state in _APPLIED}
+        # A gateway's call stays open while any of its replicas' does. It names those that have failed when it renews.
+        renewed = self._renewals.outcomes(seconds=0)[0].values() if self._renewals else ()
+        done |= {it.header.incarnation for reply in renewed for it in reply.replicas if it.HasField("failure")}
         ready = {it.header.incarnation for it in self._all_statuses()}
         return {it for peer in waiting for it in replicas.get(peer, ()) if it in ready or not ready} - done
 
@@ -89,7 +93,8 @@ class Transaction:
     def renew(self) -> None:
         if not self._over:
             peers = [peer for peer in self._asked if peer not in self.errors]
-            Calls(peers, "RenewLease", pb.RenewLeaseRequest(lease=self.lease), Deadline(LEASE_SECONDS))
+            request = pb.RenewLeaseRequest(lease=self.lease)
+            self._renewals = Calls(peers, "RenewLease", request, Deadline(LEASE_SECONDS))
 
     def _collect(self, stop_at_error: bool = False, seconds: float | None = None) -> None:
         assert self._calls is not None

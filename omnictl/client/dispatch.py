@@ -118,7 +118,8 @@ class Dispatch:
     ) -> list[Carrier]:
         replicas = {peer: statuses for peer, statuses in self._roster.replicas.items() if peer not in absent}
         statuses = [status for statuses in replicas.values() for status in statuses]
-        targets = [Target(status.header, worker) for status in statuses for worker in status.workers]
+        lacking = [it for it in statuses if it.workers and all(a.update_id != update.update_id for a in it.loras)]
+        targets = [Target(status.header, worker) for status in lacking or statuses for worker in status.workers]
         carriers, unreached = self._carriers.choose(targets, how.transport, devices)
         for peer, its in replicas.items():
             errors = [unreached[it.header.incarnation] for it in its if it.header.incarnation in unreached]

@@ -37,7 +37,7 @@ class Plans:
     ) -> tuple[Plan, dict[Peer, Error]]:
         """Also returns the peers that refuse it. `anew` asks all again, in case one has forgotten it."""
         plan, replicas = self._find(specs, update.component), self._roster.replicas
-        present = {peer: [it.header.incarnation for it in statuses] for peer, statuses in replicas.items()}
+        present = {peer: [it.header.incarnation for it in its if it.started] for peer, its in replicas.items()}
         new = [peer for peer, incarnations in present.items() if anew or not plan.dtypes.keys() >= set(incarnations)]
         if not new:
             return plan, {}

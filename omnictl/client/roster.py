@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import threading
 from collections.abc import Sequence
 
+from omnictl import ray
 from omnictl.credentials import Tls
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason
@@ -21,7 +23,9 @@ _TELL_SECONDS = 10.0
 class Roster:
     def __init__(self, addresses: Sequence[str], token: str | None, tls: Tls | None) -> None:
         self.token, self.tls = token, tls
-        self._channels = [Channel(address, token, tls=tls) for address in dict.fromkeys(addresses)]
+        self._channels = [_open(address, token, tls) for address in dict.fromkeys(addresses)]
+        #: Whether any of them is a gateway.
+        self.gateway = False
         #: As of the last `refresh`. Clear `replicas` when it may be out of date.
         self.replicas: dict[Peer, list[ReplicaStatus]] = {}
         self.absent: dict[Peer, Error] = {}
@@ -43,6 +47,7 @@ class Roster:
         peers = [peer for peer in self.channels() if peer not in untold]
         replies, errors = call_each(peers, "GetStatus", GetStatusRequest(), deadline)
         self.absent, self.replicas = untold | errors, {peer: list(it.replicas) for peer, it in replies.items()}
+        self.gateway |= any(it.gateway for it in replies.values())
         for peer, statuses in list(self.replicas.items()):
             if statuses and not any(it.started for it in statuses):
                 cause = f"{peer.name}: {statuses[0].not_ready}; call wait_ready() first"
@@ -105,3 +110,11 @@ class Roster:
                     if not pending:
                         del self._missed[peer]
         return errors
+
+
+def _open(address: str, token: str | None, tls: Tls | None) -> Channel:
+    """A Ray fleet's members come and go, so it gets a gateway, inside this process."""
+    if ray.fleet_name(address) is None:
+        return Channel(address, token, tls=tls)
+    [entry] = importlib.metadata.entry_points(group="omnictl.gateways", name="gateway")
+    return entry.load().embed(address, token, tls)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import logging
 import threading
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from omnictl.client.kept import KeptAdapters
 from omnictl.client.plans import Plans
 from omnictl.client.requests import Sending
 from omnictl.client.results import Report
@@ -20,6 +23,7 @@ from omnictl.v1 import weight_service_pb2 as pb
 if TYPE_CHECKING:
     from omnictl.client.dispatch import Dispatch, Shipment
 
+_log = logging.getLogger("omnictl")
 #: What a client that relies on an old status may be told: a replica or its workers are not the ones that it knew.
 _OUTDATED = (Reason.MANIFEST_UNKNOWN, Reason.NO_TRANSPORT)
 
@@ -108,6 +112,7 @@ class Writer:
         self._roster, self._resident = roster, resident
         self._dispatch: Dispatch | None = None
         self._busy = threading.Lock()
+        self._kept = KeptAdapters()
 
     def run(self, source: Any, update: pb.Update, how: Sending, seconds: float) -> Report:
         deadline = Deadline(seconds)
@@ -131,6 +136,10 @@ class Writer:
             stack.callback(prepared._end)
             prepared._started = started
             yield prepared
+            if prepared._report and self._roster.gateway:
+                if update.HasField("lora") and update.HasField("transfer"):
+                    self._kept.keep(update, prepared._report.version, source)
+                self._send_kept(how, Deadline(seconds))
 
     def close(self) -> None:
         if self._dispatch:
@@ -158,6 +167,22 @@ class Writer:
                     raise
             retry, self._roster.replicas = False, {}
             self.plans.forget()
+
+    def _send_kept(self, how: Sending, deadline: Deadline) -> None:
+        """Gives late joiners the adapters that they wait for. The update itself has succeeded, so this never raises."""
+        if not self._kept:
+            return
+        self._roster.refresh(deadline)
+        how = Sending(transport=how.transport, min_replicas=1)
+        for update, source in self._kept.due(it for its in self._roster.replicas.values() for it in its):
+            try:
+                with _only_errors(), self._dispatcher().open(source, update, False, deadline) as tensors:
+                    report = self._prepare(tensors, copy.deepcopy(update), how, deadline, 0)._commit(deadline)
+                failures = [f"{replica}: {why}" for replica, why in report.dropped.items()]
+            except Error as error:
+                failures = [error.message]
+            for failure in failures:
+                _log.warning("adapter %r has not reached %s", update.lora.name, failure)
 
     def _told(self, deadline: Deadline) -> dict[Any, Error]:
         if self._roster.stale():

@@ -1,0 +1,34 @@
+"""Copies of the adapters that a client has sent through a gateway, for the replicas that join later."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from omnictl.v1.engine_service_pb2 import ReplicaStatus
+from omnictl.v1.weight_service_pb2 import Update
+
+
+class KeptAdapters:
+    def __init__(self) -> None:
+        self._kept: dict[str, tuple[Update, Mapping[str, Any]]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._kept)
+
+    def keep(self, update: Update, version: int, tensors: Mapping[str, Any]) -> None:
+        # The same id and version, so that the late joiner ends up with exactly what the others have.
+        again = Update(
+            update_id=update.update_id, version=version, rewind=True, component=update.component, lora=update.lora
+        )
+        self._kept[update.lora.name] = again, {key: it.detach().to("cpu", copy=True) for key, it in tensors.items()}
+
+    def due(self, statuses: Iterable[ReplicaStatus]) -> list[tuple[Update, Mapping[str, Any]]]:
+        """Those that a replica waits for. Any that the fleet has since replaced or removed is forgotten."""
+        held, awaited = set(), set()
+        for status in statuses:
+            held |= {it.update_id for it in status.loras}
+            awaited |= {it.update_id for it in status.awaited_loras}
+        if held or awaited:
+            self._kept = {name: it for name, it in self._kept.items() if it[0].update_id in held | awaited}
+        return [it for it in self._kept.values() if it[0].update_id in awaited]
