@@ -21,9 +21,7 @@ class Gateway:
 
     def __init__(self, targets: Sequence[str], settings: Settings) -> None:
         if not targets or settings.listen in targets:
-            raise Error(
-                Reason.INVALID_ARGUMENT, "a gateway needs its replicas' addresses, not its own; give them by --to"
-            )
+            raise Error(Reason.INVALID_ARGUMENT, "give the replicas' addresses by --to, and not the gateway's own")
         self._overview = _overview(targets, settings.token, settings.tls)
         try:
             self._server = Server(

@@ -12,10 +12,11 @@ from omnictl.fanout import Peer
 from omnictl.rpc.channel import Channel
 from omnictl.threads import repeat
 from omnictl.v1.engine_service_pb2 import ReplicaStatus
+from omnictl.v1.types_pb2 import Lora
 from omnictl_gateway.discovery import finder
 from omnictl_gateway.joiners import Joiners
 from omnictl_gateway.members import Members
-from omnictl_gateway.record import Record
+from omnictl_gateway.record import WEIGHTS, Record, editions
 
 _SURVEY_SECONDS, _LOAD_SECONDS = 1.0, 0.1
 
@@ -108,7 +109,20 @@ class Overview:
         self._members.refresh()
         if self._joiners.align():
             self._members.refresh()
-        self.statuses = [member.report() for member in self._members.all]
+        self.statuses = [self._with_awaited(member.report()) for member in self._members.all]
+
+    def _with_awaited(self, status: ReplicaStatus) -> ReplicaStatus:
+        own = editions(status)
+        awaited = [
+            Lora(name=name, version=it.version, update_id=it.update_id)
+            for name, it in self.record.current.items()
+            if name != WEIGHTS and own.get(name) != it
+        ]
+        if not awaited or not status.started:
+            return status
+        copy = ReplicaStatus(awaited_loras=awaited)
+        copy.MergeFrom(status)
+        return copy
 
     @contextlib.contextmanager
     def _locked(self, deadline: Deadline) -> Iterator[None]:

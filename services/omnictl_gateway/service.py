@@ -96,7 +96,7 @@ class Service:
         return loras.ListLorasResponse(replicas=self._all("ListLoras", request, deadline))
 
     def GetStatus(self, _request: object, deadline: Deadline) -> engines.GetStatusResponse:
-        return engines.GetStatusResponse(replicas=self._overview.survey(deadline))
+        return engines.GetStatusResponse(replicas=self._overview.survey(deadline), gateway=True)
 
     def WatchStatus(self, _request: object, deadline: Deadline) -> Iterator[engines.WatchStatusResponse | None]:
         statuses = self._overview.survey(deadline)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import threading
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from omnictl.deadline import Deadline
@@ -13,6 +14,7 @@ from omnictl.errors import Error, Reason, to_failure
 from omnictl.fanout import Calls, Peer, call_each, combined
 from omnictl.transaction import require_enough
 from omnictl.v1 import weight_service_pb2 as pb
+from omnictl.v1.engine_service_pb2 import ReplicaStatus
 from omnictl_gateway.overview import Overview
 from omnictl_gateway.record import WEIGHTS
 
@@ -29,12 +31,16 @@ class _Attempt:
     #: Who still takes part, and what each last said.
     statuses: dict[Peer, pb.UpdateStatus]
     version: int | None = None
+    #: Those that had the adapter already, and are not asked.
+    done: dict[Peer, pb.UpdateStatus] = dataclasses.field(default_factory=dict)
 
 
 class Updates:
     def __init__(self, overview: Overview) -> None:
         self._overview = overview
         self._attempts: dict[tuple[str, str], _Attempt] = {}
+        #: The step that each lease is in the middle of.
+        self._open: dict[tuple[str, str], Calls] = {}
         self._lock = threading.Lock()
 
     def plan(self, request: pb.PlanUpdateRequest, deadline: Deadline) -> list[pb.UpdatePlan]:
@@ -52,16 +58,17 @@ class Updates:
             version, known = self._version(update), overview.status_of()
             peers, errors = overview.peers()
             errors |= overview.uncompared()
-            peers = [peer for peer in peers if peer not in errors]
-            require_enough(len(peers), request.min_replicas, list(errors.values()))
-            calls = Calls(peers, "PrepareUpdate", request, deadline)
-            statuses, refusals = _split(*calls.outcomes(stop_at_error=not request.min_replicas))
+            done = _having(update, {peer: known[peer] for peer in peers if peer in known and peer not in errors})
+            peers = [peer for peer in peers if peer in known and peer not in errors and peer not in done]
+            require_enough(len(peers) + len(done), request.min_replicas, list(errors.values()))
+            with self._calling(peers, "PrepareUpdate", request, lease, deadline) as calls:
+                statuses, refusals = _split(*calls.outcomes(stop_at_error=not request.min_replicas))
         errors |= refusals
         for peer in [it for it in statuses if statuses[it].header.incarnation != known[it].header.incarnation]:
             errors[peer] = Error(Reason.NOT_READY, f"{peer.name}: it has just restarted; retry")
             del statuses[peer]
         try:
-            require_enough(len(statuses), request.min_replicas, list(errors.values()))
+            require_enough(len(statuses) + len(done) if statuses else 0, request.min_replicas, list(errors.values()))
         except Error:
             _abort(peers, pb.AbortUpdateRequest(lease=lease), errors)
             calls.outcomes(seconds=_WIND_UP_SECONDS)  # once these have ended, the lease is free for the next try
@@ -72,10 +79,10 @@ class Updates:
         for status in statuses.values():
             status.version = version
         with self._lock:
-            self._attempts[lease.update_id, lease.lease_id] = _Attempt(update, statuses, version)
+            self._attempts[lease.update_id, lease.lease_id] = _Attempt(update, statuses, version, done)
             if len(self._attempts) > _REMEMBERED:
                 del self._attempts[next(iter(self._attempts))]
-        return [*statuses.values(), *self._failures(lease, errors)]
+        return [*statuses.values(), *done.values(), *self._failures(lease, errors)]
 
     def commit(self, request: pb.CommitUpdateRequest, deadline: Deadline) -> list[pb.UpdateStatus]:
         attempt, lease = self._attempt(request.lease, deadline), request.lease
@@ -83,10 +90,11 @@ class Updates:
         if (version := request.version if request.HasField("version") else attempt.version) is not None:
             hold.version = version
         self._overview.record.committed = lease.update_id
-        applied, errors = _split(*call_each(attempt.statuses, "CommitUpdate", hold, deadline))
+        with self._calling(attempt.statuses, "CommitUpdate", hold, lease, deadline) as calls:
+            applied, errors = _split(*calls.outcomes())
         if not applied:
             raise combined(errors.values())
-        attempt.statuses = applied
+        attempt.statuses, applied = applied, applied | attempt.done
         if attempt.update is not None:  # before the others serve again
             missed = pb.AbortUpdateRequest(lease=lease, missed=attempt.update)
             missed.missed.version = next(iter(applied.values())).version
@@ -98,7 +106,7 @@ class Updates:
         """One that does not answer has the update all the same, and resumes when the lease lapses."""
         attempt, request = self._attempt(lease, deadline), pb.ReleaseUpdateRequest(lease=lease)
         released, errors = _split(*call_each(attempt.statuses, "ReleaseUpdate", request, deadline))
-        applied = [it for it in (attempt.statuses | released).values() if it.state in _APPLIED]
+        applied = [it for it in (attempt.statuses | released | attempt.done).values() if it.state in _APPLIED]
         if not applied:
             raise combined(errors.values())
         return applied
@@ -107,11 +115,25 @@ class Updates:
         return self._any("AbortUpdate", request, deadline)
 
     def renew(self, request: pb.RenewLeaseRequest, deadline: Deadline) -> list[pb.UpdateStatus]:
-        return self._any("RenewLease", request, Deadline(deadline.left(_RENEW_SECONDS)))
+        """Also names those that have failed in the open step, so that a sender stops waiting for them."""
+        statuses = self._any("RenewLease", request, Deadline(deadline.left(_RENEW_SECONDS)))
+        calls = self._open.get((request.lease.update_id, request.lease.lease_id))
+        return [*statuses, *self._failures(request.lease, calls.outcomes(seconds=0)[1] if calls else {})]
 
     def get(self, request: pb.GetUpdateRequest, deadline: Deadline) -> list[pb.UpdateStatus]:
         self._overview.survey(deadline)
         return self._any("GetUpdate", request, deadline)
+
+    @contextlib.contextmanager
+    def _calling(
+        self, peers: Iterable[Peer], method: str, request: Any, lease: pb.Lease, deadline: Deadline
+    ) -> Iterator[Calls]:
+        key = lease.update_id, lease.lease_id
+        self._open[key] = calls = Calls(peers, method, request, deadline)
+        try:
+            yield calls
+        finally:
+            self._open.pop(key, None)
 
     def _any(self, method: str, request: Any, deadline: Deadline) -> list[pb.UpdateStatus]:
         """The replies of those that know the update."""
@@ -158,6 +180,19 @@ class Updates:
             status.header.replica = status.header.replica or peer.name
             failures.append(status)
         return failures
+
+
+def _having(update: pb.Update, statuses: Mapping[Peer, ReplicaStatus]) -> dict[Peer, pb.UpdateStatus]:
+    """When an adapter is sent again for late joiners, the others. They may long have forgotten its update's id."""
+    having = {
+        peer: pb.UpdateStatus(
+            header=status.header, update_id=it.update_id, state=pb.UPDATE_STATE_COMMITTED, version=it.version
+        )
+        for peer, status in statuses.items()
+        for it in status.loras
+        if it.update_id == update.update_id
+    }
+    return having if len(having) < len(statuses) else {}
 
 
 def _split(replies: dict[Peer, Any], errors: dict[Peer, Error]) -> tuple[dict[Peer, Any], dict[Peer, Error]]:
