@@ -2,8 +2,10 @@
 
 import functools
 import os
+import sys
 
 import torch
+import torch.utils._device
 from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
@@ -22,6 +24,9 @@ class TestCpu(CpuDeviceMixin, SRTPlatform):
         # The LoRA layers ask for pinned memory, which a build without an accelerator refuses.
         for name in ("tensor", "zeros"):
             setattr(torch, name, _pageable(getattr(torch, name)))
+        if "sglang_omni" in sys.modules:  # So does its async decode.
+            torch.utils._device._device_constructors()  # `with torch.device` must go on knowing the stock function.
+            torch.empty = _pageable(torch.empty)
         torch.Tensor.pin_memory = lambda tensor, *_: tensor
         if os.environ.get("TRITON_INTERPRET"):
             # Speculative decoding has no torch path. Its XPU path is all Triton, which the interpreter can run.
