@@ -54,6 +54,8 @@ class Dispatch:
             yield AtHand(source)
             return
         with opened(source, update.component, merge, lambda: self._plans.names(update.component, deadline)) as tensors:
+            if isinstance(tensors, OneByOne):  # an engine cannot list its tensors in the middle of a write
+                self._plans.names(update.component, deadline)
             yield tensors
 
     def ship(self, tensors: AtHand | OneByOne, update: pb.Update, how: Sending, deadline: Deadline) -> Shipment:
