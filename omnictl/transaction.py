@@ -64,6 +64,8 @@ class Transaction:
 
     def awaiting(self, replicas: Mapping[Peer, Sequence[str]]) -> set[str]:
         """Of the incarnations behind each peer, those whose open call may still want tensors."""
+        if self._calls and not self.statuses and not self._min_replicas and self._calls.outcomes(seconds=0)[1]:
+            self.prepared()  # raises, as one failed prepare aborts all
         waiting = self._calls.open() if self._calls else []
         done = {it.header.incarnation for it in self._all_statuses() if it.state in _APPLIED}
         # A gateway's call stays open while any of its replicas' does. It names those that have failed when it renews.

@@ -46,7 +46,7 @@ class Shipment:
 class Dispatch:
     def __init__(self, roster: Roster, plans: Plans, resident: bool) -> None:
         self._roster, self._plans = roster, plans
-        self._carriers, self._sources = Carriers(resident), Sources()
+        self._carriers, self._sources = Carriers(resident, roster.token, roster.tls), Sources()
 
     @contextlib.contextmanager
     def open(self, source: Any, update: pb.Update, merge: bool, deadline: Deadline) -> Iterator[AtHand | OneByOne]:
@@ -69,12 +69,12 @@ class Dispatch:
         if isinstance(tensors, AtHand):
             source = self._sources.take(tensors.tensors, tensors.checkpoint)
             wanted = self._plan(source.geometry.specs, update, how, absent, deadline) if planned else ()
-            carriers = self._reach(source.geometry.devices, update, how, absent)
+            carriers = self._reach(source.geometry.devices, update, how, absent, deadline)
             transfer = WholeTransfer(source, carriers, how.max_staging_bytes, how.progress, planned=planned)
         else:
             first = list(itertools.islice(tensors.tensors, 1))
             devices = {tensor.device for _, tensor in first if isinstance(tensor, torch.Tensor)}
-            carriers = self._reach(devices, update, how, absent)
+            carriers = self._reach(devices, update, how, absent, deadline)
             pairs = itertools.chain((first.pop() for _ in range(len(first))), tensors.tensors)
             transfer = stream = StreamTransfer(pairs, carriers, how.max_staging_bytes, how.progress)
             wanted = self._plan(stream.specs, update, how, absent, deadline, anew=True) if stream.closed else ()
@@ -116,13 +116,18 @@ class Dispatch:
         update.transfer.ClearField("manifest_fingerprint")
 
     def _reach(
-        self, devices: Collection[torch.device], update: pb.Update, how: Sending, absent: dict[Peer, Error]
+        self,
+        devices: Collection[torch.device],
+        update: pb.Update,
+        how: Sending,
+        absent: dict[Peer, Error],
+        deadline: Deadline,
     ) -> list[Carrier]:
         replicas = {peer: statuses for peer, statuses in self._roster.replicas.items() if peer not in absent}
         statuses = [status for statuses in replicas.values() for status in statuses]
         lacking = [it for it in statuses if it.workers and all(a.update_id != update.update_id for a in it.loras)]
         targets = [Target(status.header, worker) for status in lacking or statuses for worker in status.workers]
-        carriers, unreached = self._carriers.choose(targets, how.transport, devices)
+        carriers, unreached = self._carriers.choose(targets, how.transport, devices, deadline)
         for peer, its in replicas.items():
             errors = [unreached[it.header.incarnation] for it in its if it.header.incarnation in unreached]
             if errors and (len(errors) == len(its) or not how.min_replicas):

@@ -56,7 +56,7 @@ class PreparedUpdate:
             transfer.begin(transaction.update.transfer.transfer_id, deadline)
         transaction.start_prepare(deadline)
         if transfer and self._shipment:
-            transfer.stage(self._shipment.wanted, deadline)
+            transfer.stage(self._shipment.wanted, self._awaiting, deadline)
             if transaction.update.HasField("lora"):  # an adapter is loaded in full before the commit
                 transfer.finish(self._awaiting, deadline)
         transaction.prepared()

@@ -14,7 +14,7 @@ from grpc_health.v1 import health_pb2
 from omnictl import telemetry
 from omnictl.credentials import Tls, check_tls, check_token
 from omnictl.errors import Error, Reason
-from omnictl.internal.v1 import member_pb2, worker_pb2
+from omnictl.internal.v1 import member_pb2, remote_pb2, worker_pb2
 from omnictl.rpc import address as addresses
 from omnictl.rpc.status import error_of
 from omnictl.v1 import engine_service_pb2, lora_service_pb2, weight_service_pb2
@@ -23,7 +23,15 @@ MESSAGE_BYTES = 256 << 20
 
 _METHODS = {
     method.name: method
-    for module in (health_pb2, engine_service_pb2, lora_service_pb2, weight_service_pb2, member_pb2, worker_pb2)
+    for module in (
+        health_pb2,
+        engine_service_pb2,
+        lora_service_pb2,
+        weight_service_pb2,
+        member_pb2,
+        remote_pb2,
+        worker_pb2,
+    )
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 }

@@ -39,15 +39,32 @@ HEALTH_WATCHES = 16
 _log = logging.getLogger("omnictl")
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
 # These stay answerable when the other calls have used up their threads.
-_UNCOUNTED = {"Check", "GetStatus", "RenewLease", "AbortUpdate", "ReleaseUpdate", "Drop"}
+_UNCOUNTED = {"Check", "GetStatus", "RenewLease", "AbortUpdate", "ReleaseUpdate", "Drop", "LeaveGroup"}
 # Polling would bury the updates among its spans.
-_UNTRACED = {"Check", "GetStatus", "GetUpdate", "ListLoras", "RenewLease", "Collect", "Drop", "Join", "Stop"}
+_UNTRACED = {
+    "Check",
+    "GetStatus",
+    "GetUpdate",
+    "ListLoras",
+    "RenewLease",
+    "Collect",
+    "Drop",
+    "Join",
+    "Stop",
+    "Land",
+    "PostFrames",
+}
 _OPTIONS = [
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", MESSAGE_BYTES),
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.keepalive_permit_without_calls", 1),
+    # Ends the streams of a caller that is frozen or cut off, and with them what they hold.
+    ("grpc.keepalive_time_ms", 2000),
+    ("grpc.keepalive_timeout_ms", 10000),
+    ("grpc.http2.ping_timeout_ms", 10000),
+    ("grpc.http2.max_pings_without_data", 0),
 ]
 
 
@@ -88,11 +105,11 @@ class Server:
     def start(self, handlers: object, services: Sequence[ServiceDescriptor], healthy: Callable[[str], bool]) -> None:
         """`healthy` is asked about "" (readiness) or "liveness"."""
         for service in services:
-            self._add(service, handlers)
+            self.add(service, handlers)
         health = _Health(healthy, self._stopping, [service.full_name for service in services])
-        self._add(_HEALTH, health)
+        self.add(_HEALTH, health)
         if self._probes:
-            self._probes._add(_HEALTH, health)
+            self._probes.add(_HEALTH, health)
             self._probes._server.start()
         listed = [service.full_name for service in (*services, _HEALTH) if ".internal." not in service.full_name]
         reflection.enable_server_reflection([*listed, reflection.SERVICE_NAME], self._server)
@@ -125,7 +142,7 @@ class Server:
         os.chmod(path, 0o600)
         return f"unix:{os.path.abspath(path)}"
 
-    def _add(self, service: ServiceDescriptor, handlers: object) -> None:
+    def add(self, service: ServiceDescriptor, handlers: object) -> None:
         table = {m.name: self._wrap(m, getattr(handlers, m.name)) for m in service.methods if hasattr(handlers, m.name)}
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, table)])
 

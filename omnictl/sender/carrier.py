@@ -10,13 +10,15 @@ import torch
 
 from omnictl.deadline import Deadline
 from omnictl.sender.link import Link, Parcel
-from omnictl.sender.source import Source
-from omnictl.tensors.copy import Copier, Memory
+from omnictl.sender.source import Dtypes, Source
+from omnictl.tensors.copy import Copier, Memory, Sums
 from omnictl.transport.buffer import Arena
 from omnictl.v1.types_pb2 import TensorSpec
 
 #: The incarnations of the replicas that still want tensors. It raises if the transfer should stop.
 Awaiting = Callable[[], Collection[str]]
+#: Told how many bytes have arrived.
+Report = Callable[[int], None]
 
 _KEPT_PACKINGS = 4
 _POLL_SECONDS = 0.05
@@ -55,6 +57,26 @@ class Carrier(abc.ABC):
     def loans(self) -> Collection[Parcel]:
         """What was borrowed and stays mapped between updates."""
         return ()
+
+    def relays(self, size: int, budget: int | None) -> bool:
+        """Whether the workers can stage `size` bytes in memory of their own. `budget` is the caller's, if any."""
+        return False
+
+    def relay(
+        self, source: Source, dtypes: Dtypes, sums: Sums | None, report: Report, awaiting: Awaiting, deadline: Deadline
+    ) -> Parcel:
+        """Moves the whole source there, digesting it into `sums`, and returns what to ship."""
+        raise NotImplementedError
+
+    def serve(self, links: list[Link]) -> None:
+        """Closes any others that it had."""
+        self.dismiss(lambda link: link not in links)
+        self.links = links
+
+    def dismiss(self, unwanted: Callable[[Link], bool]) -> None:
+        for link in filter(unwanted, self.links):
+            link.close()
+        self.links = [link for link in self.links if not unwanted(link)]
 
     def begin(self, transfer_id: str, deadline: Deadline) -> None:
         for link in self.links:

@@ -65,7 +65,7 @@ class Cutter:
             sizes = (*(() if self._tight else (box.size,)), *steps, 1)
             if room < next(size for size in sizes if size <= full):
                 self._bucket, self._used, room = self._bucket + 1, 0, full
-            part = _largest(box, steps, done, room)
+            part = largest(box, steps, done, room)
             yield Cut(self._bucket, tensor, shape, part, dtype, self._bucket % ring.slots * ring.slot + self._used)
             self._used += -(-part.size * dtype.itemsize // ALIGNMENT) * ALIGNMENT
             done += part.size
@@ -80,7 +80,7 @@ def piece(tensor: int, shape: Shape, box: Box, dtype: torch.dtype, buffer: int, 
     return pb.Piece(tensor=tensor, origin=origin, extent=extent, dtype=to_wire(dtype), buffer=buffer, offset=offset)
 
 
-def _largest(box: Box, steps: Shape, done: int, room: int) -> Box:
+def largest(box: Box, steps: Shape, done: int, room: int) -> Box:
     """The largest box of at most `room` elements that starts `done` elements into `box`, in row-major order."""
     if not done and box.size <= room:
         return box

@@ -22,11 +22,11 @@ _LEAST_BUDGET = 2 << 20
 
 def host_budget() -> int:
     """A quarter of what is free, in coarse steps, so that the arena seldom changes."""
-    return _coarse(shm.available() // 4)
+    return coarse(shm.available() // 4)
 
 
 def device_budget(device: torch.device) -> int:
-    return min(2 * LARGEST_SLOT, _coarse(torch.cuda.mem_get_info(device)[0] // 2))
+    return min(2 * LARGEST_SLOT, coarse(torch.cuda.mem_get_info(device)[0] // 2))
 
 
 class ShmCarrier(Carrier):
@@ -113,5 +113,5 @@ def _lent(geometry: Geometry, held: dict[int, int], segments: dict[int, cuda_ipc
     return Parcel(pb.Layout(pieces=pieces), buffers, range(geometry.size(geometry.dtypes)), new_id())
 
 
-def _coarse(size: int) -> int:
+def coarse(size: int) -> int:
     return max(_LEAST_BUDGET, 1 << size.bit_length() >> 1)

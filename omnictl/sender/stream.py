@@ -51,7 +51,7 @@ class StreamTransfer(Transfer):
         self.closed = self._held[-1].last
         self._ended = False
 
-    def stage(self, wanted: Sequence[Sequence[int]], deadline: Deadline) -> None:
+    def stage(self, wanted: Sequence[Sequence[int]], awaiting: Awaiting, deadline: Deadline) -> None:
         if self.closed:
             self._announced = len(self.specs)
             self._send(_Bucket([cut for bucket in self._held for cut in bucket.cuts], True), deadline, wanted)

@@ -26,7 +26,7 @@ class Transfer(abc.ABC):
             carrier.begin(transfer_id, deadline)
 
     @abc.abstractmethod
-    def stage(self, wanted: Sequence[Sequence[int]], deadline: Deadline) -> None:
+    def stage(self, wanted: Sequence[Sequence[int]], awaiting: Awaiting, deadline: Deadline) -> None:
         """Checks the values, and sends as much as the budget holds, while the engines still generate.
 
         `wanted` has the wire dtypes that the engines expect: a row for each distinct answer.

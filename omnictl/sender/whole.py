@@ -40,15 +40,22 @@ class WholeTransfer(Transfer):
         self._buckets = self._sent = self._sent_bytes = 0
         self._unused_sums = Sums(0, flags=False)
 
-    def stage(self, wanted: Sequence[Sequence[int]], deadline: Deadline) -> None:
+    def stage(self, wanted: Sequence[Sequence[int]], awaiting: Awaiting, deadline: Deadline) -> None:
         source = self._source
         loans = {it: parcel for it in self.carriers if self._planned and (parcel := it.borrow(source))}
         packers = [carrier for carrier in self.carriers if carrier not in loans]
         self._borrowed = bool(loans)
         if not loans:  # the ranks of a replica must all see the same dtypes, or their digests would not add up
             self._dtypes = _narrowest(self._dtypes, tuple(map(tuple, wanted)))
-        staged = bool(packers) and self._compile(packers, digesting=not loans)
-        sums = Sums(len(self._dtypes)) if staged else source.read(self._dtypes)
+        size = source.geometry.size(self._dtypes)
+        relays = [it for it in packers if self._planned and it.relays(size, self._asked_budget)]
+        packers = [carrier for carrier in packers if carrier not in relays]
+        staged = bool(packers) and self._compile(packers, digesting=not loans and not relays)
+        sums = Sums(len(self._dtypes)) if staged or relays else source.read(self._dtypes)
+        for carrier in relays:
+            digests = sums if carrier is relays[0] else None
+            report = functools.partial(self._report, total=size) if digests and not packers else lambda _done: None
+            loans[carrier] = carrier.relay(source, self._dtypes, digests, report, awaiting, deadline)
         for carrier, parcel in loans.items():  # nothing is written before the seal, so this may overlap the check
             self._ship(carrier, parcel, True, deadline)
         if staged:
@@ -60,7 +67,7 @@ class WholeTransfer(Transfer):
         while self._sent < min(self._buckets, 2):
             self._send_next(deadline, packed=staged)
         if not packers:
-            self._report(size := source.geometry.size(self._dtypes), size)
+            self._report(size, size)
 
     def check_unchanged(self) -> None:
         if self._borrowed or self._sent < self._buckets:

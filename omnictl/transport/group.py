@@ -16,8 +16,10 @@ from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason
 from omnictl.threads import DaemonPool
 
-#: The longest that forming a group may take, and that a formed one may move nothing.
+#: The longest that forming a group may take, and one broadcast.
 PATIENCE_SECONDS = 60.0
+#: Bounds what is sent again when a member is lost.
+LARGEST_BROADCAST = 256 << 20
 
 _log = logging.getLogger("omnictl")
 _CHECK_SECONDS = 0.05
@@ -55,11 +57,15 @@ class Group(abc.ABC):
     def form(self, cards: Sequence[bytes], deadline: Deadline) -> None:
         if len(cards) != self.size:
             raise Error(Reason.INVALID_ARGUMENT, f"a group of {self.size} cannot form from {len(cards)} cards")
-        self._run("connect", lambda: self._form(cards), Deadline(deadline.left(PATIENCE_SECONDS)))
+        self._run("connect", lambda: self._form(cards), deadline)
 
     def broadcast(self, buffer: torch.Tensor, deadline: Deadline) -> None:
         """Sends or fills contiguous bytes on `device`, which no queued work may still be using."""
         self._run("broadcast", lambda: self._broadcast(buffer), deadline)
+
+    def check_alive(self) -> None:
+        if self.ended:
+            raise self._failure("go on")
 
     def abort(self, why: str = "the group was closed") -> None:
         """Makes the call in progress fail, and every later one. Any thread may call it, and it does not wait."""
@@ -91,6 +97,7 @@ class Group(abc.ABC):
         """Raises for a failure that the library reports only when asked."""
 
     def _run(self, verb: str, action: Callable[[], _T], deadline: Deadline) -> _T:
+        deadline = Deadline(deadline.left(PATIENCE_SECONDS))
         try:
             if not self.ended:
                 job = self._thread.submit(self._attempt, action)
@@ -107,7 +114,10 @@ class Group(abc.ABC):
         except BaseException:
             self.abort("it was interrupted")
             raise
-        raise Error(Reason.TRANSFER_FAILED, f"{self.name} could not {verb}: {self._ended.result()}")
+        raise self._failure(verb)
+
+    def _failure(self, verb: str) -> Error:
+        return Error(Reason.TRANSFER_FAILED, f"{self.name} could not {verb}: {self._ended.result()}")
 
     def _attempt(self, action: Callable[[], _T]) -> _T | None:
         """No exception leaves the thread: its traceback would keep the buffer and the sockets."""

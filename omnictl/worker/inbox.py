@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import collections
 import contextlib
 import functools
@@ -94,35 +95,15 @@ class Delivery(Supply):
             raise Error(self._closed.reason, self._closed.message)
 
 
-class Link:
+class Link(abc.ABC):
     """One sender's connection. What it lent stays mapped until it says otherwise, or is gone."""
 
-    def __init__(self, connection: socket.socket, inbox: Inbox) -> None:
-        self._connection, self._inbox = connection, inbox
+    def __init__(self, inbox: Inbox) -> None:
+        self._inbox = inbox
         self._buffers: dict[int, torch.Tensor] = {}
         self._layouts: dict[int, Layout] = {}
         self._transfer_id, self._received = "", 0
         self._delivery: Delivery | None = None
-        self._sending = threading.Lock()
-
-    def serve(self) -> None:
-        why = Error(Reason.TRANSFER_FAILED, "the sender has died or hung up")
-        try:
-            while received := wire.receive(self._connection, pb.Frame, patient=True):
-                self._handle(*received)
-        except Exception as exception:  # what the sender thinks is mapped no longer holds, so the link ends
-            why = as_error(exception, Reason.TRANSFER_FAILED)
-            self._reply(pb.Receipt(transfer_id=self._transfer_id, failure=to_failure(why)))
-        finally:
-            self._end_transfer(why)
-            self._layouts.clear()
-            self._buffers.clear()
-            with self._sending:
-                self._connection.close()
-
-    def hang_up(self) -> None:
-        with contextlib.suppress(OSError):
-            self._connection.shutdown(socket.SHUT_RDWR)
 
     def refuse(self, delivery: Delivery, why: Error) -> None:
         transfer_id = self._transfer_id
@@ -137,9 +118,7 @@ class Link:
                 self._transfer_id, self._delivery = frame.transfer_id, self._inbox.delivery(frame.transfer_id)
         with shm.closing(descriptor):
             if kind == "buffer":
-                buffer = frame.buffer
-                cuda = buffer.HasField("cuda")
-                self._buffers[buffer.id] = cuda_ipc.open_buffer(buffer) if cuda else shm.open_buffer(buffer, descriptor)
+                self._buffers[frame.buffer.id] = self._open(frame.buffer, descriptor)
         if kind == "forget":
             for layout in frame.forget.layouts:
                 self._layouts.pop(layout, None)
@@ -173,6 +152,43 @@ class Link:
         if delivery:
             delivery.close(why)
 
+    def _release(self, why: Error) -> None:
+        self._end_transfer(why)
+        self._layouts.clear()
+        self._buffers.clear()
+
+    @abc.abstractmethod
+    def _open(self, buffer: pb.Buffer, descriptor: int | None) -> torch.Tensor: ...
+
+    @abc.abstractmethod
+    def _reply(self, receipt: pb.Receipt) -> None: ...
+
+
+class LocalLink(Link):
+    def __init__(self, connection: socket.socket, inbox: Inbox) -> None:
+        super().__init__(inbox)
+        self._connection, self._sending = connection, threading.Lock()
+
+    def serve(self) -> None:
+        why = Error(Reason.TRANSFER_FAILED, "the sender has died or hung up")
+        try:
+            while received := wire.receive(self._connection, pb.Frame, patient=True):
+                self._handle(*received)
+        except Exception as exception:  # what the sender thinks is mapped no longer holds, so the link ends
+            why = as_error(exception, Reason.TRANSFER_FAILED)
+            self._reply(pb.Receipt(transfer_id=self._transfer_id, failure=to_failure(why)))
+        finally:
+            self._release(why)
+            with self._sending:
+                self._connection.close()
+
+    def hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+
+    def _open(self, buffer: pb.Buffer, descriptor: int | None) -> torch.Tensor:
+        return cuda_ipc.open_buffer(buffer) if buffer.HasField("cuda") else shm.open_buffer(buffer, descriptor)
+
     def _reply(self, receipt: pb.Receipt) -> None:
         with self._sending:
             try:
@@ -185,7 +201,7 @@ class Inbox:
     def __init__(self) -> None:
         self._listener, self.name = wire.listen()
         self._lock = threading.Lock()
-        self._links: set[Link] = set()
+        self._links: set[LocalLink] = set()
         self._deliveries: dict[str, Delivery] = {}
         self._closed = False
         threading.Thread(target=self._accept, name="omnictl-inbox", daemon=True).start()
@@ -214,10 +230,10 @@ class Inbox:
                 if self._closed or len(self._links) >= _MOST_LINKS:
                     connection.close()
                     continue
-                self._links.add(link := Link(connection, self))
+                self._links.add(link := LocalLink(connection, self))
             threading.Thread(target=self._serve, args=(link,), name="omnictl-link", daemon=True).start()
 
-    def _serve(self, link: Link) -> None:
+    def _serve(self, link: LocalLink) -> None:
         link.serve()
         with self._lock:
             self._links.discard(link)

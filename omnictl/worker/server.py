@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from omnictl.credentials import Tls
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, as_error
+from omnictl.internal.v1 import remote_pb2
 from omnictl.internal.v1 import worker_pb2 as pb
 from omnictl.rpc import address as addresses
 from omnictl.rpc.server import PUBLIC_SERVICES, Server
@@ -17,6 +18,7 @@ from omnictl.shim.model import Model
 from omnictl.v1.engine_service_pb2 import GetStatusResponse, ReplicaStatus, WorkerStatus
 from omnictl.v1.types_pb2 import Header
 from omnictl.worker.inbox import Inbox
+from omnictl.worker.remote import RemoteService
 from omnictl.worker.staged import Staged
 from omnictl.worker.weights import Weights
 
@@ -40,6 +42,8 @@ class WorkerServer:
         self._server = Server(addresses.facing(start.replica), start.token, start.insecure, tls)
         self._inbox = Inbox()
         status.address, status.link = self._server.address, self._inbox.name
+        remote = RemoteService(self._inbox, weights.plan.device, status.incarnation)
+        self._server.add(remote_pb2.DESCRIPTOR.services_by_name["RemoteService"], remote)
         own = pb.DESCRIPTOR.services_by_name["WorkerService"]
         self._server.start(self, [*PUBLIC_SERVICES, own], lambda _aspect: True)
 

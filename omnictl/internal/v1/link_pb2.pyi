@@ -7,16 +7,24 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Buffer(_message.Message):
-    __slots__ = ("id", "size", "descriptor", "cuda")
+    __slots__ = ("id", "size", "descriptor", "cuda", "mirror")
     ID_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTOR_FIELD_NUMBER: _ClassVar[int]
     CUDA_FIELD_NUMBER: _ClassVar[int]
+    MIRROR_FIELD_NUMBER: _ClassVar[int]
     id: int
     size: int
     descriptor: bool
     cuda: CudaMemory
-    def __init__(self, id: _Optional[int] = ..., size: _Optional[int] = ..., descriptor: bool = ..., cuda: _Optional[_Union[CudaMemory, _Mapping]] = ...) -> None: ...
+    mirror: Mirror
+    def __init__(self, id: _Optional[int] = ..., size: _Optional[int] = ..., descriptor: bool = ..., cuda: _Optional[_Union[CudaMemory, _Mapping]] = ..., mirror: _Optional[_Union[Mirror, _Mapping]] = ...) -> None: ...
+
+class Mirror(_message.Message):
+    __slots__ = ("on_host",)
+    ON_HOST_FIELD_NUMBER: _ClassVar[int]
+    on_host: bool
+    def __init__(self, on_host: bool = ...) -> None: ...
 
 class CudaMemory(_message.Message):
     __slots__ = ("ipc_handle", "gpu_uuid")

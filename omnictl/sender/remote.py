@@ -1,0 +1,169 @@
+"""The sender's end of a link to a worker on another host, over that worker's gRPC server."""
+
+from __future__ import annotations
+
+import queue
+import secrets
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from omnictl.credentials import Tls
+from omnictl.deadline import DEFAULT_SECONDS, LONGEST_SECONDS, Deadline
+from omnictl.errors import Error, Reason, from_failure, located, to_failure
+from omnictl.internal.v1 import link_pb2
+from omnictl.internal.v1 import remote_pb2 as pb
+from omnictl.rpc import address as addresses
+from omnictl.rpc.channel import Channel
+from omnictl.sender.link import Link, Parcel, Target
+from omnictl.transport.buffer import Buffer
+from omnictl.v1.types_pb2 import TensorSpec
+
+
+class Remote:
+    """A worker that shares no memory with the sender. It is kept from one update to the next."""
+
+    def __init__(self, target: Target, token: str | None, tls: Tls | None) -> None:
+        worker = target.worker
+        if addresses.is_local(worker.address) and worker.host != socket.gethostname():
+            raise Error(
+                Reason.NO_TRANSPORT,
+                f"{target.name}: the worker is on {worker.host}, and listens only on {worker.address}; give its "
+                "replica's --listen that host's own IP address",
+            )
+        self.target = target
+        self.channel = Channel(worker.address, token, target.name, tls)
+        #: Its latest.
+        self.survey = pb.SurveyResponse()
+        #: The sender's own address, as the worker sees it.
+        self.sender_host = ""
+
+    def surveyed(self, call: Future[pb.SurveyResponse]) -> None:
+        target = self.target
+        try:
+            self.survey = call.result()
+            self.sender_host = self.sender_host or addresses.split(addresses.facing(target.worker.address))[0]
+        except (OSError, Error) as cause:
+            if isinstance(cause, Error) and cause.reason != Reason.UNREACHABLE:
+                raise
+            raise Error(
+                Reason.NO_TRANSPORT,
+                f"{target.name}: the worker does not answer on {target.worker.address}. It has died or frozen, or "
+                "the trainer cannot reach that port; `omnictl doctor` tells more",
+            ) from None
+        if self.survey.incarnation != target.worker.incarnation:
+            raise Error(Reason.NO_TRANSPORT, f"{target.name}: another worker answers on {target.worker.address}")
+
+
+class RemoteLink(Link):
+    """Frames are posted in the background, in order. The carrier's thread may ship while the caller's ends it."""
+
+    def __init__(self, remote: Remote, lost: Callable[[], None]) -> None:
+        """`lost` is called when the connection is, on any thread."""
+        super().__init__(remote.target)
+        self.remote, self._lost, self._name = remote, lost, secrets.token_hex(16)
+        self._changed = threading.Condition()
+        self._waiting = pb.PostFramesRequest()
+        self._opened = self._posting = False
+        self._inbox: queue.SimpleQueue[link_pb2.Receipt] = queue.SimpleQueue()
+        self._stream = remote.channel.stream("OpenLink", pb.OpenLinkRequest(link=self._name), LONGEST_SECONDS)
+        threading.Thread(target=self._read, name="omnictl-receipts", daemon=True).start()
+
+    def begin(self, transfer_id: str) -> None:
+        with self._changed:
+            super().begin(transfer_id)
+            self.send(link_pb2.Frame())  # from here on, the worker gives the update up if the sender dies
+
+    def ship(self, parcel: Parcel, last: bool, tensors: Sequence[TensorSpec] = ()) -> None:
+        with self._changed:
+            super().ship(parcel, last, tensors)
+
+    def end(self) -> None:
+        with self._changed:
+            super().end()
+
+    def show(self, buffer: Buffer) -> bool:
+        """Has the worker allocate a mirror. False if it has this one."""
+        with self._changed:
+            if new := buffer.id not in self._buffers:
+                self._buffers.add(buffer.id)
+                self.send(link_pb2.Frame(buffer=buffer.message))
+            return new
+
+    def holds(self, buffer: Buffer) -> bool:
+        return buffer.id in self._buffers
+
+    def call(self, method: str, request: Any, deadline: Deadline) -> Future[Any]:
+        request.link = self._name
+        return self.remote.channel.start(method, request, deadline.left())
+
+    def fail(self, error: Error) -> None:
+        """Takes the worker out of this transfer, and has its replica report why."""
+        with self._changed:
+            if not self.failure:
+                self.failure = Error(error.reason, error.message.removeprefix(f"{self.target.name}: "))
+                self._waiting.failure.CopyFrom(to_failure(self.failure))
+                self._flush()
+
+    def settle(self, seconds: float) -> bool:
+        """Waits until the worker has handled all that was sent, or is lost."""
+        with self._changed:
+            return self._changed.wait_for(lambda: self.broken or (self._opened and not self._posting), seconds)
+
+    def check_open(self, deadline: Deadline) -> None:
+        if not self.settle(deadline.left()):
+            self._lose(Error(Reason.TIMEOUT, "timed out waiting for the worker; is it frozen?"))
+        if self.broken and self.failure:
+            raise located(self.failure, self.target.name)
+
+    def close(self) -> None:
+        self._lose(Error(Reason.ABORTED, "the link is closed"))
+
+    def _send(self, frame: link_pb2.Frame, descriptor: int | None) -> None:
+        with self._changed:
+            self._waiting.frames.append(frame)
+            self._flush()
+
+    def _receive(self, seconds: float) -> link_pb2.Receipt | None:
+        try:
+            return self._inbox.get(timeout=seconds)
+        except queue.Empty:
+            return None
+
+    def _flush(self) -> None:
+        if not self._posting and not self.broken and self._waiting.ByteSize():
+            request, self._waiting, self._posting = self._waiting, pb.PostFramesRequest(), True
+            self.call("PostFrames", request, Deadline(DEFAULT_SECONDS)).add_done_callback(self._posted)
+
+    def _posted(self, call: Future[Any]) -> None:
+        if isinstance(error := call.exception(), Error):
+            self._lose(error)
+        with self._changed:
+            self._posting = False
+            self._flush()
+            self._changed.notify_all()
+
+    def _read(self) -> None:
+        try:
+            for reply in self._stream:
+                receipt = reply.receipt
+                with self._changed:
+                    self._opened = True
+                    if receipt.HasField("failure") and receipt.transfer_id == self._transfer_id:
+                        self.failure = self.failure or from_failure(receipt.failure)
+                    self._changed.notify_all()
+                self._inbox.put(receipt)
+            self._lose(Error(Reason.UNREACHABLE, "the worker is shutting down"))
+        except Error as error:
+            self._lose(error)
+
+    def _lose(self, error: Error) -> None:
+        with self._changed:
+            known, self.broken = self.broken, True
+            self.failure = self.failure or Error(error.reason, error.message)
+            self._changed.notify_all()
+        self._stream.cancel()
+        if not known:
+            self._lost()

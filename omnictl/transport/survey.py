@@ -1,0 +1,40 @@
+"""What a process, sender or worker, brings to a transfer between hosts."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+import socket
+
+import torch
+
+from omnictl.internal.v1.remote_pb2 import SurveyResponse
+from omnictl.transport import nccl, shm
+from omnictl.transport.gloo import Gloo
+from omnictl.transport.group import Group
+
+GROUPS: dict[str, type[Group]] = {kind.name: kind for kind in (nccl.Nccl, Gloo)}
+
+_SETTINGS = ("NCCL_", "GLOO_", "CUDA_VISIBLE_DEVICES")
+_SECRETS = ("KEY", "PSK", "SECRET", "TOKEN", "PASSWORD")
+
+
+def survey(device: torch.device, details: bool = False) -> SurveyResponse:
+    found = SurveyResponse(host_free=shm.available(), nccl_obstacle=nccl.obstacle(device))
+    if not found.nccl_obstacle:
+        found.device_free, found.nccl_version = torch.cuda.mem_get_info(device)[0], nccl.version()
+        host = os.environ.get("NCCL_HOSTID", socket.gethostname())
+        found.nccl_gpu = f"{host}/{torch.cuda.get_device_properties(device).uuid}"
+    if details:
+        found.versions.update(omnictl=_release(), torch=torch.__version__.partition("+")[0])
+        for name, value in os.environ.items():
+            if name.startswith(_SETTINGS) and not any(word in name for word in _SECRETS):
+                found.settings[name] = value
+    return found
+
+
+def _release() -> str:
+    try:
+        return importlib.metadata.version("omnictl-rl")
+    except importlib.metadata.PackageNotFoundError:
+        return "unknown"
