@@ -60,6 +60,8 @@ class Transaction:
         # A retry must give the rest the version that some already have.
         version = max(it.version for it in [it for it in statuses if it.state in _APPLIED] or statuses)
         request = pb.CommitUpdateRequest(lease=self.lease, hold=len(statuses) > 1 or bool(self.errors), version=version)
+        if measures := [it for it in statuses if it.HasField("lineage")]:
+            request.lineage = max(measures, key=lambda it: (it.state in _APPLIED, it.header.version)).lineage
         self._calls = Calls(list(self.statuses), "CommitUpdate", request, deadline)
 
     def awaiting(self, replicas: Mapping[Peer, Sequence[str]]) -> set[str]:

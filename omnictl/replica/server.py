@@ -8,7 +8,7 @@ import secrets
 import threading
 import time
 
-from omnictl import ray
+from omnictl import ray, telemetry
 from omnictl.errors import as_error
 from omnictl.internal.v1 import member_pb2, worker_pb2
 from omnictl.replica.machine import Machine
@@ -81,6 +81,7 @@ class Replica:
         self._server.stop()
         self._machine.ranks.close()
         self._lane.shutdown()
+        telemetry.forget(self.address, "version", "ready")
         self._machine.engine.close()
 
     def __enter__(self) -> Replica:

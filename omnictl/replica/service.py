@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from omnictl import telemetry
 from omnictl.deadline import Deadline
 from omnictl.internal.v1.member_pb2 import AlignRequest, AlignResponse
 from omnictl.internal.v1.worker_pb2 import JoinRequest, JoinResponse
@@ -25,6 +26,9 @@ class Service:
     def tick(self) -> None:
         self._machine.watch_workers()
         self._updates.tick()
+        header = self._machine.state.header
+        telemetry.record("version", header.version, header.replica)
+        telemetry.record("ready", int(self._machine.gate.refusal() is None), header.replica)
 
     def Join(self, request: JoinRequest, _: Deadline) -> JoinResponse:
         self._machine.ranks.join(request)

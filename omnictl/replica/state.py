@@ -12,6 +12,7 @@ from omnictl.deadline import Clock
 from omnictl.errors import Error, Reason, from_failure, listing, to_failure
 from omnictl.internal.v1.member_pb2 import AlignRequest
 from omnictl.replica.gate import Door, unknown_adapter
+from omnictl.replica.lineage import Lineage
 from omnictl.v1 import weight_service_pb2 as pb
 from omnictl.v1.types_pb2 import Header, Lora
 
@@ -37,6 +38,10 @@ class Attempt:
     closed_at: float | None = None
     #: Of what was read from the update's path.
     digest: int = 0
+    #: Whether the tensors that it leaves alone are not the fleet's.
+    diverged: bool = False
+    #: The commit's span, which the pause outlasts.
+    traceparent: str = ""
 
     @property
     def lora(self) -> str | None:
@@ -49,6 +54,7 @@ class Kept(NamedTuple):
     path: str
     digest: int
     unwritten: set[str]
+    lineage: Lineage
 
 
 class State:
@@ -74,6 +80,7 @@ class State:
         self.retired: set[int] = set()
         self._clock = clock
         self._awaits_weights = wait_for_weights
+        self._lineage = Lineage()
         self._doubt = ""
         self._epoch = 0
         self._adapter_ids: dict[str, int] = {}
@@ -169,9 +176,14 @@ class State:
         self.active = attempt
         return attempt, True
 
-    def prepared(self, attempt: Attempt) -> None:
+    def prepared(self, attempt: Attempt, written: Set[str]) -> None:
+        """`written` has the tensors that it is known to bring."""
         if attempt.stop:
             raise attempt.stop
+        if attempt.update.previous and self.previous:
+            attempt.status.lineage = self.previous.lineage.number()
+        elif attempt.lora is None and self.doubtful <= written:  # one that stays in doubt is no measure for others
+            attempt.status.lineage = self._lineage.without(written).number()
         attempt.status.state = pb.UPDATE_STATE_PREPARED
         self.renew(attempt)
 
@@ -182,7 +194,7 @@ class State:
         attempt = self.active
         return attempt if attempt and not attempt.stop and self._clock() > attempt.expires else None
 
-    def commit(self, attempt: Attempt, version: int | None) -> bool:
+    def commit(self, attempt: Attempt, version: int | None, lineage: int | None) -> bool:
         """Closes the gate. False if the update is applied already."""
         status = attempt.status
         if status.state in APPLIED:
@@ -193,13 +205,16 @@ class State:
             raise Error(Reason.BUSY, f"update {status.update_id!r} is in another call; follow it with GetUpdate")
         if version is not None:
             status.version = self._version_for(attempt, version)
+        attempt.diverged = lineage is not None and not (status.HasField("lineage") and status.lineage == lineage)
         status.state, attempt.closed_at = pb.UPDATE_STATE_COMMITTING, self._clock()
         return True
 
     def applied_weights(self, attempt: Attempt, written: Set[str], missing: Set[str]) -> None:
         """`missing` is what a partial update left out of its component."""
         update = attempt.update
-        self.previous = Kept(self.path, self.digest, set(self.unwritten)) if self.keeps(update) else None
+        keeps = self.keeps(update)
+        self.previous = Kept(self.path, self.digest, set(self.unwritten), self._lineage) if keeps else None
+        self._lineage = self._lineage.after(update.update_id, written)
         if self._awaits_weights:
             self._awaits_weights = False
             self.doubt(missing, "its first update was partial")
@@ -211,6 +226,8 @@ class State:
         self.digest, self.behind = attempt.digest, False
         self._epoch += 1
         attempt.status.state = pb.UPDATE_STATE_HELD
+        if attempt.diverged and not self.doubtful:
+            self.doubt(self.needed - written, "it missed an earlier update that the rest of the fleet has")
 
     def keeps(self, update: pb.Update) -> bool:
         """Whether the weights that `update` replaces are to be kept, and are worth keeping."""
@@ -218,7 +235,10 @@ class State:
 
     def rolled_back(self, attempt: Attempt, kept: Kept) -> None:
         self.applied_weights(attempt, frozenset(), frozenset())
-        self.path, self.digest, self.unwritten = kept
+        self.unwritten, self._lineage = kept.unwritten, kept.lineage
+        if kept.path and not self.doubtful:  # a late joiner loads these files under the rollback's id
+            self.path, self.digest = kept.path, kept.digest
+            self._lineage = Lineage().after(attempt.update.update_id, frozenset(self.needed))
 
     def applied_adapter(self, attempt: Attempt) -> None:
         update, name = attempt.update, attempt.update.lora.name
@@ -270,7 +290,8 @@ class State:
         if earlier and earlier.update.update_id == update.update_id and earlier.status.state in APPLIED:
             return
         name = update.lora.name if update.HasField("lora") else None
-        if self._version_of(name) >= update.version and not update.rewind:
+        held = self.header if name is None else self.loras.get(name, Lora())
+        if held.update_id == update.update_id or (held.version > update.version and not update.rewind):
             return
         if name is None:
             self.behind = True

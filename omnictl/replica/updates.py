@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Sequence, Set
 
 from omnictl import manifest as manifests
+from omnictl import telemetry
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, as_error, listing
 from omnictl.internal.v1 import worker_pb2 as work
@@ -55,8 +56,10 @@ class Updates:
     def commit(self, request: pb.CommitUpdateRequest, deadline: Deadline) -> pb.UpdateStatus:
         with self._machine.changing() as state:
             attempt = state.leased(request.lease)
-            due = state.commit(attempt, request.version if request.HasField("version") else None)
+            version = request.version if request.HasField("version") else None
+            due = state.commit(attempt, version, request.lineage if request.HasField("lineage") else None)
         if due:
+            attempt.traceparent = telemetry.carried()
             self._commit(attempt, request.hold, deadline)
         return self._report(attempt)
 
@@ -130,7 +133,7 @@ class Updates:
             try:
                 self._stage(attempt, deadline)
                 with self._machine.changing() as state:
-                    state.prepared(attempt)
+                    state.prepared(attempt, self._manifest.written if self._manifest else frozenset())
             except Exception as exception:
                 raise self._fail(attempt, attempt.stop or as_error(exception)) from exception
         return attempt
@@ -177,7 +180,8 @@ class Updates:
     def _commit(self, attempt: Attempt, hold: bool, deadline: Deadline) -> None:
         machine = self._machine
         try:
-            machine.drain(machine.mode(attempt.update.in_flight), deadline, attempt.lora, lambda: attempt.stop)
+            with telemetry.span("drain"):
+                machine.drain(machine.mode(attempt.update.in_flight), deadline, attempt.lora, lambda: attempt.stop)
         except Error as error:
             raise self._fail(attempt, error) from None
 
@@ -204,9 +208,10 @@ class Updates:
             self._state.previous = None
             touched = True  # unless every rank says otherwise
             write = work.Write(key=attempt.key, version=status.version, seconds=deadline.sooner().left())
-            outcomes = self._ranks.run(work.Command(write=write))
-            touched = any(it.written.touched for it in outcomes)
-            raise_failures(outcomes)
+            with telemetry.span("apply", version=status.version):
+                outcomes = self._ranks.run(work.Command(write=write))
+                touched = any(it.written.touched for it in outcomes)
+                raise_failures(outcomes)
             if not update.previous:
                 manifest = self._as_written(update, manifest, outcomes)
                 manifest.require_whole(update.partial)
@@ -215,7 +220,8 @@ class Updates:
                 attempt.digest = manifest.digest(outcomes)
                 if update.digest not in (0, attempt.digest):
                     raise manifests.changed_files(update.path)
-            machine.engine.clear_caches()
+            with telemetry.span("clear_caches"):
+                machine.engine.clear_caches()
             machine.engine.label(status.version)
         except Exception as exception:
             error = as_error(exception, Reason.ENGINE_FAILED)
@@ -282,6 +288,7 @@ class Updates:
             state.end(attempt)
         self._machine.settle()
         state.time_pause(attempt)
+        self._measure(attempt)
         self.unload_retired()
 
     def _stop(self, attempt: Attempt, why: Error) -> None:
@@ -302,9 +309,23 @@ class Updates:
             consequence = f"The replica is not ready until {listing(sorted(doubtful), 2)} are written again"
             error = Error(error.reason, f"{error.message}. {consequence}")
         with self._machine.changing() as state:
+            ending = attempt is state.active
             state.end(attempt, error, doubtful)
         self._ranks.drop(attempt.key)
+        if ending:
+            self._measure(attempt)
         return error
+
+    def _measure(self, attempt: Attempt) -> None:
+        status, replica = attempt.status, self._state.header.replica
+        kind = "weights" if attempt.lora is None else "adapter"
+        if attempt.closed_at is not None:
+            telemetry.elapsed("pause", attempt.traceparent, status.pause_seconds, replica=replica)
+            telemetry.record("pause", status.pause_seconds, replica, kind=kind)
+        if status.HasField("failure"):
+            telemetry.record("failures", 1, replica, kind=kind, reason=status.failure.reason)
+        else:
+            telemetry.record("bytes", status.bytes, replica, kind=kind)
 
     def _names(self, update: pb.Update) -> set[str]:
         prefix = manifests.prefix(update.component)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -23,6 +24,13 @@ def served(name: str, traceparent: str, **attributes: object) -> AbstractContext
     """A span for work that another process asked for."""
     tracer = TRACES.source()
     return _NOTHING if tracer is None else _span(tracer, name, attributes, traceparent)
+
+
+def elapsed(name: str, traceparent: str, seconds: float, **attributes: object) -> None:
+    """A span that ends now, for a stretch that no one call covers."""
+    if (tracer := TRACES.source()) is not None:
+        parent, start = _propagator().extract({"traceparent": traceparent}), time.time_ns() - int(seconds * 1e9)
+        tracer.start_span(f"omnictl.{name}", parent, attributes=prefixed(attributes), start_time=start).end()
 
 
 def carried() -> str:

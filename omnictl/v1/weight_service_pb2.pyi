@@ -102,7 +102,7 @@ class EngineOption(_message.Message):
     def __init__(self, name: _Optional[str] = ..., flag: bool = ..., number: _Optional[int] = ..., text: _Optional[str] = ...) -> None: ...
 
 class UpdateStatus(_message.Message):
-    __slots__ = ("header", "update_id", "state", "version", "failure", "tensors", "bytes", "replayed_bytes", "reloaded_bytes", "pause_seconds")
+    __slots__ = ("header", "update_id", "state", "version", "failure", "tensors", "bytes", "replayed_bytes", "reloaded_bytes", "pause_seconds", "lineage")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     UPDATE_ID_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -113,6 +113,7 @@ class UpdateStatus(_message.Message):
     REPLAYED_BYTES_FIELD_NUMBER: _ClassVar[int]
     RELOADED_BYTES_FIELD_NUMBER: _ClassVar[int]
     PAUSE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LINEAGE_FIELD_NUMBER: _ClassVar[int]
     header: _types_pb2.Header
     update_id: str
     state: UpdateState
@@ -123,7 +124,8 @@ class UpdateStatus(_message.Message):
     replayed_bytes: int
     reloaded_bytes: int
     pause_seconds: float
-    def __init__(self, header: _Optional[_Union[_types_pb2.Header, _Mapping]] = ..., update_id: _Optional[str] = ..., state: _Optional[_Union[UpdateState, str]] = ..., version: _Optional[int] = ..., failure: _Optional[_Union[_types_pb2.Failure, _Mapping]] = ..., tensors: _Optional[int] = ..., bytes: _Optional[int] = ..., replayed_bytes: _Optional[int] = ..., reloaded_bytes: _Optional[int] = ..., pause_seconds: _Optional[float] = ...) -> None: ...
+    lineage: int
+    def __init__(self, header: _Optional[_Union[_types_pb2.Header, _Mapping]] = ..., update_id: _Optional[str] = ..., state: _Optional[_Union[UpdateState, str]] = ..., version: _Optional[int] = ..., failure: _Optional[_Union[_types_pb2.Failure, _Mapping]] = ..., tensors: _Optional[int] = ..., bytes: _Optional[int] = ..., replayed_bytes: _Optional[int] = ..., reloaded_bytes: _Optional[int] = ..., pause_seconds: _Optional[float] = ..., lineage: _Optional[int] = ...) -> None: ...
 
 class UpdateWeightsRequest(_message.Message):
     __slots__ = ("update", "min_replicas")
@@ -194,14 +196,16 @@ class PrepareUpdateResponse(_message.Message):
     def __init__(self, replicas: _Optional[_Iterable[_Union[UpdateStatus, _Mapping]]] = ...) -> None: ...
 
 class CommitUpdateRequest(_message.Message):
-    __slots__ = ("lease", "hold", "version")
+    __slots__ = ("lease", "hold", "version", "lineage")
     LEASE_FIELD_NUMBER: _ClassVar[int]
     HOLD_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    LINEAGE_FIELD_NUMBER: _ClassVar[int]
     lease: Lease
     hold: bool
     version: int
-    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., hold: bool = ..., version: _Optional[int] = ...) -> None: ...
+    lineage: int
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., hold: bool = ..., version: _Optional[int] = ..., lineage: _Optional[int] = ...) -> None: ...
 
 class CommitUpdateResponse(_message.Message):
     __slots__ = ("replicas",)

@@ -89,6 +89,8 @@ class Updates:
         hold = pb.CommitUpdateRequest(lease=lease, hold=True)
         if (version := request.version if request.HasField("version") else attempt.version) is not None:
             hold.version = version
+        if request.HasField("lineage"):
+            hold.lineage = request.lineage
         self._overview.record.committed = lease.update_id
         with self._calling(attempt.statuses, "CommitUpdate", hold, lease, deadline) as calls:
             applied, errors = _split(*calls.outcomes())
