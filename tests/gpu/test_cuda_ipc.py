@@ -1,0 +1,102 @@
+"""Updates between a trainer and a worker that share a GPU."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import omnictl
+from tests.conformance.process import eventually
+from tests.toy import assert_holds, random_like, toy_process
+from tests.transfers import TransferTests
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+LARGE = {f"w{index}": ((4096, 4096), torch.bfloat16, index % 2) for index in range(8)}
+MIB = 1 << 20
+
+
+class TestInOneProcess(TransferTests):
+    device, transport, seeds = "cuda", "cuda-ipc", 2
+
+
+class TestResidentInOneProcess(TestInOneProcess):
+    resident = True
+
+
+class TestInTwoProcesses(TestInOneProcess):
+    seeds = 1
+
+    def engine(self, specs, ranks):
+        return toy_process(specs, ranks, "cuda")
+
+
+class TestResidentInTwoProcesses(TestInTwoProcesses):
+    resident = True
+
+
+def test_freed_and_reallocated_tensors_arrive_though_they_were_said_to_be_resident():
+    with toy_process(LARGE, 2, "cuda") as toy, omnictl.connect(toy.address, resident=True) as fleet:
+        for seed in range(3):
+            fleet.update_weights(tensors := random_like(LARGE, seed, "cuda"))
+            assert_holds(toy.address, LARGE, tensors)
+            del tensors
+            torch.cuda.empty_cache()
+
+
+def test_a_worker_that_numbers_its_gpus_otherwise_is_paired_by_uuid():
+    visible = f"GPU-{torch.cuda.get_device_properties(0).uuid}"
+    with toy_process(LARGE, 1, "cuda", os.environ | {"CUDA_VISIBLE_DEVICES": visible}) as toy:
+        with omnictl.connect(toy.address) as fleet:
+            for seed, (device, asked, used) in enumerate(
+                [
+                    ("cuda", "auto", "cuda-ipc"),
+                    ("cpu", "auto", "shm"),
+                    ("cuda", "shm", "shm"),
+                    ("cpu", "cuda-ipc", "cuda-ipc"),
+                ]
+            ):
+                assert (
+                    fleet.update_weights(tensors := random_like(LARGE, seed, device), transport=asked).transport == used
+                )
+                assert_holds(toy.address, LARGE, tensors)
+
+
+def test_expandable_segments_go_through_an_arena():
+    script = (
+        "import sys, omnictl; from tests.toy import random_like; from tests.gpu.test_cuda_ipc import LARGE\n"
+        "report = omnictl.connect(sys.argv[1], resident=True).update_weights(random_like(LARGE, 5, 'cuda'))\n"
+        "assert report.transport == 'cuda-ipc'"
+    )
+    with toy_process(LARGE, 1, "cuda") as toy:
+        env = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+        subprocess.run([sys.executable, "-c", script, toy.address], env=env, check=True, timeout=300)
+        assert_holds(toy.address, LARGE, random_like(LARGE, 5))
+
+
+@pytest.mark.parametrize("resident", [False, True])
+def test_device_memory_returns_after_fifty_updates_to_two_consumers(resident):
+    """It reads the whole GPU's free memory, so nothing else may use the GPU meanwhile."""
+
+    def updates(count):
+        with omnictl.connect(first.address, second.address, resident=resident) as fleet:
+            tensors = random_like(LARGE, 0, "cuda")
+            for _ in range(count):
+                fleet.update_weights(tensors, max_staging_bytes=64 * MIB)
+            if not resident:
+                held = torch.cuda.mem_get_info()[0]
+                del tensors
+                torch.cuda.empty_cache()
+                assert torch.cuda.mem_get_info()[0] >= held + 256 * MIB
+
+    def free():
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()[0]
+
+    with toy_process(LARGE, 1, "cuda") as first, toy_process(LARGE, 1, "cuda") as second:
+        updates(3)
+        before = free()
+        updates(50)
+        eventually(lambda: free() >= before - 8 * MIB, "the memory to return", 10)
