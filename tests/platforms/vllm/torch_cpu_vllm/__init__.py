@@ -14,6 +14,8 @@ QUIET = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # Even an eager engine compiles some helper functions, which takes a C++ compiler minutes.
+    "TORCHDYNAMO_DISABLE": "1",
 }
 
 
@@ -24,7 +26,11 @@ def platform_class():
 
 
 def register_layers():
+    from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
+
     from torch_cpu_vllm import moe, repack
 
+    # After each message every rank would spin for a second, and there may be more ranks than cores.
+    SpinCondition.__init__.__defaults__ = (0,)
     moe.register()
     repack.register()
