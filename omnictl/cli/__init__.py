@@ -11,7 +11,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from omnictl.cli import control, demo, gateway, servers, weights
+from omnictl.cli import control, demo, doctor, gateway, servers, weights
 from omnictl.cli.arguments import Parser
 from omnictl.cli.output import print_failure
 from omnictl.errors import Error
@@ -47,6 +47,6 @@ def _parser() -> Parser:
     parser = Parser(prog="omnictl", description="Puts a trainer's weights and adapters into running engines.")
     parser.add_argument("--version", action="version", version=f"omnictl {importlib.metadata.version('omnictl-rl')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (demo, servers, gateway, weights, control):
+    for module in (demo, servers, gateway, weights, control, doctor):
         module.add_commands(commands)
     return parser

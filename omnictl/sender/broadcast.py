@@ -61,8 +61,16 @@ class BroadcastCarrier(Carrier):
         self._convener.stopped = self._settled = False
         super().begin(transfer_id, deadline)
 
+    def stages(self) -> int:
+        return max(self._room(on_host=True), self._room(on_host=False))
+
+    def rehearse(self, deadline: Deadline) -> None:
+        super().rehearse(deadline)
+        assert self.arena is not None
+        self._land(self.arena.tensor, self.arena, 0, deadline)
+
     def relays(self, size: int, budget: int | None) -> bool:
-        return size <= (max(self._room(True), self._room(False)) if budget is None else budget)
+        return size <= (self.stages() if budget is None else budget)
 
     def relay(
         self, source: Source, dtypes: Dtypes, sums: Sums | None, report: Report, awaiting: Awaiting, deadline: Deadline

@@ -21,6 +21,7 @@ Awaiting = Callable[[], Collection[str]]
 Report = Callable[[int], None]
 
 _KEPT_PACKINGS = 4
+_REHEARSAL_BYTES = 1 << 20
 _POLL_SECONDS = 0.05
 
 
@@ -58,6 +59,14 @@ class Carrier(abc.ABC):
         """What was borrowed and stays mapped between updates."""
         return ()
 
+    def stages(self) -> int:
+        """The size of the largest update that would be staged by default."""
+        return self.budget()
+
+    def rehearse(self, deadline: Deadline) -> None:
+        """Tries what an update needs, outside any transfer. It raises, or leaves failures on the links."""
+        self.room(_REHEARSAL_BYTES, _REHEARSAL_BYTES).reserve(0, _REHEARSAL_BYTES)
+
     def relays(self, size: int, budget: int | None) -> bool:
         """Whether the workers can stage `size` bytes in memory of their own. `budget` is the caller's, if any."""
         return False
@@ -86,7 +95,7 @@ class Carrier(abc.ABC):
         return max(self.default_budget(), self.arena.size if self.arena else 0)
 
     def room(self, size: int, budget: int) -> Arena:
-        """An arena of `size` to `budget` bytes. It is kept, as mapping and first touching one costs more than a copy."""
+        """An arena of `size` to `budget` bytes. It is kept, as mapping and touching a new one costs more than a copy."""
         if self.arena is None or not size <= self.arena.size <= max(size, budget):
             self.arena, self.memory, self._packings = None, Memory([]), {}
             self._tidy()

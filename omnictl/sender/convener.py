@@ -59,7 +59,7 @@ class Convener:
                 # With nobody lost, a new group would fail as this one did, unless this one had gone stale.
                 hopeless = not deadline.left() or not (reused or any(link.failure for link in members))
                 if hopeless and not self.stopped:
-                    failure = _explained(error, members, deadline)
+                    failure = _explained(error, deadline)
                     for link in members:
                         link.fail(failure)
 
@@ -142,11 +142,8 @@ def _member_failed(group: Group, link: RemoteLink, error: Error) -> None:
     group.abort(error.message)
 
 
-def _explained(error: Error, members: Sequence[RemoteLink], deadline: Deadline) -> Error:
+def _explained(error: Error, deadline: Deadline) -> Error:
+    advice = "the trainer and its workers must reach each other on any port"
     if not deadline.left():
-        return Error(Reason.TIMEOUT, "timed out sending the tensors; allow a longer timeout")
-    return Error(
-        Reason.TRANSFER_FAILED,
-        f"{error.message}. The trainer and the group's {len(members)} workers must reach each other on any port; "
-        "`omnictl doctor` tells more",
-    )
+        return Error(Reason.TIMEOUT, f"{error.message}; allow a longer timeout, and note that {advice}")
+    return Error(Reason.TRANSFER_FAILED, f"{error.message}; {advice}")

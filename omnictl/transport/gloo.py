@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent import futures
@@ -47,11 +46,8 @@ class Gloo(Group):
         """The constructor listens, puts its address in the store, and waits there for the others'."""
         try:
             kind: Any = dist.ProcessGroupGloo
-            interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
             options = kind._Options()
-            options._devices = [
-                kind.create_device(**{"interface": interface} if interface else {"hostname": self.host})
-            ]
+            options._devices = [kind.create_device(hostname=self.host)]
             options._timeout, options._threads = _PATIENCE, 1
             backend = kind(self._store, self.rank, self.size, options)
             with self._lock:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.metadata
 import os
+import shutil
 import socket
 
 import torch
@@ -15,7 +16,7 @@ from omnictl.transport.group import Group
 
 GROUPS: dict[str, type[Group]] = {kind.name: kind for kind in (nccl.Nccl, Gloo)}
 
-_SETTINGS = ("NCCL_", "GLOO_", "CUDA_VISIBLE_DEVICES")
+_SETTINGS = ("NCCL_", "CUDA_VISIBLE_DEVICES")
 _SECRETS = ("KEY", "PSK", "SECRET", "TOKEN", "PASSWORD")
 
 
@@ -27,6 +28,7 @@ def survey(device: torch.device, details: bool = False) -> SurveyResponse:
         found.nccl_gpu = f"{host}/{torch.cuda.get_device_properties(device).uuid}"
     if details:
         found.versions.update(omnictl=_release(), torch=torch.__version__.partition("+")[0])
+        found.shm_free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
         for name, value in os.environ.items():
             if name.startswith(_SETTINGS) and not any(word in name for word in _SECRETS):
                 found.settings[name] = value

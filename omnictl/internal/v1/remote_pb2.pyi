@@ -14,7 +14,7 @@ class SurveyRequest(_message.Message):
     def __init__(self, details: bool = ...) -> None: ...
 
 class SurveyResponse(_message.Message):
-    __slots__ = ("incarnation", "host_free", "device_free", "nccl_obstacle", "nccl_version", "nccl_gpu", "versions", "settings")
+    __slots__ = ("incarnation", "host_free", "device_free", "nccl_obstacle", "nccl_version", "nccl_gpu", "versions", "settings", "shm_free")
     class VersionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -37,6 +37,7 @@ class SurveyResponse(_message.Message):
     NCCL_GPU_FIELD_NUMBER: _ClassVar[int]
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    SHM_FREE_FIELD_NUMBER: _ClassVar[int]
     incarnation: str
     host_free: int
     device_free: int
@@ -45,7 +46,8 @@ class SurveyResponse(_message.Message):
     nccl_gpu: str
     versions: _containers.ScalarMap[str, str]
     settings: _containers.ScalarMap[str, str]
-    def __init__(self, incarnation: _Optional[str] = ..., host_free: _Optional[int] = ..., device_free: _Optional[int] = ..., nccl_obstacle: _Optional[str] = ..., nccl_version: _Optional[str] = ..., nccl_gpu: _Optional[str] = ..., versions: _Optional[_Mapping[str, str]] = ..., settings: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    shm_free: int
+    def __init__(self, incarnation: _Optional[str] = ..., host_free: _Optional[int] = ..., device_free: _Optional[int] = ..., nccl_obstacle: _Optional[str] = ..., nccl_version: _Optional[str] = ..., nccl_gpu: _Optional[str] = ..., versions: _Optional[_Mapping[str, str]] = ..., settings: _Optional[_Mapping[str, str]] = ..., shm_free: _Optional[int] = ...) -> None: ...
 
 class OpenLinkRequest(_message.Message):
     __slots__ = ("link",)
