@@ -56,9 +56,11 @@ class Pair:
         while time.monotonic() < deadline:
             # A process's sentinel stays open while any of its children lives, so ask rather than wait on it.
             ended = self._trainer.exitcode is not None or self._engine.exitcode
-            if self._results.poll(0.1):
-                yield self._results.recv()
-            elif ended:
+            with contextlib.suppress(EOFError):
+                if self._results.poll(0.1):
+                    yield self._results.recv()
+                    continue
+            if ended:
                 if self._trainer.exitcode != 0:
                     codes = f"trainer {self._trainer.exitcode}, engine {self._engine.exitcode}"
                     yield "rest", {"error": f"a process failed (exit codes: {codes})"}

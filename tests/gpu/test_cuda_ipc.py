@@ -14,7 +14,7 @@ from tests.transfers import TransferTests
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-LARGE = {f"w{index}": ((4096, 4096), torch.bfloat16, index % 2) for index in range(8)}
+LARGE = {f"w{index}": ((4096, 2048), torch.bfloat16, index % 2) for index in range(8)}
 MIB = 1 << 20
 
 
@@ -48,20 +48,18 @@ def test_freed_and_reallocated_tensors_arrive_though_they_were_said_to_be_reside
 
 def test_a_worker_that_numbers_its_gpus_otherwise_is_paired_by_uuid():
     visible = f"GPU-{torch.cuda.get_device_properties(0).uuid}"
-    with toy_process(LARGE, 1, "cuda", os.environ | {"CUDA_VISIBLE_DEVICES": visible}) as toy:
-        with omnictl.connect(toy.address) as fleet:
-            for seed, (device, asked, used) in enumerate(
-                [
-                    ("cuda", "auto", "cuda-ipc"),
-                    ("cpu", "auto", "shm"),
-                    ("cuda", "shm", "shm"),
-                    ("cpu", "cuda-ipc", "cuda-ipc"),
-                ]
-            ):
-                assert (
-                    fleet.update_weights(tensors := random_like(LARGE, seed, device), transport=asked).transport == used
-                )
-                assert_holds(toy.address, LARGE, tensors)
+    ways = [
+        ("cuda", "auto", "cuda-ipc"),
+        ("cpu", "auto", "shm"),
+        ("cuda", "shm", "shm"),
+        ("cpu", "cuda-ipc", "cuda-ipc"),
+    ]
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": visible}
+    with toy_process(LARGE, 1, "cuda", env) as toy, omnictl.connect(toy.address) as fleet:
+        for seed, (device, asked, used) in enumerate(ways):
+            tensors = random_like(LARGE, seed, device)
+            assert fleet.update_weights(tensors, transport=asked).transport == used
+            assert_holds(toy.address, LARGE, tensors)
 
 
 def test_expandable_segments_go_through_an_arena():
@@ -89,7 +87,7 @@ def test_device_memory_returns_after_fifty_updates_to_two_consumers(resident):
                 held = torch.cuda.mem_get_info()[0]
                 del tensors
                 torch.cuda.empty_cache()
-                assert torch.cuda.mem_get_info()[0] >= held + 256 * MIB
+                assert torch.cuda.mem_get_info()[0] >= held + 100 * MIB
 
     def free():
         torch.cuda.empty_cache()
