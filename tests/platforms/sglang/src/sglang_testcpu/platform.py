@@ -27,6 +27,7 @@ class TestCpu(CpuDeviceMixin, SRTPlatform):
         if "sglang_omni" in sys.modules:  # So does its async decode.
             torch.utils._device._device_constructors()  # `with torch.device` must go on knowing the stock function.
             torch.empty = _pageable(torch.empty)
+            _keep_the_dtype_of_input_embeds()
         torch.Tensor.pin_memory = lambda tensor, *_: tensor
         if os.environ.get("TRITON_INTERPRET"):
             # Speculative decoding has no torch path. Its XPU path is all Triton, which the interpreter can run.
@@ -38,6 +39,19 @@ class TestCpu(CpuDeviceMixin, SRTPlatform):
     def post_load_model(self, model):
         if hasattr(model, "precompile_kernels_after_loading"):
             model.precompile_kernels_after_loading = None  # it launches Triton kernels
+
+
+def _keep_the_dtype_of_input_embeds():
+    """SGLang casts them to bfloat16 whatever the model's dtype, and the tests' models are float32."""
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+    stock = ModelRunner._extend_forward_kwargs
+
+    def arguments(runner, batch, *args):
+        kwargs = stock(runner, batch, *args)
+        return kwargs if batch.input_embeds is None else {**kwargs, "input_embeds": batch.input_embeds}
+
+    ModelRunner._extend_forward_kwargs = arguments
 
 
 def _pageable(create):
