@@ -16,11 +16,6 @@ _TEXT_BYTES = 1600
 
 _WITHOUT_DETAILS = {
     grpc.StatusCode.DEADLINE_EXCEEDED: (Reason.TIMEOUT, "no answer to {method} in time; check its status"),
-    grpc.StatusCode.UNAVAILABLE: (
-        Reason.UNREACHABLE,
-        "unreachable ({details}); check that it runs, was started with omnictl, listens on this address, and has "
-        "the same TLS settings",
-    ),
     grpc.StatusCode.CANCELLED: (Reason.UNREACHABLE, "the connection was closed during {method}"),
     grpc.StatusCode.UNIMPLEMENTED: (Reason.UNIMPLEMENTED, "it has no {method}; is it an omnictl server?"),
     grpc.StatusCode.RESOURCE_EXHAUSTED: (Reason.LIMIT_EXCEEDED, "{details}"),
@@ -47,5 +42,16 @@ def error_of(call: Any, method: str, peer: str) -> Error:
             status, info = status_pb2.Status.FromString(value), error_details_pb2.ErrorInfo()
             if any(detail.Unpack(info) for detail in status.details) and info.domain == _DOMAIN:
                 return located(Error(Reason.__members__.get(info.reason, Reason.INTERNAL), status.message), peer)
+    if call.code() == grpc.StatusCode.UNAVAILABLE:
+        return located(_unreachable(call.details() or ""), peer)
     reason, text = _WITHOUT_DETAILS.get(call.code(), (Reason.INTERNAL, "{method} failed: {details}"))
     return located(Error(reason, text.format(method=method, details=call.details())), peer)
+
+
+def _unreachable(details: str) -> Error:
+    if "Connection refused" in details:
+        cause, advice = "connection refused", "was started by `omnictl launch` or attach, and listens on this address"
+    else:
+        cause = details.rpartition("last error: ")[2]
+        advice = "that this is omnictl's port (--listen) and not the engine's HTTP port, and that TLS settings agree"
+    return Error(Reason.UNREACHABLE, f"unreachable ({cause}); check that it runs, {advice}")

@@ -59,7 +59,8 @@ def read_adapter(
             raise _bad("an adapter's tensors do not tell its scale; pass its LoraConfig as `config`")
         settings, tensors, scales = _scaled(tensors, configs)
     if not scales:
-        raise _bad(f"no lora_A tensor among {listing(tensors, 3) or 'no tensors'}; send weights with update_weights")
+        among = listing(tensors, 3) or "no tensors"
+        raise _bad(f"no lora_A tensor among {among}; send weights with update_weights or `omnictl push`")
     return json.dumps(with_scales(settings, scales, f"{component}." if component else "")), tensors
 
 
