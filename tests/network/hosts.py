@@ -23,7 +23,7 @@ _HOLD = ["sh", "-c", "echo; exec cat"]  # ends with its input, so also when the 
 
 # A fork of a process that has imported torch starts in milliseconds.
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["torch", "omnictl.client.fleet", "omnictl_torch.server"])
+_forks.set_forkserver_preload(["torch._dynamo", "omnictl.client.dispatch", "omnictl_torch.server", "pytest"])
 
 
 class Host:
@@ -68,9 +68,7 @@ def network(size):
         hosts = [Host(hold(switch.command("unshare", "--net", *_HOLD)), number) for number in range(1, size + 1)]
         for host in hosts:
             port = f"port{host.number}"
-            switch.shell(
-                f"ip link add name {port} type veth peer name eth0 netns {host.pid}; ip link set {port} master switch up"
-            )
+            switch.shell(f"ip link add name {port} up master switch type veth peer name eth0 netns {host.pid}")
             host.shell(
                 f"ip link set lo up; ip address add {host.ipv4}/24 dev eth0; "
                 f"ip address add {host.ipv6.strip('[]')}/64 dev eth0 nodad; ip link set eth0 up"
@@ -110,8 +108,12 @@ class Actor:
         return value
 
     @property
-    def alive(self):
-        return self._process.is_alive()
+    def state(self):
+        """The letter that `ps` shows, or X."""
+        try:
+            return Path(f"/proc/{self.pid}/stat").read_text().rpartition(") ")[2][0]
+        except (FileNotFoundError, ProcessLookupError):
+            return "X"
 
     def signal(self, number):
         os.kill(self.pid, number)

@@ -1,0 +1,142 @@
+"""What every transport between hosts promises. A subclass names the transport and gives the fixture `world`."""
+
+import contextlib
+import signal
+
+import pytest
+import torch
+
+import omnictl
+from tests.conformance.process import eventually
+from tests.network.actors import SIZE, WAYS, Engine, Trainer, weights
+from tests.network.hosts import Actor
+
+each_way = pytest.mark.parametrize("way", WAYS)
+
+
+class World(contextlib.ExitStack):
+    """Starts engines and trainers, and ends them all. The trainer has the first host."""
+
+    def __init__(self, hosts, device="cpu", env=dict):
+        super().__init__()
+        self.hosts, self._device, self._env = hosts, device, env
+
+    def engine(self, host, listen=None, env=()):
+        env = {**self._env(), **dict(env)}
+        return self.enter_context(Actor(host, Engine, listen or f"{host.ipv4}:0", self._device, env=env))
+
+    def engines(self, count):
+        return [self.engine(host) for host in self.hosts[1 : count + 1]]
+
+    def trainer(self, engines, wait=True, **options):
+        addresses = [it if isinstance(it, str) else it.address() for it in engines]
+        trainer = self.enter_context(Actor(self.hosts[0], Trainer, addresses, self._device, env=self._env(), **options))
+        if wait:
+            trainer.fleet("wait_ready", serving=False)
+        return trainer
+
+
+class TransferTests:
+    transport: str
+
+    def update(self, trainer, seed, way="staged", **options):
+        return trainer.update(seed, transport=self.transport, **WAYS[way], **options)
+
+    def test_one_group_carries_weights_and_adapters_until_it_is_closed(self, world):
+        engines = world.engines(2)
+        trainer = world.trainer(engines)
+        for seed, (way, iterable) in enumerate([(way, it) for way in WAYS for it in (False, True)] * 2, 1):
+            report = self.update(trainer, seed, way, iterable=iterable)
+            assert (report.version, report.transport, report.wire_bytes) == (seed, self.transport, SIZE)
+            assert all(engine.serves(seed) for engine in engines)
+        for adapter in (1, 2):
+            report, change = trainer.add_lora(adapter, transport=self.transport)
+            expected = weights(seed)["0.weight"].sum(1) + torch.tensor(change)
+            assert report.transport == self.transport
+            assert all(torch.allclose(torch.tensor(it.answer("policy")), expected, atol=0.05) for it in engines)
+        assert all(engine.served_only(*range(seed + 1)) for engine in engines)
+        assert trainer.groups_formed() == 1
+        assert [it.groups() for it in (trainer, *engines)] == [1, 1, 1]
+        trainer.fleet("close")
+        eventually(lambda: not any(it.groups() for it in (trainer, *engines)), "the group to be destroyed")
+
+    def test_a_staged_update_arrives_while_the_engine_generates_and_commits_without_its_sender(self, world):
+        [engine] = world.engines(1)
+        trainer = world.trainer([engine])
+        trainer.prepare(1, transport=self.transport)
+        steps = engine.steps()
+        eventually(lambda: engine.steps() > steps, "a step")
+        assert engine.serves(0)
+        trainer.abort_groups()
+        assert trainer.commit().version == 1
+        assert engine.serves(1)
+        self.update(trainer, 2)
+        assert engine.serves(2)
+
+    @each_way
+    def test_the_others_finish_the_update_in_which_a_receiver_is_killed(self, world, way):
+        first, victim, last = engines = world.engines(3)
+        trainer, address = world.trainer(engines), victim.address()
+        report = self.update(trainer, 1, way, fault=(victim.pid, signal.SIGKILL), min_replicas=2)
+        print(f"finished {trainer.seconds_since_fault():.2f} s after the kill")
+        assert list(report.dropped) == [address]
+        assert first.serves(1) and last.serves(1)
+        self.update(trainer, 2, way, min_replicas=2)
+        assert all(it.serves(2) and it.served_only(0, 1, 2) for it in (first, last))
+        assert trainer.groups_formed() == 2
+
+    @each_way
+    def test_a_killed_receiver_is_named(self, world, way):
+        victim, survivor = engines = world.engines(2)
+        trainer, address = world.trainer(engines), victim.address()
+        with pytest.raises(omnictl.Error, match=address) as caught:
+            self.update(trainer, 1, way, fault=(victim.pid, signal.SIGKILL))
+        print(f"named {trainer.seconds_since_fault():.2f} s after the kill")
+        assert caught.value.reason == "UNREACHABLE"
+        assert way == "streamed" or survivor.serves(0)
+        self.update(trainer, 2, way, min_replicas=1)
+        assert survivor.serves(2) and survivor.served_only(0, 1, 2)
+
+    def test_a_frozen_receiver_is_left_behind_and_joins_again(self, world):
+        victim, survivor = engines = world.engines(2)
+        trainer, address = world.trainer(engines), victim.address()
+        report = self.update(trainer, 1, "streamed", fault=(victim.pid, signal.SIGSTOP), min_replicas=1)
+        print(f"finished {trainer.seconds_since_fault():.2f} s after the freeze")
+        assert list(report.dropped) == [address]
+        assert survivor.serves(1)
+        victim.signal(signal.SIGCONT)
+        eventually(lambda: trainer.idle() and trainer.ready() == [False, True], "the thawed replica to give up")
+        self.update(trainer, 2)
+        assert all(it.serves(2) and it.served_only(0, 1, 2) for it in engines)
+
+    def test_a_frozen_receiver_is_named_by_the_deadline(self, world):
+        victim, survivor = engines = world.engines(2)
+        trainer, address = world.trainer(engines), victim.address()
+        with pytest.raises(omnictl.Error, match=address):
+            self.update(trainer, 1, fault=(victim.pid, signal.SIGSTOP))
+        print(f"named {trainer.seconds_since_fault():.2f} s after the freeze")
+        assert survivor.serves(0) and survivor.served_only(0)
+
+    def test_a_receiver_that_raises_is_left_behind(self, world):
+        victim, survivor = engines = world.engines(2)
+        trainer = world.trainer(engines)
+        victim.refuse_writes()
+        report = self.update(trainer, 1, "streamed", min_replicas=1)
+        assert "a fault in the engine" in report.dropped[victim.address()]
+        assert survivor.serves(1) and trainer.ready() == [False, True]
+        self.update(trainer, 2, "streamed")
+        assert all(it.serves(2) and it.served_only(0, 1, 2) for it in engines)
+
+    @pytest.mark.parametrize(
+        ("way", "fault"), [("staged", "SIGKILL"), ("streamed", "SIGKILL"), ("streamed", "SIGSTOP")]
+    )
+    def test_engines_outlive_their_sender(self, world, way, fault):
+        engines = world.engines(2)
+        lost, heir = world.trainer(engines), world.trainer(engines)
+        lost.start("update", 1, (lost.pid, signal.Signals[fault]), transport=self.transport, **WAYS[way])
+        eventually(lambda: lost.state in "TZX", "the fault")
+        eventually(lambda: heir.idle() and not any(it.groups() for it in engines), "the engines to give up")
+        assert heir.ready() == [way == "staged"] * 2
+        assert way == "streamed" or all(engine.serves(0) for engine in engines)
+        self.update(heir, 2, way)
+        assert all(it.serves(2) and it.served_only(0, 2) for it in engines)
