@@ -27,7 +27,6 @@ class TestCpu(CpuDeviceMixin, SRTPlatform):
         if "sglang_omni" in sys.modules:  # So does its async decode.
             torch.utils._device._device_constructors()  # `with torch.device` must go on knowing the stock function.
             torch.empty = _pageable(torch.empty)
-            _keep_the_dtype_of_input_embeds()
         torch.Tensor.pin_memory = lambda tensor, *_: tensor
         if os.environ.get("TRITON_INTERPRET"):
             # Speculative decoding has no torch path. Its XPU path is all Triton, which the interpreter can run.
@@ -37,6 +36,8 @@ class TestCpu(CpuDeviceMixin, SRTPlatform):
             cache_locs._is_xpu = eagle_utils._is_xpu = True
 
     def post_load_model(self, model):
+        if "sglang_omni" in sys.modules:
+            _keep_the_dtype_of_input_embeds()
         if hasattr(model, "precompile_kernels_after_loading"):
             model.precompile_kernels_after_loading = None  # it launches Triton kernels
 
