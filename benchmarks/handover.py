@@ -127,7 +127,7 @@ def _line(cells: Any) -> str:
     return "| " + " | ".join(cells) + " |"
 
 
-def _machine() -> dict[str, Any]:
+def machine() -> dict[str, Any]:
     versions = {}
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -159,7 +159,7 @@ def main() -> int:
     os.environ.update(_QUIET)
     resource_tracker.ensure_running()  # one for all, or a receiver's reports verl's shared memory as leaked
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    report: dict[str, Any] = {"machine": _machine(), "tiny": args.tiny, "cases": {}}
+    report: dict[str, Any] = {"machine": machine(), "tiny": args.tiny, "cases": {}}
     table = [_line(_COLUMNS), _line(["---"] * len(_COLUMNS))]
     failed = False
     for case, method, result in run(cases, args.rounds, args.timeout):

@@ -95,7 +95,7 @@ class Carrier(abc.ABC):
         return max(self.default_budget(), self.arena.size if self.arena else 0)
 
     def room(self, size: int, budget: int) -> Arena:
-        """An arena of `size` to `budget` bytes. It is kept, as mapping and touching a new one costs more than a copy."""
+        """An arena of `size` to `budget` bytes. It is kept, as mapping a new one costs more than a copy."""
         if self.arena is None or not size <= self.arena.size <= max(size, budget):
             self.arena, self.memory, self._packings = None, Memory([]), {}
             self._tidy()
