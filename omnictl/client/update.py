@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from omnictl import telemetry
 from omnictl.client.kept import KeptAdapters
 from omnictl.client.plans import Plans
 from omnictl.client.requests import Sending
@@ -56,20 +57,22 @@ class PreparedUpdate:
             transfer.begin(transaction.update.transfer.transfer_id, deadline)
         transaction.start_prepare(deadline)
         if transfer and self._shipment:
-            transfer.stage(self._shipment.wanted, self._awaiting, deadline)
-            if transaction.update.HasField("lora"):  # an adapter is loaded in full before the commit
-                transfer.finish(self._awaiting, deadline)
+            with telemetry.span("transfer"):
+                transfer.stage(self._shipment.wanted, self._awaiting, deadline)
+                if transaction.update.HasField("lora"):  # an adapter is loaded in full before the commit
+                    transfer.finish(self._awaiting, deadline)
         transaction.prepared()
 
     def _commit(self, deadline: Deadline, recheck: bool = False) -> Report:
         transaction, transfer = self._transaction, self._transfer
         try:
-            with _only_errors():
+            with telemetry.span("commit", update_id=self.update_id), _only_errors():
                 if transfer and recheck:
                     transfer.check_unchanged()
                 transaction.start_commit(deadline)
                 if transfer:
-                    transfer.finish(self._awaiting, deadline)
+                    with telemetry.span("transfer"):
+                        transfer.finish(self._awaiting, deadline)
                 statuses = transaction.committed()
         finally:
             self._end()
@@ -128,7 +131,8 @@ class Writer:
             raise Error(Reason.BUSY, "this connection is in the middle of another update; wait for it to end")
         with contextlib.ExitStack() as stack:
             stack.callback(self._busy.release)
-            with _only_errors():
+            stack.enter_context(telemetry.span("update", adapter=update.lora.name or None))
+            with telemetry.span("prepare"), _only_errors():
                 tensors = None
                 if update.WhichOneof("source") is None:
                     tensors = stack.enter_context(self._dispatcher().open(source, update, how.merge, deadline))

@@ -42,6 +42,7 @@ _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
 _UNCOUNTED = {"Check", "GetStatus", "RenewLease", "AbortUpdate", "ReleaseUpdate", "Drop", "LeaveGroup"}
 # Polling would bury the updates among its spans.
 _UNTRACED = {
+    "Align",
     "Check",
     "GetStatus",
     "GetUpdate",
