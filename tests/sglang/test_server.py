@@ -45,7 +45,7 @@ class TestServer(Conformance):
             tmp_path_factory.mktemp("sglang"),
             program=("python", "-m", "sglang.launch_server"),
             tp_size=2,
-            lora_paths=[f"own={models.adapter_folder('llama', 'y')}"],
+            lora_paths=[f"own={models.adapter_folder('llama', 'x')}"],
             custom_weight_loader=["tests.sglang.methods.load_negated"],
         ) as subject:
             yield subject
@@ -105,7 +105,7 @@ class TestServer(Conformance):
     def test_one_batch_mixes_our_adapters_with_sglangs_own_and_the_base(self, subject, fleet):
         for adapter in "xy":
             fleet.add_lora(f"policy-{adapter}", subject.peft_model("a", adapter))
-        adapters = {"policy-x": "x", "own": "y", None: None, "policy-y": "y"}
+        adapters = {"policy-x": "x", "own": "x", None: None, "policy-y": "y"}
         replies = subject.post(input_ids=[subject.prompt] * 4, lora_path=list(adapters))
         for reply, adapter in zip(replies, adapters.values(), strict=True):
             assert subject.matches(completion(reply), "a", adapter)
