@@ -5,12 +5,15 @@ from __future__ import annotations
 import argparse
 import json
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from omnictl.cli.arguments import Commands, add_client, add_in_flight, assignment, connect, exit_when_terminated, value
 from omnictl.cli.output import failure, fields, print_failure, print_json, progress, say, table
 from omnictl.fanout import combined
-from omnictl.v1.engine_service_pb2 import ReplicaState, ReplicaStatus
+
+if TYPE_CHECKING:
+    from omnictl.client.fleet import Fleet
+    from omnictl.client.results import CallResult, ReplicaInfo, Status
 
 
 def add_commands(commands: Commands) -> None:
@@ -56,9 +59,8 @@ def call(args: argparse.Namespace) -> int:
     A server lists methods with --method. `omnictl serve` also offers `generate PROMPT`.
     """
     with connect(args) as fleet, progress("Calling"):
-        results = fleet.call(
-            args.method, args.args, dict(args.kwarg or ()), stages=args.stage or (), ranks=args.rank or (), check=False
-        )
+        kwargs = dict(args.kwarg or ())
+        results = fleet.call(args.method, args.args, kwargs, stages=args.stage, ranks=args.rank, check=False)
     if args.json:
         print_json({"results": [_result_fields(result) for result in results]})
     else:
@@ -84,12 +86,12 @@ def sleep(args: argparse.Namespace) -> None:
 
     Level 1 moves the weights to host memory. Level 2 discards them, so they must be pushed after the wake.
     """
-    _change(args, "Sleeping", "sleep", level=args.level, tags=args.tag or (), in_flight=args.in_flight)
+    _change(args, "Sleeping", "sleep", level=args.level, tags=args.tag, in_flight=args.in_flight)
 
 
 def wake(args: argparse.Namespace) -> None:
     """Make the engines take their memory back."""
-    _change(args, "Waking", "wake", tags=args.tag or ())
+    _change(args, "Waking", "wake", tags=args.tag)
 
 
 def _change(args: argparse.Namespace, doing: str, method: str, **options: Any) -> None:
@@ -99,7 +101,7 @@ def _change(args: argparse.Namespace, doing: str, method: str, **options: Any) -
         say(_status_text(fleet.status(), args.json, workers=False))
 
 
-def _watch(fleet: Any, args: argparse.Namespace) -> None:
+def _watch(fleet: Fleet, args: argparse.Namespace) -> None:
     exit_when_terminated()
     shown = None
     for current in fleet.watch():
@@ -108,31 +110,31 @@ def _watch(fleet: Any, args: argparse.Namespace) -> None:
             shown = text
 
 
-def _status_text(current: Any, as_json: bool, workers: bool) -> str:
-    replicas = [(replica.address, replica.message) for replica in current.replicas]
+def _status_text(current: Status, as_json: bool, workers: bool) -> str:
+    replicas = current.replicas
     if as_json:
-        listed = [{"address": address, "version": one.header.version, **fields(one)} for address, one in replicas]
+        listed = [fields(r.message) | {"address": r.address, "version": r.version, "state": r.state} for r in replicas]
         return json.dumps({"replicas": listed})
-    heads = "REPLICA", "ENGINE", "STATE", "VERSION", "WORKERS", "ADAPTERS", "MODEL"
-    parts = [table(heads, [(address, *_replica_cells(one)) for address, one in replicas])]
+    parts = [table(("REPLICA", "ENGINE", "STATE", "VERSION", "WORKERS", "ADAPTERS", "MODEL"), map(_cells, replicas))]
     if workers:
         rows = [
-            (address, w.rank.stage, w.rank.rank, "yes" if w.alive else "no", w.host, w.pid, w.device, w.address)
-            for address, one in replicas
-            for w in one.workers
+            (r.address, w.rank.stage, w.rank.rank, "yes" if w.alive else "no", w.host, w.pid, w.device, w.address)
+            for r in replicas
+            for w in r.message.workers
         ]
         parts += ["", table(("REPLICA", "STAGE", "RANK", "ALIVE", "HOST", "PID", "DEVICE", "ADDRESS"), rows)]
-    return "\n".join([*parts, *(f"{address}: {one.not_ready}" for address, one in replicas if one.not_ready)])
+    return "\n".join([*parts, *(f"{r.address}: {r.not_ready}" for r in replicas if r.not_ready)])
 
 
-def _replica_cells(replica: ReplicaStatus) -> tuple[object, ...]:
-    state = ReplicaState.Name(replica.state).removeprefix("REPLICA_STATE_").lower().replace("_", "-")
-    alive = f"{sum(worker.alive for worker in replica.workers)}/{len(replica.workers)}"
-    adapters = ",".join(lora.name for lora in replica.loras)
-    return replica.engine, state, replica.header.version, alive, adapters, replica.model
+def _cells(replica: ReplicaInfo) -> tuple[object, ...]:
+    if replica.state == "unreachable":
+        return replica.address, "", replica.state, "", "", "", ""
+    workers, model = replica.message.workers, replica.message.model
+    alive = f"{sum(worker.alive for worker in workers)}/{len(workers)}"
+    return replica.address, replica.engine, replica.state, replica.version, alive, ",".join(replica.loras), model
 
 
-def _result_fields(result: Any) -> dict[str, Any]:
+def _result_fields(result: CallResult) -> dict[str, Any]:
     error = result.error and failure(result.error)
     return {
         "replica": result.replica,

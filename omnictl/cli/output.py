@@ -14,6 +14,8 @@ from omnictl.errors import Error
 if TYPE_CHECKING:
     from google.protobuf.message import Message
 
+    from omnictl.client.results import Report
+
 
 def say(text: str, *, end: str = "\n", style: str | None = None) -> None:
     if style and sys.stdout.isatty():
@@ -67,7 +69,7 @@ def fields(message: Message) -> dict[str, Any]:
     return document
 
 
-def summary(report: Any) -> str:
+def summary(report: Report) -> str:
     """One line about an update."""
     way = f" by {report.transport}" if report.transport else ""
     return (

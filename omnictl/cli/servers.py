@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import importlib.metadata
 import os
 import shlex
 import sys
 import sysconfig
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from omnictl.cli.arguments import Commands, add_server, exit_when_terminated, settings
+from omnictl.engines import installed
 from omnictl.errors import Error, Reason
 
 
@@ -32,7 +32,7 @@ def serve(args: argparse.Namespace) -> None:
     """
     chosen = settings(args)
     exit_when_terminated()
-    with _engines()["embedded"].load().host(args.model, chosen, dtype=args.dtype, device=args.device) as server:
+    with installed()["embedded"].load().host(args.model, chosen, dtype=args.dtype, device=args.device) as server:
         print(f"serving {args.model} on {server.address}", flush=True)
         server.wait()
 
@@ -49,7 +49,7 @@ def launch(args: argparse.Namespace) -> None:
     # The engine must come from the environment that holds omnictl, even if nobody activated it.
     if (scripts := sysconfig.get_path("scripts")) not in os.get_exec_path():
         env["PATH"] = os.pathsep.join([scripts, *os.get_exec_path()])
-    for entry in _engines().values():
+    for entry in installed().values():
         if launched := entry.load().launch(list(command), dict(env)):
             _become(*launched)
     raise Error(
@@ -57,10 +57,6 @@ def launch(args: argparse.Namespace) -> None:
         f"`{shlex.join(command)}` starts no engine that omnictl knows; give a command such as `vllm serve MODEL` or "
         "`sglang serve --model-path MODEL`, or call omnictl.attach(engine) in a program of your own",
     )
-
-
-def _engines() -> dict[str, Any]:
-    return {entry.name: entry for entry in importlib.metadata.entry_points(group="omnictl.engines")}
 
 
 def _become(argv: list[str], env: dict[str, str]) -> NoReturn:

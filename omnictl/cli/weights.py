@@ -6,12 +6,15 @@ import argparse
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import omnictl
 from omnictl.cli.arguments import Commands, Parser, add_client, add_in_flight, assignment, byte_count, connect
 from omnictl.cli.output import counted, fields, print_json, progress, say, summary, table
 from omnictl.errors import Error, Reason, listing
+
+if TYPE_CHECKING:
+    from omnictl.client.results import Report, Status
 
 
 def add_commands(commands: Commands) -> None:
@@ -21,10 +24,7 @@ def add_commands(commands: Commands) -> None:
     add("--partial", action="store_true", help="let tensors be missing; they keep their values")
     add("--version", type=int, help="the version to give the weights (default: the next)")
     add("--rewind", action="store_true", help="allow a version that is not above the current one")
-    add("--update-id", metavar="ID", help="a push that repeats an id applies once")
     add("--keep-previous", action="store_true", help="keep the old weights, for `rollback` and to undo a failed write")
-    add("--min-replicas", type=int, metavar="N", help="succeed if this many apply it (default: all)")
-    add("--transport", choices=("auto", "cuda-ipc", "shm", "nccl", "gloo"), default="auto")
     add("--max-staging-bytes", type=byte_count, metavar="SIZE", help="stream a larger update; such as 512MiB or 2GB")
     add("--engine-option", type=assignment, action="append", metavar="KEY=VALUE", help="an engine's reload setting")
 
@@ -79,10 +79,10 @@ def verify(args: argparse.Namespace) -> int:
         fleet.status()
         result = fleet.verify(args.path, component=args.component)
     if args.json:
-        lists = {name: list(getattr(result, name)) for name in ("mismatched", "unwritten", "unverified")}
-        print_json({"ok": result.ok, **lists})
+        print_json(dataclasses.asdict(result))
     else:
-        say(f"the engines {'hold' if result.ok else 'do not hold'} the weights of {args.path}")
+        finding = "hold" if result.ok else "do not hold" if result.mismatched else "cannot be shown to hold"
+        say(f"the engines {finding} the weights of {args.path}")
         for names, meaning in (
             (result.mismatched, "mismatched"),
             (result.unverified, "repacked by the engine, and not compared directly"),
@@ -112,6 +112,9 @@ def add_lora(args: argparse.Namespace) -> None:
             adapter=args.adapter,
             component=args.component,
             in_flight=args.in_flight,
+            update_id=args.update_id,
+            transport=args.transport,
+            min_replicas=args.min_replicas,
         )
     _print_report(report, args, f"{args.name}, ")
 
@@ -130,8 +133,12 @@ def list_loras(args: argparse.Namespace) -> None:
 
 
 def _add_source(parser: Parser, what: str) -> None:
-    parser.add_argument("path", metavar="PATH", help=what)
-    parser.add_argument("--on-engine", action="store_true", help="PATH is on the engines' disks, and they read it")
+    add = parser.add_argument
+    add("path", metavar="PATH", help=what)
+    add("--on-engine", action="store_true", help="PATH is on the engines' disks, and they read it")
+    add("--update-id", metavar="ID", help="a command that repeats an id applies once")
+    add("--min-replicas", type=int, metavar="N", help="succeed if this many apply it (default: all)")
+    add("--transport", choices=("auto", "cuda-ipc", "shm", "nccl", "gloo"), default="auto", help="default: auto")
     _add_component(parser)
     add_in_flight(parser)
 
@@ -151,16 +158,16 @@ def _read_config(path: str) -> Any:
         raise Error(Reason.INVALID_ARGUMENT, f"cannot read --config {path} as JSON: {error}") from None
 
 
-def _print_report(report: Any, args: argparse.Namespace, subject: str = "") -> None:
+def _print_report(report: Report, args: argparse.Namespace, subject: str = "") -> None:
     if args.json:
         print_json(dataclasses.asdict(report))
         return
     say(f"{subject}{summary(report)}, on {counted(len(report.replicas), 'replica')}")
-    if report.dropped:
-        say(f"dropped: {', '.join(report.dropped)}")
+    for replica, cause in report.dropped.items():
+        say(f"dropped {replica}: {cause}")
 
 
-def _print_loras(status: Any, args: argparse.Namespace) -> None:
+def _print_loras(status: Status, args: argparse.Namespace) -> None:
     held = [(replica.address, lora) for replica in status.replicas for lora in replica.message.loras]
     if args.json:
         print_json({"loras": [{"replica": address, **fields(lora)} for address, lora in held]})

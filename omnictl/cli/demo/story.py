@@ -47,7 +47,7 @@ def run() -> None:
     say(f"\nDone in {time.monotonic() - started:.0f} s. To run a replica of your own: omnictl serve {models.NAME}")
 
 
-def _show(fleet: Any, model: Any, tokenizer: Any, rate: float) -> None:
+def _show(fleet: omnictl.Fleet, model: Any, tokenizer: Any, rate: float) -> None:
     say(f"   Asked: {QUESTION}")
     _ask(fleet)
 
@@ -76,9 +76,8 @@ def _show(fleet: Any, model: Any, tokenizer: Any, rate: float) -> None:
     _heading('4. Train an adapter, and add it: fleet.add_lora("pirate", model)')
     model = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=32, target_modules="all-linear"))
     _train(model, tokenizer, PIRATE_ANSWER, rate=1e-3)
-    started = time.monotonic()
-    fleet.add_lora("pirate", model)
-    say(f"   added in {time.monotonic() - started:.2f} s. A request that names it:")
+    say(f"   {summary(fleet.add_lora('pirate', model))}")
+    say("   A request that names it:")
     _ask(fleet, adapter="pirate")
     say("   A request that does not:")
     _expect(_ask(fleet) == trained, "the adapter changed the base model's answers")
@@ -103,7 +102,7 @@ def _train(model: Any, tokenizer: Any, answer: str, rate: float) -> None:
     say(f" ({step} steps, {time.monotonic() - started:.1f} s)")
 
 
-def _ask(fleet: Any, adapter: str | None = None) -> list[str]:
+def _ask(fleet: omnictl.Fleet, adapter: str | None = None) -> list[str]:
     results = fleet.call("generate", args=(QUESTION,), kwargs={"max_new_tokens": 20, "adapter": adapter})
     for result in results:
         say(f"   {result.replica} at version {result.value['version']}: {' '.join(result.value['text'].split())}")

@@ -1,0 +1,42 @@
+"""grpcurl needs nothing but a server's address."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from tests.cli.policy import output, save_checkpoint
+from tests.conformance.process import DEADLINE
+
+pytestmark = pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not installed; conda-forge has it")
+
+
+def grpcurl(engine, *words, request=None, ok=True):
+    data = [] if request is None else ["-d", json.dumps(request)]
+    argv = ["grpcurl", "-plaintext", *data, engine.address, *words]
+    done = subprocess.run(argv, capture_output=True, text=True, timeout=DEADLINE)
+    assert (done.returncode == 0) == ok, done.stderr
+    return done.stdout if ok else done.stderr
+
+
+def reload(engine, path, ok=True):
+    return grpcurl(engine, "omnictl.v1.WeightService/UpdateWeights", request={"update": {"path": str(path)}}, ok=ok)
+
+
+def test_it_lists_the_services(engine):
+    public = {f"omnictl.v1.{name}Service" for name in ("Engine", "Lora", "Weight")}
+    assert public | {"grpc.health.v1.Health"} <= set(grpcurl(engine, "list").split())
+
+
+def test_it_reloads_a_checkpoint_and_reads_the_status(engine, tmp_path):
+    [done] = json.loads(reload(engine, save_checkpoint(tmp_path / "new", 1)))["replicas"]
+    assert done["state"] == "UPDATE_STATE_COMMITTED"
+    assert engine.answer() == output(1)
+    [status] = json.loads(grpcurl(engine, "omnictl.v1.EngineService/GetStatus"))["replicas"]
+    assert (status["engine"], status["ready"], status["header"]["version"]) == ("embedded", True, "1")
+
+
+def test_it_shows_the_reason_of_a_refusal(engine, tmp_path):
+    assert '"SHAPE_MISMATCH"' in reload(engine, save_checkpoint(tmp_path / "wide", 1, width=5), ok=False)
+    assert engine.answer() == output(0)

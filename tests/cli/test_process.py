@@ -1,0 +1,60 @@
+"""What only a process of its own can show: imports, signals and a terminal."""
+
+import contextlib
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.cli.policy import output, save_checkpoint
+from tests.conformance.process import DEADLINE
+
+OMNICTL = [sys.executable, "-m", "omnictl"]
+
+
+def test_commands_that_move_no_tensors_do_not_import_torch(engine, tmp_path):
+    commands = ["status", "pause", "resume", "sleep", "wake", "call answer", "lora list"]
+    commands.append(f"push --on-engine {save_checkpoint(tmp_path / 'new', 1)}")
+    script = f"""
+import sys
+from omnictl.cli import main
+for command in {commands}:
+    assert main(command.split()) == 0, command
+    assert "torch" not in sys.modules, command
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=DEADLINE)
+    assert engine.answer() == output(1)
+
+
+@pytest.mark.timeout(DEADLINE)
+def test_watch_prints_each_change_until_it_is_terminated(engine, run):
+    with subprocess.Popen([*OMNICTL, "status", "--watch", "--json"], stdout=subprocess.PIPE, text=True) as watch:
+        try:
+            states = (json.loads(line)["replicas"][0]["state"] for line in watch.stdout)
+            assert next(states) == "serving"
+            run("pause")
+            assert "paused" in states
+            run("resume")
+            assert "serving" in states
+            watch.send_signal(signal.SIGTERM)
+            assert watch.wait() == 0
+        finally:
+            watch.kill()
+
+
+def test_a_terminal_gets_a_progress_bar_and_stdout_stays_json(engine, tmp_path):
+    argv = [*OMNICTL, "push", save_checkpoint(tmp_path / "new", 1), "--json"]
+    screen, terminal = pty.openpty()
+    env = {**os.environ, "TERM": "xterm", "COLUMNS": "100"}
+    with subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, stderr=terminal) as push:
+        os.close(terminal)
+        shown = b""
+        with contextlib.suppress(OSError), open(screen, "rb", buffering=0) as reader:  # EIO at the end
+            while chunk := reader.read(4096):
+                shown += chunk
+        assert json.load(push.stdout)["version"] == 1
+    assert b"Pushing" in shown and b"128 B of 128 B" in shown

@@ -1,0 +1,67 @@
+"""examples/go, generated from the protos and built with Debian's Go packages, which .ci/run lists."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import omnictl
+from tests.cli.policy import Policy, output, save_adapter, save_checkpoint
+from tests.conformance.process import DEADLINE, ROOT
+
+LIBRARIES = Path("/usr/share/gocode")
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    tools = ("go", "protoc-gen-go", "protoc-gen-go-grpc")
+    if not all(map(shutil.which, tools)) or not (LIBRARIES / "src/google.golang.org/grpc").is_dir():
+        pytest.skip("needs the Debian packages for Go that .ci/run installs")
+    workspace = tmp_path_factory.mktemp("go")
+    package = workspace / "src/example.com/client"
+    example = ROOT / "examples/go"
+    subprocess.run(
+        [Path(sys.prefix, "bin", "buf"), "generate", "-o", package], cwd=example, check=True, timeout=DEADLINE
+    )
+    shutil.copy(example / "main.go", package)
+    env = {**os.environ, "GOPATH": f"{workspace}:{LIBRARIES}", "GO111MODULE": "off", "GOFLAGS": "", "CGO_ENABLED": "0"}
+    subprocess.run(["go", "build"], cwd=package, env=env, check=True, timeout=480)
+    return package / "client"
+
+
+@pytest.fixture
+def served():
+    module = Policy(0)
+    with omnictl.serve(module, listen="127.0.0.1:0", token="sesame") as server:
+        yield server, module
+
+
+@pytest.fixture
+def client(program, served):
+    def run(*words, token="sesame"):
+        argv = [program, "-to", served[0].address, *words]
+        return subprocess.run(argv, env={"OMNICTL_TOKEN": token}, capture_output=True, text=True, timeout=DEADLINE)
+
+    return run
+
+
+def test_it_reloads_a_checkpoint_adds_an_adapter_and_reads_the_status(client, served, tmp_path):
+    server, module = served
+    assert client("reload", save_checkpoint(tmp_path / "new", 1)).stdout == f"{server.address}: version 1, 2 tensors\n"
+    added = client("add-lora", "policy", save_adapter(tmp_path / "adapter"))
+    assert added.stdout == f"{server.address}: policy at version 1\n"
+    assert client("status").stdout == f"{server.address}: embedded, ready true, version 1, adapters [policy]\n"
+    with server.step():
+        assert module.answer() == output(1)
+    with server.step("policy"):
+        assert module.answer() == output(1, adapted=True)
+
+
+def test_it_decodes_the_reason_of_an_error(client, tmp_path):
+    refused = client("reload", save_checkpoint(tmp_path / "wide", 1, width=5))
+    assert refused.returncode == 1
+    assert refused.stderr.startswith("SHAPE_MISMATCH: ")
+    assert client("status", token="wrong").stderr.startswith("UNAUTHENTICATED: ")
