@@ -12,6 +12,7 @@ import torch
 import omnictl
 from omnictl import cli
 from omnictl.sender import broadcast
+from omnictl.transport import shm
 from omnictl.transport.group import Group
 from tests.network.hosts import DEADLINE, Host
 
@@ -66,8 +67,12 @@ class Engine:
         with open("/proc/self/net/dev") as counters:
             return next(int(line.split()[1]) for line in counters if "eth0:" in line)
 
-    def free_device_bytes(self):
-        return torch.cuda.mem_get_info()[0]
+    def pretend_device_free(self, size):
+        torch.cuda.mem_get_info = lambda _device: (size, size)
+
+    def pretend(self, host_free, release):
+        shm.available = lambda: host_free
+        torch.__version__ = self._server._engine.version = release
 
     def refuse_writes(self):
         """Its next write raises at the second bucket."""

@@ -13,6 +13,7 @@ import os
 import signal
 import subprocess
 import traceback
+import uuid
 from pathlib import Path
 
 import omnictl
@@ -74,6 +75,11 @@ def network(size):
                 f"ip address add {host.ipv6.strip('[]')}/64 dev eth0 nodad; ip link set eth0 up"
             )
         yield hosts
+
+
+def nccl_host():
+    """Variables that make NCCL take a process for a host of its own, which it reaches over loopback."""
+    return {"NCCL_HOSTID": uuid.uuid4().hex, "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
 class Actor:

@@ -6,11 +6,12 @@ import pytest
 
 import omnictl
 from omnictl.transport.gloo import Gloo
+from tests import transfers
 from tests.conformance.process import eventually
 from tests.network.actors import WAYS
 from tests.network.groups import GroupTests, Member
 from tests.network.hosts import Actor
-from tests.network.transfers import TransferTests, each_way
+from tests.network.transfers import BetweenHostsTests, ValueTests, each_way
 
 
 class TestGroup(GroupTests):
@@ -19,7 +20,11 @@ class TestGroup(GroupTests):
         return lambda number: world.enter_context(Actor(world.hosts[number], Member, Gloo, "cpu"))
 
 
-class TestTransfer(TransferTests):
+class TestValues(ValueTests, transfers.TransferTests):
+    transport, seeds = "gloo", 4
+
+
+class TestBetweenHosts(BetweenHostsTests):
     transport = "gloo"
 
 
@@ -85,7 +90,7 @@ def test_workers_that_cannot_reach_each_other_refuse_the_update_and_go_on_servin
     trainer = world.trainer(engines)
     other.host.shell(f"ip route add prohibit {one.host.ipv4}")
     try:
-        with pytest.raises(omnictl.Error, match="gloo could not .* must reach each other"):
+        with pytest.raises(omnictl.Error, match=r"gloo could not .* must reach each other"):
             trainer.update(1)
         status, printed = trainer.doctor()
     finally:

@@ -1,6 +1,7 @@
 """What every transport between hosts promises. A subclass names the transport and gives the fixture `world`."""
 
 import contextlib
+import functools
 import signal
 
 import pytest
@@ -36,7 +37,18 @@ class World(contextlib.ExitStack):
         return trainer
 
 
-class TransferTests:
+class ValueTests:
+    """Makes `tests.transfers.TransferTests` ask for the transport, as its engines are on this host."""
+
+    @contextlib.contextmanager
+    def serving(self, specs, ranks):
+        with super().serving(specs, ranks) as (address, fleet):
+            for call in ("update_weights", "prepare"):
+                setattr(fleet, call, functools.partial(getattr(fleet, call), transport=self.transport))
+            yield address, fleet
+
+
+class BetweenHostsTests:
     transport: str
 
     def update(self, trainer, seed, way="staged", **options):

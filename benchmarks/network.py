@@ -1,0 +1,174 @@
+"""Times an update between two hosts, beside torch.distributed's bare broadcasts of the same bytes.
+
+python -m benchmarks.network gloo [--megabits N]    two network namespaces, with the trainer's link limited
+python -m benchmarks.network nccl                   two processes on one GPU that NCCL takes for two hosts
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import math
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import omnictl
+from benchmarks.fused_model import FusedModel
+from benchmarks.handover import machine
+from benchmarks.shapes import QWEN3_06B, Shapes, blank, fill, wrong_parameters
+from tests.network.hosts import Actor, Host, nccl_host, network
+
+QWEN3_17B_UNTIED = Shapes(layers=28, hidden=2048, inner=6144, heads=16, kv_heads=8)
+_TOKEN = "benchmark"
+_BARE = ("flat broadcast", "broadcast for each tensor")
+
+
+class Member:
+    """What the trainer and the engine share: the bare broadcasts."""
+
+    def __init__(self, shapes: Shapes, device: str) -> None:
+        self.shapes, self.device = shapes, device
+
+    def join(self, backend: str, folder: str, rank: int, size: int) -> None:
+        dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=size)
+        sizes = [math.prod(shape) for shape in self.shapes.tensors().values()]
+        flat = torch.zeros(sum(sizes), dtype=torch.bfloat16, device=self.device)
+        self._buffers = dict(zip(_BARE, ([flat], flat.split(sizes)), strict=True))
+
+    def broadcast(self, method: str) -> float:
+        """Until every member has all of it."""
+        self._meet()
+        start = time.perf_counter()
+        for buffer in self._buffers[method]:
+            dist.broadcast(buffer, 0)
+        self._meet()
+        return time.perf_counter() - start
+
+    def leave(self) -> None:
+        dist.destroy_process_group()
+
+    def _meet(self) -> None:
+        dist.all_reduce(one := torch.ones(1, device=self.device))
+        one.item()
+
+
+class Engine(Member):
+    def serve(self, host: str) -> str:
+        self._model = FusedModel(self.shapes, self.device)
+        self._server = omnictl.serve(self._model, listen=f"{host}:0", token=_TOKEN)
+        return self._server.address
+
+    def wrong_parameters(self, step: int) -> list[str]:
+        return wrong_parameters(self._model, self.shapes, step)
+
+
+class Trainer(Member):
+    def connect(self, addresses: list[str], methods: list[str]) -> None:
+        self._weights, self._steps = dict(blank(self.shapes, torch.bfloat16, self.device)), 0
+        self._fleets = {method: omnictl.connect(*addresses, token=_TOKEN) for method in methods}
+        self._fleets[methods[0]].wait_ready()
+
+    def update(self, method: str, **options: Any) -> tuple[float, float, int]:
+        """The seconds, the pause, and the step that it sent."""
+        self._steps += 1
+        weights = dict(fill(self._weights.items(), self._steps))
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+        start = time.perf_counter()
+        report = self._fleets[method].update_weights(weights, **options)
+        return time.perf_counter() - start, report.pause_seconds, self._steps
+
+
+@contextlib.contextmanager
+def _hosts(args: argparse.Namespace) -> Iterator[list[Host]]:
+    if args.transport == "nccl":
+        yield [Host()] * (1 + args.engines)
+        return
+    with network(1 + args.engines) as hosts:
+        for host in hosts:
+            host.limit(args.megabits)
+        yield hosts
+
+
+def _together(members: list[Actor], method: str, *args: object) -> list[Any]:
+    for member in members:
+        member.start(method, *args)
+    return [member.result() for member in members]
+
+
+def measure(args: argparse.Namespace, shapes: Shapes) -> dict[str, dict[str, Any]]:
+    """The methods take turns, so that a machine's drift slows all alike. Round 0 forms the groups."""
+    device = "cuda" if args.transport == "nccl" else "cpu"
+    budgets = {"omnictl, staged": None, "omnictl, streamed": args.budget << 20}
+    rounds: dict[str, list[tuple[float, float]]] = {method: [] for method in (*_BARE, *budgets)}
+    with _hosts(args) as hosts, tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        trainer, *engines = members = [
+            stack.enter_context(Actor(host, Engine if rank else Trainer, shapes, device, env=_environment(device)))
+            for rank, host in enumerate(hosts)
+        ]
+        for rank, member in enumerate(members):
+            member.start("join", args.transport, folder, rank, len(members))
+        for member in members:
+            member.result()
+        trainer.connect([engine.serve(engine.host.ipv4) for engine in engines], list(budgets))
+        for number in range(1 + args.rounds):
+            for method in _BARE:
+                rounds[method].append((_together(members, "broadcast", method)[0], 0))
+            for method, budget in budgets.items():
+                seconds, pause, step = trainer.update(method, transport=args.transport, max_staging_bytes=budget)
+                rounds[method].append((seconds, pause))
+                if number == args.rounds and any(wrong := _together(engines, "wrong_parameters", step)):
+                    raise SystemExit(f"{method} left wrong values in {wrong}")
+        _together(members, "leave")
+    return {
+        method: {"first_s": first[0], "s": [it[0] for it in rest], "pause_s": [it[1] for it in rest]}
+        for method, (first, *rest) in rounds.items()
+    }
+
+
+def _environment(device: str) -> dict[str, str]:
+    return nccl_host() if device == "cuda" else {"GLOO_SOCKET_IFNAME": "eth0"}
+
+
+def table(results: dict[str, dict[str, Any]]) -> str:
+    limit = statistics.median(results[_BARE[0]]["s"])
+    lines = ["| Method | Median ms | Range | Speed / flat | Pause ms | Pause / update | First ms |", "| --- " * 7 + "|"]
+    for method, result in results.items():
+        times, median, pause = result["s"], statistics.median(result["s"]), statistics.median(result["pause_s"])
+        cells = [method, f"{1e3 * median:.0f}", f"{1e3 * min(times):.0f} to {1e3 * max(times):.0f}"]
+        cells += [f"{limit / median:.0%}", *([f"{1e3 * pause:.1f}", f"{pause / median:.1%}"] if pause else ["", ""])]
+        lines.append(f"| {' | '.join(cells)} | {1e3 * result['first_s']:.0f} |")
+    return "\n".join(lines)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("transport", choices=("gloo", "nccl"))
+    parser.add_argument("--megabits", type=int, help="for gloo: each host's rate (default: what the CPUs manage)")
+    parser.add_argument("--engines", type=int, default=1)
+    parser.add_argument("--budget", type=int, default=256, help="MiB of max_staging_bytes when streamed")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--tiny", action="store_true", help="only try it, on a tiny model")
+    parser.add_argument("--out", type=Path, default=Path("network.json"))
+    args = parser.parse_args()
+    shapes = QWEN3_17B_UNTIED if args.transport == "nccl" else QWEN3_06B
+    shapes = shapes.tiny() if args.tiny else shapes
+    results = measure(args, shapes)
+    settings = {**vars(args), "out": None, "shapes": dataclasses.asdict(shapes)}
+    args.out.write_text(json.dumps({"machine": machine(), "settings": settings, "results": results}, indent=1) + "\n")
+    print(table(results))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
