@@ -178,19 +178,25 @@ class Fleet:
         """Compares a source with the engines' live memory."""
         from omnictl.client.verify import verify
 
-        return verify(source, component or "", merge, self.describe(component=component, digests=True, timeout=timeout))
+        return verify(source, component or "", merge, self._described(component, True, timeout))
 
     def describe(
         self, *, component: str | None = None, digests: bool = False, timeout: float | None = None
     ) -> dict[str, list[weights.WeightInfo]]:
         """The tensors that each replica holds, by its address."""
+        described = self._described(component, digests, timeout)
+        return {replica: list(it.weights) for replica, it in described.items()}
+
+    def _described(
+        self, component: str | None, digests: bool, timeout: float | None
+    ) -> dict[str, weights.DescribeWeightsResponse]:
         with requests.checked("component"):
             request = weights.DescribeWeightsRequest(component=component, digests=digests)
         seconds = self._deadline(timeout).left()
         streams = [channel.stream("DescribeWeights", request, seconds) for channel in self._roster.channels()]
-        held: dict[str, list[weights.WeightInfo]] = {}
+        held: dict[str, weights.DescribeWeightsResponse] = {}
         for page in (page for stream in streams for page in stream):
-            held.setdefault(page.header.replica, []).extend(page.weights)
+            held.setdefault(page.header.replica, weights.DescribeWeightsResponse()).MergeFrom(page)
         return held
 
     def status(self, *, timeout: float | None = None) -> Status:

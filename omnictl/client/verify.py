@@ -18,10 +18,10 @@ from omnictl.v1 import weight_service_pb2 as pb
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 
 
-def verify(source: Any, component: str, merge: bool, held: Mapping[str, Sequence[pb.WeightInfo]]) -> Verdict:
+def verify(source: Any, component: str, merge: bool, held: Mapping[str, pb.DescribeWeightsResponse]) -> Verdict:
     """`held` has each replica's tensors, with digests."""
-    replicas = [{name: it for it in infos for name in (it.spec.name, *it.aliases)} for infos in held.values()]
-    comparison = _Comparison(replicas)
+    replicas = [{name: it for it in one.weights for name in (it.spec.name, *it.aliases)} for one in held.values()]
+    comparison = _Comparison(replicas, {name for one in held.values() for name in one.skipped})
     with opened(source, component, merge, lambda: replicas[0] if replicas else ()) as tensors:
         if isinstance(tensors, AtHand):
             comparison.add(list(tensors.tensors.items()))
@@ -30,14 +30,14 @@ def verify(source: Any, component: str, merge: bool, held: Mapping[str, Sequence
                 comparison.add([pair])
     if not comparison.count or not replicas:
         raise Error(Reason.INVALID_ARGUMENT, "there is nothing to compare: the source or the fleet is empty")
-    unwritten = {it.spec.name for infos in held.values() for it in infos if not it.written}
+    unwritten = {it.spec.name for one in held.values() for it in one.weights if not it.written}
     mismatched, blind = sorted(comparison.mismatched), comparison.blind
     return Verdict(mismatched, sorted(unwritten), sorted(comparison.indirect | blind), not (mismatched or blind))
 
 
 class _Comparison:
-    def __init__(self, replicas: Sequence[Mapping[str, pb.WeightInfo]]) -> None:
-        self._replicas = replicas
+    def __init__(self, replicas: Sequence[Mapping[str, pb.WeightInfo]], skipped: set[str]) -> None:
+        self._replicas, self._skipped = replicas, skipped
         self.count = 0
         self.mismatched: set[str] = set()
         #: Compared with what was last sent, and not compared at all.
@@ -51,7 +51,7 @@ class _Comparison:
             check_tensor(name, tensor)
             for info in (replica.get(name) for replica in self._replicas):
                 if info is None:
-                    self.mismatched.update(() if name.endswith(_DERIVED) else [name])
+                    self.mismatched.update(() if name in self._skipped or name.endswith(_DERIVED) else [name])
                     continue
                 dtype = from_wire(info.spec.dtype, name)
                 alike = tuple(info.spec.shape) == tensor.shape and fits(tensor.dtype, dtype)

@@ -45,6 +45,7 @@ def describe_weights(
         if (size := size + info.ByteSize()) > _PAGE_BYTES:
             yield page
             page, size = pb.DescribeWeightsResponse(header=page.header), 0
+    page.skipped.extend(sorted({name for it in outcomes for name in it.described.skipped} - held.keys()))
     yield page
 
 

@@ -300,12 +300,14 @@ class WeightInfo(_message.Message):
     def __init__(self, spec: _Optional[_Union[_types_pb2.TensorSpec, _Mapping]] = ..., digest: _Optional[int] = ..., evidence: _Optional[_Union[Evidence, str]] = ..., ranks: _Optional[_Iterable[_Union[RankDigest, _Mapping]]] = ..., written: bool = ..., aliases: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DescribeWeightsResponse(_message.Message):
-    __slots__ = ("header", "weights")
+    __slots__ = ("header", "weights", "skipped")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_FIELD_NUMBER: _ClassVar[int]
     header: _types_pb2.Header
     weights: _containers.RepeatedCompositeFieldContainer[WeightInfo]
-    def __init__(self, header: _Optional[_Union[_types_pb2.Header, _Mapping]] = ..., weights: _Optional[_Iterable[_Union[WeightInfo, _Mapping]]] = ...) -> None: ...
+    skipped: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, header: _Optional[_Union[_types_pb2.Header, _Mapping]] = ..., weights: _Optional[_Iterable[_Union[WeightInfo, _Mapping]]] = ..., skipped: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class RollbackRequest(_message.Message):
     __slots__ = ("update_id", "in_flight")

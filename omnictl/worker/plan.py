@@ -36,6 +36,13 @@ class Plan:
     def needed(self) -> list[str]:
         return [routes.prefix + name for routes in self.models for name in routes.needs]
 
+    def skipped(self, component: str) -> list[str]:
+        """The component's tensors that this rank's loader passes over."""
+        prefix = manifests.prefix(component)
+        routes = (route for it in self.models if not it.model.shares_checkpoint for route in it.by_name.values())
+        names = (route.owner.prefix + route.name for route in routes if not route.taken)
+        return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+
     def writing(self) -> contextlib.AbstractContextManager[object]:
         return torch.inference_mode() if self._inference else torch.no_grad()
 

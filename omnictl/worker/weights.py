@@ -99,7 +99,8 @@ class Weights:
     def describe(self, request: DescribeWeightsRequest, rank: RankId) -> pb.Described:
         if request.digests:
             self._follow()
-        return pb.Described(weights=self._ledger.describe(self.plan, request, rank))
+        skipped = self.plan.skipped(request.component)
+        return pb.Described(weights=self._ledger.describe(self.plan, request, rank), skipped=skipped)
 
     def _follow(self) -> None:
         if not self.plan.live.follow():

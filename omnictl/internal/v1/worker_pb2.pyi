@@ -187,10 +187,12 @@ class Written(_message.Message):
     def __init__(self, digests: _Optional[bytes] = ..., expected: _Optional[bytes] = ..., replayed_bytes: _Optional[int] = ..., reloaded_bytes: _Optional[int] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., touched: bool = ..., changed: bool = ...) -> None: ...
 
 class Described(_message.Message):
-    __slots__ = ("weights",)
+    __slots__ = ("weights", "skipped")
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_FIELD_NUMBER: _ClassVar[int]
     weights: _containers.RepeatedCompositeFieldContainer[_weight_service_pb2.WeightInfo]
-    def __init__(self, weights: _Optional[_Iterable[_Union[_weight_service_pb2.WeightInfo, _Mapping]]] = ...) -> None: ...
+    skipped: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, weights: _Optional[_Iterable[_Union[_weight_service_pb2.WeightInfo, _Mapping]]] = ..., skipped: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Unbound(_message.Message):
     __slots__ = ("modules",)
