@@ -43,10 +43,10 @@ test-core: $(CORE)
 
 # Every folder that no other suite runs, so that a new one cannot be forgotten.
 test-server: $(CORE)
-	$(call pytest,core) tests $(addprefix --ignore=tests/,core vllm vllm_omni sglang sglang_omni mixed install platforms)
+	$(call pytest,core) tests $(addprefix --ignore=tests/,core vllm vllm_omni sglang sglang_omni ray mixed install platforms)
 
 test-vllm: $(VLLM)
-	$(call pytest,vllm) tests/vllm tests/vllm_omni
+	$(call pytest,vllm) tests/vllm tests/vllm_omni tests/ray
 
 test-sglang: $(SGLANG)
 	$(call pytest,sglang) tests/sglang tests/sglang_omni

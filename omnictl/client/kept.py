@@ -25,10 +25,9 @@ class KeptAdapters:
 
     def due(self, statuses: Iterable[ReplicaStatus]) -> list[tuple[Update, Mapping[str, Any]]]:
         """Those that a replica waits for. Any that the fleet has since replaced or removed is forgotten."""
-        held, awaited = set(), set()
-        for status in statuses:
-            held |= {it.update_id for it in status.loras}
-            awaited |= {it.update_id for it in status.awaited_loras}
-        if held or awaited:
+        started = [status for status in statuses if status.started]
+        held = {it.update_id for status in started for it in status.loras}
+        awaited = {it.update_id for status in started for it in status.awaited_loras}
+        if started:
             self._kept = {name: it for name, it in self._kept.items() if it[0].update_id in held | awaited}
         return [it for it in self._kept.values() if it[0].update_id in awaited]

@@ -48,7 +48,7 @@ class Record:
     def __init__(self) -> None:
         #: Replaced as a whole on each change, so that any thread may read it.
         self.current: dict[str, Edition] = {}
-        #: The last update that this gateway committed. It is the fleet's whatever its version.
+        #: An update that this gateway has just committed. It is the fleet's whatever its version.
         self.committed = ""
         self._superseded: collections.deque[tuple[str, Edition]] = collections.deque(maxlen=_REMEMBERED)
 
@@ -64,6 +64,7 @@ class Record:
     def set(self, key: str, edition: Edition | None) -> None:
         if key in self.current:
             self._superseded.append((key, self.current[key]))
+        self.committed = ""
         others = {other: it for other, it in self.current.items() if other != key}
         self.current = others | ({key: edition} if edition else {})
 

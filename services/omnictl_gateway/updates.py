@@ -111,6 +111,8 @@ class Updates:
         applied = [it for it in (attempt.statuses | released | attempt.done).values() if it.state in _APPLIED]
         if not applied:
             raise combined(errors.values())
+        with contextlib.suppress(Error):  # so that the version is on record, even if every replica dies now
+            self._overview.survey(deadline)
         return applied
 
     def abort(self, request: pb.AbortUpdateRequest, deadline: Deadline) -> list[pb.UpdateStatus]:
