@@ -35,6 +35,7 @@ class HostedModel(Server):
         # The logits of a whole prompt can outweigh a small model.
         takes = inspect.signature(self._model.forward).parameters
         self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+        self._cache_name = "cache" if "cache" in takes else "past_key_values"  # transformers 5 renamed it midway
         super().__init__(self._model, settings, name=str(model), requests={"generate": self.generate})
 
     def generate(
@@ -60,7 +61,7 @@ class HostedModel(Server):
             while len(tokens) < max_new_tokens:
                 with self.step() as version:
                     ids = torch.tensor([inputs], device=self._model.device)
-                    output = self._model(input_ids=ids, past_key_values=cache, use_cache=True, **self._last_only)
+                    output = self._model(input_ids=ids, use_cache=True, **{self._cache_name: cache}, **self._last_only)
                     scores = output.logits[0, -1].float().log_softmax(-1).cpu()
                 if temperature:
                     chances = ((scores - scores.max()).double() / temperature).softmax(-1)
@@ -72,7 +73,7 @@ class HostedModel(Server):
                 versions.append(version)
                 if token in self._stops and not ignore_eos:
                     break
-                cache = getattr(output, "past_key_values", None)
+                cache = getattr(output, self._cache_name, None)
                 inputs = [*inputs, token] if cache is None else [token]
         text = self._tokenizer.decode(tokens, skip_special_tokens=True)
         return {"text": text, "tokens": tokens, "logprobs": logprobs, "version": versions[-1], "versions": versions}

@@ -123,7 +123,10 @@ def _unprocessed(layers: list[Any], device: torch.device | None) -> Iterator[Non
         for layer in layers:
             home = device or next(iter([*layer.parameters(), *layer.buffers()])).device
             blank = layer.unprocessed_parameters(home)
-            layer._parameters.update(blank)
+            # Any other parameter is a product of processing, such as a scale, and no checkpoint holds it.
+            unset = {name: None for name, parameter in layer._parameters.items() if parameter is None}
+            layer._parameters.clear()
+            layer._parameters.update(unset | blank)
         yield
     finally:
         for layer, parameters in zip(layers, live, strict=True):

@@ -15,7 +15,8 @@ def generate(subject, prompt, **options):
 
 class TestTiedLlama(Conformance):
     @pytest.fixture(scope="class")
-    def subject(self, tmp_path_factory):
+    @classmethod
+    def subject(cls, tmp_path_factory):
         with start(tmp_path_factory.mktemp("engine"), "tied") as subject:
             yield subject
 
@@ -56,7 +57,8 @@ class TestMoe(WeightTests, AdapterTests, SleepTests):
     """transformers packs the experts that the checkpoint holds one by one."""
 
     @pytest.fixture(scope="class")
-    def subject(self, tmp_path_factory):
+    @classmethod
+    def subject(cls, tmp_path_factory):
         with start(tmp_path_factory.mktemp("engine"), "moe") as subject:
             subject.fused_part = "experts.1.up_proj"
             yield subject
