@@ -21,6 +21,12 @@ def check_component(component: str, needed: Set[str]) -> None:
         raise Error(Reason.UNKNOWN_COMPONENT, f"the engine has no component {component!r}; it has {parts}")
 
 
+def check_ids(*ids: str) -> None:
+    """A replica remembers these."""
+    if max(map(len, ids)) > _LONGEST_ID:
+        raise Error(Reason.LIMIT_EXCEEDED, f"ids and adapter names have at most {_LONGEST_ID} characters")
+
+
 def check_update(update: Update, machine: Machine, reads_files: bool) -> None:
     engine, source = machine.engine, update.WhichOneof("source")
     if source is None or not getattr(update, source):
@@ -31,8 +37,7 @@ def check_update(update: Update, machine: Machine, reads_files: bool) -> None:
         raise Error(Reason.PATH_NOT_ALLOWED, "it is open to other hosts, so it reads no files; start it with --root")
     if source == "transfer" and machine.state.header.incarnation not in update.transfer.incarnations:
         raise manifests.unknown_fingerprint()
-    if max(len(update.update_id), len(update.lora.name), len(update.transfer.transfer_id)) > _LONGEST_ID:
-        raise Error(Reason.LIMIT_EXCEEDED, f"ids and adapter names have at most {_LONGEST_ID} characters")
+    check_ids(update.update_id, update.lora.name, update.transfer.transfer_id)
     if not 0 <= update.version <= _LAST_VERSION:
         raise Error(Reason.INVALID_ARGUMENT, f"version {update.version} is not between 0 and {_LAST_VERSION}")
     machine.mode(update.in_flight)

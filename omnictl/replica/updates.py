@@ -15,7 +15,7 @@ from omnictl.internal.v1 import worker_pb2 as work
 from omnictl.replica.machine import Machine
 from omnictl.replica.manifests import Manifest
 from omnictl.replica.ranks import raise_failures
-from omnictl.replica.requests import check_component, check_update
+from omnictl.replica.requests import check_component, check_ids, check_update
 from omnictl.replica.state import Attempt
 from omnictl.v1 import weight_service_pb2 as pb
 
@@ -48,6 +48,7 @@ class Updates:
         return pb.UpdatePlan(header=self._state.header, manifest_fingerprint=fingerprint, dtypes=manifest.dtypes)
 
     def prepare(self, request: pb.PrepareUpdateRequest, deadline: Deadline) -> pb.UpdateStatus:
+        check_ids(request.lease_id)
         seconds = request.lease_seconds or _DEFAULT_LEASE
         if not 0 < seconds <= _LONGEST_LEASE:
             raise Error(Reason.INVALID_ARGUMENT, f"lease_seconds must be above 0 and at most {_LONGEST_LEASE:.0f}")
@@ -80,6 +81,7 @@ class Updates:
         return self._report(attempt)
 
     def abort(self, request: pb.AbortUpdateRequest) -> pb.UpdateStatus:
+        check_ids(request.lease.lease_id, request.missed.lora.name)
         with self._machine.changing() as state:
             state.spend(request.lease.lease_id)
             if request.HasField("missed"):
