@@ -26,9 +26,10 @@ pytestmark = pytest.mark.skipif(
 
 DEVICE, TRANSPORT = "cuda", "cuda-ipc"
 KV_BYTES = 512 << 20
+LONG_ANSWER = 1000
 COMMON = {
     **{"dtype": "bfloat16", "enforce_eager": False, "max_model_len": 2048, "max_num_seqs": 4},
-    **{"kv_cache_memory_bytes": KV_BYTES, "gpu_memory_utilization": 0.05},
+    **{"kv_cache_memory_bytes": KV_BYTES, "gpu_memory_utilization": 0.05, "skip_tokenizer_init": True},
 }
 GRAPHS = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
 #: Each engine's model and options. "compiled" has vLLM's defaults.
@@ -101,22 +102,21 @@ def answer_of(process):
 
 
 @pytest.fixture(scope="module")
-def starting(tmp_path_factory):
-    """Each engine on weights "a" and its twin on "b", all started side by side."""
+def starting(request, tmp_path_factory):
+    """Each engine that the chosen tests name, on weights "a", and its twin on "b", all started side by side."""
     logs = tmp_path_factory.mktemp("vllm")
+    names = {item.callspec.params["name"] for item in request.session.items if item.path == request.path}
 
     def start(name, weights, process):
-        kind, options = ENGINES[name]
-        process.build("AsyncLLM", folders[kind, weights], **{**COMMON, **options})
+        process.build("AsyncLLM", folders[name, weights], **{**COMMON, **ENGINES[name][1]})
         return process, answer_of(process)
 
-    folders = {(kind, weights): checkpoint(kind, weights) for kind, _ in ENGINES.values() for weights in "ab"}
-    with ThreadPoolExecutor(2 * len(ENGINES)) as pool, contextlib.ExitStack() as stack:
+    folders = {(name, weights): checkpoint(ENGINES[name][0], weights) for name in names for weights in "ab"}
+    with ThreadPoolExecutor(len(folders)) as pool, contextlib.ExitStack() as stack:
         # A process that has touched CUDA cannot fork.
         opened = {
             (name, weights): pool.submit(HostProcess, logs / f"{name}-{weights}.log", fork=False)
-            for name in ENGINES
-            for weights in "ab"
+            for name, weights in folders
         }
         processes = {key: stack.enter_context(process.result()) for key, process in opened.items()}
         yield {key: pool.submit(start, *key, process) for key, process in processes.items()}
@@ -171,8 +171,9 @@ def test_a_trainers_fp32_module_and_a_stream_equal_a_cold_load(running, name):
         assert engine.answer() == engine.cold["a"]
 
 
-def test_part_of_an_fp8_layer_is_refused(running):
-    engine = running("fp8")
+@pytest.mark.parametrize("name", ["fp8"])
+def test_part_of_a_quantised_layer_is_refused(running, name):
+    engine = running(name)
     with engine.connect() as fleet:
         fleet.update_weights(on_device("llama", "a"))
         with refusal("MISSING_TENSOR"):
@@ -181,8 +182,9 @@ def test_part_of_an_fp8_layer_is_refused(running):
 
 
 @pytest.mark.parametrize("mode", ["drain", "keep", "abort"])
-def test_an_update_in_the_middle_of_generating(running, mode):
-    engine, length = running("dense"), 1000
+@pytest.mark.parametrize("name", ["dense"])
+def test_an_update_in_the_middle_of_generating(running, name, mode):
+    engine, length = running(name), LONG_ANSWER
     subject, judges = engine.subject, {weights: reference("llama", weights) for weights in "ab"}
     with engine.connect() as fleet:
         old = fleet.update_weights(on_device("llama", "a")).version
@@ -212,8 +214,9 @@ def error_of(answer, judge):
     return models.logprob_error(judge, SHORT_PROMPT, answer.tokens, answer.logprobs)
 
 
-def test_every_answer_is_wholly_old_or_wholly_new_through_adapter_swaps(running):
-    engine = running("dense")
+@pytest.mark.parametrize("name", ["dense"])
+def test_every_answer_is_wholly_old_or_wholly_new_through_adapter_swaps(running, name):
+    engine = running(name)
     judges = {adapter: adapted("a", adapter) for adapter in "xy"}
     sources = {adapter: adapted("a", adapter).to(DEVICE) for adapter in "xy"}
     with engine.connect() as fleet:

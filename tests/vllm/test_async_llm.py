@@ -41,7 +41,7 @@ class TestRepackedAsyncLlm(WeightTests, ServingTests, AdapterTests, SleepTests, 
             **ADAPTERS,
             # vLLM's adapter layers for experts need Triton.
             "lora_target_modules": ["qkv_proj", "o_proj"],
-            "quantization": "repack",
+            "quantization": "repack_online",
             "enable_sleep_mode": True,
             "worker_extension_cls": "tests.vllm.extension.Mixed",
             "methods": (*METHODS, "own_rank"),

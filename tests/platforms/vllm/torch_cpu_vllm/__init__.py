@@ -28,9 +28,10 @@ def platform_class():
 def register_layers():
     from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
 
-    from torch_cpu_vllm import moe, repack
+    from torch_cpu_vllm import lora, moe, repack
 
     # After each message every rank would spin for a second, and there may be more ranks than cores.
     SpinCondition.__init__.__defaults__ = (0,)
+    lora.register()
     moe.register()
     repack.register()

@@ -1,7 +1,7 @@
 """`--quantization repack`: changes the weights' layout after loading, as real methods do, and loses nothing.
 
 Linear layers are transposed and get a scale. Experts use vLLM's CPU backend, which packs them. A layer that is
-processed twice, or not at all, answers wrongly.
+processed twice, or not at all, answers wrongly. With `repack_online`, some layers are processed while they load.
 """
 
 import torch
@@ -55,5 +55,32 @@ class Repack(QuantizationConfig):
         return RepackedLinear() if isinstance(layer, LinearBase) else None
 
 
+class OnlineLinear(RepackedLinear):
+    """Starts on the meta device and is processed as soon as it is whole, as with online fp8."""
+
+    uses_meta_device = True
+
+    def create_weights(self, layer, *args, **kwargs):
+        from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
+
+        with torch.device("meta"):
+            super().create_weights(layer, *args, **kwargs)
+        initialize_online_processing(layer)
+
+    def process_weights_after_loading(self, layer):
+        if not getattr(layer, "_already_called_process_weights_after_loading", False):
+            super().process_weights_after_loading(layer)
+            layer._already_called_process_weights_after_loading = True
+
+
+class RepackOnline(Repack):
+    def get_name(self):
+        return "repack_online"
+
+    def get_quant_method(self, layer, prefix):
+        return OnlineLinear() if prefix.endswith("qkv_proj") else super().get_quant_method(layer, prefix)
+
+
 def register():
+    register_quantization_config("repack_online")(RepackOnline)
     register_quantization_config("repack")(Repack)
