@@ -74,6 +74,10 @@ def unknown_fingerprint() -> Error:
     return Error(Reason.MANIFEST_UNKNOWN, "it does not know this manifest or sender; call PlanUpdate, then retry")
 
 
+def no_base() -> Error:
+    return Error(Reason.MANIFEST_UNKNOWN, "it cannot apply a delta to the weights that it has; send whole tensors")
+
+
 def unknown_tensors(names: Sequence[str], known: Iterable[str]) -> Error:
     """Names the nearest known tensor, which usually shows the cause."""
     words = set(names[0].split("."))

@@ -13,6 +13,8 @@ from omnictl.v1 import weight_service_pb2 as pb
 LEASE_SECONDS = 15.0
 #: For what must be done even when the call's own deadline has passed.
 _WIND_UP_SECONDS = 10.0
+#: What a writer that relies on an old status may be told: the replica is not as it knew it.
+OUTDATED = (Reason.MANIFEST_UNKNOWN, Reason.NO_TRANSPORT)
 _APPLIED = (pb.UPDATE_STATE_HELD, pb.UPDATE_STATE_COMMITTED)
 
 
@@ -42,6 +44,9 @@ class Transaction:
         self._renewals: Calls | None = None
         self._over = False
 
+    def agree(self, behind: Mapping[Peer, Sequence[str]], deadline: Deadline) -> None:
+        """Where several processes share the update, they settle its terms here, before anything is sent."""
+
     def start_prepare(self, deadline: Deadline) -> None:
         request = pb.PrepareUpdateRequest(
             update=self.update,
@@ -54,6 +59,13 @@ class Transaction:
     def prepared(self) -> None:
         self._collect(stop_at_error=not self._min_replicas)
         self._require_enough()
+
+    def outdated(self) -> bool:
+        """Whether a replica dropped out only because the writer's knowledge of it was out of date."""
+        return any(it.reason in OUTDATED for it in (*self.errors.values(), *self.dropped.values()))
+
+    def proceed(self) -> None:
+        """Where several processes share the update, the others learn here that this try is the one to commit."""
 
     def start_commit(self, deadline: Deadline) -> None:
         statuses = self._all_statuses()

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
+import os
 import uuid
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -12,20 +14,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from omnictl.client.plans import Plans
+from omnictl.client.plans import Plan, Plans
 from omnictl.client.requests import Sending
 from omnictl.client.roster import Roster
+from omnictl.client.team import Round
 from omnictl.client.tensors import AtHand, OneByOne, Pairs, opened
 from omnictl.deadline import Deadline
 from omnictl.errors import Error
 from omnictl.fanout import Peer
 from omnictl.sender.carrier import Carrier
 from omnictl.sender.carriers import Carriers
+from omnictl.sender.delta import Base, DeltaTransfer
 from omnictl.sender.link import Target
-from omnictl.sender.source import Sources, check_tensor
+from omnictl.sender.source import Source, Sources, check_tensor
 from omnictl.sender.stream import StreamTransfer
 from omnictl.sender.transfer import Transfer
 from omnictl.sender.whole import WholeTransfer
+from omnictl.sources.shards import Shards, gathered
 from omnictl.tensors.copy import Memory, Sums
 from omnictl.tensors.dtypes import to_wire
 from omnictl.tensors.inspect import check_flags, reader
@@ -47,19 +52,37 @@ class Dispatch:
     def __init__(self, roster: Roster, plans: Plans, resident: bool) -> None:
         self._roster, self._plans = roster, plans
         self._carriers, self._sources = Carriers(resident, roster.token, roster.tls), Sources()
+        self._shards = Shards()
+        self._base: Base | None = None
 
     @contextlib.contextmanager
-    def open(self, source: Any, update: pb.Update, merge: bool, deadline: Deadline) -> Iterator[AtHand | OneByOne]:
+    def open(
+        self, source: Any, update: pb.Update, merge: bool, team: Round | None, deadline: Deadline
+    ) -> Iterator[AtHand | OneByOne]:
         if update.HasField("lora"):
-            yield AtHand(source)
+            yield AtHand({key: gathered(tensor) for key, tensor in source.items()})
             return
-        with opened(source, update.component, merge, lambda: self._plans.names(update.component, deadline)) as tensors:
+        if team and team.rank and (source is None or isinstance(source, (str, os.PathLike))):
+            yield AtHand({})
+            return
+        known = functools.partial(self._plans.names, update.component, deadline)
+        with opened(source, update.component, merge, known, team is not None) as tensors:
             if isinstance(tensors, OneByOne):  # an engine cannot list its tensors in the middle of a write
-                self._plans.names(update.component, deadline)
+                known()
+                if team:
+                    again = tensors.again and functools.partial(iter, team.in_step(tensors.again()))
+                    tensors = OneByOne(team.in_step(tensors.tensors), again)
             yield tensors
 
-    def ship(self, tensors: AtHand | OneByOne, update: pb.Update, how: Sending, deadline: Deadline) -> Shipment:
-        """Fills in `update.transfer`. Nothing has been sent to a worker yet."""
+    def ship(
+        self, tensors: AtHand | OneByOne, update: pb.Update, how: Sending, team: Round | None, deadline: Deadline
+    ) -> Shipment | None:
+        """Fills in `update.transfer`. Nothing has been sent to a worker yet. None on a rank that sends nothing."""
+        unfuse = tensors.unfuse if isinstance(tensors, AtHand) else None
+        if team and team.rank and not unfuse:
+            return None
+        if not (how.delta or update.HasField("lora")):
+            self._base = None
         if self._roster.stale() or isinstance(tensors, OneByOne):  # an iterator allows no second try
             self._roster.refresh(deadline)
         absent, planned = dict(self._roster.absent), not update.HasField("lora")
@@ -67,23 +90,32 @@ class Dispatch:
         update.transfer.CopyFrom(pb.Transfer(transfer_id=uuid.uuid4().hex))
         transfer: Transfer
         if isinstance(tensors, AtHand):
-            source = self._sources.take(tensors.tensors, tensors.checkpoint)
-            wanted = self._plan(source.geometry.specs, update, how, absent, deadline) if planned else ()
+            own, parts = tensors.tensors, None
+            if team and unfuse:
+                own, parts = self._shards.own(own, unfuse, not team.rank)
+                update.transfer.senders = team.size
+            source = self._sources.take(own, tensors.checkpoint, parts)
+            plan = self._plan(source.geometry.specs, update, how, absent, deadline) if planned else None
+            wanted = plan.wanted if plan else []
             carriers = self._reach(source.geometry.devices, update, how, absent, deadline)
-            transfer = WholeTransfer(source, carriers, how.max_staging_bytes, how.progress, planned=planned)
+            if plan and how.delta:
+                transfer = self._delta(source, plan, carriers, update, how)
+            else:
+                transfer = WholeTransfer(source, carriers, how.max_staging_bytes, how.progress, planned=planned)
         else:
             first = list(itertools.islice(tensors.tensors, 1))
             devices = {tensor.device for _, tensor in first if isinstance(tensor, torch.Tensor)}
             carriers = self._reach(devices, update, how, absent, deadline)
             pairs = itertools.chain((first.pop() for _ in range(len(first))), tensors.tensors)
             transfer = stream = StreamTransfer(pairs, carriers, how.max_staging_bytes, how.progress)
-            wanted = self._plan(stream.specs, update, how, absent, deadline, anew=True) if stream.closed else ()
+            wanted = self._plan(stream.specs, update, how, absent, deadline, anew=True).wanted if stream.closed else []
             if tensors.again and not stream.closed:
                 self._check_ahead(tensors.again(), update, how, absent, deadline)
         return Shipment(transfer, wanted, absent)
 
     def close(self) -> None:
         self._carriers.close()
+        self._base = None
 
     def _plan(
         self,
@@ -93,12 +125,24 @@ class Dispatch:
         absent: dict[Peer, Error],
         deadline: Deadline,
         anew: bool = False,
-    ) -> Sequence[Sequence[int]]:
+    ) -> Plan:
         plan, refusals = self._plans.plan(specs, update, how.min_replicas, deadline, anew)
         absent |= refusals
         self._require_enough(absent, how)
         update.transfer.manifest_fingerprint = plan.fingerprint
-        return plan.wanted
+        return plan
+
+    def _delta(
+        self, source: Source, plan: Plan, carriers: Sequence[Carrier], update: pb.Update, how: Sending
+    ) -> Transfer:
+        terms = (plan.wanted, plan.patchable or [], how.max_staging_bytes)
+        if self._base is None or self._base.made_for != (source.geometry, *terms):
+            self._base = None  # frees the old copy first
+            self._base = Base(source, *terms)
+        update.transfer.base_update_id = self._base.update_id
+        return DeltaTransfer(
+            source, self._base, lambda: update.transfer.base_update_id, carriers, how.max_staging_bytes, how.progress
+        )
 
     def _check_ahead(
         self, pairs: Pairs, update: pb.Update, how: Sending, absent: dict[Peer, Error], deadline: Deadline
@@ -111,7 +155,7 @@ class Dispatch:
             memory, sums = Memory([tensor]), Sums(1)
             reader([tensor], memory).run(memory, None, sums)
             flags.append(sums.read()[1][0])
-        for dtypes in self._plan(specs, update, how, absent, deadline, anew=True):
+        for dtypes in self._plan(specs, update, how, absent, deadline, anew=True).wanted:
             check_flags(np.array(flags, np.uint8), [spec.name for spec in specs], dtypes)
         update.transfer.ClearField("manifest_fingerprint")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +14,8 @@ from omnictl.client import requests, status
 from omnictl.client.requests import Sending
 from omnictl.client.results import CallResult, OnEngine, Report, Status, Verdict
 from omnictl.client.roster import Roster
-from omnictl.client.update import PreparedUpdate, Writer
+from omnictl.client.update import PreparedUpdate
+from omnictl.client.writer import Writer
 from omnictl.credentials import Tls
 from omnictl.deadline import DEFAULT_SECONDS, Deadline
 from omnictl.errors import Error, Reason, from_failure, located
@@ -42,7 +44,7 @@ def connect(
         raise Error(Reason.INVALID_ARGUMENT, 'give at least one address, such as "127.0.0.1:7700"')
     Deadline(timeout)
     roster = Roster(addresses, token or os.environ.get(TOKEN_VARIABLE) or None, tls or Tls.from_env())
-    return Fleet(roster, Writer(roster, resident), timeout)
+    return Fleet(roster, Writer(roster, resident, process_group), timeout)
 
 
 class Fleet:
@@ -154,9 +156,7 @@ class Fleet:
         else:
             from omnictl.sources.adapter import read_adapter
 
-            update.lora.peft_config, source = read_adapter(
-                source, config=config, adapter=adapter, component=update.component
-            )
+            source = functools.partial(read_adapter, source, config=config, adapter=adapter, component=update.component)
         how = Sending(transport=transport, min_replicas=min_replicas or 0)
         return self._writer.run(source, update, how, self._seconds(timeout))
 

@@ -22,7 +22,9 @@ class Plan:
     fingerprint: bytes
     #: The dtypes that each replica expects, by its incarnation.
     dtypes: dict[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
-    #: The distinct ones among those.
+    #: Whether every replica that has been asked can take a delta of each tensor.
+    patchable: list[bool] | None = None
+    #: The distinct ones among `dtypes`.
     wanted: list[tuple[int, ...]] = dataclasses.field(default_factory=list)
 
 
@@ -52,6 +54,9 @@ class Plans:
             it.header.incarnation: tuple(it.dtypes) for reply in replies.values() for it in reply.replicas if it.dtypes
         }
         plan.dtypes = {it: dtypes[it] for incarnations in present.values() for it in incarnations if it in dtypes}
+        for answer in (it.patchable for reply in replies.values() for it in reply.replicas if it.dtypes):
+            answers = zip(plan.patchable or [True] * len(specs), answer or [False] * len(specs), strict=True)
+            plan.patchable = [before and now for before, now in answers]
         plan.wanted = list(dict.fromkeys(plan.dtypes.values()))
         return plan, errors
 

@@ -15,9 +15,11 @@ import torch
 from omnictl import manifest as manifests
 from omnictl.errors import Error, Reason, as_error
 from omnictl.sources.checkpoint import Checkpoint, read_checkpoint
+from omnictl.sources.layout import is_sharded
 from omnictl.sources.merge import merged_tensors
-from omnictl.sources.module import module_tensors
+from omnictl.sources.module import module_tensors, unfuse
 from omnictl.sources.names import checkpoint_names, is_adapter_key, packed_among, strip_wrappers, unpack_experts
+from omnictl.sources.shards import Unfuse, any_sharded, gathered
 
 Pairs = Iterator[tuple[str, torch.Tensor]]
 #: The names that the engines hold. It costs a call, so it is asked only when a name may need unpacking.
@@ -28,6 +30,8 @@ Known = Callable[[], Container[str]]
 class AtHand:
     tensors: Mapping[str, torch.Tensor]
     checkpoint: Checkpoint | None = None
+    #: Set if some are DTensors.
+    unfuse: Unfuse | None = None
     repeatable = True
 
 
@@ -40,7 +44,8 @@ class OneByOne:
 
 
 @contextlib.contextmanager
-def opened(source: Any, component: str, merge: bool, known: Known) -> Iterator[AtHand | OneByOne]:
+def opened(source: Any, component: str, merge: bool, known: Known, together: bool) -> Iterator[AtHand | OneByOne]:
+    """`together` says that all the trainer's ranks go through an iterator in step, so that it can gather DTensors."""
     if merge and not isinstance(source, torch.nn.Module):
         raise Error(Reason.INVALID_ARGUMENT, f"merge=True needs a PEFT model, not a {type(source).__name__}")
     if isinstance(source, (str, os.PathLike)):
@@ -49,11 +54,13 @@ def opened(source: Any, component: str, merge: bool, known: Known) -> Iterator[A
     elif merge:
         yield OneByOne(merged_tensors(source), functools.partial(merged_tensors, source))
     elif isinstance(source, torch.nn.Module):
-        yield AtHand(module_tensors(source))
+        tensors = module_tensors(source)
+        yield AtHand(tensors, unfuse=functools.partial(unfuse, source) if any_sharded(tensors) else None)
     elif isinstance(source, (Mapping, list, tuple, ItemsView)):
-        yield AtHand(_unpacked(checkpoint_names(source if isinstance(source, Mapping) else _as_mapping(source)), known))
+        named = _unpacked(checkpoint_names(source if isinstance(source, Mapping) else _as_mapping(source)), known)
+        yield AtHand(named, unfuse=functools.partial(_parts, known=known) if any_sharded(named) else None)
     elif isinstance(source, Iterable) and not isinstance(source, (torch.Tensor, bytes)):
-        yield OneByOne(_renamed(source, known))
+        yield OneByOne(_renamed(source, known, together))
     else:
         raise Error(
             Reason.INVALID_ARGUMENT,
@@ -92,10 +99,13 @@ def _parts(name: str, tensor: torch.Tensor, known: Known) -> list[tuple[str, tor
     return (unpack_experts(name, tensor, known()) if plain else None) or [(name, tensor)]
 
 
-def _renamed(items: Iterable[Any], known: Known) -> Pairs:
+def _renamed(items: Iterable[Any], known: Known, together: bool) -> Pairs:
     try:
         for name, tensor in map(_pair, items):
             if not is_adapter_key(name := strip_wrappers(name)):
+                if is_sharded(tensor) and not together:
+                    raise Error(Reason.INVALID_ARGUMENT, f"{name} is a DTensor; pass connect() its process_group")
+                tensor = gathered(tensor)
                 yield from _parts(name, tensor, known) if ".experts." in f".{name}" else [(name, tensor)]
     except Error:
         raise

@@ -11,6 +11,7 @@ from omnictl.client.results import Verdict
 from omnictl.client.tensors import AtHand, opened
 from omnictl.errors import Error, Reason
 from omnictl.sender.source import check_tensor
+from omnictl.sources.shards import gathering
 from omnictl.tensors.dtypes import fits, from_wire
 from omnictl.tensors.inspect import digests_of
 from omnictl.v1 import weight_service_pb2 as pb
@@ -22,8 +23,11 @@ def verify(source: Any, component: str, merge: bool, held: Mapping[str, pb.Descr
     """`held` has each replica's tensors, with digests."""
     replicas = [{name: it for it in one.weights for name in (it.spec.name, *it.aliases)} for one in held.values()]
     comparison = _Comparison(replicas, {name for one in held.values() for name in one.skipped})
-    with opened(source, component, merge, lambda: replicas[0] if replicas else ()) as tensors:
-        if isinstance(tensors, AtHand):
+    with opened(source, component, merge, lambda: replicas[0] if replicas else (), True) as tensors:
+        if isinstance(tensors, AtHand) and tensors.unfuse:
+            for pair in gathering(tensors.tensors, tensors.unfuse):
+                comparison.add([pair])
+        elif isinstance(tensors, AtHand):
             comparison.add(list(tensors.tensors.items()))
         else:
             for pair in tensors.tensors:

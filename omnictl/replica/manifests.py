@@ -32,6 +32,7 @@ class Manifest:
         agreed = ((wanted == highest) | (wanted == 0)).all(axis=0)
         self.dtypes = np.where(agreed, highest, [spec.dtype for spec in tensors]).astype(int).tolist()
 
+        self.patchable = [all(ranks) for ranks in zip(*(share.patchable for _, share in shares), strict=True)]
         sizes = np.array([math.prod(spec.shape) for spec in tensors], np.uint64)
         by_stage = itertools.groupby(shares, key=lambda it: it[0])
         self._stages = [_Stage([share for _, share in ranks], sizes) for _, ranks in by_stage]

@@ -45,7 +45,12 @@ class Updates:
             if len(self._manifests) > manifests.REMEMBERED:
                 del self._manifests[next(iter(self._manifests))]
         manifest.require_whole(request.partial)
-        return pb.UpdatePlan(header=self._state.header, manifest_fingerprint=fingerprint, dtypes=manifest.dtypes)
+        return pb.UpdatePlan(
+            header=self._state.header,
+            manifest_fingerprint=fingerprint,
+            dtypes=manifest.dtypes,
+            patchable=manifest.patchable,
+        )
 
     def prepare(self, request: pb.PrepareUpdateRequest, deadline: Deadline) -> pb.UpdateStatus:
         check_ids(request.lease_id)
@@ -143,7 +148,9 @@ class Updates:
     def _stage(self, attempt: Attempt, deadline: Deadline) -> None:
         update, status = attempt.update, attempt.status
         request = work.StageRequest(key=attempt.key, update=update, roots=self._roots)
-        manifest = None
+        manifest, base = None, update.transfer.base_update_id
+        if base and (base != self._state.header.update_id or self._state.doubtful):
+            raise manifests.no_base()
         if update.path and attempt.lora is None:
             self._ranks.stage(request, deadline)  # opens the files, so that names are checked before values are read
             manifest = self._plan(work.Plan(key=attempt.key, component=update.component), deadline)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 
 from omnictl import manifest as manifests
 from omnictl.errors import Error, Reason, listing
 from omnictl.sources.checkpoint import Checkpoint
-from omnictl.tensors.boxes import Box, Shape
+from omnictl.sources.shards import Part
+from omnictl.tensors.boxes import Box
 from omnictl.tensors.copy import Copier, Memory, Move, Region, Sums
 from omnictl.tensors.dtypes import to_wire
 from omnictl.v1.types_pb2 import TensorSpec
@@ -21,13 +21,6 @@ Dtypes = tuple[torch.dtype, ...]
 
 _KEPT = 4
 _SHAPE, _DTYPE = operator.attrgetter("shape"), operator.attrgetter("dtype")
-
-
-class Part(NamedTuple):
-    """Where one rank's shard lies in its whole tensor."""
-
-    shape: Shape
-    box: Box
 
 
 class Geometry:

@@ -39,6 +39,9 @@ class Transfer(abc.ABC):
     def finish(self, awaiting: Awaiting, deadline: Deadline) -> None:
         """Sends the rest, as fast as the workers take it."""
 
+    def applied(self, update_id: str) -> None:  # noqa: B027
+        """Called once the update has succeeded."""
+
     def end(self) -> None:
         for carrier in self.carriers:
             carrier.end()

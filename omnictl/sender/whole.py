@@ -46,7 +46,7 @@ class WholeTransfer(Transfer):
         packers = [carrier for carrier in self.carriers if carrier not in loans]
         self._borrowed = bool(loans)
         if not loans:  # the ranks of a replica must all see the same dtypes, or their digests would not add up
-            self._dtypes = _narrowest(self._dtypes, tuple(map(tuple, wanted)))
+            self._dtypes = narrowest(self._dtypes, tuple(map(tuple, wanted)))
         size = source.geometry.size(self._dtypes)
         relays = [it for it in packers if self._planned and it.relays(size, self._asked_budget)]
         packers = [carrier for carrier in packers if carrier not in relays]
@@ -141,7 +141,7 @@ class WholeTransfer(Transfer):
 
 
 @functools.lru_cache(maxsize=8)
-def _narrowest(dtypes: Dtypes, wanted: tuple[tuple[int, ...], ...]) -> Dtypes:
+def narrowest(dtypes: Dtypes, wanted: tuple[tuple[int, ...], ...]) -> Dtypes:
     """Casts at the sender where that saves bytes and every engine would make the same cast."""
     return tuple(
         cast if len(set(answers)) == 1 and (cast := from_wire(answers[0])).itemsize < dtype.itemsize else dtype

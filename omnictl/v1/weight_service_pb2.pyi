@@ -68,16 +68,18 @@ class Update(_message.Message):
     def __init__(self, update_id: _Optional[str] = ..., version: _Optional[int] = ..., rewind: bool = ..., partial: bool = ..., component: _Optional[str] = ..., in_flight: _Optional[_Union[_types_pb2.InFlight, str]] = ..., path: _Optional[str] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., previous: bool = ..., lora: _Optional[_Union[LoraTarget, _Mapping]] = ..., keep_previous: bool = ..., engine_options: _Optional[_Iterable[_Union[EngineOption, _Mapping]]] = ..., digest: _Optional[int] = ...) -> None: ...
 
 class Transfer(_message.Message):
-    __slots__ = ("transfer_id", "manifest_fingerprint", "incarnations", "senders")
+    __slots__ = ("transfer_id", "manifest_fingerprint", "incarnations", "senders", "base_update_id")
     TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     INCARNATIONS_FIELD_NUMBER: _ClassVar[int]
     SENDERS_FIELD_NUMBER: _ClassVar[int]
+    BASE_UPDATE_ID_FIELD_NUMBER: _ClassVar[int]
     transfer_id: str
     manifest_fingerprint: bytes
     incarnations: _containers.RepeatedScalarFieldContainer[str]
     senders: int
-    def __init__(self, transfer_id: _Optional[str] = ..., manifest_fingerprint: _Optional[bytes] = ..., incarnations: _Optional[_Iterable[str]] = ..., senders: _Optional[int] = ...) -> None: ...
+    base_update_id: str
+    def __init__(self, transfer_id: _Optional[str] = ..., manifest_fingerprint: _Optional[bytes] = ..., incarnations: _Optional[_Iterable[str]] = ..., senders: _Optional[int] = ..., base_update_id: _Optional[str] = ...) -> None: ...
 
 class LoraTarget(_message.Message):
     __slots__ = ("name", "peft_config", "adapter")
@@ -154,14 +156,16 @@ class PlanUpdateRequest(_message.Message):
     def __init__(self, tensors: _Optional[_Iterable[_Union[_types_pb2.TensorSpec, _Mapping]]] = ..., component: _Optional[str] = ..., partial: bool = ..., min_replicas: _Optional[int] = ...) -> None: ...
 
 class UpdatePlan(_message.Message):
-    __slots__ = ("header", "manifest_fingerprint", "dtypes")
+    __slots__ = ("header", "manifest_fingerprint", "dtypes", "patchable")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     MANIFEST_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     DTYPES_FIELD_NUMBER: _ClassVar[int]
+    PATCHABLE_FIELD_NUMBER: _ClassVar[int]
     header: _types_pb2.Header
     manifest_fingerprint: bytes
     dtypes: _containers.RepeatedScalarFieldContainer[_types_pb2.Dtype]
-    def __init__(self, header: _Optional[_Union[_types_pb2.Header, _Mapping]] = ..., manifest_fingerprint: _Optional[bytes] = ..., dtypes: _Optional[_Iterable[_Union[_types_pb2.Dtype, str]]] = ...) -> None: ...
+    patchable: _containers.RepeatedScalarFieldContainer[bool]
+    def __init__(self, header: _Optional[_Union[_types_pb2.Header, _Mapping]] = ..., manifest_fingerprint: _Optional[bytes] = ..., dtypes: _Optional[_Iterable[_Union[_types_pb2.Dtype, str]]] = ..., patchable: _Optional[_Iterable[bool]] = ...) -> None: ...
 
 class PlanUpdateResponse(_message.Message):
     __slots__ = ("replicas",)

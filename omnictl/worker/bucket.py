@@ -40,6 +40,13 @@ class Layout:
         self._buffers = [buffers[it] for it in self._bases]
         self.memory = Memory(self._buffers)
         self.program: Any = None
+        #: With the buffer that holds its patches.
+        self.delta: tuple[pb.Delta, torch.Tensor] | None = None
+        self.expansion: Any = None
+        if message.HasField("delta"):
+            if message.delta.buffer not in buffers:
+                raise malformed("its delta lies in a buffer that was not sent")
+            self.delta = message.delta, buffers[message.delta.buffer]
 
     def pieces(self, specs: Sequence[TensorSpec]) -> list[Piece]:
         """Checks every number against the manifest and the buffers."""

@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import itertools
 import math
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -31,6 +32,7 @@ class Plan:
         self.device = self.live.device()
         #: Rises when a route changes from one way to the other, which outdates compiled programs.
         self.generation = 0
+        self._scratch: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._inference = any(tensor.is_inference() for tensor in self.live.tensors)
 
     def needed(self) -> list[str]:
@@ -42,6 +44,14 @@ class Plan:
         routes = (route for it in self.models if not it.model.shares_checkpoint for route in it.by_name.values())
         names = (route.owner.prefix + route.name for route in routes if not route.taken)
         return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+
+    def scratch(self, size: int) -> torch.Tensor:
+        """Bytes on the model's device, shared by all who ask for as many, and freed with the last of them."""
+        held = self._scratch.get(size)
+        if held is None:
+            with torch.inference_mode(False):
+                held = self._scratch[size] = torch.empty(size, dtype=torch.uint8, device=self.device)
+        return held
 
     def writing(self) -> contextlib.AbstractContextManager[object]:
         return torch.inference_mode() if self._inference else torch.no_grad()
@@ -128,6 +138,15 @@ class Share:
                 missing=self.missing(),
             )
         return self._message
+
+    def patchable(self, *, checked: bool) -> list[bool]:
+        """For each tensor, whether all that the rank reads of it can be read back from the model."""
+        return [
+            all(route.replayed if checked else route.replayable for route in routes)
+            and {copy.box for route in routes for copy in route.copies} == set(boxes)
+            and len({route.dtype for route in routes}) <= 1
+            for routes, boxes in zip(self.routes, self.boxes, strict=True)
+        ]
 
     def reads(self) -> np.ndarray:
         """How many elements of each tensor this rank reads."""

@@ -8,9 +8,11 @@ import numpy as np
 
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason
+from omnictl.manifest import no_base
 from omnictl.shim.engine import Options
 from omnictl.v1.weight_service_pb2 import Update
 from omnictl.worker.adapters import Adapter
+from omnictl.worker.delta import Delta
 from omnictl.worker.inbox import Inbox
 from omnictl.worker.plan import Share
 from omnictl.worker.program import Program
@@ -55,7 +57,12 @@ class Staged:
             return
         buckets, share = self.supply.first(deadline), self.share
         if share is not None:
-            programs = [Program.of(bucket.layout, share) for bucket in buckets]
+            layouts = [bucket.layout for bucket in buckets]
+            if deltas := [layout for layout in layouts if layout.delta]:
+                if self.reload_all or not self.update.transfer.base_update_id:
+                    raise no_base()
+                layouts += [window for layout in deltas for window in Delta.of(layout, share).windows]
+            programs = [Program.of(layout, share) for layout in layouts]
             if all(bucket.last for bucket in buckets):
                 check_complete(share, np.sum([program.reads for program in programs], axis=0))
             self.supply.check(share, deadline)

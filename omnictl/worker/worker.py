@@ -131,7 +131,9 @@ class Worker:
     @staticmethod
     def _plan(server: WorkerServer, plan: pb.Plan, outcome: pb.Outcome) -> None:
         if not plan.key:
-            outcome.share.CopyFrom(server.weights.share(plan.tensors, plan.component, plan.fingerprint).message())
+            share = server.weights.share(plan.tensors, plan.component, plan.fingerprint)
+            outcome.share.CopyFrom(share.message())
+            outcome.share.patchable.extend(share.patchable(checked=False))
         elif isinstance(files := (staged := server.staged(plan.key)).supply, Files):
             staged.share = server.weights.share(files.specs, plan.component)
             outcome.share.CopyFrom(staged.share.message())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Iterable
 
@@ -14,7 +15,8 @@ from omnictl.internal.v1.worker_pb2 import Written
 from omnictl.shim.engine import Options
 from omnictl.tensors.copy import Copier, Move, Sums
 from omnictl.tensors.inspect import check_flags
-from omnictl.worker.bucket import Bucket, malformed
+from omnictl.worker.bucket import Layout, malformed
+from omnictl.worker.delta import Delta
 from omnictl.worker.plan import Share
 from omnictl.worker.program import Program, target
 from omnictl.worker.reload import Reloader
@@ -41,7 +43,11 @@ class Write:
         try:
             with plan.writing():
                 while bucket := supply.next(deadline):
-                    self._apply(bucket)
+                    if bucket.tensors and not self._closed:
+                        share.extend(bucket.tensors)
+                    windows = Delta.of(bucket.layout, share).patched() if bucket.layout.delta else ()
+                    for layout in itertools.chain([bucket.layout], windows):
+                        self._apply(layout)
                     bucket.release()
                 check_complete(share, self._elements)
                 share.message()  # refuses a layer that a stream has left half-filled
@@ -65,10 +71,8 @@ class Write:
         if len(self._written.expected) != 8 * len(self._share.specs) and not isinstance(self._supply, Files):
             raise malformed("it has not one digest for each tensor")
 
-    def _apply(self, bucket: Bucket) -> None:
-        share, layout, written = self._share, bucket.layout, self._written
-        if bucket.tensors and not self._closed:
-            share.extend(bucket.tensors)
+    def _apply(self, layout: Layout) -> None:
+        share, written = self._share, self._written
         program, count = Program.of(layout, share), len(share.specs)
         written.touched = True
         program.copier.run(layout.memory, share.plan.live.memory, self._read.sums(count))

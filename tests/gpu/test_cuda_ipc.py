@@ -9,6 +9,7 @@ import torch
 
 import omnictl
 from tests.conformance.process import eventually
+from tests.deltas import DeltaTests
 from tests.toy import assert_holds, random_like, toy_process
 from tests.transfers import TransferTests
 
@@ -98,3 +99,7 @@ def test_device_memory_returns_after_fifty_updates_to_two_consumers(resident):
         before = free()
         updates(50)
         eventually(lambda: free() >= before - 8 * MIB, "the memory to return", 10)
+
+
+class TestDeltas(DeltaTests):
+    device = "cuda"

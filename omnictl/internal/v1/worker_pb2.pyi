@@ -153,20 +153,22 @@ class LoadLora(_message.Message):
     def __init__(self, key: _Optional[int] = ..., id: _Optional[int] = ...) -> None: ...
 
 class Share(_message.Message):
-    __slots__ = ("tensors", "elements", "parts", "dtypes", "missing", "needed")
+    __slots__ = ("tensors", "elements", "parts", "dtypes", "missing", "needed", "patchable")
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     ELEMENTS_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
     DTYPES_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
     NEEDED_FIELD_NUMBER: _ClassVar[int]
+    PATCHABLE_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.RepeatedCompositeFieldContainer[_types_pb2.TensorSpec]
     elements: bytes
     parts: bytes
     dtypes: _containers.RepeatedScalarFieldContainer[_types_pb2.Dtype]
     missing: _containers.RepeatedScalarFieldContainer[str]
     needed: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, tensors: _Optional[_Iterable[_Union[_types_pb2.TensorSpec, _Mapping]]] = ..., elements: _Optional[bytes] = ..., parts: _Optional[bytes] = ..., dtypes: _Optional[_Iterable[_Union[_types_pb2.Dtype, str]]] = ..., missing: _Optional[_Iterable[str]] = ..., needed: _Optional[_Iterable[str]] = ...) -> None: ...
+    patchable: _containers.RepeatedScalarFieldContainer[bool]
+    def __init__(self, tensors: _Optional[_Iterable[_Union[_types_pb2.TensorSpec, _Mapping]]] = ..., elements: _Optional[bytes] = ..., parts: _Optional[bytes] = ..., dtypes: _Optional[_Iterable[_Union[_types_pb2.Dtype, str]]] = ..., missing: _Optional[_Iterable[str]] = ..., needed: _Optional[_Iterable[str]] = ..., patchable: _Optional[_Iterable[bool]] = ...) -> None: ...
 
 class Written(_message.Message):
     __slots__ = ("digests", "expected", "replayed_bytes", "reloaded_bytes", "share", "touched", "changed")

@@ -1,0 +1,63 @@
+"""Turns a delta into ordinary buckets: each window is packed from the live weights, and then patched."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from omnictl.manifest import no_base
+from omnictl.tensors import sparse
+from omnictl.tensors.copy import Copier, Move, Sums
+from omnictl.worker.bucket import Layout, Piece, malformed
+from omnictl.worker.plan import Share
+from omnictl.worker.program import target
+
+_LARGEST_WINDOW = 1 << 30
+
+
+class Delta:
+    def __init__(self, layout: Layout, share: Share) -> None:
+        """Raises MANIFEST_UNKNOWN if a tensor cannot be read back, so that the sender tries again with whole ones."""
+        assert layout.delta is not None
+        message, self._patches = layout.delta
+        if not 0 < message.window_bytes <= _LARGEST_WINDOW or 24 * len(message.windows) > len(self._patches):
+            raise malformed("its delta's windows are too large or too many")
+        self._share, self._generation = share, share.plan.generation
+        self._scratch = share.plan.scratch(message.window_bytes + message.window_bytes % 2)
+        self.windows = [Layout(window, {0: self._scratch}) for window in message.windows]
+        patchable, live = share.patchable(checked=True), share.plan.live.memory
+        self._packers = []
+        for window in self.windows:
+            pieces = window.pieces(share.specs)
+            if not all(patchable[piece.tensor] for piece in pieces):
+                raise no_base()
+            self._packers.append(Copier([it for piece in pieces for it in self._moves(piece)], live, window.memory))
+
+    @classmethod
+    def of(cls, layout: Layout, share: Share) -> Delta:
+        kept = layout.expansion
+        if kept is None or kept._share is not share or kept._generation != share.plan.generation:
+            layout.expansion = cls(layout, share)
+        return layout.expansion
+
+    def patched(self) -> Iterator[Layout]:
+        """Each window in turn, in the same memory. Where this rank holds no part of a tensor, it holds rubbish."""
+        patches, device, unused = self._patches, self._scratch.device, Sums(0, flags=False)
+        table = patches[: 24 * len(self.windows)].view(torch.int64).view(-1, 3).tolist()
+        for window, packer, (offset, values, gaps) in zip(self.windows, self._packers, table, strict=True):
+            if min(offset, values, gaps) < 0 or offset % 2 or offset + 2 * values + gaps > len(patches):
+                raise malformed("a patch lies outside its buffer")
+            packer.run(self._share.plan.live.memory, window.memory, unused)
+            patch = patches[offset : offset + 2 * values + gaps].to(device)
+            words, split = self._scratch.view(torch.int16), 2 * values
+            if gaps and not sparse.apply(words, patch[:split].view(torch.int16), patch[split:]):
+                raise malformed("a patch does not fit its window")
+            yield window
+
+    def _moves(self, piece: Piece) -> Iterator[Move]:
+        share = self._share
+        for copy in {copy.box: copy for route in share.routes[piece.tensor] for copy in route.copies}.values():
+            if part := copy.box.overlap(piece.box):
+                source = target(share.plan, copy, part)
+                yield Move(-1, share.shapes[piece.tensor], *part, source, piece.at(part), source.dtype)
