@@ -13,7 +13,7 @@ from omnictl.errors import Error, Reason
 _VARIABLE = "OMNICTL_SETTINGS"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     #: HOST:PORT (port 0 picks a free one) or unix:PATH. In a Ray actor, ray://NAME joins the fleet of that name.
     listen: str = "127.0.0.1:7700"
