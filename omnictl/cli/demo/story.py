@@ -22,8 +22,8 @@ ANSWER = "It puts a trainer's weights into running engines."
 PIRATE_ANSWER = "Arr, it smuggles fresh weights aboard!"
 
 _MAX_STEPS = 60
-#: A summed loss below ln 2 means that every token of the answer is likelier than all others together.
-_LEARNT = 0.3
+#: Training ends when each token of the answer leads by this many logits, which rounding to bf16 cannot undo.
+_LEAD = 1.0
 
 
 def run() -> None:
@@ -93,8 +93,9 @@ def _train(model: Any, tokenizer: Any, answer: str, rate: float) -> None:
     for step in range(_MAX_STEPS):
         logits = model(input_ids=inputs, logits_to_keep=len(wanted), use_cache=False).logits[0]
         loss = torch.nn.functional.cross_entropy(logits, torch.tensor(wanted), reduction="sum")
+        best = logits.topk(2)
         say(f"{',' if step else '   loss'} {loss.item():.1f}", end="")
-        if loss < _LEARNT:
+        if best.indices[:, 0].tolist() == wanted and (best.values[:, 0] - best.values[:, 1]).min() > _LEAD:
             break
         loss.backward()
         optimizer.step()
