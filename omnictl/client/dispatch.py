@@ -171,7 +171,9 @@ class Dispatch:
         statuses = [status for statuses in replicas.values() for status in statuses]
         lacking = [it for it in statuses if it.workers and all(a.update_id != update.update_id for a in it.loras)]
         targets = [Target(status.header, worker) for status in lacking or statuses for worker in status.workers]
-        carriers, unreached = self._carriers.choose(targets, how.transport, devices, deadline)
+        carriers, unreached = self._carriers.choose(
+            targets, how.transport, devices, deadline, update.transfer.senders or 1
+        )
         for peer, its in replicas.items():
             errors = [unreached[it.header.incarnation] for it in its if it.header.incarnation in unreached]
             if errors and (len(errors) == len(its) or not how.min_replicas):

@@ -13,7 +13,7 @@ from omnictl.errors import Reason, as_error
 from omnictl.sender.carrier import Awaiting, Carrier, Report
 from omnictl.sender.convener import Convener
 from omnictl.sender.cutting import ALIGNMENT
-from omnictl.sender.link import Parcel
+from omnictl.sender.link import Parcel, Target
 from omnictl.sender.local import coarse, device_budget, host_budget
 from omnictl.sender.relay import Relay, RelayKey
 from omnictl.sender.remote import Remote, RemoteLink
@@ -35,8 +35,7 @@ class BroadcastCarrier(Carrier):
     def __init__(self, kind: type[Group], device: torch.device, host: str) -> None:
         super().__init__(device)
         self.name = kind.name
-        #: How many workers of the fleet each host has, as they share its memory.
-        self.crowds: collections.Counter[str] = collections.Counter()
+        self._senders, self._crowds = 1, collections.Counter[str]()
         self._convener = Convener(kind, device, host)
         self._thread = DaemonPool(1, "omnictl-send")
         self._jobs: collections.deque[futures.Future[None]] = collections.deque()
@@ -45,6 +44,11 @@ class BroadcastCarrier(Carrier):
 
     def link_to(self, remote: Remote) -> RemoteLink:
         return RemoteLink(remote, self._convener.abort)
+
+    def share(self, senders: int, workers: Sequence[Target]) -> None:
+        """A worker's memory is divided among the senders, and a host's among its workers."""
+        self._senders, self._crowds = senders, collections.Counter(it.worker.host for it in workers)
+        self._convener.shared = senders > 1
 
     def default_budget(self) -> int:
         on_host = self.device.type == "cpu"
@@ -126,9 +130,9 @@ class BroadcastCarrier(Carrier):
             return 0
         kept, rooms = self._relay.mirror if on_host and self._relay else None, []
         for link in self.remote_links:
-            survey, crowd = link.remote.survey, self.crowds[link.target.worker.host] or 1
+            survey, crowd = link.remote.survey, self._crowds[link.target.worker.host] or 1
             free = survey.host_free // crowd if on_host else survey.device_free
-            rooms.append((free + (kept.size if kept and link.holds(kept) else 0)) // 2)
+            rooms.append((free // self._senders + (kept.size if kept and link.holds(kept) else 0)) // 2)
         return min(rooms, default=0)
 
     def _land(self, data: torch.Tensor, mirror: Buffer, offset: int, deadline: Deadline) -> None:

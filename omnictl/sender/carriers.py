@@ -46,7 +46,12 @@ class Carriers:
         self.reasons: dict[str, str] = {}
 
     def choose(
-        self, targets: Sequence[Target], transport: str, devices: Collection[torch.device], deadline: Deadline
+        self,
+        targets: Sequence[Target],
+        transport: str,
+        devices: Collection[torch.device],
+        deadline: Deadline,
+        senders: int = 1,
     ) -> tuple[list[Carrier], dict[str, Error]]:
         """`devices` are where the tensors are. Also returns why a replica cannot be reached, by its incarnation."""
         if transport not in TRANSPORTS:
@@ -58,7 +63,10 @@ class Carriers:
             unreached.setdefault(target.replica.incarnation, located(error, target.name))
 
         near, far = ([], targets) if transport in GROUPS else self._reach_near(targets, transport, devices, refuse)
-        carriers = [*near, *self._reach_far(far, transport, devices, refuse, deadline)]
+        broadcasting = self._reach_far(far, transport, devices, refuse, deadline)
+        for it in broadcasting:
+            it.share(senders, far)
+        carriers = [*near, *broadcasting]
         for carrier in carriers:  # a replica takes an update whole or not at all
             carrier.dismiss(lambda link: link.target.replica.incarnation in unreached)
         return [carrier for carrier in carriers if carrier.links], unreached
@@ -128,7 +136,6 @@ class Carriers:
                 self._far[way] = BroadcastCarrier(GROUPS[way.name], way.device, way.host)
             carrier = self._far[way]
             carrier.serve([_kept(carrier, it.target) or carrier.link_to(it) for it in remotes])
-            carrier.crowds = collections.Counter(target.worker.host for target in targets)
         for link in (link for way in ways for link in self._far[way].remote_links):
             try:
                 link.check_open(deadline)

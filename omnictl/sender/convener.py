@@ -32,6 +32,8 @@ class Convener:
         self._group: Group | None = None
         self._members: list[RemoteLink] = []
         self._busy = False
+        #: Whether other senders have groups with the same workers.
+        self.shared = False
         #: Set by `stop`, and cleared by its caller.
         self.stopped = False
 
@@ -44,6 +46,8 @@ class Convener:
             reused = group is not None and not group.ended and members == self._members
             try:
                 with self._working():
+                    if self.shared and self._kind.takes_turns:
+                        self._take_turn(members, deadline)
                     if group is None or not reused:
                         group = self._form(members, deadline)
                     request = pb.LandRequest(buffer=mirror.id, offset=offset, size=len(data))
@@ -52,7 +56,7 @@ class Convener:
                     self._replies(group, calls)
                 return
             except Error as error:
-                self._disband()
+                self._disband(members)
                 for link in members:
                     if link.broken and link.failure and not self.stopped:
                         _log.warning("omnictl lost %s", located(link.failure, link.target.name))
@@ -87,6 +91,15 @@ class Convener:
         finally:
             self._busy = False
 
+    def _take_turn(self, members: Sequence[RemoteLink], deadline: Deadline) -> None:
+        """From the worker that the other senders ask too."""
+        keeper = min(members, key=lambda link: link.target.worker.incarnation)
+        call = keeper.call("TakeTurn", pb.TakeTurnRequest(), deadline)
+        while futures.wait([call], _POLL_SECONDS).not_done:
+            if self.stopped:
+                raise Error(Reason.ABORTED, "the update has ended")
+        call.result()
+
     def _form(self, members: list[RemoteLink], deadline: Deadline) -> Group:
         name, size = self._kind.name, len(members) + 1
         if not self.close():
@@ -118,11 +131,11 @@ class Convener:
             group.check_alive()
         return [call.result() for call in calls]
 
-    def _disband(self) -> None:
+    def _disband(self, members: Sequence[RemoteLink]) -> None:
         """Who has died or frozen shows by not answering, and its link is lost meanwhile."""
         self.abort("the group is forming again")
         deadline = Deadline(_ROLL_CALL_SECONDS)
-        calls = {link: link.call("LeaveGroup", pb.LeaveGroupRequest(), deadline) for link in self._members}
+        calls = {link: link.call("LeaveGroup", pb.LeaveGroupRequest(), deadline) for link in {*members, *self._members}}
         awaited = [call for link, call in calls.items() if not link.failure]
         while not self.stopped and futures.wait(awaited, _POLL_SECONDS).not_done:
             pass

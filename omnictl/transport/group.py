@@ -35,6 +35,8 @@ class Group(abc.ABC):
 
     #: What `transport=` calls it.
     name: str
+    #: Whether groups that share members can deadlock unless they broadcast one at a time.
+    takes_turns = False
 
     def __init__(self, rank: int, size: int, device: torch.device, host: str) -> None:
         """`device` is the member's own, and `host` is the address at which the others reach it."""

@@ -78,6 +78,8 @@ def _version_code() -> int:
 
 class Nccl(Group):
     name = "nccl"
+    #: A GPU runs only so many kernels at once, and two GPUs may each start the one that the other has queued.
+    takes_turns = True
 
     def __init__(self, rank: int, size: int, device: torch.device, host: str) -> None:
         super().__init__(rank, size, device, host)

@@ -24,6 +24,28 @@ _LARGEST_GROUP = 4096
 _POLL_SECONDS = 0.2
 
 
+class Turn:
+    """Lets the ranks of a sharded trainer broadcast one at a time."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._queue: list[RemoteLink] = []
+
+    def take(self, link: RemoteLink, deadline: Deadline) -> None:
+        with self._changed:
+            if link not in self._queue and not link.closed:
+                self._queue.append(link)
+            self._changed.wait_for(lambda: link not in self._queue[1:], deadline.left())
+            if self._queue[:1] != [link]:
+                self.give_up(link)
+                raise Error(Reason.TRANSFER_FAILED, "its turn to send did not come")
+
+    def give_up(self, link: RemoteLink) -> None:
+        with self._changed:
+            self._queue = [it for it in self._queue if it is not link]
+            self._changed.notify_all()
+
+
 class RemoteLink(Link):
     def __init__(self, inbox: Inbox, device: torch.device) -> None:
         super().__init__(inbox)
@@ -32,7 +54,7 @@ class RemoteLink(Link):
         self._lock = threading.Lock()
         self._group: Group | None = None
         self._bounce: torch.Tensor | None = None
-        self._landing = self._closed = False
+        self._landing = self.closed = False
 
     def post(self, request: pb.PostFramesRequest) -> None:
         with self._lock:
@@ -95,7 +117,7 @@ class RemoteLink(Link):
 
     def close(self) -> None:
         with self._lock:
-            self._closed, self._bounce = True, None
+            self.closed, self._bounce = True, None
             self.leave()
             self._release(Error(Reason.TRANSFER_FAILED, "the sender has died, frozen or been cut off"))
 
@@ -113,7 +135,7 @@ class RemoteLink(Link):
         return self._group
 
     def _check_open(self) -> None:
-        if self._closed:
+        if self.closed:
             raise _closed()
 
 
@@ -121,6 +143,7 @@ class RemoteService:
     def __init__(self, inbox: Inbox, device: torch.device, incarnation: str) -> None:
         self._inbox, self._device, self._incarnation = inbox, device, incarnation
         self._links: dict[str, RemoteLink] = {}
+        self._turn = Turn()
 
     def Survey(self, request: pb.SurveyRequest, _: Deadline) -> pb.SurveyResponse:
         found = survey(self._device, request.details)
@@ -142,10 +165,15 @@ class RemoteService:
         finally:
             del self._links[request.link]
             link.close()
+            self._turn.give_up(link)
 
     def PostFrames(self, request: pb.PostFramesRequest, _: Deadline) -> pb.PostFramesResponse:
         self._link(request.link).post(request)
         return pb.PostFramesResponse()
+
+    def TakeTurn(self, request: pb.TakeTurnRequest, deadline: Deadline) -> pb.TakeTurnResponse:
+        self._turn.take(self._link(request.link), deadline)
+        return pb.TakeTurnResponse()
 
     def OfferGroup(self, request: pb.OfferGroupRequest, deadline: Deadline) -> pb.OfferGroupResponse:
         return pb.OfferGroupResponse(card=self._link(request.link).offer(request, deadline))
@@ -155,11 +183,17 @@ class RemoteService:
         return pb.FormGroupResponse()
 
     def Land(self, request: pb.LandRequest, deadline: Deadline) -> pb.LandResponse:
-        self._link(request.link).land(request, deadline)
+        link = self._link(request.link)
+        try:
+            link.land(request, deadline)
+        finally:
+            self._turn.give_up(link)
         return pb.LandResponse()
 
     def LeaveGroup(self, request: pb.LeaveGroupRequest, _: Deadline) -> pb.LeaveGroupResponse:
-        self._link(request.link).leave()
+        link = self._link(request.link)
+        link.leave()
+        self._turn.give_up(link)
         return pb.LeaveGroupResponse()
 
     def _link(self, name: str) -> RemoteLink:

@@ -75,6 +75,16 @@ class PostFramesResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class TakeTurnRequest(_message.Message):
+    __slots__ = ("link",)
+    LINK_FIELD_NUMBER: _ClassVar[int]
+    link: str
+    def __init__(self, link: _Optional[str] = ...) -> None: ...
+
+class TakeTurnResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class OfferGroupRequest(_message.Message):
     __slots__ = ("link", "transport", "rank", "size", "sender_host")
     LINK_FIELD_NUMBER: _ClassVar[int]
