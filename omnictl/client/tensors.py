@@ -19,7 +19,7 @@ from omnictl.sources.layout import is_sharded
 from omnictl.sources.merge import merged_tensors
 from omnictl.sources.module import module_tensors, unfuse
 from omnictl.sources.names import checkpoint_names, is_adapter_key, packed_among, strip_wrappers, unpack_experts
-from omnictl.sources.shards import Unfuse, any_sharded, gathered
+from omnictl.sources.shards import Unfuse, any_sharded, gathered, gathering
 
 Pairs = Iterator[tuple[str, torch.Tensor]]
 #: The names that the engines hold. It costs a call, so it is asked only when a name may need unpacking.
@@ -52,7 +52,7 @@ def opened(source: Any, component: str, merge: bool, known: Known, together: boo
         with read_checkpoint(source, component=component) as checkpoint:
             yield AtHand(_unpacked(checkpoint.tensors, known), checkpoint)
     elif merge:
-        yield OneByOne(merged_tensors(source), functools.partial(merged_tensors, source))
+        yield OneByOne(_merged(source), functools.partial(_merged, source))
     elif isinstance(source, torch.nn.Module):
         tensors = module_tensors(source)
         yield AtHand(tensors, unfuse=functools.partial(unfuse, source) if any_sharded(tensors) else None)
@@ -66,6 +66,10 @@ def opened(source: Any, component: str, merge: bool, known: Known, together: boo
             Reason.INVALID_ARGUMENT,
             f"cannot send a {type(source).__name__}; pass a module, a mapping, (name, tensor) pairs or a path",
         )
+
+
+def _merged(module: torch.nn.Module) -> Pairs:
+    return gathering(merged_tensors(module), functools.partial(unfuse, module))
 
 
 def _as_mapping(items: Collection[Any]) -> dict[str, torch.Tensor]:

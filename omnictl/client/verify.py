@@ -25,7 +25,7 @@ def verify(source: Any, component: str, merge: bool, held: Mapping[str, pb.Descr
     comparison = _Comparison(replicas, {name for one in held.values() for name in one.skipped})
     with opened(source, component, merge, lambda: replicas[0] if replicas else (), True) as tensors:
         if isinstance(tensors, AtHand) and tensors.unfuse:
-            for pair in gathering(tensors.tensors, tensors.unfuse):
+            for pair in gathering(tensors.tensors.items(), tensors.unfuse):
                 comparison.add([pair])
         elif isinstance(tensors, AtHand):
             comparison.add(list(tensors.tensors.items()))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -71,8 +71,8 @@ def gathered(tensor: Any) -> Any:
     return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
 
 
-def gathering(tensors: Mapping[str, torch.Tensor], unfuse: Unfuse) -> Iterator[tuple[str, torch.Tensor]]:
-    for name, tensor in tensors.items():
+def gathering(tensors: Iterable[tuple[str, torch.Tensor]], unfuse: Unfuse) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, tensor in tensors:
         yield from unfuse(name, gathered(tensor)) if is_sharded(tensor) else [(name, tensor)]
 
 

@@ -1,0 +1,178 @@
+"""What each of four trainer ranks does. The engines are in another process, and are judged by their outputs."""
+
+import json
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+
+import omnictl
+from tests import models
+from tests.conformance.base import refusal
+from tests.sharded.push import sharded
+from tests.toy import assert_holds, random_like
+
+SPECS = {"five": ((5, 6), torch.bfloat16, 1), "two": ((2, 8), torch.float32, 0), "plain": ((), torch.float32)}
+SCENARIOS = {}
+ADDRESSES = {}
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+def connect(engine, **options):
+    return omnictl.connect(ADDRESSES[engine], timeout=240, **options)
+
+
+def serves(kind, weights, adapter=None, name=None):
+    if dist.get_rank() == 0:
+        prompt, options = models.PROMPT[:12], {"max_new_tokens": 3, "adapter": name, "ignore_eos": True}
+        with connect(kind) as fleet:
+            answer = fleet.call("generate", args=(prompt,), kwargs=options)[0].value
+        reference = models.reference(kind, weights, adapter)
+        assert models.logprob_error(reference, prompt, answer["tokens"], answer["logprobs"]) < 1e-3
+    dist.barrier()
+
+
+def holds(tensors):
+    assert_holds(ADDRESSES["toy"], SPECS, tensors)
+    dist.barrier()
+
+
+def spread(tensors, mesh=None, placements=(Shard(0),)):
+    mesh = mesh or init_device_mesh("cpu", (4,))
+    return {name: distribute_tensor(it, mesh, placements) if it.ndim else it for name, it in tensors.items()}
+
+
+@scenario
+def an_fsdp2_model_arrives_with_no_gather():
+    with connect("tied") as fleet:
+        for weights, budget in (("b", None), ("a", 50_000)):
+            model = sharded(models.model("tied", weights))
+            gather, DTensor.full_tensor = DTensor.full_tensor, None
+            try:
+                report = fleet.update_weights(model, max_staging_bytes=budget)
+            finally:
+                DTensor.full_tensor = gather
+            assert report.wire_bytes < 0.26 * report.bytes
+            serves("tied", weights)
+        assert fleet.verify(model).ok
+
+
+@scenario
+def packed_experts_arrive_from_a_replicated_and_offloaded_model():
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    with connect("moe") as fleet:
+        fleet.update_weights(sharded(models.model("moe", "b"), mesh, offload_policy=CPUOffloadPolicy(pin_memory=False)))
+        serves("moe", "b")
+        fleet.update_weights(
+            sharded(models.model("moe", "a"), shard_placement_fn=lambda it: Shard(it.ndim // 2)).state_dict()
+        )
+        serves("moe", "a")
+
+
+@scenario
+def an_adapter_arrives_by_itself_or_merged():
+    model = sharded(models.peft_model("tied", "b", "y"))
+    with connect("tied") as fleet:
+        fleet.update_weights(model)
+        assert fleet.add_lora("policy", model).version == 1
+        serves("tied", "b", "y", "policy")
+        fleet.update_weights(model, merge=True, max_staging_bytes=500_000)
+        serves("tied", "b", "y")
+
+
+@scenario
+def a_ddp_model_is_sent_once():
+    with connect("tied", process_group=dist.group.WORLD) as fleet:
+        before = fleet.status().replicas[0].version
+        assert fleet.update_weights(DistributedDataParallel(models.model("tied", "a"))).version == before + 1
+        serves("tied", "a")
+
+
+@scenario
+def uneven_and_empty_shards_arrive_whole():
+    grid = init_device_mesh("cpu", (2, 2))
+    ways = [(None, [Shard(0)]), (grid, [Shard(0), Shard(1)]), (grid, [Replicate(), Shard(1)]), (grid, [Shard(0)] * 2)]
+    with connect("toy") as fleet:
+        for seed, (mesh, placements) in enumerate(ways):
+            for transport in ("auto", "gloo"):
+                tensors = random_like(SPECS, 2 * seed + len(transport) + 10 * (transport == "gloo"))
+                fleet.update_weights(spread(tensors, mesh, placements), transport=transport)
+                holds(tensors)
+
+
+@scenario
+def each_rank_sends_its_own_delta():
+    model = sharded(models.model("tied", "a"))
+    with connect("tied") as fleet:
+        whole = fleet.update_weights(model, delta=True).wire_bytes
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.to_local().view(-1)[::200] += 1
+        assert fleet.update_weights(model, delta=True).wire_bytes < whole / 20
+        assert fleet.verify(model).ok
+
+
+def exported(tensors, failing_rank=None):
+    for index, (name, tensor) in enumerate(tensors.items()):
+        total = tensor.float() * (dist.get_rank() == 0)
+        dist.all_reduce(total)
+        if index == 1 and dist.get_rank() == failing_rank:
+            raise ValueError("the export broke")
+        yield name, total
+
+
+@scenario
+def a_generator_may_run_collectives():
+    with connect("toy", process_group=dist.group.WORLD) as fleet:
+        for seed, budget in enumerate((None, 32), 40):
+            fleet.update_weights(exported(tensors := random_like(SPECS, seed)), max_staging_bytes=budget)
+            holds(tensors)
+        fleet.update_weights(iter(spread(tensors := random_like(SPECS, 50)).items()))
+        holds(tensors)
+
+
+@scenario
+def a_failure_on_any_rank_is_raised_on_all():
+    with connect("toy", process_group=dist.group.WORLD) as fleet:
+        fleet.update_weights(spread(old := random_like(SPECS, 60)))
+        with refusal("TRANSFER_FAILED", "rank 0", "the export broke"):
+            fleet.update_weights(exported(random_like(SPECS, 61), failing_rank=0))
+        new = spread(random_like(SPECS, 62))
+        if dist.get_rank() == 2:
+            new["five"].to_local()[0, 0] = torch.nan
+        with refusal("NOT_FINITE", "rank 2", "five"):
+            fleet.update_weights(new)
+        with refusal("INVALID_ARGUMENT", "rank 3"):
+            fleet.update_weights({"two": new["two"]} if dist.get_rank() == 3 else new, partial=True)
+        with refusal("MISSING_TENSOR", "five"):
+            fleet.update_weights({"two": new["two"]})
+        with fleet.prepare(spread(random_like(SPECS, 63))):
+            time.sleep(0.1 * dist.get_rank())
+        holds(old)
+        with fleet.prepare(spread(tensors := random_like(SPECS, 64))) as update:
+            update.commit()
+        holds(tensors)
+
+
+if __name__ == "__main__":
+    ADDRESSES.update(json.loads(sys.argv[1]))
+    dist.init_process_group("gloo")
+    for name, run in SCENARIOS.items():
+        try:
+            run()
+        except BaseException:
+            Path(sys.argv[2], f"{name}.{dist.get_rank()}").write_text(traceback.format_exc())
+            raise
+        Path(sys.argv[2], f"{name}.{dist.get_rank()}").write_text("passed")
+    dist.destroy_process_group()
