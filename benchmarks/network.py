@@ -15,6 +15,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,12 +26,14 @@ import torch.distributed as dist
 import omnictl
 from benchmarks.fused_model import FusedModel
 from benchmarks.handover import machine
+from benchmarks.memory import MemoryMeter
 from benchmarks.shapes import QWEN3_06B, Shapes, blank, fill, wrong_parameters
 from tests.network.hosts import Actor, Host, nccl_host, network
 
 QWEN3_17B_UNTIED = Shapes(layers=28, hidden=2048, inner=6144, heads=16, kv_heads=8)
 _TOKEN = "benchmark"
 _BARE = ("flat broadcast", "broadcast for each tensor")
+_STAGED, _STREAMED, _DELTA = "omnictl, staged", "omnictl, streamed", "omnictl, delta of 1%"
 
 
 class Member:
@@ -81,12 +84,41 @@ class Trainer(Member):
     def update(self, method: str, **options: Any) -> tuple[float, float, int]:
         """The seconds, the pause, and the step that it sent."""
         self._steps += 1
-        weights = dict(fill(self._weights.items(), self._steps))
+        deque(fill(self._weights.items(), self._steps), maxlen=0)
+        return *self._timed(method, **options)[:2], self._steps
+
+    def extra_bytes(self, method: str, **options: Any) -> int:
+        """At the peak of a connection's first update."""
+        deque(fill(self._weights.items(), self._steps), maxlen=0)
+        return _OwnMemory(self.device, 0).peak_during(lambda: self._timed(method, **options))
+
+    def delta(self, share: float, **options: Any) -> tuple[float, float, float]:
+        """The seconds, the pause, and the bytes on the wire for each element that changed."""
+        changed = 0
+        for tensor in self._weights.values():
+            flips = torch.rand(tensor.shape, device=self.device) < share
+            tensor.view(torch.int16).bitwise_xor_(flips.to(torch.int16))
+            changed += int(flips.sum())
+        seconds, pause, wire_bytes = self._timed(_DELTA, delta=True, **options)
+        if not self._fleets[_DELTA].verify(self._weights).ok:
+            raise RuntimeError("a delta left wrong values")
+        return seconds, pause, wire_bytes / changed
+
+    def _timed(self, method: str, **options: Any) -> tuple[float, float, int]:
         if self.device == "cuda":
             torch.cuda.synchronize()
         start = time.perf_counter()
-        report = self._fleets[method].update_weights(weights, **options)
-        return time.perf_counter() - start, report.pause_seconds, self._steps
+        report = self._fleets[method].update_weights(self._weights, **options)
+        return time.perf_counter() - start, report.pause_seconds, report.wire_bytes
+
+
+class _OwnMemory(MemoryMeter):
+    """A GPU's count is of all its processes, so there it includes the engines' buffers and NCCL's own."""
+
+    def _used(self) -> int:
+        if self._device == "cuda":
+            return super()._used()
+        return int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]) << 10
 
 
 @contextlib.contextmanager
@@ -109,7 +141,7 @@ def _together(members: list[Actor], method: str, *args: object) -> list[Any]:
 def measure(args: argparse.Namespace, shapes: Shapes) -> dict[str, dict[str, Any]]:
     """The methods take turns, so that a machine's drift slows all alike. Round 0 forms the groups."""
     device = "cuda" if args.transport == "nccl" else "cpu"
-    budgets = {"omnictl, staged": None, "omnictl, streamed": args.budget << 20}
+    budgets = {_STAGED: None, _STREAMED: args.budget << 20}
     rounds: dict[str, list[tuple[float, float]]] = {method: [] for method in (*_BARE, *budgets)}
     with _hosts(args) as hosts, tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         trainer, *engines = members = [
@@ -120,7 +152,8 @@ def measure(args: argparse.Namespace, shapes: Shapes) -> dict[str, dict[str, Any
             member.start("join", args.transport, folder, rank, len(members))
         for member in members:
             member.result()
-        trainer.connect([engine.serve(engine.host.ipv4) for engine in engines], list(budgets))
+        trainer.connect([engine.serve(engine.host.ipv4) for engine in engines], [*budgets, _DELTA, "memory"])
+        extra = trainer.extra_bytes("memory", transport=args.transport, max_staging_bytes=budgets[_STREAMED])
         for number in range(1 + args.rounds):
             for method in _BARE:
                 rounds[method].append((_together(members, "broadcast", method)[0], 0))
@@ -129,11 +162,16 @@ def measure(args: argparse.Namespace, shapes: Shapes) -> dict[str, dict[str, Any
                 rounds[method].append((seconds, pause))
                 if number == args.rounds and any(wrong := _together(engines, "wrong_parameters", step)):
                     raise SystemExit(f"{method} left wrong values in {wrong}")
+        trainer.delta(0.01, transport=args.transport)  # has no base yet
+        deltas = [trainer.delta(0.01, transport=args.transport) for _ in range(1 + args.rounds)]
+        rounds[_DELTA] = [it[:2] for it in deltas]
         _together(members, "leave")
-    return {
+    results = {
         method: {"first_s": first[0], "s": [it[0] for it in rest], "pause_s": [it[1] for it in rest]}
         for method, (first, *rest) in rounds.items()
     }
+    results[_STREAMED]["extra_bytes"], results[_DELTA]["bytes_a_change"] = extra, deltas[-1][2]
+    return results
 
 
 def _environment(device: str) -> dict[str, str]:
@@ -148,6 +186,8 @@ def table(results: dict[str, dict[str, Any]]) -> str:
         cells = [method, f"{1e3 * median:.0f}", f"{1e3 * min(times):.0f} to {1e3 * max(times):.0f}"]
         cells += [f"{limit / median:.0%}", *([f"{1e3 * pause:.1f}", f"{pause / median:.1%}"] if pause else ["", ""])]
         lines.append(f"| {' | '.join(cells)} | {1e3 * result['first_s']:.0f} |")
+    lines.append(f"\nExtra memory, streamed: {results[_STREAMED]['extra_bytes'] >> 20} MiB")
+    lines.append(f"Bytes for each changed element: {results[_DELTA]['bytes_a_change']:.2f}")
     return "\n".join(lines)
 
 
@@ -157,12 +197,13 @@ def main() -> int:
     parser.add_argument("--megabits", type=int, help="for gloo: each host's rate (default: what the CPUs manage)")
     parser.add_argument("--engines", type=int, default=1)
     parser.add_argument("--budget", type=int, default=256, help="MiB of max_staging_bytes when streamed")
+    parser.add_argument("--layers", type=int, default=28)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tiny", action="store_true", help="only try it, on a tiny model")
     parser.add_argument("--out", type=Path, default=Path("network.json"))
     args = parser.parse_args()
     shapes = QWEN3_17B_UNTIED if args.transport == "nccl" else QWEN3_06B
-    shapes = shapes.tiny() if args.tiny else shapes
+    shapes = shapes.tiny() if args.tiny else dataclasses.replace(shapes, layers=args.layers)
     results = measure(args, shapes)
     settings = {**vars(args), "out": None, "shapes": dataclasses.asdict(shapes)}
     args.out.write_text(json.dumps({"machine": machine(), "settings": settings, "results": results}, indent=1) + "\n")

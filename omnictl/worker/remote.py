@@ -101,7 +101,7 @@ class RemoteLink(Link):
                 if bounce is None or len(bounce) < len(target):
                     bounce = self._bounce = mirror.allocate(len(target), group.device)
                 group.broadcast(bounce[: len(target)], deadline)
-                with torch.cuda.Stream(group.device):  # not behind the engine's work
+                with torch.cuda.stream(torch.cuda.Stream(group.device)):  # not behind the engine's work
                     target.copy_(bounce[: len(target)])
         finally:
             self._landing = False

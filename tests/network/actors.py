@@ -13,6 +13,7 @@ import omnictl
 from omnictl import cli
 from omnictl.sender import broadcast
 from omnictl.transport import shm
+from omnictl.transport.gloo import Gloo
 from omnictl.transport.group import Group
 from tests.network.hosts import DEADLINE, Host
 
@@ -96,10 +97,10 @@ class Engine:
 
 
 class Trainer:
-    def __init__(self, addresses, device="cpu", token=TOKEN):
+    def __init__(self, addresses, device="cpu"):
         self._addresses, self._device = addresses, device
-        self._fleet = omnictl.connect(*addresses, token=token, timeout=DEADLINE)
-        self._formed = []
+        self._fleet = omnictl.connect(*addresses, token=TOKEN, timeout=DEADLINE)
+        self._formed, self._mesh = [], None
         for kind in broadcast._RELAYED_SLOT:  # so that a small update has a middle
             broadcast._RELAYED_SLOT[kind] = SIZE // 16
         form = Group.form
@@ -114,15 +115,31 @@ class Trainer:
         """`fault` is a pid and a signal for it, or a command, for when a quarter has been sent."""
         faults = [fault] if fault else []
 
-        def progress(done, _total):
-            if faults and done >= SIZE // 4:
+        def progress(done, total):
+            if faults and done >= (total or SIZE) // 4:
                 self._inject(faults.pop())
 
-        tensors = weights(seed, self._device)
+        tensors = self._tensors(seed)
         report = self._fleet.update_weights(
             iter(tensors.items()) if iterable else tensors, progress=progress, **options
         )
         assert not faults
+        return report
+
+    def join(self, folder, rank, size):
+        """Makes it one rank of a trainer whose tensors are sharded by row."""
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+        Gloo.takes_turns = True  # so that a machine without a GPU runs that too
+        self._mesh = torch.distributed.init_device_mesh(self._device, (size,))
+
+    def update_a_little(self, seed, **options):
+        """Sends the weights of `seed`, but for one element in each tensor."""
+        tensors = weights(seed, self._device)
+        for tensor in tensors.values():
+            tensor[1, 1] += 1
+        report = self._fleet.update_weights(tensors, **options)
+        assert self._fleet.verify(tensors).ok
         return report
 
     def prepare(self, seed, **options):
@@ -179,6 +196,16 @@ class Trainer:
 
     def seconds_since_fault(self):
         return time.monotonic() - self._fault_time
+
+    def _tensors(self, seed):
+        from torch.distributed.tensor import DTensor, Shard
+
+        tensors, mesh = weights(seed, self._device), self._mesh
+        if mesh is None:
+            return tensors
+        shards = {name: it.chunk(mesh.size())[mesh.get_local_rank()] for name, it in tensors.items()}
+        whole = {"shape": torch.Size((WIDTH, WIDTH)), "stride": (WIDTH, 1)}
+        return {name: DTensor.from_local(it, mesh, [Shard(0)], **whole) for name, it in shards.items()}
 
     def _inject(self, fault):
         self._fault_time = time.monotonic()

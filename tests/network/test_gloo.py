@@ -1,16 +1,19 @@
 """Gloo between network namespaces, and how `auto` mixes it with shared memory."""
 
 import signal
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
 import omnictl
+from omnictl.deadline import Deadline
 from omnictl.transport.gloo import Gloo
-from tests import transfers
+from omnictl.worker.remote import RemoteLink, Turn
+from tests import deltas, transfers
 from tests.conformance.process import eventually
 from tests.network.actors import WAYS
 from tests.network.groups import GroupTests, Member
-from tests.network.hosts import Actor
+from tests.network.hosts import DEADLINE, Actor
 from tests.network.transfers import BetweenHostsTests, ValueTests, each_way
 
 
@@ -22,6 +25,10 @@ class TestGroup(GroupTests):
 
 class TestValues(ValueTests, transfers.TransferTests):
     transport, seeds = "gloo", 4
+
+
+class TestDeltas(deltas.DeltaTests):
+    transport = "gloo"
 
 
 class TestBetweenHosts(BetweenHostsTests):
@@ -36,6 +43,18 @@ def test_near_and_far_replicas_take_one_update_over_ipv4_and_ipv6(world, way):
     for seed in (1, 2):
         assert trainer.update(seed, iterable=seed == 2, **WAYS[way]).transport == "gloo+shm"
         assert all(engine.serves(seed) for engine in engines)
+
+
+def test_a_turn_passes_on_in_order_and_never_to_a_link_that_has_left():
+    turn, (first, gone, last) = Turn(), (RemoteLink(None, None) for _ in range(3))
+    turn.take(first, Deadline(0))
+    with pytest.raises(omnictl.Error, match="turn"):
+        turn.take(gone, Deadline(0))
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(turn.take, last, Deadline(DEADLINE))
+        assert not wait([waiting], 0.1).done
+        turn.give_up(first)
+        waiting.result()
 
 
 def test_a_trainer_under_torchrun_keeps_its_own_group(world):

@@ -29,9 +29,9 @@ class World(contextlib.ExitStack):
     def engines(self, count):
         return [self.engine(host) for host in self.hosts[1 : count + 1]]
 
-    def trainer(self, engines, wait=True, **options):
+    def trainer(self, engines, wait=True):
         addresses = [it if isinstance(it, str) else it.address() for it in engines]
-        trainer = self.enter_context(Actor(self.hosts[0], Trainer, addresses, self._device, env=self._env(), **options))
+        trainer = self.enter_context(Actor(self.hosts[0], Trainer, addresses, self._device, env=self._env()))
         if wait:
             trainer.fleet("wait_ready", serving=False)
         return trainer
@@ -71,6 +71,27 @@ class BetweenHostsTests:
         assert [it.groups() for it in (trainer, *engines)] == [1, 1, 1]
         trainer.fleet("close")
         eventually(lambda: not any(it.groups() for it in (trainer, *engines)), "the group to be destroyed")
+
+    def test_a_delta_sends_little(self, world):
+        trainer = world.trainer(world.engines(2))
+        assert self.update(trainer, 1, delta=True).wire_bytes == SIZE
+        assert trainer.update_a_little(1, transport=self.transport, delta=True).wire_bytes < SIZE // 100
+
+    def test_the_ranks_of_a_sharded_trainer_all_outlive_a_receiver(self, world, tmp_path):
+        victim, survivor = engines = world.engines(2)
+        ranks, address = [world.trainer(engines) for _ in range(3)], victim.address()
+        for number, rank in enumerate(ranks):
+            rank.start("join", tmp_path, number, len(ranks))
+        for rank in ranks:
+            rank.result()
+        turns = [("staged", None), ("streamed", None), ("streamed", (victim.pid, signal.SIGKILL)), ("staged", None)]
+        for seed, (way, fault) in enumerate(turns, 1):
+            for rank in ranks:
+                options = {"transport": self.transport, "min_replicas": 1, **WAYS[way]}
+                rank.start("update", seed, fault if rank is ranks[1] else None, **options)
+            assert [list(rank.result().dropped) for rank in ranks] == [[address] * (seed > 2)] * len(ranks)
+            assert all(engine.serves(seed) for engine in engines[seed > 2 :])
+        assert survivor.served_only(*range(seed + 1))
 
     def test_a_staged_update_arrives_while_the_engine_generates_and_commits_without_its_sender(self, world):
         [engine] = world.engines(1)
