@@ -1,0 +1,14 @@
+"""What the fork server does once, so that each of a test's many processes starts in milliseconds."""
+
+import contextlib
+import gc
+
+import omnictl.client.dispatch
+import omnictl.client.fleet  # noqa: F401
+import omnictl_torch.server  # noqa: F401
+import tests.faults.actors  # noqa: F401
+from omnictl.tensors import c_kernel
+
+with contextlib.suppress(OSError):
+    c_kernel._library()
+gc.freeze()
