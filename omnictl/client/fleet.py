@@ -36,9 +36,9 @@ def connect(
 ) -> Fleet:
     """Connects to replicas or gateways, each HOST:PORT or unix:PATH. They need not be up yet.
 
-    `token` and `tls` default to $OMNICTL_TOKEN and $OMNICTL_TLS_*. With a `process_group`, every rank of it makes
-    the same calls. `resident` promises that the GPU tensors sent stay allocated, so that workers can keep them
-    mapped. `timeout` is for each call that is given none.
+    `token` and `tls` default to $OMNICTL_TOKEN and $OMNICTL_TLS_*. With a `process_group`, all its ranks call
+    `update_weights`, `prepare`, `add_lora` and `rollback` together. `resident` promises that the GPU tensors
+    sent stay allocated, so that workers can keep them mapped. `timeout` is for a call that is given none.
     """
     if not addresses:
         raise Error(Reason.INVALID_ARGUMENT, 'give at least one address, such as "127.0.0.1:7700"')

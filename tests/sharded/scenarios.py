@@ -48,9 +48,11 @@ def holds(tensors):
     dist.barrier()
 
 
-def spread(tensors, mesh=None, placements=(Shard(0),)):
+def spread(tensors, mesh=None, placements=None):
     mesh = mesh or init_device_mesh("cpu", (4,))
-    return {name: distribute_tensor(it, mesh, placements) if it.ndim else it for name, it in tensors.items()}
+    return {
+        name: distribute_tensor(it, mesh, placements or [Shard(0)]) if it.ndim else it for name, it in tensors.items()
+    }
 
 
 @scenario

@@ -1,0 +1,12 @@
+import re
+from pathlib import Path
+
+import grpc
+
+from omnictl import Reason
+
+
+def test_the_manual_gives_every_reason_its_code():
+    page = (Path(__file__).parents[2] / "docs/api.md").read_text()
+    table = dict(re.findall(r"^\| `([A-Z_]+)` \| `([A-Z_]+)` \|", page, re.MULTILINE))
+    assert table == {reason.name: grpc.StatusCode[reason.code].name for reason in Reason}
