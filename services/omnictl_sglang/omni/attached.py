@@ -1,0 +1,49 @@
+"""`omnictl.attach` for a `MultiProcessPipelineRunner`."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+from omnictl.errors import Error, Reason
+from omnictl.shim import Replica, Settings
+from omnictl_sglang.omni.engine import OmniEngine
+
+
+class AttachedReplica(Replica):
+    """It is ready when `runner.start()` returns, and ends with `runner.stop()`."""
+
+    def __init__(self, runner: Any, settings: Settings) -> None:
+        if runner.groups:
+            raise Error(
+                Reason.WRONG_STATE,
+                "sglang-omni loads no plugins, so omnictl must enter its stages as they start; "
+                "call omnictl.attach(runner) before `await runner.start()`",
+            )
+        if "stop" in vars(runner):
+            raise Error(Reason.WRONG_STATE, "omnictl was attached to this pipeline already; build a new runner")
+        self._shim = OmniEngine(runner)
+        try:
+            super().__init__(self._shim, settings, wait=False)
+        except BaseException:
+            del runner.start, runner.stop
+            raise
+        self._shim.door.replica = self
+        stock_start = runner.start
+
+        async def start(*args: Any, **kwargs: Any) -> None:
+            if runner.started:
+                return await stock_start(*args, **kwargs)  # which refuses
+            try:
+                await stock_start(*args, **kwargs)
+                await asyncio.shield(asyncio.wrap_future(self.started))
+            except BaseException:
+                await runner.stop()
+                raise
+
+        runner.start = start
+
+    def close(self) -> None:
+        if not self.not_ready and not self._shim.paused:  # Otherwise the closed gate goes on refusing requests.
+            self._shim.door.remove()
+        super().close()

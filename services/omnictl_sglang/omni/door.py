@@ -1,0 +1,190 @@
+"""The gate in the coordinator. Every route and every `Client` call submits a request or opens a session there."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import Any
+
+from sglang_omni.proto import OmniRequest
+from sglang_omni.proto.session import SESSION_METADATA_KEY
+
+from omnictl.errors import Error, Reason
+from omnictl.shim import Replica, Ticket
+from omnictl_sglang.hooks import shadow
+from omnictl_sglang.omni import hooks
+
+POLL_SECONDS = 0.01
+#: The `lora_path` of the HTTP request that is being handled. sglang-omni's schemas drop that field.
+lora_path: contextvars.ContextVar[object] = contextvars.ContextVar("omnictl_lora_path", default=None)
+
+
+class Admission:
+    """A ticket, and the way to end its request or session."""
+
+    ticket: Ticket
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._closed = False
+        self._aborting: asyncio.Task[None] | None = None
+        #: Set once the coordinator has the request.
+        self.end: Callable[[], Awaitable[object]] | None = None
+
+    def abort(self) -> None:
+        self._loop.call_soon_threadsafe(self._begin_abort)
+
+    def close(self) -> None:
+        self._closed = True
+        self.ticket.close()
+
+    def _begin_abort(self) -> None:
+        self._aborting = self._aborting or asyncio.create_task(self._abort())
+
+    async def _abort(self) -> None:
+        while not self._closed and self.end is None:
+            await asyncio.sleep(POLL_SECONDS)
+        if not self._closed and self.end is not None:
+            with contextlib.closing(self):
+                await self.end()
+
+
+class Table(dict):
+    """One of the coordinator's tables of unfinished work. What leaves it gives up its ticket.
+
+    The caller is no guide: one that has its answer may never close its stream.
+    """
+
+    def __init__(self, entries: dict[str, Any]) -> None:
+        super().__init__(entries)
+        self.admissions: dict[str, Admission] = {}
+
+    def pop(self, key: str, *default: Any) -> Any:
+        if admission := self.admissions.pop(key, None):
+            admission.close()
+        return super().pop(key, *default)
+
+    def __delitem__(self, key: str) -> None:
+        self.pop(key)
+
+    def clear(self) -> None:
+        for key in list(self):
+            self.pop(key)
+
+
+class Door:
+    def __init__(self, bases: set[str], warming_up: bool) -> None:
+        self.replica: Replica | None = None
+        #: Meanwhile, requests pass without a ticket.
+        self.warming_up = warming_up
+        #: The names of the base model.
+        self.bases = bases
+        self.remove: Callable[[], None] = lambda: None
+        #: Every name that an adapter has had.
+        self.ever_added: set[str] = set()
+
+    def install(self, coordinator: Any) -> None:
+        self._coordinator = coordinator
+        for name in ("requests", "sessions", "graphs"):  # These stay after `remove`, for what is still running.
+            setattr(coordinator, name, Table(getattr(coordinator, name)))
+        ours = {
+            "submit_request": self._submit_request,
+            "open_session": self._open_session,
+            "admin": self._admin,
+            # It aborts every request even when its admin call is refused.
+            "pause_generation": lambda *args, **kwargs: self._admin("pause_generation"),
+            "health": self._health,
+        }
+        self._stock = {name: getattr(coordinator, name) for name in ours}
+        self.remove = shadow(coordinator, {**ours, "omnictl_door": self})
+
+    async def earlier_requests(self) -> None:
+        """Waits for those that came during the warm-up, which the replica could not drain."""
+        while self._coordinator.requests or self._coordinator.sessions:
+            await asyncio.sleep(POLL_SECONDS)
+
+    @property
+    def adapters(self) -> Mapping[str, int]:
+        return self.replica.gate.adapters if self.replica else {}
+
+    def refusal(self) -> Error | None:
+        if self.replica is None:
+            return Error(Reason.NOT_READY, "omnictl is starting")
+        return self.replica.gate.refusal()
+
+    def adapter(self, path: object, model: object) -> str | None:
+        """sglang-omni ignores `model`, so a name that was never an adapter's means the base."""
+        if path is not None and not isinstance(path, str):
+            raise Error(Reason.INVALID_ARGUMENT, f"lora_path must be one adapter's name, not {path!r}")
+        if path or not isinstance(model, str) or model in self.bases:
+            return path or None
+        if model in self.ever_added:
+            return model
+        base = max((one for one in self.bases if model.startswith(f"{one}:")), key=len, default="")
+        return model[len(base) :].partition(":")[2] or None
+
+    async def _submit_request(self, request_id: str, request: Any, **kwargs: Any) -> None:
+        coordinator, submit = self._coordinator, self._stock["submit_request"]
+        request = request if isinstance(request, OmniRequest) else OmniRequest(request)
+        if SESSION_METADATA_KEY in request.metadata:  # Its session holds the ticket.
+            return await submit(request_id, request, **kwargs)
+
+        async def end() -> None:
+            # Left to itself, an abort raises CancelledError in the caller.
+            coordinator.reject_completion_future(request_id, Error(Reason.ABORTED, "omnictl aborted the request"))
+            await coordinator.abort(request_id)
+
+        request, admission = await self._admit(request)
+        with _handing_over(admission) as hand_over:
+            await submit(request_id, request, **kwargs)
+            hand_over(coordinator.requests, request_id, end)
+
+    async def _open_session(self, request: Any, **kwargs: Any) -> Any:
+        coordinator = self._coordinator
+        request, admission = await self._admit(request)
+        with _handing_over(admission) as hand_over:
+            session = await self._stock["open_session"](request, **kwargs)
+            table = coordinator.graphs if session.id in coordinator.graphs else coordinator.sessions
+            hand_over(table, session.id, lambda: coordinator.close_session(session))
+        return session
+
+    async def _admit(self, request: Any) -> tuple[Any, Admission | None]:
+        """Returns a copy of the request that tells every stage its adapter and its epoch."""
+        admission, note = None, None
+        if self.replica is not None:
+            admission = Admission()
+            name = self.adapter(request.metadata.get("lora_path") or lora_path.get(), request.metadata.get("model"))
+            admission.ticket = await self.replica.gate.enter_async(name, admission.abort)
+            note = f"{admission.ticket.epoch} {admission.ticket.adapter_id}"
+        elif not self.warming_up:
+            raise Error(Reason.NOT_READY, "omnictl is starting")
+        return dataclasses.replace(request, metadata={**request.metadata, hooks.NAME: note}), admission
+
+    async def _admin(self, action: str, *args: Any, **kwargs: Any) -> Any:
+        if command := hooks.BYPASSES.get(action):
+            raise Error(
+                Reason.USE_REPLICA, f"omnictl controls this engine; use `omnictl {command}` in place of {action}"
+            )
+        return await self._stock["admin"](action, *args, **kwargs)
+
+    def _health(self) -> dict[str, Any]:
+        refusal = self.refusal()
+        return {**self._stock["health"](), **({"running": False, "reason": refusal.message} if refusal else {})}
+
+
+@contextlib.contextmanager
+def _handing_over(admission: Admission | None) -> Iterator[Callable[..., None]]:
+    """Closes the ticket, unless it is handed to a table that holds its request."""
+
+    def hand_over(table: Table, key: str, end: Callable[[], Awaitable[object]]) -> None:
+        if admission and key in table:
+            admission.end, table.admissions[key] = end, admission
+
+    try:
+        yield hand_over
+    finally:
+        if admission and admission.end is None:
+            admission.close()

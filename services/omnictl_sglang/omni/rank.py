@@ -1,0 +1,141 @@
+"""A stage that runs a `ModelWorker`. Its scheduler's admin queue keeps the ranks in step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from sglang.srt.managers import mm_schedule
+from sglang.srt.runtime_context import get_lora
+from sglang_omni.scheduling.message import IncomingMessage
+from sglang_omni.vendor.sglang.server_args import override_server_args
+
+from omnictl.errors import Error, Reason
+from omnictl.shim import LoraPair, Model
+from omnictl.shim.engine import Options
+from omnictl.shim.model import Tensors
+from omnictl_sglang.adapters import lora_id
+from omnictl_sglang.hooks import IN_MODEL
+from omnictl_sglang.model import RunnerModel
+from omnictl_sglang.omni import hooks, stage
+
+#: What the checkpoint has before the names of a sub-model.
+PREFIXES = {"Qwen3OmniThinkerForCausalLM": "thinker.", "Qwen3OmniTalker": "talker."}
+
+
+class StageModel(RunnerModel):
+    def __init__(self, scheduler: Any, no_lora: str) -> None:
+        worker = scheduler.tp_worker
+        super().__init__(worker.model_runner, PREFIXES.get(worker.model_arch_override, ""))
+        self.shares_checkpoint = worker.model_arch_override is not None
+        #: Rises with each update. A flush fails while a request runs, and for one pass after it has ended.
+        self.epoch = 0
+        self.offered: set[int] = set()
+        self._scheduler, self._no_lora = scheduler, no_lora
+
+    def check(self, options: Options) -> bool:
+        if reason := self.runner.weight_update_blocked_reason():
+            raise Error(Reason.UNIMPLEMENTED, reason)
+        return super().check(options)
+
+    def finish(self, version: int, options: Options) -> None:
+        self.epoch += 1
+        stage.clear_output_caches()
+        if mm_schedule.embedding_cache is not None:
+            mm_schedule.embedding_cache.clear()
+        super().finish(version, options)
+
+    def add_adapter(self, adapter_id: int, pairs: Mapping[str, LoraPair]) -> None:
+        if not self.adapters:
+            raise Error(Reason.UNIMPLEMENTED, self._no_lora)
+        super().add_adapter(adapter_id, pairs)
+        self.offered.add(adapter_id)
+
+    def remove_adapter(self, adapter_id: int) -> None:
+        """The coordinator forgets an aborted request before a scheduler does, so its adapter waits for a later call."""
+        self.offered.discard(adapter_id)
+        scheduler = self._scheduler
+        batches = filter(None, [scheduler.running_batch, scheduler.last_batch])
+        requests = [*scheduler.waiting_queue, scheduler.chunked_req, *(one for it in batches for one in it.reqs)]
+        used = {request.lora_id for request in requests if request is not None and not request.finished()}
+        for held in self.adapters.held() if self.adapters else ():
+            if held not in self.offered and lora_id(held) not in used:
+                super().remove_adapter(held)
+
+    def _load(self, tensors: Tensors, options: Options) -> None:
+        """Some loaders look parameters up in a table from start-up, and a reload swaps quantised ones for blanks."""
+        table = getattr(self.module, "cached_params_dict", None)
+        if table is None:
+            return super()._load(tensors, options)
+        self.module.cached_params_dict = dict(self.module.named_parameters())
+        try:
+            super()._load(tensors, options)
+        finally:
+            self.module.cached_params_dict = table
+
+
+class ModelRank(stage.Rank):
+    def __init__(self, scheduler: Any, spec: Any) -> None:
+        super().__init__(scheduler, spec)
+        flags = "enable_lora, max_lora_rank and lora_target_modules"
+        self._no_lora = f"set {flags} in the engine section of the stage {spec.stage_name} to let it take adapters"
+        stock = scheduler.run_admin_action
+
+        def run_admin_action(action: str, payload: Any = None) -> Any:
+            return self.answer(payload) if action == hooks.NAME else stock(action, payload)
+
+        scheduler.run_admin_action = run_admin_action
+
+    def describe(self) -> dict[str, Any]:
+        hooks.require([*hooks.IN_SCHEDULER, *IN_MODEL])
+        if any(kind.__name__ == "PDKVLifecycle" for kind in type(self._scheduler).__mro__):
+            raise Error(Reason.UNIMPLEMENTED, "omnictl does not support separate prefill and decode stages")
+        if get_lora().enable_lora_overlap_loading:
+            raise Error(Reason.UNIMPLEMENTED, "sglang-omni cannot serve adapters with enable_lora_overlap_loading")
+        adapters = self._scheduler.tp_worker.model_runner.lora_manager is not None
+        return {"model_worker": True, "adapters": adapters, "no_lora": self._no_lora}
+
+    def run(self, command: bytes) -> bytes:
+        self._scheduler.resolve_pending_async()  # With async decode, one step is still in flight.
+        return super().run(command)
+
+    def pause(self) -> None:
+        self._scheduler.admin_pause_generation({"mode": "in_place"})
+
+    def resume(self) -> None:
+        self._scheduler.admin_continue_generation({"torch_empty_cache": False})
+
+    def label(self, version: int) -> None:
+        override_server_args(self._scheduler.server_args, hooks.NAME, weight_version=str(version))
+
+    def _models(self, component: str) -> Mapping[str, Model]:
+        scheduler = self._scheduler
+        self._model = StageModel(scheduler, self._no_lora)
+        # It is always off, and then nothing keeps a batch within max_loras_per_batch.
+        scheduler.enable_lora = self._model.adapters is not None
+        scheduler.enqueue_built_request = self._marking(scheduler.enqueue_built_request)
+        if scheduler.is_entry_rank:
+            scheduler.admin_queue.put = self._waking(scheduler.admin_queue.put)
+        return {self._model.prefix.rstrip(".") or component: self._model}
+
+    def _marking(self, enqueue: Callable[..., None]) -> Callable[..., None]:
+        """No request builder sets an adapter. The cache key follows the stages upstream too, by the gate's epoch."""
+
+        def mark(payload: Any, stream_done: bool, data: Any, **kwargs: Any) -> None:
+            note = str(payload.request.metadata.get(hooks.NAME))
+            adapter_id = note.rpartition(" ")[2]
+            if adapter_id.isdecimal() and int(adapter_id) in self._model.offered:
+                data.req.lora_id = lora_id(int(adapter_id))
+            enqueue(payload, stream_done, data, **kwargs)
+            data.req.extra_key = f"{data.req.extra_key or ''}|omnictl {self._model.epoch} {note}"
+
+        return mark
+
+    def _waking(self, put: Callable[[Any], None]) -> Callable[[Any], None]:
+        """An idle scheduler waits up to 20 ms on its inbox before it looks at its admin queue."""
+
+        def wake(item: Any) -> None:
+            put(item)
+            self._scheduler.inbox.put(IncomingMessage(request_id="", type="wakeup"))
+
+        return wake

@@ -1,0 +1,79 @@
+"""Gives the gate's refusals their HTTP status, and lets an HTTP request name an adapter."""
+
+import functools
+import sys
+from typing import Any
+
+import fastapi
+from fastapi.requests import HTTPConnection
+from fastapi.responses import JSONResponse
+
+from omnictl.errors import Error, Reason
+from omnictl.replica.gate import unknown_adapter
+from omnictl_sglang.omni.door import Door, lora_path
+
+STATUS = {Reason.INVALID_ARGUMENT: 400, Reason.UNKNOWN_ADAPTER: 404, Reason.USE_REPLICA: 409}
+#: Each module that turns a failed generation into a status has its own reference to this function.
+CLASSIFIER = "generation_error_status_code"
+
+
+@functools.cache
+def install() -> None:
+    """Applies to every app that sglang-omni creates from now on."""
+    from sglang_omni.serve import openai_api
+
+    stock = getattr(openai_api, CLASSIFIER)
+
+    def status_of(error: BaseException) -> int:
+        return STATUS.get(error.reason, 503) if isinstance(error, Error) else stock(error)
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("sglang_omni.") and vars(module).get(CLASSIFIER) is stock:
+            setattr(module, CLASSIFIER, status_of)
+    openai_api.FastAPI = _app
+
+
+def _app(**options: Any) -> fastapi.FastAPI:
+    app = fastapi.FastAPI(**options, dependencies=[fastapi.Depends(_before_route)])
+
+    @app.exception_handler(Error)
+    def refuse(_: fastapi.Request, error: Error) -> JSONResponse:
+        return JSONResponse({"detail": error.message}, STATUS.get(error.reason, 503))
+
+    @app.get("/v1/models", include_in_schema=False)  # The first route for a path is the one that answers.
+    def models() -> dict[str, Any]:
+        from sglang_omni.serve.protocol import ModelCard, ModelList
+
+        base, door = app.state.model_name, _door(app)
+        names = [base, *(door.adapters if door else ())]
+        return ModelList(data=[ModelCard(id=name, root=base, created=0) for name in names]).model_dump()
+
+    return app
+
+
+async def _before_route(request: HTTPConnection) -> None:
+    """The gate refuses on every route, but a stream has sent its status by then."""
+    door, path = _door(request.app), request.url.path.removeprefix(request.scope.get("root_path", ""))
+    if door is None or door.warming_up:
+        return
+    door.bases.add(request.app.state.model_name)
+    if not isinstance(request, fastapi.Request) or request.method != "POST":
+        return
+    if not path.startswith(("/generate", "/v1/")) or path.startswith("/v1/audio/voices"):
+        return
+    if refusal := door.refusal():
+        raise Error(refusal.reason, refusal.message)
+    try:
+        is_json = "json" in request.headers.get("content-type", "")
+        body = await (request.json() if is_json else request.form())
+        named, model = body.get("lora_path"), body.get("model")
+    except (ValueError, AttributeError):  # The route says what is wrong with the body.
+        return
+    name = door.adapter(named, model)
+    if name is not None and name not in door.adapters:
+        raise unknown_adapter(name, door.adapters)
+    lora_path.set(name)
+
+
+def _door(app: Any) -> Door | None:
+    return getattr(app.state.client.coordinator, "omnictl_door", None)
