@@ -18,7 +18,6 @@ from tests.gateway.site import (
     healthy,
     lora,
     saved,
-    status_of,
     waits_for,
     weights,
 )
@@ -102,7 +101,7 @@ def test_a_dead_replica_is_named_and_can_be_left_out(site):
     (alive, dead), fleet = site.fleet()
     fleet.update_weights(weights(1))
     dead.close()
-    assert "unreachable" in status_of(fleet, dead.address).not_ready
+    assert not waits_for(fleet, dead.address, "unreachable").ready
     with refused("UNREACHABLE", dead.address):
         fleet.update_weights(weights(2))
     assert_serves(alive, 1, weights(1))
