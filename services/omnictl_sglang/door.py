@@ -25,13 +25,15 @@ STATUS = {Reason.UNKNOWN_ADAPTER: 404, Reason.USE_REPLICA: 409}
 _current: contextvars.ContextVar[Call | None] = contextvars.ContextVar("omnictl_call", default=None)
 
 
-class Refusal(Error, fastapi.HTTPException, ValueError):
-    """Some of SGLang's routes take the status from an HTTPException, and others from a ValueError."""
-
+class Refusal(Error, fastapi.HTTPException):
     def __init__(self, reason: Reason, message: str) -> None:
-        ValueError.__init__(self, reason, message)
+        Exception.__init__(self, reason, message)
         self.reason, self.message = reason, message
         self.status_code, self.detail, self.headers = STATUS.get(reason, 503), message, None
+
+
+class NativeRefusal(Refusal, ValueError):
+    """`/generate` reports only a ValueError inside its stream. The OpenAI routes would answer one with 400."""
 
 
 class Call:
@@ -150,13 +152,14 @@ class Door:
         while self._earlier:
             self._earlier.pop().ended.wait()
 
-    async def _generate_request(self, request: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+    async def _generate_request(self, obj: Any, request: fastapi.Request | None = None) -> AsyncIterator[Any]:
         call = Call(self._tokenizer)
-        request.lora_id = None  # A client could send one, and an id that the scheduler lacks ends the engine.
-        async with contextlib.aclosing(self._generate(request, *args, **kwargs)) as outputs:
+        obj.lora_id = None  # A client could send one, and an id that the scheduler lacks ends the engine.
+        refusal = NativeRefusal if request is not None and "/v1/" not in request.scope["path"] else Refusal
+        async with contextlib.aclosing(self._generate(obj, request)) as outputs:
             token = _current.set(call)
             try:
-                await self._admit(call, request)
+                await self._admit(call, obj, refusal)
                 first = await anext(outputs)  # SGLang sends every request of the call before its first output.
             finally:
                 _current.reset(token)
@@ -165,7 +168,7 @@ class Door:
             async for output in outputs:
                 yield output
 
-    async def _admit(self, call: Call, request: Any) -> None:
+    async def _admit(self, call: Call, request: Any, refusal: type[Refusal]) -> None:
         if str(request.rid).startswith(HEALTH_CHECK_RID_PREFIX) and request.input_ids == [0]:
             return  # A busy scheduler never answers a health check, so its ticket would hold up a drain.
         if self.replica is None:
@@ -181,7 +184,7 @@ class Door:
             for name in others:
                 call.tickets[name] = ticket.also(name)
         except Error as error:
-            raise Refusal(error.reason, error.message) from None
+            raise refusal(error.reason, error.message) from None
 
 
 def _refusing(name: str, command: str) -> Callable[..., Any]:

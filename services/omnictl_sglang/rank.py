@@ -10,9 +10,10 @@ import torch
 from sglang.srt.managers import io_struct, mm_schedule
 from sglang.srt.runtime_context import get_parallel
 
-from omnictl.errors import Error, Reason
+from omnictl.errors import Error, Reason, as_error
 from omnictl.shim import Worker
 from omnictl_sglang import hooks
+from omnictl_sglang.adapters import lora_id
 from omnictl_sglang.drafts import components
 from omnictl_sglang.memory import Memory
 from omnictl_sglang.model import RunnerModel
@@ -31,7 +32,7 @@ def answer(scheduler: Any, action: str, **arguments: Any) -> str:
     try:
         getattr(scheduler.omnictl_rank, action)(**arguments)
     except Exception as error:
-        failure = f"rank {get_parallel().tp_rank}: {action} failed: {type(error).__name__}: {error}"
+        failure = f"rank {get_parallel().tp_rank}: {action} failed: {as_error(error)}"
     group = get_parallel().tp_group
     if group.world_size > 1:
         failed = torch.tensor(int(bool(failure)))
@@ -68,10 +69,12 @@ class Rank:
 
     def join(self) -> None:
         """A new replica numbers its adapters afresh, and the numbers key the radix cache."""
-        adapters = self._models[0].adapters
-        if adapters and adapters.held():
-            if not self._scheduler.is_fully_idle():
-                raise Error(Reason.BUSY, "requests may still use an earlier replica's adapters; let them end first")
+        scheduler, adapters = self._scheduler, self._models[0].adapters
+        if adapters:
+            queued = [*scheduler.waiting_queue, *scheduler.grammar_manager.grammar_queue, scheduler.chunked_req]
+            used = {one.lora_id for one in (*scheduler.collect_inflight_reqs(), *queued) if one and not one.finished()}
+            if used.intersection(map(lora_id, adapters.held())):
+                raise Error(Reason.BUSY, "requests still use an earlier replica's adapters; let them end first")
             for adapter_id in adapters.held():
                 adapters.remove(adapter_id)
         self.clear_caches()

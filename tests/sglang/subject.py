@@ -88,23 +88,25 @@ def launch(folder, kind, options, *, env, venv=sys.prefix, ours=(), program=("sg
     return subject
 
 
-@contextlib.contextmanager
-def start(folder, kind="llama", venv=sys.prefix, env=None, program=("sglang", "serve"), **options):
+def server(folder, kind="llama", *, venv=sys.prefix, env=None, ours=(), program=("sglang", "serve"), **options):
     """A server on a CPU, on weights "a", that takes adapters and sleeps. `options` are SGLang's."""
     env = {**environment(folder), **(env or {})}
-    subject = launch(folder, kind, {**CPU, **ADAPTERS, **options}, env=env, venv=venv, program=program)
+    return launch(folder, kind, {**CPU, **ADAPTERS, **options}, env=env, venv=venv, ours=ours, program=program)
+
+
+@contextlib.contextmanager
+def start(folder, kind="llama", **options):
+    """A `server` that is ready."""
+    subject = server(folder, kind, **options)
     with subject.process:
         subject.process.wait_until(subject.ready)
         yield subject
 
 
-@contextlib.contextmanager
 def attached(folder, kind="llama", **options):
-    """An `sglang.Engine` in tests/sglang/host.py."""
+    """Starts an `sglang.Engine` in tests/sglang/host.py and does not wait for it."""
     address, port = f"127.0.0.1:{free_port()}", free_port()
     options = {"model_path": str(models.checkpoint(kind, "a")), **COMMON, **CPU, **ADAPTERS, **options}
     argv = [sys.executable, "-m", "tests.sglang.host", address, port, json.dumps(options)]
-    with EngineProcess(argv, Path(folder, "sglang.log"), environment(folder)) as process:
-        subject = Sglang(address, process, kind, f"http://127.0.0.1:{port}")
-        process.wait_until(subject.ready)
-        yield subject
+    process = EngineProcess(argv, Path(folder, "sglang.log"), environment(folder))
+    return Sglang(address, process, kind, f"http://127.0.0.1:{port}")

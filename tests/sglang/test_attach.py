@@ -9,10 +9,9 @@ from tests.sglang.subject import attached, completion
 
 
 class TestAttached(Conformance):
-    @pytest.fixture(scope="class")
-    def subject(self, tmp_path_factory):
-        with attached(tmp_path_factory.mktemp("sglang"), "tied") as subject:
-            yield subject
+    @staticmethod
+    def launch(folder):
+        return attached(folder, "tied")
 
     def test_the_generating_thread_can_update_between_two_calls(self, subject, fleet):
         arguments = {"path": str(subject.checkpoint("b")), "body": subject.body()}

@@ -4,7 +4,7 @@ import pytest
 
 from tests import models
 from tests.conformance import SharedEngine
-from tests.sglang.subject import completion, start
+from tests.sglang.subject import completion, server
 
 DRAFT = {
     "speculative_algorithm": "STANDALONE",
@@ -15,10 +15,10 @@ DRAFT = {
 
 
 class TestDraft(SharedEngine):
-    @pytest.fixture(scope="class")
-    def subject(self, tmp_path_factory):
-        with start(
-            tmp_path_factory.mktemp("sglang"),
+    @staticmethod
+    def launch(folder):
+        return server(
+            folder,
             env={"TRITON_INTERPRET": "1"},
             attention_backend="triton",
             skip_server_warmup=True,
@@ -26,8 +26,7 @@ class TestDraft(SharedEngine):
             lora_target_modules=None,
             speculative_draft_model_path=models.checkpoint("llama", "a"),
             **DRAFT,
-        ) as subject:
-            yield subject
+        )
 
     def check(self, subject, weights):
         """A stale draft would guess next to none of the target's tokens."""

@@ -1,41 +1,36 @@
-"""Models that are processed after loading: a repacking quantisation, experts, and MLA."""
+"""A mixture of experts whose attention is repacked after loading, started with --wait-for-weights."""
 
 import pytest
 
 import omnictl
-from tests.conformance import AdapterTests, SleepTests, WeightTests, eventually
+from tests import models
+from tests.conformance import AdapterTests, SleepTests, WeightTests
 from tests.conformance.base import assert_not_serving, listens
-from tests.sglang.subject import ADAPTERS, CPU, environment, launch, start
+from tests.sglang.subject import server
 
 
 class TestRepacked(WeightTests, AdapterTests, SleepTests):
     """`--quantization repack` replaces its weights as online fp8 does, on which SGLang's own update kills it."""
 
-    @pytest.fixture(scope="class")
-    def subject(self, tmp_path_factory):
-        folder = tmp_path_factory.mktemp("sglang")
-        options = {**CPU, **ADAPTERS, "quantization": "repack"}
-        subject = launch(folder, "llama", options, env=environment(folder), ours=["--wait-for-weights"])
-        subject.repacks, subject.replayed_share = True, 0.1
-        with subject.process, omnictl.connect(subject.address) as fleet:
-            subject.process.wait_until(lambda: listens(subject.address) and subject.status().workers)
-            assert_not_serving(subject)
-            eventually(lambda: "start" not in subject.status().not_ready, "the workers to start")
-            fleet.update_weights(subject.tensors("a"))
-            yield subject
+    @staticmethod
+    def launch(folder):
+        options = {"quantization": "repack", "lora_target_modules": models.ATTENTION}
+        return server(folder, "moe", ours=["--wait-for-weights"], **options)
 
-    def test_repacked_layers_are_reloaded_every_time_and_whole_layers_may_come_alone(self, subject, fleet):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def subject(cls, started):
+        started.repacks, started.replayed_share = True, 0.7
+        started.process.wait_until(lambda: listens(started.address) and started.status().started)
+        assert_not_serving(started)
+        with omnictl.connect(started.address) as fleet:
+            fleet.update_weights(started.tensors("a"))
+        return started
+
+    def test_repacked_layers_are_reloaded_every_time_and_may_come_alone(self, subject, fleet):
         tensors = subject.tensors("b")
-        attention = {name: tensor for name, tensor in tensors.items() if ".self_attn." in name}
+        attention = {name: tensors.pop(name) for name in list(tensors) if ".self_attn." in name and "_proj" in name}
         for _ in range(2):
-            report = fleet.update_weights(attention, partial=True)
-            assert report.replayed_bytes == 0
-        fleet.update_weights({name: tensors[name] for name in tensors.keys() - attention.keys()}, partial=True)
+            assert fleet.update_weights(attention, partial=True).replayed_bytes == 0
+        assert fleet.update_weights(tensors, partial=True).reloaded_bytes == 0
         subject.check("b")
-
-
-class TestExperts(WeightTests, SleepTests):
-    @pytest.fixture(scope="class")
-    def subject(self, tmp_path_factory):
-        with start(tmp_path_factory.mktemp("sglang"), "moe", enable_lora=False, lora_target_modules=None) as subject:
-            yield subject

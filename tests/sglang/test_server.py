@@ -12,17 +12,17 @@ from tests import conformance, models
 from tests.conformance import Conformance, Refused, Traffic, eventually, refusal
 from tests.conformance.base import in_background
 from tests.conformance.process import DEADLINE
-from tests.sglang.subject import completion, sampling, start
+from tests.sglang.subject import completion, sampling, server
 
 
 @contextlib.contextmanager
-def streaming(subject, **fields):
+def streaming(subject, begins=b'data: {"text"', **fields):
     """A long request that has begun to answer. Leaving the block drops its connection."""
     connection = http.client.HTTPConnection(urlsplit(subject.url).netloc, timeout=DEADLINE)
     body = json.dumps({**subject.body(800, stream=True), **fields})
     connection.request("POST", "/generate", body, {"Content-Type": "application/json"})
     with contextlib.closing(connection), connection.getresponse() as response:
-        assert response.readline().startswith(b"data: {")
+        assert response.readline().startswith(begins)
         yield response
 
 
@@ -39,16 +39,15 @@ def status_of(url, body=None):
 
 
 class TestServer(Conformance):
-    @pytest.fixture(scope="class")
-    def subject(self, tmp_path_factory):
-        with start(
-            tmp_path_factory.mktemp("sglang"),
+    @staticmethod
+    def launch(folder):
+        return server(
+            folder,
             program=("python", "-m", "sglang.launch_server"),
             tp_size=2,
             lora_paths=[f"own={models.adapter_folder('llama', 'x')}"],
             custom_weight_loader=["tests.sglang.methods.load_negated"],
-        ) as subject:
-            yield subject
+        )
 
     def test_the_overlap_scheduler_is_on(self, subject, fleet):
         assert [result.value["overlap"] for result in fleet.call("settings")] == [True, True]
@@ -67,13 +66,13 @@ class TestServer(Conformance):
 
     def test_a_kept_request_spans_versions_and_no_new_one_meets_its_cache(self, subject, fleet):
         old = subject.status().header.version
-        with streaming(subject, sampling_params=sampling(300)) as response:
+        with streaming(subject, sampling_params=sampling(200)) as response:
             fleet.pause(in_flight="keep")
             new = fleet.update_weights(subject.tensors("b"), in_flight="keep").version
             fleet.resume()
             kept = last_event(response)
         assert completion(kept).version == f"{old},{new}"
-        assert len(kept["output_ids"]) == 300
+        assert len(kept["output_ids"]) == 200
         reply = subject.post()  # The kept request has just put this very prompt into the radix tree.
         assert reply["meta_info"]["cached_tokens"] == 0
         assert subject.matches(completion(reply), "b")
@@ -125,7 +124,10 @@ class TestServer(Conformance):
         assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=subject.tolerance)
         fleet.remove_lora("policy")
         assert listed() == {"base", "own"}
-        assert status_of(f"{subject.url}/v1/completions", body) == 404
+        for stream in (False, True):
+            assert status_of(f"{subject.url}/v1/completions", {**body, "stream": stream}) == 404
+        with streaming(subject, lora_path="policy", begins=b'data: {"error":{"message":"the engine has no adapter'):
+            pass
 
     def test_an_adapter_on_the_embedding_and_the_head_leaves_nothing_in_its_slot(self, subject, fleet):
         for targets in (["embed_tokens", "lm_head"], ["embed_tokens"], ["lm_head", "k_proj"]):
