@@ -75,7 +75,7 @@ class Fleet:
         progress: Callable[[int, int | None], None] | None = None,
         timeout: float | None = None,
     ) -> Report:
-        """Puts a module, a mapping, (name, tensor) pairs, a checkpoint's path or `OnEngine(path)` into every replica."""
+        """Sends every replica a module, a mapping, (name, tensor) pairs, a checkpoint's path or `OnEngine(path)`."""
         update = requests.update(
             source,
             in_flight,

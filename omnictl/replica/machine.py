@@ -81,9 +81,9 @@ class Machine:
             deadline.check(f"{len(self.gate.running(adapter))} requests to end (in_flight=abort ends them)")
 
     def on_engine(
-        self, what: str, job: Callable[[], T], deadline: Deadline, unstarted: Callable[[Error], None] | None = None
+        self, what: str, job: Callable[[], T], deadline: Deadline, unstarted: Callable[[Error], object] | None = None
     ) -> T:
-        """Runs `job` on the lane. It is never interrupted: past the deadline, the replica is not ready until it ends."""
+        """Runs `job` on the lane. It is not interrupted: past the deadline, the replica is not ready until it ends."""
         future = self.later(job)
         future.add_done_callback(functools.partial(self._returned, f"call {id(future)}"))
         with self.changed:

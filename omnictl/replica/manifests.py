@@ -28,7 +28,7 @@ class Manifest:
         wanted = np.array([list(share.dtypes) for _, share in shares]).reshape(len(shares), len(tensors))
         highest = wanted.max(axis=0)
         if not highest.all():
-            raise manifests.unknown_tensors([prefix + tensors[i].name for i in np.flatnonzero(highest == 0)], needed)
+            raise manifests.unknown_tensors([prefix + tensors[i].name for i in np.flatnonzero(highest == 0).tolist()], needed)
         agreed = ((wanted == highest) | (wanted == 0)).all(axis=0)
         self.dtypes = np.where(agreed, highest, [spec.dtype for spec in tensors]).astype(int).tolist()
 
@@ -53,7 +53,7 @@ class Manifest:
         for stage, (_, ranks) in zip(self._stages, by_stage, strict=True):
             wrong |= stage.differs(_numbers([it.written.digests for it in ranks]), expected)
         if wrong.any():
-            names = listing(self.tensors[i].name for i in np.flatnonzero(wrong))
+            names = listing(self.tensors[i].name for i in np.flatnonzero(wrong).tolist())
             raise Error(
                 Reason.DIGEST_MISMATCH,
                 f"{names} arrived with other values than were sent; send them again, and leave them unchanged "

@@ -119,7 +119,7 @@ class DeltaTransfer(WholeTransfer):
         if patches is None:
             return super().stage(wanted, awaiting, deadline)
         end = start + sum(map(_size, patches))
-        parcels = []
+        parcels: list[Parcel] = []
         for carrier in self.carriers:
             arena = carrier.room(min(budget, 1 << end.bit_length()), budget)
             arena.reserve(0, end)

@@ -117,7 +117,7 @@ class Sources:
 def check_tensor(name: str, tensor: object) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise Error(Reason.INVALID_ARGUMENT, f"{name} is a {type(tensor).__name__}, not a tensor; leave it out")
-    wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+    wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if wrapper or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise Error(Reason.INVALID_ARGUMENT, f"{name} ({type(tensor).__name__}) is not a dense tensor; convert it")
     if tensor.is_conj() or tensor.is_neg():

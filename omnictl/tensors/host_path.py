@@ -128,7 +128,7 @@ class _Boxes:
 
 def _cast(values: np.ndarray, old: torch.dtype, new: torch.dtype) -> np.ndarray:
     result = np.empty(values.shape, f"i{new.itemsize}")
-    source = torch.from_numpy(np.require(values, requirements="CA").reshape(-1)).view(old)
+    source = torch.from_numpy(np.require(values, requirements=["C", "A"]).reshape(-1)).view(old)
     target = torch.from_numpy(result.reshape(-1)).view(new)
     torch._foreach_copy_(target.split(_SERIAL_ELEMENTS), source.split(_SERIAL_ELEMENTS))
     return result

@@ -69,7 +69,8 @@ def lay_out(
         table[:, 0] = np.cumsum(pieces) - pieces
         matrix_of = np.repeat(np.arange(len(table), dtype=np.int32), pieces)
         nbytes = int(table[:, 1] @ table[:, 2]) * variant.vector * variant.source.itemsize
-        launches.append(Launch(variant, *(torch.from_numpy(array).to(device) for array in (table, matrix_of)), nbytes))
+        matrices, pieces_of = (torch.from_numpy(array).to(device) for array in (table, matrix_of))
+        launches.append(Launch(variant, matrices, pieces_of, nbytes))
     return launches, others
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -47,7 +47,7 @@ class LiveHoldings(Holdings):
 
     def follow(self) -> bool:
         """Follows tensors to new addresses. False if more than addresses changed, so that a plan no longer holds."""
-        tensors = list(map(dict.get, self._tables, self._keys))
+        tensors: list[Any] = [table.get(key) for table, key in zip(self._tables, self._keys, strict=True)]
         if self._children_now() != self._children or any(tensor is None for tensor in tensors):
             return False
         self.tensors = tensors

@@ -80,7 +80,7 @@ class Files(Supply):
         return b""
 
     def confirm(self, digests: np.ndarray, names: Sequence[str]) -> None:
-        if changed := [names[index] for index in np.flatnonzero(digests != self._digests)]:
+        if changed := [names[index] for index in np.flatnonzero(digests != self._digests).tolist()]:
             raise Error(
                 Reason.DIGEST_MISMATCH, f"{listing(changed)} changed on disk during the update; load them again"
             )

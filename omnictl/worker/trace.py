@@ -75,7 +75,8 @@ class _Attributes:
 
     def restore(self) -> tuple[set[Slot], list[torch.Tensor]]:
         """Returns the slots that had been assigned to, and the tensors that had been put anywhere."""
-        replaced, new_tensors = set(), []
+        replaced: set[Slot] = set()
+        new_tensors = []
         for module, table, saved in self._tables:
             changed = [key for key, value in table.items() if key not in saved or saved[key] is not value]
             if changed or len(table) != len(saved):

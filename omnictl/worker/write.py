@@ -113,7 +113,7 @@ class Write:
             route.checked, route.replayable = True, not wrong[index]
         plan.generation += 1
         if wrong.any():
-            names = listing(share.names[index] for index in np.flatnonzero(wrong))
+            names = listing(share.names[index] for index in np.flatnonzero(wrong).tolist())
             _log.warning("the engine's loader does more than copy %s, so they will not be replayed", names)
 
 
