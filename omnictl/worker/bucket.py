@@ -107,7 +107,9 @@ class Assembly:
         if piece.box.extent == shape:
             return view
         # A tensor that is larger than a bucket may be more than the device has free.
-        whole, count = self._parts.pop(piece.tensor, None) or (torch.empty(shape, dtype=view.dtype, device="cpu"), 0)
+        if piece.tensor not in self._parts:
+            self._parts[piece.tensor] = torch.empty(shape, dtype=view.dtype, device="cpu"), 0
+        whole, count = self._parts.pop(piece.tensor)
         whole[piece.box.slices()] = view
         if (count := count + piece.box.size) >= whole.numel():
             return whole
