@@ -28,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     args = argparse.Namespace(json="--json" in words)
     try:
+        if words[0].startswith("-") and words[0] not in ("-h", "--help", "--version"):
+            parser.error("flags go after the command, as in `omnictl status --to ADDRESS`")
         args = parser.parse_args(words)
         status = args.run(args) or 0
         sys.stdout.flush()

@@ -34,9 +34,21 @@ TO_VARIABLE = "OMNICTL_TO"
 
 
 class Parser(argparse.ArgumentParser):
+    #: Lets flags stand among a variable number of arguments.
+    intermixed = False
+
     def __init__(self, **options: Any) -> None:
         # A shortened flag would stop working as soon as another began alike, and --token would mean --token-file.
         super().__init__(allow_abbrev=False, **options)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if not self.intermixed:
+            return super().parse_known_args(args, namespace)
+        self.intermixed = False  # Before Python 3.12, the intermixed parser calls this method.
+        try:
+            return self.parse_known_intermixed_args(args, namespace)
+        finally:
+            self.intermixed = True
 
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized") and "--token" in message:

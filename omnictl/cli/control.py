@@ -23,7 +23,9 @@ def add_commands(commands: Commands) -> None:
     mode("--wait", action="store_true", help="first wait until every replica is up and ready")
     parser.add_argument("--workers", action="store_true", help="list the workers too")
 
-    add = add_client(commands, "call", call).add_argument
+    parser = add_client(commands, "call", call)
+    parser.intermixed = True
+    add = parser.add_argument
     add("method", metavar="METHOD")
     add("args", nargs="*", type=value, metavar="ARG", help="JSON, or else text")
     add("--kwarg", "-k", type=assignment, action="append", metavar="KEY=VALUE", help="a keyword argument")

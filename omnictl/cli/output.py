@@ -57,7 +57,7 @@ def fields(message: Message) -> dict[str, Any]:
             return known.name if known else value
         return fields(value) if field.message_type else value
 
-    document = {}
+    document: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)
         if field.has_presence and not message.HasField(field.name):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -77,7 +78,7 @@ def verify(args: argparse.Namespace) -> int:
     """
     with connect(args) as fleet, progress("Verifying"):
         fleet.status()
-        result = fleet.verify(args.path, component=args.component)
+        result = fleet.verify(_local(args.path), component=args.component)
     if args.json:
         print_json(dataclasses.asdict(result))
     else:
@@ -148,7 +149,16 @@ def _add_component(parser: Parser) -> None:
 
 
 def _source(args: argparse.Namespace) -> Any:
-    return omnictl.OnEngine(args.path) if args.on_engine else args.path
+    return omnictl.OnEngine(args.path) if args.on_engine else _local(args.path)
+
+
+def _local(path: str) -> str:
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) and not Path(path).parent.exists():
+        raise Error(
+            Reason.BAD_CHECKPOINT,
+            f"{path} does not exist; if it is a hub id, give the folder that `hf download {path}` prints",
+        )
+    return path
 
 
 def _read_config(path: str) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import os
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ class HostedModel(Server):
             raise Error(
                 Reason.UNIMPLEMENTED, "hosting a model needs transformers: install omnictl's `transformers` extra"
             ) from None
+        if str(model).startswith(("/", ".")) and not os.path.isdir(model):
+            raise Error(Reason.BAD_CHECKPOINT, f"{model} is not a folder; give a model's folder or its hub id")
         try:
             self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model)
             self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=_dtype(dtype))

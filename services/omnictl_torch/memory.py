@@ -83,7 +83,7 @@ def _free(block: _Block) -> None:
 def _refill(block: _Block) -> None:
     block.storage.resize_(block.size)
     if block.saved is None:
-        block.storage.fill_(0)
+        torch.empty(0, dtype=torch.uint8, device=block.storage.device).set_(block.storage).zero_()
     else:
         block.storage.copy_(block.saved)
     for tensor, view in block.views:

@@ -27,8 +27,8 @@ class Outcome(NamedTuple):
 class Engine:
     def __init__(self, stack, **settings):
         self.module = Policy(0)
-        methods = ["answer", "echo", "blob", "fail"]
-        self.server = stack.enter_context(omnictl.serve(self.module, listen="127.0.0.1:0", methods=methods, **settings))
+        settings = {"listen": "127.0.0.1:0", "methods": ["answer", "echo", "blob", "fail"], **settings}
+        self.server = stack.enter_context(omnictl.serve(self.module, **settings))
         self.address = self.server.address
 
     def answer(self, adapter=None):

@@ -102,13 +102,13 @@ def test_the_colocated_cycle(engine, run, refused, tmp_path):
     assert run("wake", "--tag", "weights", "--json").json["replicas"][0]["asleep"] == ["kv_cache"]
     woken = run("wake")
     assert woken.rows[0][2] == "not-ready" and "first.weight" in woken.out
-    assert "first.weight" in refused("NOT_READY", "status", "--wait", "--timeout", 2)
+    assert "timed out waiting" in run("status", "--wait", "--timeout", 0.3, status=1).err
     run("push", new)
     assert engine.answer() == output(1)
 
 
 def test_call_reads_json_or_text_and_shows_each_rank(engine, run):
-    [result] = run("call", "echo", 1, "two words", '"3"', "-k", "list=[4]", "--rank", 0, "--json").json["results"]
+    [result] = run("call", "echo", 1, "two words", "-k", "list=[4]", '"3"', "--rank", 0, "--json").json["results"]
     value = [[1, "two words", "3"], {"list": [4]}]
     assert result == {"replica": engine.address, "stage": 0, "rank": 0, "value": value, "error": None}
     assert run("call", "answer").rows == [[engine.address, "0", "0", "[0.0,", "0.0]"]]

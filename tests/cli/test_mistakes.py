@@ -1,6 +1,7 @@
 """A new user's mistakes each get one line that says what to do."""
 
 import http.server
+import signal
 import socket
 import threading
 
@@ -45,10 +46,15 @@ def test_the_wrong_model(engine, refused, tmp_path):
 
 
 def test_the_wrong_kind_of_path(engine, refused, tmp_path):
-    assert "absent" in refused("BAD_CHECKPOINT", "push", tmp_path / "absent")
+    assert "hf download" in refused("BAD_CHECKPOINT", "push", "organisation/model")
     assert "lora add" in refused("BAD_CHECKPOINT", "push", save_adapter(tmp_path / "adapter"))
     assert "push" in refused("BAD_ADAPTER", "lora", "add", "policy", save_checkpoint(tmp_path / "weights", 1))
     assert "--config" in refused("INVALID_ARGUMENT", "lora", "add", "a", tmp_path, "--config", tmp_path / "absent")
+
+
+def test_serving_a_folder_that_is_not_there(refused, tmp_path, monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)  # SIGTERM must still end pytest.
+    assert "hub id" in refused("BAD_CHECKPOINT", "serve", tmp_path / "absent")
 
 
 def test_rollback_when_nothing_was_kept(engine, refused):
@@ -70,6 +76,7 @@ def test_a_token_is_needed_and_never_comes_from_the_command_line(start, run, ref
     [
         (["push"], "omnictl push --help"),
         (["stats"], "status"),
+        (["--to", "127.0.0.1:1", "status"], "after the command"),
         (["lora"], "omnictl lora --help"),
         (["status", "--timeout", "0"], "positive"),
         (["push", "x", "--max-staging-bytes", "lots"], "512MiB"),

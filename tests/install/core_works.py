@@ -38,6 +38,8 @@ with omnictl.serve(module, listen="127.0.0.1:0") as server, omnictl.connect(serv
         fleet.update_weights({"0.bias": torch.full((64,), torch.nan)}, partial=True)
     except omnictl.Error as error:
         assert error.reason == "NOT_FINITE", error
+    else:
+        raise AssertionError("NaN was taken")
     assert holds(trainer)
 
     fleet.sleep(level=2)

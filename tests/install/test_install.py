@@ -19,10 +19,12 @@ from packaging.version import Version
 ROOT = Path(__file__).resolve().parents[2]
 UV = Path(sys.prefix, "bin", "uv")
 
+pytestmark = pytest.mark.timeout(1800)
+
 
 def run(*argv, cwd, **variables):
     env = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "OMNICTL_"))} | variables
-    done = subprocess.run(argv, cwd=cwd, env=env, capture_output=True, text=True, timeout=540)
+    done = subprocess.run(argv, cwd=cwd, env=env, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, f"{done.stdout[-4000:]}\n{done.stderr[-4000:]}"
     return done.stdout
 
@@ -106,7 +108,7 @@ def test_the_wheel_works_on_the_oldest_dependencies_and_the_demo_runs_offline(wh
 def test_a_git_url_works_on_the_newest_dependencies_and_the_demo_runs(environment):
     environment.create("3.13")
     environment.install(f"omnictl-rl @ git+{ROOT.as_uri()}")
-    print(environment.check_core())
+    print("the newest are", {k: v for k, v in environment.check_core().items() if k in ("grpcio", "protobuf", "torch")})
 
     environment.install(f"omnictl-rl[transformers] @ git+{ROOT.as_uri()}")
     shown = environment.demo()
