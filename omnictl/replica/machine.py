@@ -40,13 +40,14 @@ class Machine:
                 self.changed.notify_all()
 
     def watch_workers(self) -> None:
-        names = self.ranks.probe()
-        if names != self._lost:
-            with self.changing() as state:
-                self._lost = names
-                state.faults.pop("lost", None)
-                if names:
-                    state.faults["lost"] = lost(names).message
+        with self.changed:  # or a status could show a dead worker in a ready replica
+            names = self.ranks.probe()
+            if names != self._lost:
+                with self.changing() as state:
+                    self._lost = names
+                    state.faults.pop("lost", None)
+                    if names:
+                        state.faults["lost"] = lost(names).message
 
     def require_workers(self) -> None:
         if "start" in self.state.faults:
