@@ -24,6 +24,8 @@ class Manifest:
         self.bytes = manifests.size(tensors)
         self.missing = {name for _, share in shares for name in share.missing}
         self.written = {name for name in needed if name.startswith(prefix)} - self.missing
+        if beside := tuple({it for _, share in shares for it in share.beside}):
+            self.missing = {name for name in self.missing if not name.startswith(beside)}
 
         wanted = np.array([list(share.dtypes) for _, share in shares]).reshape(len(shares), len(tensors))
         highest = wanted.max(axis=0)

@@ -136,8 +136,15 @@ class Share:
                 parts=np.array([part_id(boxes) for boxes in self.boxes], "<u8").tobytes(),
                 dtypes=self.dtypes,  # type: ignore[arg-type]
                 missing=self.missing(),
+                beside=self._beside(),
             )
         return self._message
+
+    def _beside(self) -> list[str]:
+        prefixes = {routes.prefix for routes in self.plan.models}
+        if self.component or "" not in prefixes:
+            return []
+        return [it for it in prefixes - {""} if not any(name.startswith(it) for name in self.names)]
 
     def patchable(self, *, checked: bool) -> list[bool]:
         """For each tensor, whether all that the rank reads of it can be read back from the model."""

@@ -153,7 +153,7 @@ class LoadLora(_message.Message):
     def __init__(self, key: _Optional[int] = ..., id: _Optional[int] = ...) -> None: ...
 
 class Share(_message.Message):
-    __slots__ = ("tensors", "elements", "parts", "dtypes", "missing", "needed", "patchable")
+    __slots__ = ("tensors", "elements", "parts", "dtypes", "missing", "needed", "patchable", "beside")
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     ELEMENTS_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
@@ -161,6 +161,7 @@ class Share(_message.Message):
     MISSING_FIELD_NUMBER: _ClassVar[int]
     NEEDED_FIELD_NUMBER: _ClassVar[int]
     PATCHABLE_FIELD_NUMBER: _ClassVar[int]
+    BESIDE_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.RepeatedCompositeFieldContainer[_types_pb2.TensorSpec]
     elements: bytes
     parts: bytes
@@ -168,7 +169,8 @@ class Share(_message.Message):
     missing: _containers.RepeatedScalarFieldContainer[str]
     needed: _containers.RepeatedScalarFieldContainer[str]
     patchable: _containers.RepeatedScalarFieldContainer[bool]
-    def __init__(self, tensors: _Optional[_Iterable[_Union[_types_pb2.TensorSpec, _Mapping]]] = ..., elements: _Optional[bytes] = ..., parts: _Optional[bytes] = ..., dtypes: _Optional[_Iterable[_Union[_types_pb2.Dtype, str]]] = ..., missing: _Optional[_Iterable[str]] = ..., needed: _Optional[_Iterable[str]] = ..., patchable: _Optional[_Iterable[bool]] = ...) -> None: ...
+    beside: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, tensors: _Optional[_Iterable[_Union[_types_pb2.TensorSpec, _Mapping]]] = ..., elements: _Optional[bytes] = ..., parts: _Optional[bytes] = ..., dtypes: _Optional[_Iterable[_Union[_types_pb2.Dtype, str]]] = ..., missing: _Optional[_Iterable[str]] = ..., needed: _Optional[_Iterable[str]] = ..., patchable: _Optional[_Iterable[bool]] = ..., beside: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Written(_message.Message):
     __slots__ = ("digests", "expected", "replayed_bytes", "reloaded_bytes", "share", "touched", "changed")
