@@ -89,16 +89,18 @@ class Trainer(Member):
 
     def extra_bytes(self, method: str, **options: Any) -> int:
         """At the peak of a connection's first update."""
-        deque(fill(self._weights.items(), self._steps), maxlen=0)
         return _OwnMemory(self.device, 0).peak_during(lambda: self._timed(method, **options))
 
     def delta(self, share: float, **options: Any) -> tuple[float, float, float]:
         """The seconds, the pause, and the bytes on the wire for each element that changed."""
         changed = 0
         for tensor in self._weights.values():
-            flips = torch.rand(tensor.shape, device=self.device) < share
-            tensor.view(torch.int16).bitwise_xor_(flips.to(torch.int16))
-            changed += int(flips.sum())
+            words = tensor.view(-1).view(torch.int16)
+            gaps = torch.empty(int(1.1 * share * len(words)), dtype=torch.int64, device=self.device).geometric_(share)
+            places = gaps.cumsum(0)
+            places = places[places < len(words)]
+            words[places] ^= 1
+            changed += len(places)
         seconds, pause, wire_bytes = self._timed(_DELTA, delta=True, **options)
         if not self._fleets[_DELTA].verify(self._weights).ok:
             raise RuntimeError("a delta left wrong values")
@@ -123,7 +125,7 @@ class _OwnMemory(MemoryMeter):
 
 @contextlib.contextmanager
 def _hosts(args: argparse.Namespace) -> Iterator[list[Host]]:
-    if args.transport == "nccl":
+    if args.transport == "nccl" or args.loopback:
         yield [Host()] * (1 + args.engines)
         return
     with network(1 + args.engines) as hosts:
@@ -145,7 +147,9 @@ def measure(args: argparse.Namespace, shapes: Shapes) -> dict[str, dict[str, Any
     rounds: dict[str, list[tuple[float, float]]] = {method: [] for method in (*_BARE, *budgets)}
     with _hosts(args) as hosts, tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         trainer, *engines = members = [
-            stack.enter_context(Actor(host, Engine if rank else Trainer, shapes, device, env=_environment(device)))
+            stack.enter_context(
+                Actor(host, Engine if rank else Trainer, shapes, device, env=_environment(host, device))
+            )
             for rank, host in enumerate(hosts)
         ]
         for rank, member in enumerate(members):
@@ -153,7 +157,6 @@ def measure(args: argparse.Namespace, shapes: Shapes) -> dict[str, dict[str, Any
         for member in members:
             member.result()
         trainer.connect([engine.serve(engine.host.ipv4) for engine in engines], [*budgets, _DELTA, "memory"])
-        extra = trainer.extra_bytes("memory", transport=args.transport, max_staging_bytes=budgets[_STREAMED])
         for number in range(1 + args.rounds):
             for method in _BARE:
                 rounds[method].append((_together(members, "broadcast", method)[0], 0))
@@ -162,6 +165,8 @@ def measure(args: argparse.Namespace, shapes: Shapes) -> dict[str, dict[str, Any
                 rounds[method].append((seconds, pause))
                 if number == args.rounds and any(wrong := _together(engines, "wrong_parameters", step)):
                     raise SystemExit(f"{method} left wrong values in {wrong}")
+            print(f"round {number}:", *(f"{its[-1][0]:.2f} s" for its in rounds.values()), file=sys.stderr, flush=True)
+        extra = trainer.extra_bytes("memory", transport=args.transport, max_staging_bytes=budgets[_STREAMED])
         trainer.delta(0.01, transport=args.transport)  # has no base yet
         deltas = [trainer.delta(0.01, transport=args.transport) for _ in range(1 + args.rounds)]
         rounds[_DELTA] = [it[:2] for it in deltas]
@@ -174,8 +179,8 @@ def measure(args: argparse.Namespace, shapes: Shapes) -> dict[str, dict[str, Any
     return results
 
 
-def _environment(device: str) -> dict[str, str]:
-    return nccl_host() if device == "cuda" else {"GLOO_SOCKET_IFNAME": "eth0"}
+def _environment(host: Host, device: str) -> dict[str, str]:
+    return nccl_host() if device == "cuda" else {"GLOO_SOCKET_IFNAME": "eth0" if host.pid else "lo"}
 
 
 def table(results: dict[str, dict[str, Any]]) -> str:
@@ -195,6 +200,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("transport", choices=("gloo", "nccl"))
     parser.add_argument("--megabits", type=int, help="for gloo: each host's rate (default: what the CPUs manage)")
+    parser.add_argument("--loopback", action="store_true", help="for gloo: make no namespaces")
     parser.add_argument("--engines", type=int, default=1)
     parser.add_argument("--budget", type=int, default=256, help="MiB of max_staging_bytes when streamed")
     parser.add_argument("--layers", type=int, default=28)

@@ -13,7 +13,7 @@ from omnictl.errors import Error, Reason
 if TYPE_CHECKING:
     import torch
 
-_HEADS = ("REPLICA", "STAGE", "RANK", "HOST", "DEVICE", "TRANSPORT", "STAGES", "WHY")
+_HEADS = ("REPLICA", "STAGE", "RANK", "HOST", "DEVICE", "TRANSPORT", "BUDGET", "WHY")
 
 
 def add_commands(commands: arguments.Commands) -> None:

@@ -37,7 +37,6 @@ def allocate(size: int, device: torch.device) -> torch.Tensor:
     if size > (free := shm.available()):
         raise Error(Reason.OUT_OF_MEMORY, f"no {size:,} bytes of memory ({free:,} are free); lower max_staging_bytes")
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTFORK):  # a forked data loader would make every write a copy
-        with contextlib.suppress(OSError):
-            memory.madvise(advice)
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)

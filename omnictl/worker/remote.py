@@ -168,7 +168,10 @@ class RemoteService:
             self._turn.give_up(link)
 
     def PostFrames(self, request: pb.PostFramesRequest, _: Deadline) -> pb.PostFramesResponse:
-        self._link(request.link).post(request)
+        link = self._link(request.link)
+        link.post(request)
+        if any(frame.end for frame in request.frames):
+            self._turn.give_up(link)
         return pb.PostFramesResponse()
 
     def TakeTurn(self, request: pb.TakeTurnRequest, deadline: Deadline) -> pb.TakeTurnResponse:

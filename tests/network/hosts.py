@@ -1,7 +1,7 @@
 """Several hosts on one machine, as network namespaces on a bridge, and processes that run on them.
 
-It needs `unshare`, `nsenter`, `ip` and `tc`, and no privilege where users may make user namespaces. The hosts have no
-route to anywhere else.
+It needs `unshare`, `nsenter`, `ip` and `tc`, and either user namespaces or root. The hosts have no route to anywhere
+else.
 """
 
 from __future__ import annotations
@@ -30,12 +30,13 @@ _forks.set_forkserver_preload(["torch._dynamo", "omnictl.client.dispatch", "omni
 class Host:
     """Without a namespace, it is this host's loopback."""
 
-    def __init__(self, pid=None, number=0):
-        self.pid, self.number = pid, number
+    def __init__(self, pid=None, number=0, kinds=()):
+        self.pid, self.number, self._kinds = pid, number, kinds
         self.ipv4, self.ipv6 = (f"10.77.0.{number}", f"[fd77::{number}]") if pid else ("127.0.0.1", "[::1]")
 
     def command(self, *argv):
-        enter = ["nsenter", "--target", self.pid, "--user", "--net", "--preserve-credentials"] if self.pid else []
+        flags = [f"--{kind}" for kind in self._kinds]
+        enter = ["nsenter", "--target", self.pid, "--preserve-credentials", *flags] if self.pid else []
         return [str(word) for word in (*enter, *argv)]
 
     def shell(self, script):
@@ -48,7 +49,7 @@ class Host:
 
     def enter(self):
         """Moves this process, which must have one thread."""
-        for kind in ("user", "net") if self.pid else ():
+        for kind in self._kinds:
             with open(f"/proc/{self.pid}/ns/{kind}") as namespace:
                 if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
                     raise OSError(ctypes.get_errno(), f"cannot enter a {kind} namespace")
@@ -61,12 +62,14 @@ def network(size):
 
         def hold(argv):
             holder = stack.enter_context(subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
-            assert holder.stdout.readline(), "these tests need user namespaces: `unshare -Urn true` must work"
+            assert holder.stdout.readline(), "these tests need root, or `unshare -Urn true` to work"
             return holder.pid
 
-        switch = Host(hold(["unshare", "--map-root-user", "--net", *_HOLD]))
+        as_root = ["--map-root-user"] if subprocess.run(["unshare", "-Urn", "true"]).returncode == 0 else []
+        kinds = ("user", "net") if as_root else ("net",)
+        switch = Host(hold(["unshare", *as_root, "--net", *_HOLD]), 0, kinds)
         switch.shell("ip link add name switch type bridge; ip link set switch up")
-        hosts = [Host(hold(switch.command("unshare", "--net", *_HOLD)), number) for number in range(1, size + 1)]
+        hosts = [Host(hold(switch.command("unshare", "--net", *_HOLD)), it + 1, kinds) for it in range(size)]
         for host in hosts:
             port = f"port{host.number}"
             switch.shell(f"ip link add name {port} up master switch type veth peer name eth0 netns {host.pid}")

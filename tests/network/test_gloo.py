@@ -80,11 +80,11 @@ def test_a_replica_that_restarts_joins_a_new_group(world):
     assert steady.serves(2) and restarted.serves(2)
 
 
-def test_a_receiver_that_dies_half_way_through_a_broadcast_is_named(world):
+def test_a_receiver_that_dies_half_way_through_a_broadcast_is_left_behind(world):
     victim, survivor = engines = world.engines(2)
     trainer, address = world.trainer(engines), victim.address()
     trainer.update(1)
-    world.hosts[0].limit(16)
+    world.hosts[0].limit(8)
     world.callback(world.hosts[0].limit, None)
     received = victim.received_bytes()
     trainer.start("update", 2, iterable=True, min_replicas=1)  # one broadcast
