@@ -1,6 +1,6 @@
 """omnictl beside SGLang's own `update_weights_from_tensor`, on one `sglang.Engine` a model.
 
-    python -m benchmarks.engines_sglang [--rounds N] [--out FILE]
+    python -m benchmarks.engines_sglang [MODEL ...] [--rounds N] [--out FILE]
 
 Without a GPU it needs the test platform (tests/platforms/sglang/install.sh).
 """
@@ -22,6 +22,7 @@ import omnictl
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CPU = {"device": "cpu", "attention_backend": "torch_native", "disable_cuda_graph": True, "sleep_on_idle": True}
+GPU = {"attention_backend": "triton", "sampling_backend": "pytorch", "disable_cuda_graph": True}
 
 
 def smollm2(_folder):
@@ -30,14 +31,31 @@ def smollm2(_folder):
     return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
 
 
+def smollm2_shapes(folder):
+    """For a machine that cannot download it."""
+    from transformers import LlamaConfig
+
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+    return random(LlamaConfig(vocab_size=49152, num_hidden_layers=30, tie_word_embeddings=True, **sizes), folder)
+
+
 def moe(folder):
-    from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+    from transformers import Qwen3MoeConfig
 
     sizes = {"hidden_size": 256, "moe_intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = Qwen3MoeConfig(vocab_size=4096, num_hidden_layers=12, num_experts=128, head_dim=64, **sizes)
+    return random(config, folder)
+
+
+def random(config, folder):
+    from transformers import AutoModelForCausalLM
+
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     return folder
+
+
+MODELS = {"smollm2": smollm2, "smollm2-shapes": smollm2_shapes, "moe": moe}
 
 
 def own_update(engine, tensors, load_format):
@@ -105,7 +123,7 @@ def compare(path, rounds):
         "dtype": "bfloat16",
         "skip_tokenizer_init": True,
         "host": "127.0.0.1",
-        **(CPU if DEVICE == "cpu" else {}),
+        **(CPU if DEVICE == "cpu" else GPU),
     }
     with sglang.Engine(model_path=path, **sizes, **options) as engine:
         ways, answers, reports = {}, [], []
@@ -127,6 +145,7 @@ def compare(path, rounds):
         "tensors": last.tensors,
         "bytes": last.bytes,
         "transport": last.transport,
+        "load_average": round(os.getloadavg()[0], 1),
         "replayed_share": round(last.replayed_bytes / (last.replayed_bytes + last.reloaded_bytes), 4),
         "sglang": ways,
         "omnictl": ours,
@@ -140,6 +159,7 @@ def compare(path, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=["smollm2", "moe"], help=f"any of {', '.join(MODELS)}")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--out", type=Path)
     arguments = parser.parse_args()
@@ -151,8 +171,10 @@ def main():
         "rounds": arguments.rounds,
     }
     with tempfile.TemporaryDirectory() as root:
-        paths = {build.__name__: build(root) for build in (smollm2, moe)}
+        paths = {name: MODELS[name](f"{root}/{name}") for name in arguments.models}
         for name, path in paths.items():
+            # torch's TCP rendezvous listens on every interface.
+            os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{root}/{name}.rendezvous"
             if DEVICE == "cpu":
                 from sglang_testcpu import environment
 

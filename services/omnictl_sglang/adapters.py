@@ -136,7 +136,7 @@ def _plain(module: str) -> str:
 
 
 def _groups(name: str, wrapper: Any) -> list[list[Target]]:
-    layer = getattr(wrapper, "base_layer", None)
+    layer: Any = getattr(wrapper, "base_layer", None)
     parent, _, leaf = name.rpartition(".")
     if isinstance(wrapper, FusedMoEWithLoRA):
         outer, inner = layer.hidden_size, layer.intermediate_size_per_partition * layer.moe_tp_size

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
-import functools
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
@@ -178,7 +177,11 @@ class Door:
         named = request.lora_path if isinstance(request.lora_path, list) else [request.lora_path]
         theirs = self._tokenizer.lora_ref_cache
         first, *others = {name or None: None for name in named if name not in theirs or gate.knows(name)} or [None]
-        abort = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, call.abort)
+        loop = asyncio.get_running_loop()
+
+        def abort() -> None:
+            loop.call_soon_threadsafe(call.abort)
+
         try:
             call.tickets[first] = ticket = await gate.enter_async(first, abort)
             for name in others:

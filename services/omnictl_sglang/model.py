@@ -47,7 +47,9 @@ class RunnerModel(Model):
         ]
         with self._without_lora():
             self._modules = dict(self.module.named_modules())
-        self._repacking = {name: layer for name, layer in self._modules.items() if layers.repacks(layer)}
+        self._repacking: dict[str, Any] = {
+            name: layer for name, layer in self._modules.items() if layers.repacks(layer)
+        }
         self._post_loaders = [module for module in self._modules.values() if hasattr(module, "post_load_weights")]
         self._mla = {f"{name}.kv_b_proj": one for name, one in self._modules.items() if hasattr(one, "w_kc")}
         self._whole = any(one.post_load_weights.__qualname__ not in PLAIN_MLA for one in self._post_loaders)

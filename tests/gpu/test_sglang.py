@@ -1,4 +1,7 @@
-"""SGLang with its own kernels, CUDA graphs and the overlap scheduler. All engines start side by side."""
+"""SGLang with its own kernels, CUDA graphs and the overlap scheduler.
+
+Each class has its own engine, so `pytest -n 8 --dist loadscope` starts them side by side.
+"""
 
 import contextlib
 import functools
@@ -10,7 +13,7 @@ import torch
 
 import omnictl
 from tests import models
-from tests.conformance import Traffic, eventually
+from tests.conformance import SharedEngine, Traffic, eventually
 from tests.sglang.subject import ADAPTERS, Sglang, completion, launch
 
 DEVICE = "cuda"
@@ -29,27 +32,15 @@ OPTIONS = {
 }
 LORA = {**ADAPTERS, "lora_target_modules": models.ATTENTION + models.MLP}
 #: Each token takes 1 KiB.
-KV_TOKENS = 2 << 20
+KV_TOKENS = 8 << 20
 
 
-def engines():
-    """The kind of model, the weights and the options of each."""
-    draft = {
-        "speculative_algorithm": "STANDALONE",
-        "speculative_draft_model_path": checkpoint("llama", "a"),
-        "speculative_num_steps": 2,
-        "speculative_eagle_topk": 1,
-        "speculative_num_draft_tokens": 3,
-    }
-    return {
-        "dense": ("llama", "a", LORA),
-        "prefill graphs": ("llama", "a", {"disable_prefill_cuda_graph": False}),
-        "moe": ("moe", "a", {}),
-        "fp8": ("llama", "a", {"quantization": "fp8"}),
-        "fp8 from b": ("llama", "b", {"quantization": "fp8"}),
-        "draft": ("llama", "a", draft),
-        "sleeper": ("llama", "a", {**LORA, "enable_memory_saver": True, "max_total_tokens": KV_TOKENS}),
-    }
+def mla_config():
+    from transformers import DeepseekV3Config
+
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": 256}
+    sizes = {"vocab_size": models.VOCABULARY, "num_hidden_layers": 2, "max_position_embeddings": 1024}
+    return DeepseekV3Config(**heads, **sizes, first_k_dense_replace=2, moe_layer_freq=1, initializer_range=0.05)
 
 
 def checkpoint(kind, weights):
@@ -58,7 +49,7 @@ def checkpoint(kind, weights):
     def build(folder):
         from transformers import AutoModelForCausalLM
 
-        config = models.config(kind)
+        config = mla_config() if kind == "mla" else models.config(kind)
         config.update({"hidden_size": 256, "head_dim": 64, "intermediate_size": 512, "moe_intermediate_size": 128})
         if kind == "moe":  # With every expert in use, bf16 cannot tip the routing.
             config.num_experts_per_tok = config.num_experts
@@ -109,123 +100,147 @@ def environment(folder):
     return {**loopback, "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/rendezvous"}
 
 
-@pytest.fixture(scope="module")
-def started(tmp_path_factory):
-    with contextlib.ExitStack() as stack:
-        subjects = {}
-        for name, (kind, weights, options) in engines().items():
-            folder = tmp_path_factory.mktemp(f"sglang-{name.replace(' ', '-')}")
-            options = {**OPTIONS, "model_path": checkpoint(kind, weights), **options}
-            subjects[name] = launch(folder, kind, options, env=environment(folder), subject=OnGpu)
-            stack.enter_context(subjects[name].process)
-        yield subjects
+@contextlib.contextmanager
+def running(tmp_path_factory, kind="llama", weights="a", **options):
+    """Gives an engine that may still be starting."""
+    folder = tmp_path_factory.mktemp("sglang")
+    options = {**OPTIONS, "model_path": checkpoint(kind, weights), **options}
+    subject = launch(folder, kind, options, env=environment(folder), subject=OnGpu)
+    with subject.process:
+        yield subject
 
 
-@pytest.fixture
-def connect(started):
-    """Gives an engine and a client of it. Each test leaves its engine on weights "a"."""
-    with contextlib.ExitStack() as stack:
-
-        def connect(name):
-            subject = started[name]
-            subject.process.wait_until(subject.ready)
-            stack.callback(lambda: print(subject.process.tail()))
-            return subject, stack.enter_context(omnictl.connect(subject.address, timeout=120))
-
-        yield connect
+@pytest.fixture(scope="class")
+def subject(request, tmp_path_factory):
+    with running(tmp_path_factory, **request.cls.options()) as subject:
+        subject.expected("a"), subject.expected("b")
+        subject.process.wait_until(subject.ready)
+        yield subject
 
 
-def test_online_fp8_equals_a_cold_start_bit_for_bit(connect):
-    subject, fleet = connect("fp8")
-    expected = {"a": subject.cold_answer(), "b": connect("fp8 from b")[0].cold_answer()}
-    assert expected["a"] != expected["b"]
-    for weights in "baba":
-        assert fleet.update_weights(subject.tensors(weights)).reloaded_bytes
-        assert subject.cold_answer() == expected[weights]
+class Generating(SharedEngine):
+    replayed_share = 0.95
+
+    def test_weights_arrive_over_cuda_ipc_while_the_engine_generates(self, subject, fleet):
+        assert fleet.call("settings")[0].value["overlap"]
+        assert fleet.call("graph_runner")[0].value["kind"] == "DecodeCudaGraphRunner"
+        first = subject.cold_answer()
+        assert not subject.matches(subject.check("a"), "b")
+        sources = {weights: subject.tensors(weights) for weights in "ab"}
+        weights_of = {subject.status().header.version: "a"}
+        with Traffic(subject.slow_answer, threads=4) as traffic:
+            for weights, mode in zip("baba", ["drain", "drain", "abort", "drain"], strict=True):
+                traffic.wait_for_a_new_request()
+                report = fleet.update_weights(sources[weights], in_flight=mode)
+                weights_of[report.version] = weights
+        assert report.transport == TRANSPORT
+        assert report.replayed_bytes >= self.replayed_share * (report.replayed_bytes + report.reloaded_bytes)
+        assert len({subject.label(answer) for answer in traffic.answers}) >= 4
+        for answer in traffic.answers:
+            assert subject.distance(answer, subject.expected(weights_of[subject.label(answer)])) <= subject.tolerance
+
+        with Traffic(subject.slow_answer, threads=4):
+            for weights in "ba":
+                eventually(lambda: subject.status().running_requests, "a request to start")
+                fleet.update_weights(sources[weights], in_flight="keep")
+                subject.check(weights)
+        assert subject.cold_answer() == first
 
 
-@pytest.mark.parametrize("name", ["dense", "moe", "prefill graphs"])
-def test_weights_arrive_over_cuda_ipc_while_the_engine_generates(connect, name):
-    subject, fleet = connect(name)
-    assert fleet.call("settings")[0].value["overlap"]
-    first = subject.cold_answer()
-    assert not subject.matches(subject.check("a"), "b")
-    sources = {weights: subject.tensors(weights) for weights in "ab"}
-    weights_of = {subject.status().header.version: "a"}
-    with Traffic(subject.slow_answer, threads=4) as traffic:
-        for weights, mode in zip("baba", ["drain", "drain", "abort", "drain"], strict=True):
-            traffic.wait_for_a_new_request()
-            report = fleet.update_weights(sources[weights], in_flight=mode)
-            weights_of[report.version] = weights
-    assert report.transport == TRANSPORT
-    assert report.replayed_bytes >= 0.95 * (report.replayed_bytes + report.reloaded_bytes)
-    assert len({subject.label(answer) for answer in traffic.answers}) >= 4
-    for answer in traffic.answers:
-        assert subject.distance(answer, subject.expected(weights_of[subject.label(answer)])) <= subject.tolerance
+class Recapturing(SharedEngine):
+    def test_graphs_are_captured_again_only_on_request(self, subject, fleet):
+        fleet.call("graph_runner")
+        fleet.update_weights(subject.tensors("b"))
+        assert fleet.call("graph_runner")[0].value == {"kind": "DecodeCudaGraphRunner", "marked": True}
+        if "sleep" not in subject.lacks:
+            fleet.sleep(tags=["kv_cache"])
+        fleet.update_weights(subject.tensors("a"), engine_options={"recapture_cuda_graph": True})
+        if "sleep" not in subject.lacks:
+            fleet.wake()
+        assert fleet.call("graph_runner")[0].value == {"kind": "DecodeCudaGraphRunner", "marked": False}
+        subject.check("a")
 
-    with Traffic(subject.slow_answer, threads=4):
+
+class TestDense(Recapturing, Generating):
+    options = staticmethod(lambda: LORA)
+
+    def test_an_adapter_is_swapped_over_cuda_ipc_while_the_engine_generates(self, subject, fleet):
+        assert subject.add(fleet, "x").transport == TRANSPORT
+        with Traffic(lambda: subject.answer("policy"), threads=4) as traffic:
+            for adapter in "yxyx":
+                traffic.wait_for_a_new_request()
+                subject.add(fleet, adapter)
+        found = {tuple(one for one in "xy" if subject.matches(answer, "a", one)) for answer in traffic.answers}
+        assert found == {("x",), ("y",)}
         for weights in "ba":
-            eventually(lambda: subject.status().running_requests, "a request to start")
-            fleet.update_weights(sources[weights], in_flight="keep")
+            fleet.update_weights(subject.tensors(weights))
+            subject.check(weights, "x", "policy")
             subject.check(weights)
-    assert subject.cold_answer() == first
 
 
-def test_an_adapter_is_swapped_over_cuda_ipc_while_the_engine_generates(connect):
-    subject, fleet = connect("dense")
-    assert subject.add(fleet, "x").transport == TRANSPORT
-    with Traffic(lambda: subject.answer("policy"), threads=4) as traffic:
-        for adapter in "yxyx":
-            traffic.wait_for_a_new_request()
-            subject.add(fleet, adapter)
-    found = {tuple(one for one in "xy" if subject.matches(answer, "a", one)) for answer in traffic.answers}
-    assert found == {("x",), ("y",)}
-    for weights in "ba":
-        fleet.update_weights(subject.tensors(weights))
-        subject.check(weights, "x", "policy")
-        subject.check(weights)
+class TestPrefillGraphs(Generating):
+    options = staticmethod(lambda: {"disable_prefill_cuda_graph": False})
 
 
-def test_a_draft_is_updated_with_its_target(connect):
-    subject, fleet = connect("draft")
-    for weights in "ba":
-        fleet.update_weights(subject.tensors(weights))
-        reply = subject.post(32)
-        assert subject.matches(completion(reply), weights)
-        assert reply["meta_info"]["spec_accept_rate"] >= 0.2  # A stale draft guesses next to no token.
+class TestExperts(Generating):
+    options = staticmethod(lambda: {"kind": "moe"})
 
 
-def test_sleep_frees_memory_and_the_colocated_cycle_keeps_the_adapter(connect, started):
-    for other in started.values():  # One that is still starting would move the figures.
-        eventually(lambda other=other: other.ready() or not other.process.alive, "the other engines to start")
-    subject, fleet = connect("sleeper")
-    subject.add(fleet, "x")
-    fleet.update_weights(subject.tensors("b"))
-    subject.check("b", "x", "policy")
-    free = torch.cuda.mem_get_info()[0]
-    fleet.sleep(level=1)
-    assert torch.cuda.mem_get_info()[0] - free >= 0.9 * KV_TOKENS * 1024
-    fleet.wake()
-    subject.check("b", "x", "policy")
-    for weights in "aba":
-        fleet.sleep(level=2)
-        fleet.wake(tags=["weights"])
-        fleet.update_weights(subject.tensors(weights))
+class TestMla(Generating):
+    options = staticmethod(lambda: {"kind": "mla"})
+    replayed_share = 0.5
+
+
+class TestOnlineFp8:
+    def test_an_update_equals_a_cold_start_bit_for_bit(self, tmp_path_factory):
+        with contextlib.ExitStack() as stack:
+            cold = {it: stack.enter_context(running(tmp_path_factory, weights=it, quantization="fp8")) for it in "ab"}
+            for subject in cold.values():
+                subject.process.wait_until(subject.ready)
+            expected = {weights: subject.cold_answer() for weights, subject in cold.items()}
+            assert expected["a"] != expected["b"]
+            subject = cold["a"]
+            with omnictl.connect(subject.address, timeout=120) as fleet:
+                for weights in "baba":
+                    assert fleet.update_weights(subject.tensors(weights)).reloaded_bytes
+                    assert subject.cold_answer() == expected[weights]
+
+
+class TestDraft(SharedEngine):
+    @staticmethod
+    def options():
+        return {
+            "speculative_algorithm": "STANDALONE",
+            "speculative_draft_model_path": checkpoint("llama", "a"),
+            "speculative_num_steps": 2,
+            "speculative_eagle_topk": 1,
+            "speculative_num_draft_tokens": 3,
+        }
+
+    def test_a_draft_is_updated_with_its_target(self, subject, fleet):
+        for weights in "ba":
+            fleet.update_weights(subject.tensors(weights))
+            reply = subject.post(32)
+            assert subject.matches(completion(reply), weights)
+            assert reply["meta_info"]["spec_accept_rate"] >= 0.2  # A stale draft guesses next to no token.
+
+
+class TestSleep(Recapturing):
+    options = staticmethod(lambda: {**LORA, "enable_memory_saver": True, "max_total_tokens": KV_TOKENS})
+
+    def test_sleep_frees_memory_and_the_colocated_cycle_keeps_the_adapter(self, subject, fleet):
+        subject.add(fleet, "x")
+        fleet.update_weights(subject.tensors("b"))
+        subject.check("b", "x", "policy")
+        free = torch.cuda.mem_get_info()[0]
+        fleet.sleep(level=1)
+        assert torch.cuda.mem_get_info()[0] - free >= 0.75 * KV_TOKENS * 1024  # Other engines move the figure a little.
         fleet.wake()
-        subject.check(weights)
-        subject.check(weights, "x", "policy")
-
-
-@pytest.mark.parametrize("name", ["dense", "sleeper"])
-def test_graphs_are_captured_again_only_on_request(connect, name):
-    subject, fleet = connect(name)
-    fleet.call("graph_runner")
-    fleet.update_weights(subject.tensors("b"))
-    assert fleet.call("graph_runner")[0].value == {"kind": "DecodeCudaGraphRunner", "marked": True}
-    if name == "sleeper":
-        fleet.sleep(tags=["kv_cache"])
-    fleet.update_weights(subject.tensors("a"), engine_options={"recapture_cuda_graph": True})
-    if name == "sleeper":
-        fleet.wake()
-    assert fleet.call("graph_runner")[0].value == {"kind": "DecodeCudaGraphRunner", "marked": False}
-    subject.check("a")
+        subject.check("b", "x", "policy")
+        for weights in "aba":
+            fleet.sleep(level=2)
+            fleet.wake(tags=["weights"])
+            fleet.update_weights(subject.tensors(weights))
+            fleet.wake()
+            subject.check(weights)
+            subject.check(weights, "x", "policy")

@@ -5,6 +5,7 @@ It has one thread, so the engine's event loop stands still between two calls. A 
 
 import asyncio
 import json
+import signal
 import sys
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -75,6 +76,8 @@ class Handler(BaseHTTPRequestHandler):
             status, reply = 200, getattr(self.server.host, self.path[1:])(**arguments)
         except omnictl.Error as error:
             status, reply = getattr(error, "status_code", 400), f"{error.reason}: {error}"
+        # SGLang's first request hands this signal to its event loop, which is not running now.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(self.server.host.engine.shutdown()))
         self.send_response(status)
         self.end_headers()
         self.wfile.write(json.dumps(reply).encode())

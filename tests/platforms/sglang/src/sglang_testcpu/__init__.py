@@ -27,6 +27,8 @@ def environment(folder):
         "SGLANG_NCCL_SO_PATH": "/nonexistent",
         "SGLANG_CPU_OMP_THREADS_BIND": f"{cores[0]}|{cores[-1]}",
         "OMP_NUM_THREADS": "1",
+        # An eager engine still compiles a few small functions, which takes longer than all of the tests.
+        "TORCHDYNAMO_DISABLE": "1",
         "TOKENIZERS_PARALLELISM": "false",
         "HF_HUB_OFFLINE": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
