@@ -108,6 +108,8 @@ class Share:
         for routes in self.plan.models:
             cut = len(routes.prefix)
             own = {name[cut:]: meta for name, meta in metas.items() if name.startswith(routes.prefix)}
+            if not cut and (named := tuple(it.prefix for it in self.plan.models if it.prefix)):
+                own = {name: meta for name, meta in own.items() if not name.startswith(named)}
             for name, route in routes.look_up(own).items():
                 found[routes.prefix + name].append(route)
         for spec, (name, known) in zip(tensors, found.items(), strict=True):
