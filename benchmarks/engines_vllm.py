@@ -1,6 +1,6 @@
 """omnictl beside vLLM's own `reload_weights` and its adapter from a folder, on one idle `AsyncLLM` a model.
 
-    python -m benchmarks.engines_vllm [--rounds N] [--out FILE]
+    python -m benchmarks.engines_vllm [smollm2 | moe | FOLDER]... [--rounds N] [--out FILE]
 
 Without a GPU it needs the test platform (tests/platforms/vllm/install.sh).
 
@@ -29,6 +29,7 @@ from benchmarks.engines_sglang import moe, smollm2, spread
 from omnictl_vllm import WorkerExtension
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+MODELS = {"smollm2": smollm2, "moe": moe}
 RANK = 16
 LORA = {
     "peft_type": "LORA",
@@ -195,6 +196,7 @@ async def compare(path, root, rounds):
         llm.shutdown()
 
     result = {"tensors": len(versions.weights[0]), "bytes": sum(it.nbytes for it in versions.weights[0].values())}
+    result["load_average"] = round(os.getloadavg()[0], 1)
     for case in cases:
         (vllm, expected), (mine, answers) = theirs[case], ours[case]
         assert answers == expected and answers[0] != answers[1], f"{case}: {answers} against vLLM's {expected}"
@@ -207,6 +209,7 @@ async def compare(path, root, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(MODELS))
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--out", type=Path)
     arguments = parser.parse_args()
@@ -221,8 +224,9 @@ def main():
     }
     # Folders in memory, which is vLLM's best case.
     with tempfile.TemporaryDirectory(dir="/dev/shm" if shutil.disk_usage("/dev/shm").free > 4 << 30 else None) as root:
-        for build in (smollm2, moe):
-            result[build.__name__] = asyncio.run(compare(build(root), root, arguments.rounds))
+        for model in arguments.models:
+            path = MODELS[model](root) if model in MODELS else model
+            result[model] = asyncio.run(compare(path, root, arguments.rounds))
     text = json.dumps(result, indent=2)
     print(text)
     if arguments.out:

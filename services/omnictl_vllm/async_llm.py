@@ -64,6 +64,9 @@ class AsyncEngine(VllmEngine):
         add = functools.partial(self._add_request, request_id, prompt, params, arrival_time)
         if (replica := self.replica) is None:
             return await add(lora_request, *args, **kwargs)
+        if not replica.started.done():
+            # `attach` could not wait on this loop, and the engine was serving until then.
+            await asyncio.wait([asyncio.wrap_future(replica.started)])
         prebuilt = isinstance(prompt, EngineCoreRequest)
         adapter = self.names.ours(prompt.lora_request if prebuilt else lora_request, replica)
         request = _Request(self._llm, self._loop)

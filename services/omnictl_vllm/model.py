@@ -39,6 +39,8 @@ def models_of(worker: Any) -> dict[str, list[VllmModel]]:
 class VllmModel(Model):
     """By default the worker's target model, which alone has adapters."""
 
+    module: Any
+
     def __init__(self, worker: Any, module: nn.Module | None = None, model_config: Any = None) -> None:
         self._config = worker.vllm_config
         self.model_config = model_config or self._config.model_config

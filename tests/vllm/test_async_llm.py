@@ -5,7 +5,17 @@ import asyncio
 import pytest
 
 from tests import models
-from tests.conformance import METHODS, AdapterTests, CallTests, Refused, ServingTests, SleepTests, WeightTests, refusal
+from tests.conformance import (
+    METHODS,
+    AdapterTests,
+    CallTests,
+    Completion,
+    Refused,
+    ServingTests,
+    SleepTests,
+    WeightTests,
+    refusal,
+)
 from tests.conformance.base import in_background
 from tests.conformance.process import DEADLINE, eventually
 from tests.vllm.host import Host
@@ -30,13 +40,19 @@ async def wait_for_input_that_never_comes(host):
     return [output async for output in host.llm.generate(silence(), request, "silent")]
 
 
+async def attach_and_ask(host):
+    await Host.attach(host)
+    return (await host.generate(models.PROMPT, 4))[0]
+
+
 async def own_pause(host):
     await host.llm.pause_generation()
 
 
 class TestRepackedAsyncLlm(WeightTests, ServingTests, AdapterTests, SleepTests, CallTests):
     @pytest.fixture(scope="class")
-    def subject(self, tmp_path_factory):
+    @classmethod
+    def subject(cls, tmp_path_factory):
         options = {
             **ADAPTERS,
             # vLLM's adapter layers for experts need Triton.
@@ -107,3 +123,8 @@ class TestRepackedAsyncLlm(WeightTests, ServingTests, AdapterTests, SleepTests, 
         with refusal("WRONG_STATE", subject.address):
             subject.process.run(Host.attach)
         subject.check("a")
+
+    @pytest.mark.ends_engine
+    def test_a_request_right_after_attach_waits_for_the_workers(self, subject):
+        subject.process.run(Host.detach)
+        assert subject.matches(Completion(*subject.process.run(attach_and_ask)), "a")

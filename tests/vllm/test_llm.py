@@ -6,7 +6,17 @@ import pytest
 
 import omnictl
 from tests import models
-from tests.conformance import AdapterTests, CallTests, Completion, ServingTests, SleepTests, WeightTests, refusal
+from tests.conformance import (
+    METHODS,
+    AdapterTests,
+    CallTests,
+    Completion,
+    ServingTests,
+    SleepTests,
+    WeightTests,
+    refusal,
+)
+from tests.conformance.adapters import adapter_tensors
 from tests.conformance.base import in_background
 from tests.conformance.process import DEADLINE, eventually
 from tests.vllm.host import Host, as_prompt, greedy, named, samples
@@ -26,14 +36,20 @@ def go_on(host):
     host.go_on.set()
 
 
+def adapters_held(worker):
+    return [len(worker.list_loras()), len(worker._omnictl_model._adapters._held)]
+
+
 def own_call(host, method, *args):
     return getattr(host.llm, method)(*args)
 
 
 class TestLlm(WeightTests, ServingTests, AdapterTests, SleepTests, CallTests):
     @pytest.fixture(scope="class")
-    def subject(self, tmp_path_factory):
+    @classmethod
+    def subject(cls, tmp_path_factory):
         options = {**ADAPTERS, "lora_target_modules": ["qkv_proj", "o_proj"], "enable_sleep_mode": True}
+        options["methods"] = (*METHODS, "tests.vllm.test_llm:adapters_held")
         with attached(tmp_path_factory.mktemp("llm"), "LLM", "moe", **options) as subject:
             yield subject
 
@@ -49,6 +65,13 @@ class TestLlm(WeightTests, ServingTests, AdapterTests, SleepTests, CallTests):
             assert subject.matches(Completion(*answer), "a", adapter)
         update.result(DEADLINE)
         subject.check("b")
+
+    def test_two_hundred_swaps_leave_one_adapter_in_the_worker(self, subject, fleet):
+        sources = [adapter_tensors(subject, adapter) for adapter in "xy"]
+        for tensors, config in sources * 100:
+            fleet.add_lora("policy", tensors, config=config)
+        subject.check("a", "y", "policy")
+        eventually(lambda: fleet.call("adapters_held")[0].value == [1, 1], "the old adapters to be freed")
 
     def test_an_adapter_for_a_layer_without_lora_is_refused(self, subject, fleet):
         from peft import LoraConfig

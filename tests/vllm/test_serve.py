@@ -35,7 +35,8 @@ def listed(subject):
 
 class TestServe(Conformance):
     @pytest.fixture(scope="class")
-    def subject(self, tmp_path_factory):
+    @classmethod
+    def subject(cls, tmp_path_factory):
         flags = (
             *("--num-gpu-blocks-override", 12),
             *("--worker-extension-cls", "tests.vllm.extension.Own"),
@@ -43,12 +44,14 @@ class TestServe(Conformance):
         )
         folder = tmp_path_factory.mktemp("serve")
         with start(folder, KIND, ranks=2, flags=flags, env={"VLLM_SERVER_DEV_MODE": "1"}) as subject:
+            subject.slow_tokens = 20  # Each step waits for gloo.
             yield subject
 
     def test_every_answer_belongs_to_one_version_though_requests_are_preempted(self, subject, fleet):
         sources = {weights: subject.tensors(weights) for weights in "ab"}
         references = {weights: subject.expected(weights) for weights in "ab"}
-        sizes = {"prompt_tokens": 60, "new_tokens": 48, "threads": 5}
+        # Three requests fit the eleven free blocks until each needs a fourth one.
+        sizes = {"prompt_tokens": 94, "new_tokens": 12, "threads": 4}
         push_under_preemption(subject, fleet, sources, references, lambda: preemptions(subject), **sizes)
 
     def test_a_tied_head_is_updated_whether_or_not_it_is_sent(self, subject, fleet):
