@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -70,7 +71,8 @@ def _pair(module: str, halves: dict[str, torch.Tensor], scale: Scale) -> LoraPai
         a, b, keys = b.T, a.T, keys[::-1]
     pair = LoraPair(_fresh(a), _fresh(b).mul_(scale.factor))
     for key, tensor in zip(keys, pair, strict=True):
-        if not torch.isfinite(tensor).all():
+        # The sum is several times quicker, and is finite unless a value is not or it overflows.
+        if not math.isfinite(tensor.sum()) and not torch.isfinite(tensor).all():
             raise _bad(f"{module}.{key} holds NaN or infinity")
     return pair
 
