@@ -16,7 +16,7 @@ class TritonKernel:
     """One program takes one piece, and walks down it `rows` at a time."""
 
     alignment = 16
-    rows, columns, band, warps, stages = 8, 256, 128, 8, 1
+    rows, columns, band, warps, stages = 1, 512, 128, 1, 4
 
     def takes(self, variant: Variant) -> bool:
         return True
