@@ -72,6 +72,16 @@ class TransferTests:
                 fleet.update_weights(tensors, max_staging_bytes=budget)
                 assert_holds(address, specs, tensors)
 
+    def test_tensors_that_look_like_the_last_ones_but_are_not(self):
+        specs = {"a": ((8, 8), torch.float32), "b": ((8, 8), torch.float32)}
+        with self.serving(specs, 1) as (address, fleet):
+            a, b = random_like(specs, 0, self.device).values()
+            for second in (b, b, b.T, a, b.bfloat16(), torch.nn.Parameter(b), b[:1].expand(8, 8)):
+                fleet.update_weights(tensors := {"a": a, "b": second})
+                assert_holds(address, specs, tensors)
+            with pytest.raises(omnictl.Error, match=r"b is \[4, 8\]"):
+                fleet.update_weights({"a": a, "b": b[:4]})
+
     def test_an_iterator_may_reuse_its_buffer(self):
         specs = {f"w{index}": ((40,), torch.float32) for index in range(1, 5)}
 

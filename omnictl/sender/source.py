@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -43,18 +44,26 @@ class Geometry:
             for name, dtype, shape in zip(self.names, self.dtypes, self.shapes, strict=True)
         ]
         manifests.check(self.specs)
+        self._guard = _guard(values)
         self.readers: dict[Dtypes, Copier] = {}
         self.size = functools.lru_cache(_KEPT)(functools.partial(_size, self.boxes))
 
     def fits(self, names: tuple[str, ...], tensors: list[torch.Tensor], parts: Sequence[Part] | None) -> bool:
-        return (
-            names == self.names
-            and parts == self._parts
-            and list(map(_SHAPE, tensors)) == self._sizes
+        if names != self.names or parts != self._parts:
+            return False
+        if self._guard and self._guard.check(*tensors):
+            return True
+        alike = (
+            list(map(_SHAPE, tensors)) == self._sizes
             and list(map(torch.Tensor.stride, tensors)) == self.strides
             and tuple(map(_DTYPE, tensors)) == self.dtypes
             and list(map(torch.Tensor.get_device, tensors)) == self._ordinals
         )
+        if alike:
+            for name, tensor in zip(names, tensors, strict=True):
+                check_tensor(name, tensor)
+            self._guard = _guard(tensors)
+        return alike
 
     def region(self, index: int, box: Box) -> Region:
         """Where a box of a whole tensor starts in the tensor at hand."""
@@ -131,6 +140,14 @@ def changed(names: Sequence[str]) -> Error:
         Reason.SOURCE_CHANGED,
         f"{listing(names)} moved or changed after prepare; leave the tensors alone until the commit has returned",
     )
+
+
+def _guard(tensors: Sequence[torch.Tensor]) -> Any:
+    """torch.compile's own test of types, shapes, strides and devices takes a quarter of the time. It is private."""
+    try:
+        return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    except (AttributeError, TypeError, RuntimeError):
+        return None
 
 
 def _size(boxes: Sequence[Box], dtypes: Dtypes) -> int:
