@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENVS ?= .venvs
 PYTEST_ARGS ?=
+# How many suites run at a time. Each needs up to 6 GiB.
+JOBS ?= 2
 
 # An environment's stamp is named after its inputs, so a change to them builds it afresh and a mere checkout does not.
 stamp = $(VENVS)/$(1)/.built-$(firstword $(shell (pwd; cat pyproject.toml $(2)) | cksum))
@@ -15,7 +17,8 @@ VLLM := $(call stamp,vllm,$(call platform,vllm vllm_omni))
 SGLANG := $(call stamp,sglang,$(call platform,sglang))
 
 BIN := $(VENVS)/core/bin
-SUITES := core server vllm sglang mixed install
+# The longest come first, so that the jobs end together.
+SUITES := rest vllm vllm_omni sglang sglang_omni mixed install ray core
 pytest = $(VENVS)/$(1)/bin/python -m pytest -p tests.no_skips $(PYTEST_ARGS)
 
 export PYTHON
@@ -24,7 +27,6 @@ export OMNICTL_TEST_VENVS := $(abspath $(VENVS))
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo test $(addprefix test-,$(SUITES)) lint lint-python lint-types lint-imports lint-protos protos
-.NOTPARALLEL:
 
 help:
 	@echo 'make demo       train a model a little, and push it into two running replicas'
@@ -36,26 +38,23 @@ demo: $(DEMO)
 	$(VENVS)/demo/bin/omnictl demo
 
 test:
-	@$(MAKE) --no-print-directory --keep-going $(addprefix test-,$(SUITES))
+	@$(MAKE) --no-print-directory --keep-going --jobs=$(JOBS) --output-sync=target $(addprefix test-,$(SUITES))
 
-test-core: $(CORE)
-	$(call pytest,core) tests/core
+test-core test-install: test-%: $(CORE)
+	$(call pytest,core) tests/$*
 
 # Every folder that no other suite runs, so that a new one cannot be forgotten.
-test-server: $(CORE)
-	$(call pytest,core) tests $(addprefix --ignore=tests/,core vllm vllm_omni sglang sglang_omni ray mixed install platforms)
+test-rest: $(CORE)
+	$(call pytest,core) tests $(addprefix --ignore=tests/,$(SUITES) platforms)
 
-test-vllm: $(VLLM)
-	$(call pytest,vllm) tests/vllm tests/vllm_omni tests/ray
+test-vllm test-vllm_omni test-ray: test-%: $(VLLM)
+	$(call pytest,vllm) tests/$*
 
-test-sglang: $(SGLANG)
-	$(call pytest,sglang) tests/sglang tests/sglang_omni
+test-sglang test-sglang_omni: test-%: $(SGLANG)
+	$(call pytest,sglang) tests/$*
 
 test-mixed: $(CORE) $(VLLM) $(SGLANG)
 	$(call pytest,core) tests/mixed
-
-test-install: $(CORE)
-	$(call pytest,core) tests/install
 
 lint:
 	@$(MAKE) --no-print-directory --keep-going lint-python lint-types lint-imports lint-protos
