@@ -79,6 +79,8 @@ class Machine:
                     Reason.WRONG_STATE,
                     "a pause has kept requests that cannot end; resume, or use in_flight=keep or abort",
                 )
+            if mode == "drain" and self._engine_paused:  # they came in before an earlier pause was lifted
+                self.on_engine("the resume", functools.partial(self.settle, draining=True), deadline)
             deadline.check(f"{len(self.gate.running(adapter))} requests to end (in_flight=abort ends them)")
 
     def on_engine(
@@ -115,11 +117,16 @@ class Machine:
             self._engine_paused = True  # if it fails half-way, a resume is still due
             self.engine.pause(bool(self.gate.running()))
 
-    def settle(self) -> None:
-        """On the lane: lets the engine step again if nothing stands against it."""
+    def settle(self, draining: bool = False) -> None:
+        """On the lane: lets the engine step again if nothing stands against it. `draining` overlooks a closed gate."""
         with self.changed:
-            if not (self._engine_paused and self.state.may_step()):
-                return
+            state, paused = self.state, self._engine_paused
+            stranded = paused and bool(state.doubtful) and not state.paused
+            due = paused and (state.may_step() or (draining and not (state.paused or state.asleep or state.doubtful)))
+        if stranded:  # kept requests would wait for weights that may never come
+            self.gate.abort()
+        if not due:
+            return
         try:
             self.engine.resume()
         except Exception as exception:
