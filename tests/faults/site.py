@@ -27,7 +27,7 @@ def eventually(look, what):
             if value := look():
                 return value
         assert time.monotonic() < end, f"after {PATIENCE} s, still not {what}"
-        time.sleep(0.1)
+        time.sleep(0.2)
 
 
 def in_process(function):

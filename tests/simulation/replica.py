@@ -1,0 +1,213 @@
+"""The real replica over a small engine, which checks the guarantees from below: by what is in its ranks' memory."""
+
+import functools
+
+from omnictl.errors import Reason
+from omnictl.internal.v1 import worker_pb2
+from omnictl.replica.machine import Machine
+from omnictl.replica.ranks import Ranks
+from omnictl.replica.service import Service
+from omnictl.replica.state import State
+from omnictl.shim.engine import Engine
+from tests.simulation.kernel import Future, Lane, Process, require
+from tests.simulation.network import Peer
+from tests.simulation.worker import NAMES, START, Worker
+
+
+class WorkerPeer(Peer):
+    def start(self, method, request, seconds):
+        """Probes would be most of the messages, so one that is sure of its answer takes a short cut."""
+        network, worker = self.network, self.network.servers[self.address]
+        if method != "GetStatus" or worker.process.dead or worker.process.frozen or network.kernel.chance(0.02):
+            return super().start(method, request, seconds)
+        return Future().settle(worker.probe_reply)
+
+
+class Replica(Engine):
+    name, version, model = "simulated", "1", "model"
+    sleep_tags, no_sleep, no_lora = ("weights", "kv_cache"), "", ""
+
+    def __init__(self, world, address, incarnation, ranks):
+        self.world, self.kernel, self.address = world, world.kernel, address
+        self.process = Process(address)
+        self.ranks = [Worker(world, self, rank) for rank in range(ranks)]
+        #: The tickets of the requests that are running.
+        self.running = []
+        #: The ids of the updates that reached every rank, each with its version.
+        self.applied = {START: 0}
+        self.latest = START
+        #: Set by whoever has paused the replica or put it to sleep.
+        self.held_by_caller = self.operated = False
+        #: Whether anything has happened that may leave it not ready.
+        self.harmed = False
+        #: The ids of the updates whose leases lapsed here.
+        self.lapsed = set()
+        self.paused = self.stale_caches = False
+        self.asleep = set()
+        self._update = None
+        self._commands = 0
+        self._undoing = False
+        self._label = 0
+        self._waiters = []
+        self._answers_for_all = self.kernel.chance(0.5)
+
+        self.state = State(address, incarnation, self.kernel.clock)
+        roster = Ranks(self, "", lambda to, name: WorkerPeer(world.network, self.process, to, name))
+        self._lane = Lane(self.kernel, self.process)
+        self.machine = Machine(self.state, self, roster, self._lane)
+        self.service = Service(self.machine, ())
+        self.state.lapsed = functools.partial(self._note_lapse, self.state.lapsed)
+        for worker in self.ranks:
+            roster.join(worker_pb2.JoinRequest(worker=worker.status))
+        with self.machine.changing() as state:
+            state.need(set(NAMES))
+            del state.faults["start"]
+        for server in (self, *self.ranks):
+            world.network.servers[server.process.name] = server
+        self.kernel.spawn(self.process, self._tick)
+
+    @property
+    def ready(self):
+        return self.machine.gate.refusal() is None
+
+    @property
+    def busy(self):
+        return self._lane.busy or self._commands
+
+    def answer(self, method, request, deadline):
+        self.harmed |= method == "AbortUpdate" and request.HasField("missed")
+        return getattr(self.service, method)(request, deadline)
+
+    # The engine, as the replica drives it
+
+    def run(self, command):
+        parsed, waiters = worker_pb2.Command.FromString(command), []
+        self._commands += 1
+        self.harmed |= parsed.HasField("write")
+        self._undoing = parsed.HasField("undo")
+        futures = [worker.lane.submit(lambda worker=worker: worker.execute(parsed)) for worker in self.ranks]
+        for future in futures:
+            future.add_done_callback(lambda _: self._executed(futures, waiters))
+        awaited = futures if self._answers_for_all else futures[:1]
+        while not self.kernel.wait_for(lambda: all(it.ended for it in awaited), waiters, 2.0):
+            if any(worker.process.dead for worker in self.ranks):
+                raise RuntimeError("a worker has died")
+        return [future.result() for future in awaited]
+
+    def pause(self, keep):
+        self.paused = True
+        self.world.maybe_fail()
+
+    def resume(self):
+        require(not self.held_by_caller, "3: an update never lifts a caller's pause or sleep", self.address)
+        self.harmed, harmed = True, self.harmed
+        self.world.maybe_fail()
+        self.paused, self.harmed = False, harmed
+        self.kernel.wake(self._waiters)
+
+    def clear_caches(self):
+        self.kernel.block(self.world.duration())
+        self.world.maybe_fail()
+        self.stale_caches = False
+
+    def label(self, version):
+        update = self._update
+        if self._undoing:
+            return require(version == self._label, "3: an undone write keeps the version", version, self._label)
+        for name in self.world.contents[update.update_id]:
+            values = {worker.weights[name] for worker in self.ranks}
+            require(values == {update.update_id}, "1: success means applied on every rank", self.address, values)
+        require(update.update_id not in self.applied, "6: an update id applies once", self.address, update.update_id)
+        require(version > self._label or update.rewind, "6: versions rise", self.address, self._label, version)
+        self.applied[update.update_id], self.latest, self._label = version, update.update_id, version
+        self.kernel.note(self.address, "has applied", update.update_id, "as version", version)
+        self.world.poke(self)
+
+    def sleep(self, level, tags):
+        require(not self.running, "3: no request runs into a sleep", self.address)
+        self.asleep |= set(tags)
+        if level == 2 and "weights" in tags:
+            self.harmed = True
+            for worker in self.ranks:
+                worker.weights = dict.fromkeys(NAMES, "discarded")
+        self.kernel.block(self.world.duration())
+
+    def wake(self, tags):
+        self.kernel.block(self.world.duration())
+        self.asleep -= set(tags)
+
+    # What the ranks report
+
+    def writing(self, update):
+        self._update = update
+        require(self.paused and "weights" not in self.asleep, "3: writes need a paused, awake engine", self.address)
+
+    def changed(self):
+        self.stale_caches = True
+        for ticket in self.running:
+            ticket.kept = ticket.kept or self._update.in_flight == 3
+            require(ticket.kept or ticket.aborted, "3: no answer spans versions", self.address)
+
+    # Requests
+
+    def request(self, adapter):
+        """Sends one. It lasts a few steps."""
+        future = self.machine.gate.request(adapter, lambda: self._abort(future.result()))
+        future.add_done_callback(self._admitted)
+
+    def whole(self):
+        """Whether every rank has the same tensors, each from an update that was applied."""
+        weights = self.ranks[0].weights
+        return all(it.weights == weights for it in self.ranks) and self.applied.keys() >= set(weights.values())
+
+    def _admitted(self, future):
+        if error := future.exception():
+            require(error.reason in (Reason.NOT_READY, Reason.ASLEEP, Reason.UNKNOWN_ADAPTER), "5: refusals", error)
+            return
+        ticket = future.result()
+        ticket.kept = ticket.aborted = False
+        self.running.append(ticket)
+        require(not self.held_by_caller, "3: an update never lifts a caller's pause or sleep", self.address)
+        require(ticket.version == self._label, "6: an answer carries its version", ticket.version, self._label)
+        self._check_step(ticket)
+        self.world.admitted(self)
+        self.kernel.spawn(self.process, self._generate, ticket)
+
+    def _generate(self, ticket):
+        for _ in range(self.kernel.random.randrange(1, 4)):
+            self.kernel.wait_for(lambda: ticket.aborted or not (self.paused or self._commands), self._waiters)
+            if ticket.aborted:
+                break
+            self._check_step(ticket)
+            self.kernel.block(self.kernel.random.random() * 0.1)
+        self.running.remove(ticket)
+        ticket.close()
+
+    def _check_step(self, ticket):
+        weights = [worker.weights for worker in self.ranks]
+        require(self.whole() and not self.asleep, "3: a mixed model never serves", self.address, weights, self.asleep)
+        require(not self.stale_caches, "1: stale caches are cleared", self.address)
+        if ticket.adapter_id is not None:
+            held = {worker.adapters.get(ticket.adapter_id) for worker in self.ranks}
+            require(len(held) == 1 and None not in held, "7: a request sees one adapter, never none", held)
+
+    def _abort(self, ticket):
+        ticket.aborted = True
+        self.kernel.after(0, self.process, self.kernel.wake, self._waiters)
+
+    def _executed(self, futures, waiters):
+        self.kernel.wake(waiters)
+        if all(it.ended for it in futures):
+            self._commands -= 1
+            self.kernel.wake(self._waiters)
+
+    def _note_lapse(self, lapsed):
+        if attempt := lapsed():
+            self.kernel.note(self.address, "finds that the lease has lapsed")
+            self.lapsed.add(attempt.update.update_id)
+        return attempt
+
+    def _tick(self):
+        while True:
+            self.kernel.block(0.5 + self.kernel.random.random() * 3)
+            self.service.tick()
