@@ -88,7 +88,7 @@ class Base:
                 if int(differs.count_nonzero()) > max(_DENSEST_WINDOW * len(scratch), 4096):
                     room = -1
                 else:
-                    patches.append(patch := sparse.encode(differs, new))
+                    patches.append(patch := sparse.encode(differs, window.words, new))
                     room -= _size(patch)
             window.words.copy_(new)
         return patches if room >= 0 else None
@@ -173,7 +173,7 @@ def _write(patches: Sequence[_Patch], arena: torch.Tensor, offset: int) -> None:
     table = []
     for values, gaps in patches:
         table.append((offset, len(values), len(gaps)))
-        arena[offset : offset + values.nbytes].view(torch.int16).copy_(values)
+        arena[offset : offset + values.nbytes].copy_(values)
         arena[offset + values.nbytes : offset + values.nbytes + len(gaps)].copy_(gaps)
         offset += _size((values, gaps))
     arena[: 24 * len(table)].copy_(torch.from_numpy(np.array(table, "<i8").reshape(-1).view(np.uint8)))

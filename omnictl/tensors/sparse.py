@@ -1,33 +1,47 @@
-"""The two-byte words in which two buffers differ, as their new values and the gaps between them.
+"""Where two buffers differ, as the new values and the gaps between them.
 
-A gap byte below 255 skips that many words and takes the next. 255 skips 255 words and takes none. With 1% of the words
-changed, a change costs 3.09 bytes. Values are sent, not differences, so applying a patch twice does no harm.
+The values are two-byte words, or single bytes where most words keep one of theirs, as after a small optimizer step. A
+gap byte below 224 skips that many values and takes the next. The others skip 1 to 32 times 224, and take none. Values
+are sent, not differences, so applying a patch twice does no harm.
 """
 
 from __future__ import annotations
 
 import torch
 
-_SKIP = 255
+_STRIDE = 224
+_MOST_STRIDES = 256 - _STRIDE
+#: With more bytes than this for each changed word, their gaps cost more than the unchanged bytes would.
+_BYTES_A_WORD = 1.3
 
 
-def encode(differs: torch.Tensor, new: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """`differs` is a mask over the int16 words of `new`. Returns the values and the gaps, on their device."""
+def encode(differs: torch.Tensor, old: torch.Tensor, new: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """`differs` is a mask over the int16 words of the others. Returns the values and the gaps, as bytes."""
     positions = differs.nonzero().squeeze(1)
     if not len(positions):
-        return new[:0].clone(), new.new_empty(0, dtype=torch.uint8)
+        return new.new_empty(0, dtype=torch.uint8), new.new_empty(0, dtype=torch.uint8)
+    values = new[positions].view(torch.uint8)
+    halves = (values != old[positions].view(torch.uint8)).nonzero().squeeze(1)
+    if len(halves) < _BYTES_A_WORD * len(positions):
+        positions, values = 2 * positions[halves // 2] + halves % 2, values[halves]
     skipped = torch.diff(positions, prepend=positions.new_full((1,), -1)) - 1
-    places = (skipped // _SKIP + 1).cumsum(0) - 1
-    gaps = new.new_full((int(places[-1]) + 1,), _SKIP, dtype=torch.uint8)
-    gaps[places] = (skipped % _SKIP).to(torch.uint8)
-    return new[positions], gaps
+    strides = skipped // _STRIDE
+    places = ((strides + _MOST_STRIDES - 1) // _MOST_STRIDES + 1).cumsum(0) - 1
+    gaps = new.new_full((int(places[-1]) + 1,), 255, dtype=torch.uint8)
+    # Where there is no stride to skip, this hits another value's place, which the next line writes again.
+    gaps[places - 1] = (_STRIDE + (strides - 1) % _MOST_STRIDES).to(torch.uint8)
+    gaps[places] = (skipped % _STRIDE).to(torch.uint8)
+    return values, gaps
 
 
 def apply(words: torch.Tensor, values: torch.Tensor, gaps: torch.Tensor) -> bool:
     """False, with nothing written, if the patch does not fit `words`."""
-    takes = gaps != _SKIP
-    positions = ((gaps + takes).cumsum(0, dtype=torch.int64) - 1)[takes]
-    if len(positions) != len(values) or (len(positions) and int(positions[-1]) >= len(words)):
+    takes, codes = gaps < _STRIDE, gaps.long()
+    positions = (torch.where(takes, codes + 1, (codes - _STRIDE + 1) * _STRIDE).cumsum(0) - 1)[takes]
+    if not len(positions):
+        return not len(values)
+    target = words.view(torch.uint8) if len(values) == len(positions) else words
+    if len(values) != len(positions) * target.element_size() or int(positions[-1]) >= len(target):
         return False
-    words[positions] = values
+    target[positions] = values.view(target.dtype)
     return True

@@ -46,12 +46,11 @@ class Delta:
         patches, device, unused = self._patches, self._scratch.device, Sums(0, flags=False)
         table = patches[: 24 * len(self.windows)].view(torch.int64).view(-1, 3).tolist()
         for window, packer, (offset, values, gaps) in zip(self.windows, self._packers, table, strict=True):
-            if min(offset, values, gaps) < 0 or offset % 2 or offset + 2 * values + gaps > len(patches):
+            if min(offset, values, gaps) < 0 or offset % 2 or offset + values + gaps > len(patches):
                 raise malformed("a patch lies outside its buffer")
             packer.run(self._share.plan.live.memory, window.memory, unused)
-            patch = patches[offset : offset + 2 * values + gaps].to(device)
-            words, split = self._scratch.view(torch.int16), 2 * values
-            if gaps and not sparse.apply(words, patch[:split].view(torch.int16), patch[split:]):
+            patch = patches[offset : offset + values + gaps].to(device)
+            if gaps and not sparse.apply(self._scratch.view(torch.int16), patch[:values], patch[values:]):
                 raise malformed("a patch does not fit its window")
             yield window
 

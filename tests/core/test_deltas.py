@@ -13,18 +13,30 @@ class TestDeltas(DeltaTests):
     pass
 
 
-@pytest.mark.parametrize("positions", [[], [0], [254], [255], [256], [0, 255, 511, 512, 1999], range(2000)])
+@pytest.mark.parametrize("positions", [[], [0], [223], [224], [225], [0, 7169, 14562, 14563, 29999], range(2000)])
 def test_gaps_of_every_length_are_coded_exactly(positions):
-    old = torch.arange(2000, dtype=torch.int16)
+    old = torch.arange(30000, dtype=torch.int16)
     new = old.clone()
     new[list(positions)] = -1
-    assert sparse.apply(old, *sparse.encode(new != old, new))
+    assert sparse.apply(old, *sparse.encode(new != old, old, new))
     assert torch.equal(old, new)
 
 
+@pytest.mark.parametrize(("share", "flip"), [(0.01, 0x0101), (0.01, 1), (0.0015, 1), (0.0015, 0x0100)])
+def test_a_change_costs_at_most_3_3_bytes_also_when_few_change(share, flip):
+    generator = torch.Generator().manual_seed(0)
+    old = torch.randint(1 << 15, (1 << 20,), dtype=torch.int16, generator=generator)
+    differs = torch.rand(len(old), generator=generator) < share
+    differs[50_000:80_000] = False
+    new = torch.where(differs, old ^ flip, old)
+    values, gaps = sparse.encode(differs, old, new)
+    assert len(values) + len(gaps) <= 3.3 * differs.sum()
+    assert sparse.apply(old, values, gaps) and torch.equal(old, new)
+
+
 def test_a_patch_that_does_not_fit_writes_nothing():
-    words, value = torch.zeros(10, dtype=torch.int16), torch.ones(1, dtype=torch.int16)
-    for gaps in ([10], [255], [1, 1]):
+    words, value = torch.zeros(10, dtype=torch.int16), torch.ones(2, dtype=torch.uint8)
+    for gaps in ([10], [255], [1, 18], [1, 1, 1]):
         assert not sparse.apply(words, value, torch.tensor(gaps, dtype=torch.uint8))
     assert not words.any()
 
