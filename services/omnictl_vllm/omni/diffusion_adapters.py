@@ -73,8 +73,8 @@ class Adapters:
     def unwrapped(self) -> Iterator[None]:
         """The first adapter wraps layers for good. Qwen-Image's loader then skips them in silence, and SD3's raises."""
         wrapped = {name: it for name, it in self._layers.items() if self._pipeline.get_submodule(name) is it}
-        for name, layer in wrapped.items():
-            self._pipeline.set_submodule(name, layer.base_layer)
+        for name in wrapped:
+            self._pipeline.set_submodule(name, self._layers[name].base_layer)
         try:
             yield
         finally:

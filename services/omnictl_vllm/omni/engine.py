@@ -1,9 +1,11 @@
-"""Controls an `AsyncOmni` through its orchestrator, which has a thread of its own and so needs no event loop of ours."""
+"""Controls an `AsyncOmni` on its orchestrator's event loop, which has its own thread, so the caller's may block."""
 
 from __future__ import annotations
 
+import asyncio
+import concurrent.futures
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import vllm_omni
@@ -20,6 +22,7 @@ class OmniEngine(Engine):
 
     def __init__(self, omni: Any) -> None:
         self._omni, self._requests = omni, Requests(omni)
+        self._loop = hooks.orchestrator_loop(omni)
         self.version, self.model = vllm_omni.__version__, omni.model
         stages = [self._join(stage) for stage in range(omni.num_stages)]
         self.workers = sum(map(len, stages))
@@ -86,29 +89,45 @@ class OmniEngine(Engine):
     def _on_workers(self, action: str, *args: object, stage: int | None = None) -> dict[str, Any]:
         """The value from each worker that answered, by its key."""
         values = {}
-        for number in range(self._omni.num_stages) if stage is None else [stage]:
-            for replies in self._call(hooks.METHOD, [number], action, *args):
-                for key, (reason, value) in replies.items():
-                    if reason:
-                        raise Error(Reason[reason], f"stage {number} {value}")
-                    values[key] = value
+        stages = range(self._omni.num_stages) if stage is None else [stage]
+        for number, replies in self._call(hooks.METHOD, stages, action, *args):
+            for key, (reason, value) in replies.items():
+                if reason:
+                    raise Error(Reason[reason], f"stage {number} {value}")
+                values[key] = value
         return values
 
-    def _call(self, method: str, stages: list[int], *args: object, **kwargs: object) -> list[Any]:
-        """Omni returns failures as values, nested by replica and rank, and leaves out a stage that has died."""
-        found = []
-        for stage in stages:
-            results = self._omni.engine.collective_rpc(method, args=args, kwargs=kwargs, stage_ids=[stage])
-            if not results:
-                raise Error(Reason.WORKER_LOST, f"stage {stage} has stopped; see vLLM-Omni's log")
-            for result in _flat(results):
-                if isinstance(result, dict) and {"error", "todo", "supported"} & set(result):
-                    why = result.get("reason") or result.get("error") or result
-                    raise Error(Reason.ENGINE_FAILED, f"stage {stage} failed in {method}: {why}")
-                found.append(result)
+    def _call(self, method: str, stages: Sequence[int], *args: object, **kwargs: object) -> list[tuple[int, Any]]:
+        """Calls all replicas of `stages` at once, and returns each rank's result with its stage.
+
+        Omni's own `collective_rpc` goes to one after the other, and a streamed update moves only if all take part.
+        """
+        pools = self._omni.engine.stage_pools
+        targets = [(stage, replica) for stage in stages for replica in pools[stage].live_replica_ids()]
+        if stopped := set(stages) - {stage for stage, _ in targets}:
+            raise Error(Reason.WORKER_LOST, f"stage {min(stopped)} has stopped; see vLLM-Omni's log")
+
+        async def call_all() -> list[Any]:
+            calls = (pools[stage].collective_rpc(replica, method, None, args, kwargs) for stage, replica in targets)
+            return await asyncio.gather(*calls, return_exceptions=True)
+
+        call = asyncio.run_coroutine_threadsafe(call_all(), self._loop)
+        while not concurrent.futures.wait([call], timeout=1).done:
+            if not self._omni.engine.is_alive():
+                raise Error(Reason.WORKER_LOST, "vLLM-Omni has stopped; see its log")
+        found = [(stage, it) for (stage, _), ranks in zip(targets, call.result(), strict=True) for it in _flat(ranks)]
+        for stage, result in found:
+            if why := _failure(result):
+                raise Error(Reason.ENGINE_FAILED, f"stage {stage} failed in {method}: {why}")
         return found
 
 
-def _flat(results: list[Any]) -> Iterator[Any]:
-    for result in results:
-        yield from _flat(result) if isinstance(result, list) else [result]
+def _flat(result: Any) -> list[Any]:
+    return [it for part in result for it in _flat(part)] if isinstance(result, list) else [result]
+
+
+def _failure(result: Any) -> object:
+    """Omni returns most failures as values."""
+    if isinstance(result, dict) and {"error", "todo", "supported"} & set(result):
+        return result.get("reason") or result.get("error") or result
+    return repr(result) if isinstance(result, BaseException) else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import pkgutil
 import sys
@@ -18,6 +19,8 @@ METHOD = "omnictl_dispatch"
 FRONT_END = (
     "vllm_omni.engine.omni_engine_base:OmniEngineBase.collective_rpc",
     "vllm_omni.engine.stage_engine_core_client:StageEngineCoreClientBase.add_request_async",
+    "vllm_omni.engine.stage_pool:StagePool.collective_rpc",
+    "vllm_omni.engine.stage_pool:StagePool.live_replica_ids",
     "vllm_omni.entrypoints.async_omni:AsyncOmni.resolve_sampling_params_list",
     "vllm_omni.errors:OmniClientError",
 )
@@ -118,10 +121,19 @@ def has_fixed_adapter(pipeline: Any) -> bool:
 
 
 def intercept_adapters(manager: Any, load: Callable[[Any], Any], choose: Callable[[Any], Any]) -> None:
-    """Asks `load` first whenever the manager wants an adapter, and lets `choose` replace the one that a request names."""
+    """Asks `load` first whenever the manager wants an adapter, and lets `choose` replace a request's."""
     from_disk, select = manager._load_adapter, manager.set_request_adapter
     manager._load_adapter = lambda request: load(request) or from_disk(request)
     manager.set_request_adapter = lambda request, scale=1.0: select(choose(request), scale)
+
+
+def orchestrator_loop(omni: Any) -> asyncio.AbstractEventLoop:
+    """The one loop from which the stages may be called."""
+    omni.engine.collective_rpc(METHOD, stage_ids=[])  # The queue learns its loop when the orchestrator first reads it.
+    loop = getattr(omni.engine.request_queue, "_loop", None)
+    if loop is None:
+        raise _unsupported("OmniEngineBase.request_queue._loop")
+    return loop
 
 
 def before_each_stage_request(omni: Any, change: Callable[[Any, Any], None]) -> None:

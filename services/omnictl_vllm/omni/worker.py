@@ -45,9 +45,8 @@ def dispatch(worker: Any, action: str, *args: Any) -> dict[str, tuple[str, Any]]
 
 def _from_all_ranks(replies: dict[str, tuple[str, Any]]) -> dict[str, tuple[str, Any]]:
     """The multiprocess diffusion executor brings back only the first rank's result."""
-    from vllm_omni.diffusion.distributed.parallel_state import get_world_group
-
     import torch.distributed
+    from vllm_omni.diffusion.distributed.parallel_state import get_world_group
 
     world = get_world_group()
     if world.world_size == 1:
