@@ -10,10 +10,17 @@ from omnictl_sglang.model import RunnerModel
 def components(target: RunnerModel, drafts: Sequence[RunnerModel]) -> dict[str, list[RunnerModel]]:
     """A draft follows its target if the target's checkpoint has all of its tensors: MTP layers, or a quantised copy.
 
-    Any other is a model of its own, whose tensors may have the target's names and other shapes. What it shares with
-    the target, such as EAGLE's embedding and head, changes with the target's.
+    Any other is the component "draft", whose tensors may have the target's names and other shapes. Without
+    safetensors files nothing says which tensors it needs, so it keeps those that it has.
     """
-    return {"": [target, *(draft for draft in drafts if _is_part_of(draft, target))]}
+    models = {"": [target]}
+    for draft in drafts:
+        if _is_part_of(draft, target):
+            models[""].append(draft)
+        elif draft.catalog():
+            draft.borrows_from(target)
+            models.setdefault("draft", []).append(draft)
+    return models
 
 
 def _is_part_of(draft: RunnerModel, target: RunnerModel) -> bool:

@@ -39,6 +39,7 @@ class RunnerModel(Model):
         self.module = runner.model
         self.prefix = prefix
         self.adapters = Adapters(runner.lora_manager) if runner.lora_manager else None
+        self._borrowed: list[Any] = []
         self._wrappers = [
             (parent, name, child)
             for parent in self.module.modules()
@@ -53,6 +54,11 @@ class RunnerModel(Model):
         self._post_loaders = [module for module in self._modules.values() if hasattr(module, "post_load_weights")]
         self._mla = {f"{name}.kv_b_proj": one for name, one in self._modules.items() if hasattr(one, "w_kc")}
         self._whole = any(one.post_load_weights.__qualname__ not in PLAIN_MLA for one in self._post_loaders)
+
+    def borrows_from(self, target: RunnerModel) -> None:
+        """What a draft shares with its target, such as EAGLE's embedding and head, changes only with the target."""
+        theirs = {parameter.data_ptr() for parameter in target.module.parameters()}
+        self._borrowed = [parameter for parameter in self.module.parameters() if parameter.data_ptr() in theirs]
 
     def catalog(self) -> Mapping[str, torch.Tensor] | None:
         return self._catalog
@@ -132,7 +138,9 @@ class RunnerModel(Model):
     def _load(self, tensors: Tensors, options: Options) -> None:
         named = ((self.prefix + name, tensor) for name, tensor in tensors)
         load_format = options.get("load_format", "auto")
-        with set_default_torch_dtype(self.runner.model_config.dtype):
+        with set_default_torch_dtype(self.runner.model_config.dtype), contextlib.ExitStack() as stack:
+            for parameter in self._borrowed:
+                stack.callback(hooks.shadow(parameter, {"weight_loader": lambda *args, **kwargs: None}))
             if load_format not in PLAIN_FORMATS:
                 dynamic_import(load_format)(self.module, list(named))
             elif self.runner.model_config.quantization in ("mxfp8", "nvfp4_online", "modelopt_fp4"):

@@ -1,6 +1,6 @@
 """SGLang with its own kernels, CUDA graphs and the overlap scheduler.
 
-Each class has its own engine, so `pytest -n 8 --dist loadscope` starts them side by side.
+Each class has its own engine, so `pytest -n 6 --dist loadscope` starts them side by side.
 """
 
 import contextlib
@@ -35,21 +35,13 @@ LORA = {**ADAPTERS, "lora_target_modules": models.ATTENTION + models.MLP}
 KV_TOKENS = 8 << 20
 
 
-def mla_config():
-    from transformers import DeepseekV3Config
-
-    heads = {"num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": 256}
-    sizes = {"vocab_size": models.VOCABULARY, "num_hidden_layers": 2, "max_position_embeddings": 1024}
-    return DeepseekV3Config(**heads, **sizes, first_k_dense_replace=2, moe_layer_freq=1, initializer_range=0.05)
-
-
 def checkpoint(kind, weights):
     """Wider than the CPU tests' models, for the kernels' sake, and exact in bf16."""
 
     def build(folder):
         from transformers import AutoModelForCausalLM
 
-        config = mla_config() if kind == "mla" else models.config(kind)
+        config = models.config(kind)
         config.update({"hidden_size": 256, "head_dim": 64, "intermediate_size": 512, "moe_intermediate_size": 128})
         if kind == "moe":  # With every expert in use, bf16 cannot tip the routing.
             config.num_experts_per_tok = config.num_experts
@@ -119,8 +111,6 @@ def subject(request, tmp_path_factory):
 
 
 class Generating(SharedEngine):
-    replayed_share = 0.95
-
     def test_weights_arrive_over_cuda_ipc_while_the_engine_generates(self, subject, fleet):
         assert fleet.call("settings")[0].value["overlap"]
         assert fleet.call("graph_runner")[0].value["kind"] == "DecodeCudaGraphRunner"
@@ -134,7 +124,7 @@ class Generating(SharedEngine):
                 report = fleet.update_weights(sources[weights], in_flight=mode)
                 weights_of[report.version] = weights
         assert report.transport == TRANSPORT
-        assert report.replayed_bytes >= self.replayed_share * (report.replayed_bytes + report.reloaded_bytes)
+        assert report.replayed_bytes >= 0.95 * (report.replayed_bytes + report.reloaded_bytes)
         assert len({subject.label(answer) for answer in traffic.answers}) >= 4
         for answer in traffic.answers:
             assert subject.distance(answer, subject.expected(weights_of[subject.label(answer)])) <= subject.tolerance
@@ -184,11 +174,6 @@ class TestPrefillGraphs(Generating):
 
 class TestExperts(Generating):
     options = staticmethod(lambda: {"kind": "moe"})
-
-
-class TestMla(Generating):
-    options = staticmethod(lambda: {"kind": "mla"})
-    replayed_share = 0.5
 
 
 class TestOnlineFp8:

@@ -9,6 +9,11 @@ def adapters_held(scheduler):
     return len(scheduler.tp_worker.model_runner.lora_manager.loras)
 
 
+def draft_weights(scheduler, names):
+    [(_, runner)] = scheduler.draft_worker.weight_update_runners()
+    return [runner.model.get_parameter(name).tolist() for name in names]
+
+
 def graph_runner(scheduler):
     """Marks the decode graphs, and says whether they had the mark already."""
     graphs = scheduler.tp_worker.model_runner.decode_cuda_graph_runner

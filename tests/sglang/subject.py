@@ -30,7 +30,9 @@ ADAPTERS = {
     "max_loras_per_batch": 2,
     "lora_target_modules": ["all"],
 }
-OUR_METHODS = ("settings", "adapters_held", "graph_runner")
+#: For an engine that is there for its model. It starts in half the time.
+FORK = {"SGLANG_TESTCPU_FORK": "1"}
+OUR_METHODS = ("settings", "adapters_held", "draft_weights", "graph_runner")
 
 
 def sampling(tokens, **more):

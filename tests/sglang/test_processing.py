@@ -6,7 +6,7 @@ import omnictl
 from tests import models
 from tests.conformance import AdapterTests, SleepTests, WeightTests
 from tests.conformance.base import assert_not_serving, listens
-from tests.sglang.subject import server
+from tests.sglang.subject import FORK, server
 
 
 class TestRepacked(WeightTests, AdapterTests, SleepTests):
@@ -15,7 +15,7 @@ class TestRepacked(WeightTests, AdapterTests, SleepTests):
     @staticmethod
     def launch(folder):
         options = {"quantization": "repack", "lora_target_modules": models.ATTENTION}
-        return server(folder, "moe", ours=["--wait-for-weights"], **options)
+        return server(folder, "moe", env=FORK, ours=["--wait-for-weights"], **options)
 
     @pytest.fixture(scope="class")
     @classmethod

@@ -1,5 +1,6 @@
 """Stands in for SGLang's GPU kernels and memory saver. Its scheduler, loaders and LoRA manager stay real."""
 
+import multiprocessing
 import os
 
 
@@ -11,6 +12,8 @@ def register():
     from sglang_testcpu import repack
 
     repack.register()
+    if os.environ.get("SGLANG_TESTCPU_FORK"):  # Each spawned process takes ten seconds to import SGLang again.
+        multiprocessing.Process = multiprocessing.get_context("fork").Process
 
 
 def environment(folder):
