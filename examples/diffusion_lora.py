@@ -1,4 +1,4 @@
-"""Trains an adapter that makes a Qwen-Image pipeline paint redder, and keeps a running vLLM-Omni in step with it.
+"""Trains an adapter until a Qwen-Image pipeline paints a target image, and keeps a running vLLM-Omni in step.
 
     python examples/diffusion_lora.py PIPELINE --to 127.0.0.1:7700 --url http://127.0.0.1:8000
 
@@ -28,21 +28,21 @@ TARGETS = ["to_q", "to_k", "to_v", "to_out.0", "img_mlp.net.0.proj", "img_mlp.ne
 class Step(NamedTuple):
     """What the two sides painted with the same adapter, with values from 0 to 1, and what the swap cost."""
 
+    target: torch.Tensor
     trainer: torch.Tensor
     engine: torch.Tensor
     swap: omnictl.Report
 
 
-def reward(image):
-    red, green, blue = image
-    return (red - (green + blue) / 2).mean()
+def error(image, target):
+    return (image - target).abs().mean() * 255
 
 
-def paint(pipeline):
-    """The pipeline's own call without its `no_grad`, so that the reward's gradient flows through every step."""
+def paint(pipeline, seed=SEED):
+    """The pipeline's own call without its `no_grad`, so that the gradient flows through every step."""
     call = inspect.unwrap(QwenImagePipeline.__call__)
     options = {"height": SIZE, "width": SIZE, "num_inference_steps": DENOISING_STEPS, "true_cfg_scale": 1}
-    return call(pipeline, PROMPT, generator=torch.Generator().manual_seed(SEED), output_type="pt", **options).images[0]
+    return call(pipeline, PROMPT, generator=torch.Generator().manual_seed(seed), output_type="pt", **options).images[0]
 
 
 def ask_engine(url, adapter):
@@ -61,6 +61,7 @@ def train(folder, address, url, steps):
     transformer = pipeline.transformer
     for module in (transformer, pipeline.text_encoder, pipeline.vae):
         module.requires_grad_(False)
+    target = paint(pipeline, SEED + 1)  # An image that even a random pipeline can paint.
     transformer.add_adapter(LoraConfig(r=8, lora_alpha=16, target_modules=TARGETS))
     optimizer = torch.optim.Adam([it for it in transformer.parameters() if it.requires_grad], lr=1e-2)
 
@@ -70,9 +71,9 @@ def train(folder, address, url, steps):
         for _ in range(steps):
             swap = fleet.add_lora("policy", transformer, component="transformer")
             image = paint(pipeline)
-            yield Step(image.detach(), ask_engine(url, "policy"), swap)
+            yield Step(target, image.detach(), ask_engine(url, "policy"), swap)
             optimizer.zero_grad()
-            (-reward(image)).backward()
+            error(image, target).backward()
             optimizer.step()
 
 
@@ -83,10 +84,12 @@ def main():
     parser.add_argument("--url", default="http://127.0.0.1:8000", help="vLLM-Omni's own address")
     parser.add_argument("--steps", type=int, default=20)
     args = parser.parse_args()
-    print("step  trainer's reward  engine's reward  largest gap (of 255)  bytes sent")
-    for number, (trainer, engine, swap) in enumerate(train(args.pipeline, args.to, args.url, args.steps)):
+    print("step  trainer's error  engine's error  largest gap  bytes sent")
+    for number, (target, trainer, engine, swap) in enumerate(train(args.pipeline, args.to, args.url, args.steps)):
         gap = (trainer - engine).abs().max() * 255
-        print(f"{number:4}  {reward(trainer):16.3f}  {reward(engine):15.3f}  {gap:20.1f}  {swap.bytes:10}")
+        print(
+            f"{number:4}  {error(trainer, target):15.2f}  {error(engine, target):14.2f}  {gap:11.2f}  {swap.bytes:10}"
+        )
 
 
 if __name__ == "__main__":

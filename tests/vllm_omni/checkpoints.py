@@ -6,64 +6,38 @@ Weights "a" and "b" differ in the transformer alone. Weights "c" are "a" with an
 import functools
 import shutil
 import string
+import zlib
+from pathlib import Path
 
+import diffusers
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
+from examples import diffusion_pipeline
 from tests import models
 
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj"]
 DIFFUSERS_FILE = "diffusion_pytorch_model.safetensors"
-
-
-def _qwen_transformer():
-    from diffusers import QwenImageTransformer2DModel
-
-    sizes = {"num_layers": 2, "attention_head_dim": 32, "num_attention_heads": 2, "axes_dims_rope": (16, 8, 8)}
-    return QwenImageTransformer2DModel(in_channels=16, out_channels=4, joint_attention_dim=32, **sizes)
-
-
-def _qwen_pipeline(transformer):
-    import diffusers
-    import transformers
-    from tokenizers.pre_tokenizers import ByteLevel
-
-    words = ["<|endoftext|>", *sorted(ByteLevel.alphabet())]
-    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
-    text = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
-    config = transformers.Qwen2_5_VLConfig(
-        text_config={**text, "num_hidden_layers": 1, "vocab_size": 264, "rope_parameters": rope, "eos_token_id": 0},
-        vision_config={"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32},
-    )
-    return diffusers.QwenImagePipeline(
-        transformer=transformer,
-        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
-        tokenizer=transformers.Qwen2Tokenizer(vocab={word: i for i, word in enumerate(words)}, merges=[]),
-        text_encoder=transformers.Qwen2_5_VLForConditionalGeneration(config),
-        vae=diffusers.AutoencoderKLQwenImage(
-            base_dim=4, z_dim=4, dim_mult=[1] * 4, num_res_blocks=1, latents_mean=[0.0] * 4, latents_std=[1.0] * 4
-        ),
-    )
+#: In each cached folder's name, so that a change to the example builds them again.
+_EXAMPLE = zlib.crc32(Path(diffusion_pipeline.__file__).read_bytes())
 
 
 def _sd3_transformer():
-    from diffusers import SD3Transformer2DModel
-
     sizes = {"num_layers": 2, "attention_head_dim": 16, "num_attention_heads": 2, "caption_projection_dim": 32}
     text = {"joint_attention_dim": 32, "pooled_projection_dim": 32}
-    return SD3Transformer2DModel(
+    return diffusers.SD3Transformer2DModel(
         sample_size=4, in_channels=4, out_channels=4, pos_embed_max_size=32, qk_norm="rms_norm", **sizes, **text
     )
 
 
 def _sd3_pipeline(transformer):
-    import diffusers
-    import transformers
-
     letters = list(string.ascii_lowercase)
     words = ["<|startoftext|>", "<|endoftext|>", *letters, *(f"{letter}</w>" for letter in letters)]
     clip_words = transformers.CLIPTokenizer(vocab={w: i for i, w in enumerate(words)}, merges=[], model_max_length=16)
-    t5_words = transformers.T5Tokenizer(vocab=[(w, 0.0) for w in ("<pad>", "</s>", "<unk>", "▁", *letters)], extra_ids=0)
+    t5_words = transformers.T5Tokenizer(
+        vocab=[(w, 0.0) for w in ("<pad>", "</s>", "<unk>", "▁", *letters)], extra_ids=0
+    )
     sizes = {"hidden_size": 16, "intermediate_size": 16, "projection_dim": 16, "num_attention_heads": 2}
     clip = transformers.CLIPTextConfig(vocab_size=64, num_hidden_layers=2, bos_token_id=0, eos_token_id=1, **sizes)
     t5 = transformers.T5Config(vocab_size=32, d_model=32, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
@@ -90,7 +64,10 @@ def _sd3_pipeline(transformer):
     )
 
 
-FAMILIES = {"qwen": (_qwen_transformer, _qwen_pipeline), "sd3": (_sd3_transformer, _sd3_pipeline)}
+FAMILIES = {
+    "qwen": (diffusion_pipeline.tiny_transformer, diffusion_pipeline.tiny_pipeline),
+    "sd3": (_sd3_transformer, _sd3_pipeline),
+}
 
 
 def transformer(family, weights):
@@ -127,20 +104,20 @@ def pipeline(family, weights, adapter=None):
         torch.manual_seed(2 + (weights == "c"))
         FAMILIES[family][1](module).save_pretrained(folder)
 
-    return models.cached(f"{family}-{weights}{adapter or ''}", build, __file__)
+    return models.cached(f"{family}-{weights}{adapter or ''}-{_EXAMPLE}", build, __file__)
 
 
 def stages():
     """The folder of the test platform's pipeline of three stages: Llama "a", Llama "b" and Qwen-Image "a"."""
 
     def build(folder):
-        for source in (pipeline("qwen", "a"), models.checkpoint("llama", "a")):
-            shutil.copytree(source, folder, dirs_exist_ok=True)
+        shutil.copytree(pipeline("qwen", "a"), folder, dirs_exist_ok=True)
+        shutil.copytree(models.checkpoint("llama", "a"), folder / "language")
         tensors = {
             f"{stage}.{name}": tensor
             for stage, weights in (("thinker", "a"), ("talker", "b"))
             for name, tensor in load_file(models.checkpoint("llama", weights) / "model.safetensors").items()
         }
-        save_file(tensors, folder / "model.safetensors")
+        save_file(tensors, folder / "language" / "model.safetensors")
 
-    return models.cached("stages", build, __file__)
+    return models.cached(f"stages-{_EXAMPLE}", build, __file__)

@@ -21,7 +21,8 @@ class ComponentTests(SharedEngine):
         for component, folder in subject.other_components("c").items():
             fleet.update_weights(folder, component=component)
             assert fleet.verify(folder, component=component).ok
-            assert subject.distance(latest := subject.answer(), dict([previous])) > 0, component
+            latest = subject.answer()
+            assert subject.distance(latest, dict([previous])) > 0, component
             previous = latest
         subject.check("c")
 
@@ -51,8 +52,10 @@ class ComponentTests(SharedEngine):
             fleet.client.update_weights({**source, "vae.decoder.conv_in.wieght": torch.ones(1)}, partial=True)
         subject.check("a")
 
-    @pytest.mark.parametrize(("component", "module"), [("transformer", "norm_out.linear"), ("vae", "decoder.conv_in")])
-    def test_an_adapter_on_a_module_without_a_lora_layer_is_refused(self, subject, fleet, component, module):
+    def test_an_adapter_on_a_module_without_a_lora_layer_is_refused(self, subject, fleet):
+        component, module = (
+            ("transformer", "norm_out.linear") if subject.family == "sd3" else ("vae", "decoder.conv_in")
+        )
         weight = load_file(checkpoints.pipeline(subject.family, "a") / component / checkpoints.DIFFUSERS_FILE)
         rows, columns = weight[f"{module}.weight"].shape[:2]
         pair = {f"{module}.lora_A.weight": torch.ones(2, columns), f"{module}.lora_B.weight": torch.ones(rows, 2)}

@@ -19,14 +19,21 @@ from tests.conformance import (
     LanguageSubject,
     Refused,
     Subject,
+    eventually,
     free_port,
     http,
 )
 from tests.vllm_omni import checkpoints, cold
-from tests.vllm_omni.host import Host
+from tests.vllm_omni.host import PROMPT, SEED, SIZE, SLOW_STEPS, STEPS, Host
+from tests.vllm_omni.processes import HostProcess
 
 #: Small enough to start at once, and with a prefix cache for an update to make stale.
-AUTOREGRESSIVE = {"max_model_len": 256, "block_size": 32, "kv_cache_memory_bytes": 8 << 20, "enable_prefix_caching": True}
+AUTOREGRESSIVE = {
+    "max_model_len": 256,
+    "block_size": 32,
+    "kv_cache_memory_bytes": 8 << 20,
+    "enable_prefix_caching": True,
+}
 
 
 class Painter(Subject):
@@ -47,13 +54,13 @@ class Painter(Subject):
     def paint(self, steps, adapter):
         """None if the request was aborted."""
 
-    def answer(self, adapter=None, steps=cold.STEPS):
+    def answer(self, adapter=None, steps=STEPS):
         if (image := self.paint(steps, adapter)) is None:
             raise Aborted
         return steps, image
 
     def slow_answer(self, adapter=None):
-        return self.answer(adapter, cold.SLOW_STEPS)
+        return self.answer(adapter, SLOW_STEPS)
 
     def expected(self, weights, adapter=None):
         return cold.images(self.family, weights, adapter)
@@ -81,6 +88,8 @@ class Painter(Subject):
 
 
 class ServedPainter(Painter):
+    workers = 2
+
     def __init__(self, address, process, url):
         super().__init__(address, process, "qwen")
         self.url, self.health_url = url, f"{url}/health"
@@ -89,7 +98,7 @@ class ServedPainter(Painter):
         return self.paint_with({"lora": adapter and {"name": adapter}, "num_inference_steps": steps})
 
     def paint_with(self, fields):
-        body = {"prompt": cold.PROMPT, "size": f"{cold.SIZE}x{cold.SIZE}", "seed": cold.SEED, **fields}
+        body = {"prompt": PROMPT, "size": f"{SIZE}x{SIZE}", "seed": SEED, **fields}
         images = http(f"{self.url}/v1/images/generations", body)["data"]
         return decoded(images[0]["b64_json"]) if images else None
 
@@ -126,8 +135,17 @@ def served(kind, folder, model, *flags):
     ]
     with EngineProcess(argv, Path(folder, "omni.log")) as process:
         subject = kind(address, process, f"http://127.0.0.1:{port}")
-        cold.folder()  # While the engine starts.
         process.wait_until(subject.ready)
+        yield subject
+
+
+@contextlib.contextmanager
+def attached(subject_of, folder, model, methods=(), env=None, **options):
+    """Builds an `AsyncOmni` in a program of its own. Yields `subject_of(address, process)`."""
+    with HostProcess(Path(folder, "omni.log"), env) as process:
+        process.run(Host.build, model, **options)
+        subject = subject_of(process.run(Host.attach, methods=(*METHODS, *methods)), process)
+        eventually(subject.ready, "the replica to be ready")
         yield subject
 
 
@@ -165,5 +183,8 @@ class Thinker(_InStages, LanguageSubject):
 
 
 class LastStage(_InStages, Painter):
+    def __init__(self, address, process):
+        super().__init__(address, process, "qwen")
+
     def paint(self, steps, adapter):
         return asking(self.process, Host.through_stages, [5, 6], (1, 1), adapter, steps).get(2)

@@ -1,75 +1,59 @@
-"""`omnictl launch -- vllm serve --omni`, asked over HTTP: Qwen-Image in the server's own process, and Llama."""
+"""`omnictl launch -- vllm serve --omni` with an autoregressive stage, asked over HTTP."""
+
+import json
 
 import pytest
 
+from omnictl_vllm import launch
 from tests import models
-from tests.conformance import AdapterTests, Conformance, Refused, http
-from tests.vllm_omni import checkpoints, cold
-from tests.vllm_omni.components import ComponentTests
-from tests.vllm_omni.subject import AUTOREGRESSIVE, ServedPainter, ServedWriter, decoded, served
+from tests.conformance import AdapterTests, ServingTests, ShutdownTests, eventually, refusal
+from tests.conformance.base import in_background
+from tests.conformance.process import DEADLINE
+from tests.vllm_omni.subject import AUTOREGRESSIVE, ServedWriter, served
+
+SERVE = ["vllm", "serve", "model", "--omni"]
 
 
-class TestDiffusionServer(Conformance, ComponentTests):
-    @pytest.fixture(scope="class")
-    def subject(self, tmp_path_factory):
-        model = checkpoints.pipeline("qwen", "a")
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("OMNI_DIFFUSION_PROMPT_EMBED_CACHE", "1")
-            with served(ServedPainter, tmp_path_factory.mktemp("omni"), model) as subject:
-                yield subject
+class TestAutoregressiveServer(ShutdownTests):
+    """What HTTP adds. test_stages.py gives such a stage the whole suite."""
 
-    def test_the_chat_route_takes_an_adapter_by_name_and_never_drops_it_in_silence(self, subject, fleet):
-        def chat(name):
-            fields = {"height": cold.SIZE, "width": cold.SIZE, "seed": cold.SEED, "num_inference_steps": cold.STEPS}
-            messages = [{"role": "user", "content": cold.PROMPT}]
-            body = {"messages": messages, "extra_body": {**fields, "lora": {"name": name}}}
-            [part] = http(f"{subject.url}/v1/chat/completions", body)["choices"][0]["message"]["content"]
-            return cold.STEPS, decoded(part["image_url"]["url"].partition(",")[2])
+    test_adapters = AdapterTests.test_adapters_survive_base_updates_and_do_not_hinder_them
+    test_removed = AdapterTests.test_a_removed_or_unknown_name_is_refused
+    test_removed_in_a_pause = AdapterTests.test_a_waiting_request_whose_adapter_is_removed_is_refused
+    test_not_ready = ServingTests.test_a_half_written_model_never_serves
 
-        fleet.add_lora("policy", subject.peft_model("a", "x"))
-        assert subject.matches(chat("policy"), "a", "x")
-        with pytest.raises(Refused) as caught:
-            chat("misspelt")
-        assert caught.value.status == 404
-
-    def test_a_request_scales_an_adapter_for_itself_alone(self, subject, fleet):
-        halved = subject.peft_model("a", "x")
-        for name, parameter in halved.named_parameters():
-            if "lora_B" in name:
-                parameter.data /= 2
-        fleet.add_lora("half", halved)
-        for _ in range(2):
-            image = subject.paint_with({"lora": {"name": "half", "scale": 2}, "num_inference_steps": cold.STEPS})
-            assert subject.matches((cold.STEPS, image), "a", "x")
-            assert not subject.matches(subject.answer("half"), "a", "x")
-
-    def test_omnis_own_adapters_from_disk_work_beside_ours(self, subject, fleet, tmp_path):
-        from peft import LoraConfig
-
-        def theirs():
-            lora = {"name": "theirs", "path": str(tmp_path), "int_id": 1}
-            return cold.STEPS, subject.paint_with({"lora": lora, "num_inference_steps": cold.STEPS})
-
-        config = LoraConfig(r=4, lora_alpha=16, target_modules=["to_q", "to_v"])
-        model = models.with_adapter(subject.module("a"), config, seed=2, std=0.2)
-        model.save_pretrained(tmp_path)
-        fleet.add_lora("policy", subject.peft_model("a", "x"))
-        fleet.add_lora("copy", model)
-        for _ in range(2):
-            assert subject.distance(theirs(), dict([subject.answer("copy")])) <= subject.tolerance
-            assert not subject.matches(theirs(), "a")
-            subject.check("a", "x", "policy")
-
-    def test_omnis_own_sleep_route_is_switched_off(self, subject, fleet):
-        with pytest.raises(Refused, match=subject.address):
-            http(f"{subject.url}/v1/omni/sleep", {"stage_ids": [0], "level": 2})
-        subject.check("a")
-
-
-class TestAutoregressiveServer(AdapterTests):
     @pytest.fixture(scope="class")
     def subject(self, tmp_path_factory):
         options = {**AUTOREGRESSIVE, "enable_lora": True, "max_lora_rank": models.MAX_RANK, "max_loras": 2}
+        options["kv_cache_memory_bytes"] = 320 << 10  # A token takes 1 KiB.
         flags = [f"--{key.replace('_', '-')}" + ("" if it is True else f"={it}") for key, it in options.items()]
         with served(ServedWriter, tmp_path_factory.mktemp("omni"), models.checkpoint("llama", "a"), *flags) as subject:
             yield subject
+
+    def test_a_drain_waits_for_preempted_requests(self, subject, fleet):
+        """All three start, and the KV cache cannot hold them to their end. vLLM's own "wait" would leave one behind."""
+        prompts = [models.PROMPT[start : start + 24] for start in range(3)]
+        fleet.pause()
+        requests = [in_background(subject.generate, prompt, 100, None) for prompt in prompts]
+        eventually(lambda: subject.status().waiting_requests == len(prompts), "the requests to reach the gate")
+        fleet.resume()
+        fleet.update_weights(subject.tensors("b"))
+        for prompt, request in zip(prompts, requests, strict=True):
+            tokens, logprobs, _ = request.result(DEADLINE)
+            assert len(tokens) == 100
+            assert models.logprob_error(subject.expected("a"), prompt, tokens, logprobs) <= subject.tolerance
+        subject.check("b")
+
+
+def test_lora_flags_join_the_users_own_additional_config():
+    argv, _ = launch([*SERVE, "--enable-lora", "--max_lora_rank=16", "--additional-config", '{"theirs": 1}'], {})
+    assert "--enable-lora" not in argv
+    moved = json.loads(argv[argv.index("--additional-config") + 1])
+    assert moved == {"theirs": 1, "omnictl": {"enable_lora": True, "max_lora_rank": 16}}
+    with refusal("INVALID_ARGUMENT", "--max-loras"):
+        launch([*SERVE, "--max-loras", "many"], {})
+
+
+def test_a_users_list_of_plugins_gains_ours_and_none_is_made():
+    assert launch(SERVE, {"VLLM_PLUGINS": "theirs"})[1] == {"VLLM_PLUGINS": "theirs,omnictl"}
+    assert launch(SERVE, {})[1] == {}

@@ -10,6 +10,7 @@ def platform_class():
 
 def register_models():
     from vllm import ModelRegistry
+    from vllm.model_executor.models import registry as vllm_registry
     from vllm_omni.model_executor.models.registry import OmniModelRegistry
 
     from torch_cpu_omni import pipelines
@@ -19,3 +20,5 @@ def register_models():
         for name in ("TinyOmniLlama", "TinyOmniStages"):
             registry.register_model(name, f"torch_cpu_omni.models:{name}")
     pipelines.register()
+    # To keep CUDA out of the front end, vLLM looks at a model class in a new process, which imports everything again.
+    vllm_registry._run_in_subprocess = lambda inspect: inspect()

@@ -1,9 +1,12 @@
 """Any Llama checkpoint is a pipeline of one stage. A deploy file with `pipeline: tiny_stages` gets three."""
 
+import dataclasses
+
 from vllm_omni.config.pipeline_registry import register_pipeline
 from vllm_omni.config.stage_config import PipelineConfig, StageExecutionType, StagePipelineConfig
 
 TEXT = {"final_output": True, "final_output_type": "text", "engine_output_type": "text"}
+SUBFOLDER = {"model_subdir": "language", "tokenizer_subdir": "language"}
 
 
 def same_tokens(outputs, prompt, *_, **__):
@@ -23,6 +26,7 @@ def register():
         input_sources=(0,),
         custom_process_input_func=f"{__name__}.same_tokens",
         **TEXT,
+        **SUBFOLDER,
     )
     painter = StagePipelineConfig(
         stage_id=2,
@@ -35,5 +39,5 @@ def register():
         final_output_type="image",
     )
     register_pipeline(PipelineConfig(model_type="llama", model_arch="TinyOmniLlama", stages=(thinker,)))
-    stages = (thinker, talker, painter)
+    stages = (dataclasses.replace(thinker, **SUBFOLDER), talker, painter)
     register_pipeline(PipelineConfig(model_type="tiny_stages", model_arch="TinyOmniStages", stages=stages))

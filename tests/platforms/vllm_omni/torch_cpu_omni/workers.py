@@ -1,6 +1,7 @@
 """Omni's workers on a CPU. They sleep by Omni's own code, over the poisoning allocator."""
 
 import functools
+import gc
 import sys
 from unittest import mock
 
@@ -15,6 +16,7 @@ from vllm_omni.worker.mixins import OmniWorkerMixin
 from torch_cpu_omni import allocator
 
 allocator.install()
+gc.freeze()  # Omni collects garbage several times in a start, and each pass over all that it imports takes a second.
 
 
 class ARRunner(GPUARModelRunner, CPUModelRunner):
