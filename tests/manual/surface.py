@@ -11,6 +11,7 @@ from pathlib import Path
 
 import omnictl
 import omnictl.shim
+import omnictl.trainers.transformers
 from omnictl.cli import _parser
 from omnictl.client.results import CallResult, ReplicaInfo, Status, Verdict
 from omnictl.client.update import PreparedUpdate
@@ -22,9 +23,8 @@ RETURNED = (omnictl.Fleet, omnictl.Report, CallResult, PreparedUpdate, ReplicaIn
 
 
 def surface():
-    public = {
-        f"{home.__name__}.{name}": getattr(home, name) for home in (omnictl, omnictl.shim) for name in home.__all__
-    }
+    homes = (omnictl, omnictl.shim, omnictl.trainers.transformers)
+    public = {f"{home.__name__}.{name}": getattr(home, name) for home in homes for name in home.__all__}
     public |= {f"<{kind.__name__}>": kind for kind in RETURNED if kind not in public.values()}
     lines = {line for name, member in public.items() for line in _python(name, member)}
     return sorted(lines | set(_command(_parser())))
