@@ -1,0 +1,79 @@
+"""One client drives vLLM, SGLang and the embedded engine, each from an environment of its own."""
+
+import contextlib
+
+import pytest
+from peft import LoraConfig
+
+import omnictl
+from tests import models
+from tests.conformance import Traffic, refusal
+from tests.conformance.process import DEADLINE
+
+KIND = "llama"
+
+
+@pytest.fixture
+def fleet(engines):
+    with omnictl.connect(*(engine.address for engine in engines), timeout=DEADLINE) as fleet:
+        fleet.update_weights(models.tensors(KIND, "a"))
+        yield fleet
+
+
+def assert_agree(engines, version, weights, adapter=None):
+    """Each engine gives what transformers and PEFT give, and what the others do."""
+    first, *others = answers = [engine.check(weights, adapter, adapter and "policy") for engine in engines]
+    assert [engine.label(answer) for engine, answer in zip(engines, answers, strict=True)] == [version] * 3
+    for answer in others:
+        assert answer.tokens == first.tokens
+        assert answer.logprobs == pytest.approx(first.logprobs, abs=1e-3)
+
+
+def test_one_update_reaches_all_three(engines, fleet):
+    assert sorted(replica.engine for replica in fleet.status().replicas) == ["embedded", "sglang", "vllm"]
+    for weights, source in [("b", models.model(KIND, "b")), ("a", omnictl.OnEngine(models.checkpoint(KIND, "a")))]:
+        report = fleet.update_weights(source)
+        assert len(report.replicas) == 3
+        assert_agree(engines, report.version, weights)
+        assert fleet.verify(models.model(KIND, weights)).ok
+
+    # The engines fuse their layers differently, and the digests do not depend on that.
+    first, *others = ({it.spec.name: it.digest for it in held} for held in fleet.describe(digests=True).values())
+    assert first.keys() == models.tensors(KIND, "a").keys()
+    assert others == [first, first]
+
+
+def test_one_adapter_means_the_same_on_all_three_and_outlives_the_colocated_cycle(engines, fleet):
+    version = fleet.status().replicas[0].version
+    for adapter in "yx":
+        fleet.add_lora("policy", models.peft_model(KIND, "a", adapter))
+        assert_agree(engines, version, "a", adapter)
+    fleet.sleep(level=2)
+    fleet.wake(tags=["weights"])
+    version = fleet.update_weights(models.model(KIND, "b")).version
+    fleet.wake()
+    assert_agree(engines, version, "b", "x")
+    fleet.remove_lora("policy")
+    assert [replica.loras for replica in fleet.status().replicas] == [[], [], []]
+    assert_agree(engines, version, "b")
+
+
+def test_an_adapter_that_only_some_can_hold_reaches_none(engines, fleet):
+    config = LoraConfig(r=2 * models.MAX_RANK, target_modules=["o_proj"])
+    with refusal("BAD_ADAPTER", "rank"):
+        fleet.add_lora("too-wide", models.with_adapter(models.model(KIND, "a"), config, seed=2))
+    replicas = fleet.status().replicas
+    assert not any("too-wide" in replica.loras for replica in replicas)
+    assert_agree(engines, replicas[0].version, "a")
+
+
+def test_every_answer_of_every_engine_belongs_to_one_version(engines, fleet):
+    weights_of = {fleet.status().replicas[0].version: "a"}
+    with contextlib.ExitStack() as stack:
+        streams = [stack.enter_context(Traffic(engine.answer, threads=1)) for engine in engines]
+        for weights in "ba":
+            weights_of[fleet.update_weights(models.tensors(KIND, weights)).version] = weights
+            for stream in streams:
+                stream.wait_for_a_new_request()
+    for engine, stream in zip(engines, streams, strict=True):
+        assert all(engine.matches(answer, weights_of[engine.label(answer)]) for answer in stream.answers)
