@@ -10,6 +10,7 @@ import json
 import os
 import platform
 import statistics
+import sys
 import tempfile
 import time
 from importlib.metadata import version
@@ -96,11 +97,9 @@ def measure(engine, update, versions, rounds):
     for tensors in versions:
         update(tensors)
         answers.append(answer(engine))
-    return {
-        "first_call_ms": round(calls[0] * 1e3, 1),
-        "call_ms": spread(calls[2:]),
-        "pause_ms": spread(pauses[2:]),
-    }, answers
+    figures = {"first_call_ms": round(calls[0] * 1e3, 1), "call_ms": spread(calls[2:]), "pause_ms": spread(pauses[2:])}
+    print(figures, file=sys.stderr, flush=True)
+    return figures, answers
 
 
 def spread(seconds):
