@@ -14,6 +14,7 @@ from omnictl.shim import Model, catalog_of
 from omnictl.shim.engine import Options
 from omnictl.shim.model import Tensors
 from omnictl_sglang.omni import hooks, stage
+from omnictl_sglang.omni.hooks import QWEN
 
 
 class Tower(NamedTuple):
@@ -22,11 +23,10 @@ class Tower(NamedTuple):
     name: str
 
 
-_QWEN = "sglang_omni.models.qwen3_omni"
 #: By the stage's factory.
 TOWERS = {
-    f"{_QWEN}.stages.create_image_encoder_executor": Tower(f"{_QWEN}.stages:Qwen3OmniImageEncoder", "visual"),
-    f"{_QWEN}.stages.create_audio_encoder_executor": Tower(f"{_QWEN}.stages:Qwen3OmniAudioEncoder", "audio_tower"),
+    f"{QWEN}.stages.create_image_encoder_executor": Tower(f"{QWEN}.stages:Qwen3OmniImageEncoder", "visual"),
+    f"{QWEN}.stages.create_audio_encoder_executor": Tower(f"{QWEN}.stages:Qwen3OmniAudioEncoder", "audio_tower"),
 }
 
 

@@ -15,6 +15,10 @@ _WORKERS = "sglang_omni.pipeline.stage_workers"
 _COORDINATOR = "sglang_omni.pipeline.coordinator:Coordinator"
 _SCHEDULER = "sglang_omni.scheduling.omni_scheduler:OmniScheduler"
 
+QWEN = "sglang_omni.models.qwen3_omni"
+TALKER = f"{QWEN}.stages.create_talker_ar_executor_from_config"
+TALKER_PREFILL = f"{QWEN}.components.talker_prefill:TalkerPrefillBuilder"
+
 IN_SERVER = [f"sglang_omni.serve.launcher:{name}" for name in ("MultiProcessPipelineRunner", "warm_up_server")]
 IN_FRONT_END = [
     f"{_WORKERS}:stage_process_main",

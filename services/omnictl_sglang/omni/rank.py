@@ -67,11 +67,11 @@ class StageModel(RunnerModel):
         table = getattr(self.module, "cached_params_dict", None)
         if table is None:
             return super()._load(tensors, options)
-        self.module.cached_params_dict = dict(self.module.named_parameters())
+        vars(self.module)["cached_params_dict"] = dict(self.module.named_parameters())
         try:
             super()._load(tensors, options)
         finally:
-            self.module.cached_params_dict = table
+            vars(self.module)["cached_params_dict"] = table
 
 
 class ModelRank(stage.Rank):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import pkgutil
 import sys
 import weakref
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from omnictl.shim import Model, Worker
+from omnictl_sglang.omni import hooks
 
 _built: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -61,11 +63,14 @@ class Rank(abc.ABC):
 
 
 def clear_output_caches() -> None:
-    """Encoders keep their outputs by the hash of their input, where no flush reaches."""
+    """No flush reaches the encoders' outputs, or the three tokens that the talker projects once."""
     from sglang_omni.scheduling.stage_cache import StageOutputCache
 
     for cache in built(StageOutputCache):
         cache.clear()
+    for builder in _built:
+        if hasattr(builder, "tts_special_cache"):
+            builder.tts_special_cache = None
 
 
 def built(kind: type) -> list[Any]:
@@ -96,6 +101,8 @@ def install() -> None:
     def construct(spec: Any, *args: Any, **kwargs: Any) -> Any:
         if tower := encoders.TOWERS.get(spec.factory):
             return encoders.construct(tower, spec, lambda: stock_construct(spec, *args, **kwargs))
+        if spec.factory == hooks.TALKER:
+            track(pkgutil.resolve_name(hooks.TALKER_PREFILL))
         scheduler = stock_construct(spec, *args, **kwargs)
         schedulers = sys.modules.get("sglang_omni.scheduling.omni_scheduler")  # Only a stage with a model imports it.
         if schedulers and isinstance(scheduler, schedulers.OmniScheduler):
