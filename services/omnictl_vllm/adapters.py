@@ -25,6 +25,12 @@ class Adapters:
         self._worker_manager = worker_manager
         self._manager = hooks.adapter_manager(worker_manager)
         self._config = worker_manager.lora_config
+        modules, packed = self._manager.modules, self._manager.packed_modules
+        #: The LoRA layer of each module that an adapter can name.
+        self._layers = {name: layer for name, layer in modules.items() if not name.endswith(".experts")}
+        self._layers.update({part: modules[name] for name, parts in packed.items() for part in parts})
+        mapper = getattr(self._manager.model, "hf_to_vllm_mapper", None)
+        self._mapper = None if mapper is None else mapper.get_rename_mapper()
         #: By vLLM's id and vLLM's module names. vLLM evicts its own copy whenever it likes.
         self._held: dict[int, dict[str, LoraPair]] = {}
         hooks.intercept_adapter_loads(worker_manager, self._load)
@@ -74,12 +80,10 @@ class Adapters:
     def _bind(self, pairs: Mapping[str, LoraPair], catalog: Mapping[str, torch.Tensor]) -> dict[str, LoraPair]:
         """This rank's pairs, as vLLM wants them. vLLM itself skips what binds to nothing, and pads a wrong shape."""
         manager, dtype = self._manager, self._config.lora_dtype
-        layers = {name: layer for name, layer in manager.modules.items() if not name.endswith(".experts")}
-        layers.update({part: manager.modules[name] for name, parts in manager.packed_modules.items() for part in parts})
         bound, unbound, misshapen = {}, [], []
         for key, (a, b) in pairs.items():
-            name, weight = self._vllm_name(key, layers), catalog.get(f"{key}.weight")
-            layer = layers.get(name)
+            name, weight = self._vllm_name(key), catalog.get(f"{key}.weight")
+            layer = self._layers.get(name)
             if layer is None:
                 if weight is None or not is_pp_missing_parameter(name, manager.model):
                     unbound.append(key)
@@ -96,16 +100,15 @@ class Adapters:
         too_high = [f"{key} ({len(pair.a)})" for key, pair in pairs.items() if len(pair.a) > limit]
         _refuse(too_high, f"these modules have a rank above {limit}; start vLLM with a higher --max-lora-rank")
         for name, parts in manager.packed_modules.items():
-            if name.endswith(".experts") and any(part in bound for part in parts):
+            if name.endswith(".experts") and not bound.keys().isdisjoint(parts):
                 absent = [part for part in parts if part not in bound]
                 _refuse(absent, "vLLM adapts all of a layer's experts or none, and the adapter lacks these")
         return bound
 
-    def _vllm_name(self, key: str, layers: Mapping[str, object]) -> str:
-        mapper = getattr(self._manager.model, "hf_to_vllm_mapper", None)
-        name = key if mapper is None else mapper.get_rename_mapper().map_name(f"{key}.weight").removesuffix(".weight")
+    def _vllm_name(self, key: str) -> str:
+        name = key if self._mapper is None else self._mapper.map_name(f"{key}.weight").removesuffix(".weight")
         # A pooling model's checkpoint is often the bare decoder's.
-        return f"model.{name}" if self._manager.is_pooling_model and f"model.{name}" in layers else name
+        return f"model.{name}" if self._manager.is_pooling_model and f"model.{name}" in self._layers else name
 
 
 def _fits(shape: tuple[int, int], weight: torch.Tensor | None, layer: Any) -> bool:

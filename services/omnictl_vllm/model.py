@@ -90,11 +90,14 @@ class VllmModel(Model):
 
     def add_adapter(self, adapter_id: int, pairs: Mapping[str, LoraPair]) -> None:
         if self._adapters is not None:
-            catalog = dict(self.catalog() or {})
-            catalog.update({alias: catalog[name] for alias, name in self.aliases().items()})
-            self._adapters.add(adapter_id, pairs, catalog)
+            self._adapters.add(adapter_id, pairs, self._catalog_with_aliases)
         else:
             super().add_adapter(adapter_id, pairs)
+
+    @functools.cached_property
+    def _catalog_with_aliases(self) -> Mapping[str, torch.Tensor]:
+        catalog = self.catalog() or {}
+        return {**catalog, **{alias: catalog[name] for alias, name in self.aliases().items()}}
 
     def remove_adapter(self, adapter_id: int) -> None:
         if self._adapters is not None:
