@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import uuid
@@ -127,8 +128,8 @@ class Updates:
                 return
             unused = self._state.retired - {ticket.adapter_id for ticket in self._machine.gate.running()}
             self._state.retired -= unused
-            if unused:
-                self._machine.later(lambda: [self._ranks.run(work.Command(unload_lora=it)) for it in unused])
+            for adapter_id in unused:  # a job each, so that one failure does not strand the rest
+                self._machine.later(functools.partial(self._ranks.run, work.Command(unload_lora=adapter_id)))
 
     def _prepare(self, update: pb.Update, lease_id: str, lease_seconds: float, deadline: Deadline) -> Attempt:
         self._machine.require_workers()
