@@ -80,6 +80,17 @@ def test_an_engine_outlives_its_replica_and_takes_another(tmp_path):
             eventually(subject.ready, "the new replica")
 
 
+def attach_to_a_synchronous_omni(host, model):
+    from vllm_omni import Omni
+
+    omnictl.attach(Omni(model=str(model), dtype="float32", enforce_eager=True), listen="127.0.0.1:0")
+
+
+def test_a_synchronous_omni_is_refused(tmp_path):
+    with HostProcess(tmp_path / "omni.log") as process, refusal("UNIMPLEMENTED", "use an AsyncOmni"):
+        process.run(attach_to_a_synchronous_omni, checkpoints.pipeline("qwen", "a"))
+
+
 def test_an_engine_whose_plugin_list_leaves_ours_out_says_so_and_lives(tmp_path):
     plugins = {"VLLM_PLUGINS": "torch_cpu_vllm,torch_cpu_omni,torch_cpu_omni_models"}
     with HostProcess(tmp_path / "omni.log", plugins) as process:

@@ -20,7 +20,9 @@ gc.freeze()  # Omni collects garbage several times in a start, and each pass ove
 
 
 class ARRunner(GPUARModelRunner, CPUModelRunner):
-    pass
+    def load_model(self, *args, **kwargs):
+        self.compilation_config.max_cudagraph_capture_size = 0  # Omni sizes a talker's buffers by it.
+        super().load_model(*args, **kwargs)
 
 
 class ARWorker(OmniWorkerMixin, CPUWorker):
