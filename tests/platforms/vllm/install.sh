@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: install.sh VENV
-# Builds the environment of tests/vllm and tests/vllm_omni: the engines' own wheels on CPU torch. Nothing is compiled.
+# Builds the environment of tests/vllm, vllm_omni and verl: the engines' own wheels on CPU torch. Nothing is compiled.
 set -euo pipefail
 venv=${1:?usage: install.sh VENV}
 here=$(cd "$(dirname "$0")" && pwd)
@@ -16,6 +16,11 @@ echo 'triton; sys_platform == "none"' >"$venv/overrides.txt"
 add --override "$venv/overrides.txt" --requirement "$venv/requirements.txt" \
     torch==2.13.0 transformers==5.19.0 'ray[default]==2.61.0' peft pytest pytest-timeout \
     --editable "$here/../../.." --editable "$here" --editable "$here/../vllm_omni"
+
+# For tests/verl. verl's own pins and tensordict's would move the engines', so this names only what they import.
+"$venv/bin/uv" pip freeze --quiet --python "$venv" --exclude-editable >"$venv/pins.txt"
+add --constraint "$venv/pins.txt" codetiming==1.4.0 datasets==5.2.0 hydra-core==1.3.0 importlib-metadata orjson
+add --no-deps verl==0.9.1 tensordict==0.10.0 pyvers==0.1.0
 
 # The compiled halves of torchvision and torchaudio need a CUDA build of torch. The engines use only their Python.
 site=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')

@@ -1,0 +1,33 @@
+"""What the colocated and the standalone sender share."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+#: verl's own bucket is larger by default, but is freed after each update. Ours stays.
+_LARGEST_BUFFER = 960 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Endpoint:
+    address: str
+    token: str = dataclasses.field(repr=False)
+
+
+def staging_bytes(bucket_bytes: int) -> int:
+    return min(bucket_bytes, _LARGEST_BUFFER)
+
+
+@contextlib.contextmanager
+def run_to_the_end(weights: Iterable[Any]) -> Iterator[Iterator[Any]]:
+    """verl's generators run collectives, so a rank must finish its own even if it sends nothing, or is refused."""
+    pairs = iter(weights)
+    try:
+        # Closing a generator that delegates with `yield from` would close verl's too.
+        yield (pair for pair in pairs)
+    finally:
+        collections.deque(pairs, maxlen=0)

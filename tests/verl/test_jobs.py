@@ -1,0 +1,28 @@
+"""verl's own classes, switched to omnictl by configuration, on Ray and against a real vLLM. job.py has the checks."""
+
+import pytest
+
+from tests import models
+from tests.verl import cluster
+
+pytestmark = pytest.mark.timeout(1200)
+COLOCATED, STANDALONE = "adapter:1:1", "standalone:2:1"
+
+
+@pytest.fixture(scope="module")
+def output(tmp_path_factory):
+    for weights in "ab":
+        models.checkpoint("tied", weights)
+    return cluster.run(tmp_path_factory.mktemp("verl") / "job.log", COLOCATED, STANDALONE)
+
+
+def test_a_colocated_rollout_gets_the_base_once_and_then_each_adapter(output):
+    assert f"passed {COLOCATED}" in output, output
+
+
+def test_a_standalone_rollout_gets_full_weights_straight_from_a_sharded_trainer(output):
+    assert f"passed {STANDALONE}" in output, output
+
+
+def test_settings_that_cannot_work_are_refused_before_an_engine_starts(output):
+    assert "passed refusals" in output, output
