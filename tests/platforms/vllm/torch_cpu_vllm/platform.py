@@ -35,5 +35,9 @@ class TorchCpuPlatform(CpuPlatform):
         if start_method:
             os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = start_method
 
+    @classmethod
+    def get_device_communicator_cls(cls):
+        return "torch_cpu_vllm.communicator.Communicator"
+
     def is_sleep_mode_available(self):
         return True
