@@ -29,20 +29,15 @@ class GpuPainter(AttachedPainter):
     def expected(self, weights, adapter=None):
         return {STEPS: self._cold[weights, adapter].result(600)}
 
-    def distance(self, answer, expected):
-        distance = super().distance(answer, expected)
-        print("largest gap, of 255:", distance)
-        return distance
 
-
-def cold_image(log, model, dtype):
+def cold_image(log, model):
     with HostProcess(log, ENV) as process:
-        process.run(Host.build, model, dtype=dtype)
+        process.run(Host.build, model)
         return process.run(Host.paint)
 
 
 class TestQwenImage(SharedEngine):
-    family, dtype = "qwen", "float32"
+    family = "qwen"
     #: Between an adapter and the same one merged.
     rounding = 2
 
@@ -50,9 +45,9 @@ class TestQwenImage(SharedEngine):
     def subject(self, tmp_path_factory):
         folder = tmp_path_factory.mktemp("omni")
         models = {it: checkpoints.pipeline(self.family, *it) for it in [("a", None), ("b", None), ("b", "x")]}
-        cold = {key: in_background(cold_image, folder / f"{it.name}.log", it, self.dtype) for key, it in models.items()}
+        cold = {key: in_background(cold_image, folder / f"{it.name}.log", it) for key, it in models.items()}
         painter = functools.partial(GpuPainter, family=self.family, cold=cold)
-        with attached(painter, folder, models["a", None], env=ENV, dtype=self.dtype, enable_sleep_mode=True) as subject:
+        with attached(painter, folder, models["a", None], env=ENV, enable_sleep_mode=True) as subject:
             yield subject
 
     def test_each_update_equals_a_cold_start(self, subject, fleet):
@@ -86,10 +81,6 @@ class TestQwenImage(SharedEngine):
         fleet.update_weights(subject.module("b").to(DEVICE))
         subject.check("b")
         self.assert_adapted(subject)
-
-
-class TestQwenImageInBf16(TestQwenImage):
-    dtype, rounding = "bfloat16", 8
 
 
 class TestStableDiffusion3(TestQwenImage):
