@@ -30,7 +30,9 @@ class Manifest:
         wanted = np.array([list(share.dtypes) for _, share in shares]).reshape(len(shares), len(tensors))
         highest = wanted.max(axis=0)
         if not highest.all():
-            raise manifests.unknown_tensors([prefix + tensors[i].name for i in np.flatnonzero(highest == 0).tolist()], needed)
+            raise manifests.unknown_tensors(
+                [prefix + tensors[i].name for i in np.flatnonzero(highest == 0).tolist()], needed
+            )
         agreed = ((wanted == highest) | (wanted == 0)).all(axis=0)
         self.dtypes = np.where(agreed, highest, [spec.dtype for spec in tensors]).astype(int).tolist()
 
