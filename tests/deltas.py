@@ -81,7 +81,7 @@ class DeltaTests:
             send()
 
     def test_a_damaged_base_shows_in_the_digest(self):
-        with self.started() as (toys, tensors, send):
+        with self.started() as (toys, _, send):
             model = toys[0].models[1]
             getattr(model.module, model.keys["tall"])[0, 0] += 1
             with pytest.raises(omnictl.Error) as caught:

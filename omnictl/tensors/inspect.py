@@ -43,5 +43,7 @@ def check_flags(flags: np.ndarray, names: Sequence[str], wanted: Sequence[int] =
         return
     if bad := [names[index] for index in np.flatnonzero(flags & NAN).tolist()]:
         raise Error(Reason.NOT_FINITE, f"NaN in {listing(bad)}; the training step may have diverged")
-    if bad := [names[i] for i in np.flatnonzero(flags & TOO_BIG_FOR_HALF).tolist() if wanted and wanted[i] == DTYPE_FLOAT16]:
+    if bad := [
+        names[i] for i in np.flatnonzero(flags & TOO_BIG_FOR_HALF).tolist() if wanted and wanted[i] == DTYPE_FLOAT16
+    ]:
         raise Error(Reason.NOT_FINITE, f"{listing(bad)} would overflow the engine's float16; run it in bfloat16")

@@ -190,7 +190,8 @@ class Recorder(TorchDispatchMode):
         """Parameters may share a storage, as tied ones or as neighbours in a flat buffer."""
         start = view.storage_offset() * view.element_size()
         offsets = [
-            (int(start - it.storage_offset() * it.element_size()), slot) for slot, it in self._held.get(storage_of(view), ())
+            (int(start - it.storage_offset() * it.element_size()), slot)
+            for slot, it in self._held.get(storage_of(view), ())
         ]
         if not offsets:
             return None
