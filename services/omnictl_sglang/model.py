@@ -34,6 +34,8 @@ WHOLE = "the whole model"
 class RunnerModel(Model):
     """`prefix` is what the checkpoint and the loader have before each name, and omnictl's component takes away."""
 
+    module: Any
+
     def __init__(self, runner: Any, prefix: str = "") -> None:
         self.runner = runner
         self.module = runner.model
@@ -47,10 +49,8 @@ class RunnerModel(Model):
             if isinstance(child, BaseLayerWithLoRA)
         ]
         with self._without_lora():
-            self._modules = dict(self.module.named_modules())
-        self._repacking: dict[str, Any] = {
-            name: layer for name, layer in self._modules.items() if layers.repacks(layer)
-        }
+            self._modules: dict[str, Any] = dict(self.module.named_modules())
+        self._repacking = {name: layer for name, layer in self._modules.items() if layers.repacks(layer)}
         self._post_loaders = [module for module in self._modules.values() if hasattr(module, "post_load_weights")]
         self._mla = {f"{name}.kv_b_proj": one for name, one in self._modules.items() if hasattr(one, "w_kc")}
         self._whole = any(one.post_load_weights.__qualname__ not in PLAIN_MLA for one in self._post_loaders)
