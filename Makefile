@@ -26,13 +26,14 @@ export OMNICTL_TEST_VENVS := $(abspath $(VENVS))
 # Without cached bytecode, every engine that a test starts compiles its source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test $(addprefix test-,$(SUITES)) lint lint-python lint-types lint-imports lint-protos protos
+.PHONY: help demo test $(addprefix test-,$(SUITES)) lint lint-python lint-types lint-imports lint-protos protos promise
 
 help:
 	@echo 'make demo       train a model a little, and push it into two running replicas'
 	@echo 'make test       all tests, real engines included; or one of: $(addprefix test-,$(SUITES))'
 	@echo 'make lint       ruff, mypy, import-linter, buf, and stale generated code'
 	@echo 'make protos     write the Python code of protos/'
+	@echo 'make promise    record the public surface, which later changes must keep'
 
 demo: $(DEMO)
 	$(VENVS)/demo/bin/omnictl demo
@@ -71,8 +72,14 @@ lint-imports: $(CORE)
 
 lint-protos: $(CORE) $(PROTOC)
 	$(BIN)/buf lint
+	$(BIN)/buf breaking --against tests/manual/released.binpb
 	$(BIN)/buf format --diff --exit-code
 	bash scripts/check_generated.sh $(abspath $(VENVS))/protoc/bin/python
+
+# Adds what is new to what is promised: the protos, and the Python names, arguments and flags.
+promise: lint-protos
+	$(BIN)/buf build --exclude-source-info --path protos/omnictl/v1 --output tests/manual/released.binpb
+	$(BIN)/python -m tests.manual.surface
 
 protos: $(CORE) $(PROTOC)
 	$(BIN)/buf format --write
