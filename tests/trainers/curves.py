@@ -6,6 +6,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import tests.conftest  # noqa: F401  (switches off usage reports, which TRL reads at import)
 from examples import grpo
 from tests import models
 from tests.conformance.process import ROOT
@@ -61,7 +62,6 @@ def draw(engines):
 
 
 if __name__ == "__main__":
-    os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     venvs = Path(os.environ.get("OMNICTL_TEST_VENVS", ROOT / ".venvs"))
     models.checkpoint("llama", "a")
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
