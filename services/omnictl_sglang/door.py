@@ -187,6 +187,7 @@ class Door:
             for name in others:
                 call.tickets[name] = ticket.also(name)
         except Error as error:
+            request.is_single, request.rid = False, []  # After a stream SGLang reads these, to abort what is left.
             raise refusal(error.reason, error.message) from None
 
 
