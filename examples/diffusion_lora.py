@@ -1,4 +1,4 @@
-"""Trains an adapter until a Qwen-Image pipeline paints a target image, and keeps a running vLLM-Omni in step.
+"""Trains an adapter of a Qwen-Image pipeline towards a target image, and keeps a running vLLM-Omni in step.
 
     python examples/diffusion_lora.py PIPELINE --to 127.0.0.1:7700 --url http://127.0.0.1:8000
 
