@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -15,10 +16,23 @@ ROOT = Path(__file__).resolve().parents[2]
 DEADLINE = 120
 
 
+_claims = []
+
+
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the ports that the kernel hands out, and claimed against other test runs until this one ends."""
+    for port in random.SystemRandom().sample(range(20000, 29000), 1000):
+        claim = socket.socket(socket.AF_UNIX)
+        try:
+            claim.bind(f"\0omnictl-test-port-{port}")
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+        except OSError:
+            claim.close()
+        else:
+            _claims.append(claim)
+            return port
+    raise AssertionError("no free port")
 
 
 def eventually(condition, what, seconds=DEADLINE, interval=0.02):
