@@ -6,6 +6,7 @@ from tests import models
 from tests.verl import cluster
 
 pytestmark = pytest.mark.timeout(1200)
+#: "adapter:2:2" and "full:2:1" cover more ranks and replicas, and each takes longer than these two together.
 COLOCATED, STANDALONE = "adapter:1:1", "standalone:2:1"
 
 
