@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 import omnictl
+from omnictl.replica import server
 from omnictl.rpc.channel import Channel
 from omnictl.settings import Settings
 from omnictl_gateway import Gateway
@@ -41,7 +42,10 @@ class Servers:
         self._process = _forks.Process(target=_hold, args=(theirs, start, args))
         self._process.start()
         theirs.close()
-        self.addresses: list[str] = self._pipe.recv()
+
+    def addresses(self) -> list[str]:
+        """Waits for the servers to start. Call it once."""
+        return self._pipe.recv()
 
     def cpu(self) -> float:
         self._pipe.send(None)
@@ -55,13 +59,15 @@ class Servers:
 def _hold(pipe: Any, start: Callable[..., list[Any]], args: tuple[Any, ...]) -> None:
     torch.set_num_threads(1)
     servers = start(*args)
-    pipe.send([server.address for server in servers])
+    pipe.send([it.address for it in servers])
     with contextlib.suppress(EOFError):
         while pipe.recv() is None:
             pipe.send(time.process_time())
 
 
 def _replicas(specs: dict[str, Any], count: int, ranks: int) -> list[Any]:
+    # Each replica probes its workers twice a second. A host can bear that for its own eight, but not for a thousand.
+    server._TICK_SECONDS = 60
     return [Toy(specs, ranks) for _ in range(count)]
 
 
@@ -79,8 +85,8 @@ def _fleet(specs: dict[str, Any], replicas: int, ranks: int) -> Iterator[tuple[A
 
         counts = [min(REPLICAS_IN_A_PROCESS, replicas - it) for it in range(0, replicas, REPLICAS_IN_A_PROCESS)]
         hosts = [start(_replicas, specs, count, ranks) for count in counts]
-        gateway = start(_gateway, [address for host in hosts for address in host.addresses])
-        fleet = stack.enter_context(omnictl.connect(*gateway.addresses))
+        gateway = start(_gateway, [address for host in hosts for address in host.addresses()])
+        fleet = stack.enter_context(omnictl.connect(*gateway.addresses()))
         fleet.wait_ready()
         yield fleet, lambda: [time.process_time(), gateway.cpu(), sum(host.cpu() for host in hosts)]
 
@@ -108,7 +114,6 @@ def scaling(workers: int, rounds: int) -> None:
         *(f"{1e3 * it / rounds:,.1f}" for it in busy),
         f"{1e3 * sum(busy) / rounds / workers:.2f}",
         f"{1e3 * idle[1] / idle_seconds:,.0f}",
-        f"{1e3 * idle[2] / idle_seconds:,.0f}",
         f"{os.getloadavg()[0]:.1f}",
     ]
     print(f"| {' | '.join(cells)} |", flush=True)
@@ -165,7 +170,7 @@ def main() -> None:
         f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}. CPU is in ms for each update, or each idle second.\n"
     )
     heads = ["Workers", "Update ms", "Pause ms", "Trainer CPU", "Gateway CPU", "Engines' CPU", "CPU a worker"]
-    heads += ["Idle gateway", "Idle engines", "Load"]
+    heads += ["Idle gateway", "Load"]
     print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
     for workers in args.workers:
         scaling(workers, args.rounds)
