@@ -12,6 +12,7 @@ import multiprocessing
 import os
 import resource
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,7 +27,7 @@ from omnictl_gateway import Gateway
 from tests.toy import Toy, random_like
 
 RANKS = 8
-REPLICAS_IN_A_PROCESS = 16
+REPLICAS_IN_A_PROCESS = 4
 TINY = {f"layer{index}.weight": ((RANKS, 16), torch.bfloat16, 0) for index in range(4)}
 _IDLE_SECONDS = 5
 
@@ -58,6 +59,8 @@ class Servers:
 
 def _hold(pipe: Any, start: Callable[..., list[Any]], args: tuple[Any, ...]) -> None:
     torch.set_num_threads(1)
+    # Every thread that waits for the GIL wakes at this interval, and thousands of them would use up the cores.
+    sys.setswitchinterval(0.5)
     servers = start(*args)
     pipe.send([it.address for it in servers])
     with contextlib.suppress(EOFError):
