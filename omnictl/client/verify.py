@@ -11,12 +11,11 @@ from omnictl.client.results import Verdict
 from omnictl.client.tensors import AtHand, opened
 from omnictl.errors import Error, Reason
 from omnictl.sender.source import check_tensor
+from omnictl.sources.names import DERIVED
 from omnictl.sources.shards import gathering
 from omnictl.tensors.dtypes import fits, from_wire
 from omnictl.tensors.inspect import digests_of
 from omnictl.v1 import weight_service_pb2 as pb
-
-_DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 
 
 def verify(source: Any, component: str, merge: bool, held: Mapping[str, pb.DescribeWeightsResponse]) -> Verdict:
@@ -55,7 +54,7 @@ class _Comparison:
             check_tensor(name, tensor)
             for info in (replica.get(name) for replica in self._replicas):
                 if info is None:
-                    self.mismatched.update(() if name in self._skipped or name.endswith(_DERIVED) else [name])
+                    self.mismatched.update(() if name in self._skipped or name.endswith(DERIVED) else [name])
                     continue
                 dtype = from_wire(info.spec.dtype, name)
                 alike = tuple(info.spec.shape) == tensor.shape and fits(tensor.dtype, dtype)

@@ -67,8 +67,12 @@ class Cutter:
                 self._bucket, self._used, room = self._bucket + 1, 0, full
             part = largest(box, steps, done, room)
             yield Cut(self._bucket, tensor, shape, part, dtype, self._bucket % ring.slots * ring.slot + self._used)
-            self._used += -(-part.size * dtype.itemsize // ALIGNMENT) * ALIGNMENT
+            self._used += aligned(part.size * dtype.itemsize)
             done += part.size
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 def layout_of(cuts: Sequence[Cut], buffer: int) -> pb.Layout:

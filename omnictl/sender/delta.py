@@ -18,13 +18,13 @@ import torch
 from omnictl.deadline import Deadline
 from omnictl.internal.v1 import link_pb2 as pb
 from omnictl.sender.carrier import Awaiting, Carrier, Packed
-from omnictl.sender.cutting import ALIGNMENT, Cut, Cutter, Ring, layout_of
+from omnictl.sender.cutting import ALIGNMENT, Cut, Cutter, Ring, aligned, layout_of
 from omnictl.sender.link import Parcel
 from omnictl.sender.source import Dtypes, Geometry, Source
 from omnictl.sender.transfer import Progress
 from omnictl.sender.whole import WholeTransfer, narrowest
 from omnictl.tensors import sparse
-from omnictl.tensors.copy import Copier, Memory, Move, Sums
+from omnictl.tensors.copy import Copier, Memory, Sums
 from omnictl.tensors.dtypes import to_wire
 from omnictl.tensors.inspect import check_flags
 from omnictl.transport.buffer import new_id
@@ -69,11 +69,11 @@ class Base:
         for _, group in itertools.groupby(_cuts(geometry, dtypes, patchable, ring), lambda cut: cut.bucket):
             cuts = list(group)
             words = torch.zeros((cuts[-1].end + 1) // 2, dtype=torch.int16, device=self.device)
-            self.windows.append(_Window(cuts, Copier(_moves(geometry, cuts), source.memory, scratch), words))
+            self.windows.append(_Window(cuts, Copier(geometry.moves(cuts), source.memory, scratch), words))
         # In the arena: the table of patches, then the tensors that are sent whole, then from `start` on the patches.
-        table, others = _aligned(24 * len(self.windows)), [not able for able in patchable]
+        table, others = aligned(24 * len(self.windows)), [not able for able in patchable]
         self.whole = [it._replace(offset=table + it.offset) for it in _cuts(geometry, dtypes, others, Ring(1 << 62, 1))]
-        self.start = _aligned(max([table, *(cut.end for cut in self.whole)]))
+        self.start = aligned(max([table, *(cut.end for cut in self.whole)]))
 
     @torch.inference_mode()
     def advance(self, source: Source, sums: Sums, room: int) -> list[_Patch] | None:
@@ -144,7 +144,7 @@ class DeltaTransfer(WholeTransfer):
         layout = layout_of(whole, carrier.arena.id)
         windows = [layout_of(window.cuts, 0) for window in self._base.windows]
         layout.delta.CopyFrom(pb.Delta(buffer=carrier.arena.id, window_bytes=self._base.window_bytes, windows=windows))
-        copier = Copier(_moves(self._source.geometry, whole), self._source.memory, carrier.memory)
+        copier = Copier(self._source.geometry.moves(whole), self._source.memory, carrier.memory)
         return [Packed(copier, Parcel(layout, [carrier.arena], range(0), new_id()))]
 
 
@@ -154,18 +154,8 @@ def _cuts(geometry: Geometry, dtypes: Dtypes, chosen: Sequence[bool], ring: Ring
     return [cut for index, tensor in tensors if chosen[index] for cut in cutter.cut(index, *tensor)]
 
 
-def _moves(geometry: Geometry, cuts: Sequence[Cut]) -> list[Move]:
-    return [
-        Move(it.tensor, it.shape, *it.box, geometry.region(it.tensor, it.box), it.region(), it.dtype) for it in cuts
-    ]
-
-
 def _size(patch: _Patch) -> int:
-    return _aligned(patch[0].nbytes + patch[1].nbytes)
-
-
-def _aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+    return aligned(patch[0].nbytes + patch[1].nbytes)
 
 
 @torch.inference_mode()

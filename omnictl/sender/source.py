@@ -11,6 +11,7 @@ import torch
 
 from omnictl import manifest as manifests
 from omnictl.errors import Error, Reason, listing
+from omnictl.sender.cutting import Cut, aligned
 from omnictl.sources.checkpoint import Checkpoint
 from omnictl.sources.shards import Part
 from omnictl.tensors.boxes import Box
@@ -69,6 +70,13 @@ class Geometry:
         """Where a box of a whole tensor starts in the tensor at hand."""
         strides, dtype = self.strides[index], self.dtypes[index]
         return Region(index, self.boxes[index].offset(box, strides) * dtype.itemsize, strides, dtype)
+
+    def moves(self, cuts: Sequence[Cut], *, digests: bool = True) -> list[Move]:
+        """What packs the tensors at hand into these cuts."""
+        return [
+            Move(it.tensor if digests else -1, it.shape, *it.box, self.region(it.tensor, it.box), it.region(), it.dtype)
+            for it in cuts
+        ]
 
 
 class Source:
@@ -151,5 +159,5 @@ def _guard(tensors: Sequence[torch.Tensor]) -> Any:
 
 
 def _size(boxes: Sequence[Box], dtypes: Dtypes) -> int:
-    """The room that they take in a buffer, where each starts at a multiple of 16 bytes."""
-    return sum(-(-box.size * dtype.itemsize // 16) * 16 for box, dtype in zip(boxes, dtypes, strict=True))
+    """The room that they take in a buffer."""
+    return sum(aligned(box.size * dtype.itemsize) for box, dtype in zip(boxes, dtypes, strict=True))

@@ -14,7 +14,7 @@ from omnictl.sender.cutting import ALIGNMENT, Cutter, Ring, layout_of
 from omnictl.sender.link import Parcel
 from omnictl.sender.source import Dtypes, Source, changed
 from omnictl.sender.transfer import Progress, Transfer
-from omnictl.tensors.copy import Copier, Move, Sums
+from omnictl.tensors.copy import Copier, Sums
 from omnictl.tensors.dtypes import from_wire
 from omnictl.tensors.inspect import check_flags
 from omnictl.transport.buffer import new_id
@@ -103,17 +103,7 @@ class WholeTransfer(Transfer):
         cuts = [cut for index, tensor in tensors for cut in cutter.cut(index, *tensor)]
         packing = []
         for bucket in [list(group) for _, group in itertools.groupby(cuts, lambda cut: cut.bucket)] or [[]]:
-            moves = [
-                Move(
-                    it.tensor if digests else -1,
-                    it.shape,
-                    *it.box,
-                    geometry.region(it.tensor, it.box),
-                    it.region(),
-                    it.dtype,
-                )
-                for it in bucket
-            ]
+            moves = geometry.moves(bucket, digests=digests)
             span = range(bucket[0].offset, max(cut.end for cut in bucket)) if bucket else range(0)
             parcel = Parcel(layout_of(bucket, arena.id), [arena], span, new_id())
             packing.append(Packed(Copier(moves, self._source.memory, carrier.memory), parcel))

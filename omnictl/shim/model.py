@@ -11,6 +11,7 @@ import torch
 
 from omnictl.errors import Error, Reason
 from omnictl.shim.engine import Options
+from omnictl.sources.names import DERIVED
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
 
@@ -53,7 +54,7 @@ class Model(abc.ABC):
 
     def derived(self, name: str) -> bool:
         """Whether a checkpoint may hold `name` though the engine computes it. Such tensors are accepted and skipped."""
-        return name.endswith(("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"))
+        return name.endswith(DERIVED)
 
     def tracing(self) -> contextlib.AbstractContextManager[object]:
         """While this is open, `module` shows processed parameters as `load` expects them; meta ones will do."""

@@ -13,6 +13,8 @@ from omnictl.errors import Error, Reason, listing
 #: The attributes under which torch.compile, activation checkpointing and FSDP keep the module that they wrap.
 TORCH_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 PEFT_PREFIX = "base_model.model."
+#: How the names end of tensors that old checkpoints hold, and that engines compute.
+DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 
 _TORCH_WRAPPER = re.compile(rf"(?<![^.])(?:{'|'.join(TORCH_WRAPPERS)})\.")
 _PEFT_WRAPPER = re.compile(r"(?<![^.])(?:token_adapter\.base_layer|base_layer|original_module)\.")
