@@ -43,40 +43,51 @@ class Tls:
         if not (isinstance(self.name, str) and self.name):
             raise Error(Reason.INVALID_ARGUMENT, "the TLS name must be a DNS name in the servers' certificates")
 
-    @classmethod
-    def from_env(cls, **given: str | None) -> Tls | None:
-        """From $OMNICTL_TLS_CA, _CERT, _KEY and _NAME, where `given` does not say otherwise. None if nothing is set."""
-        fields = {it: given.get(it) or os.environ.get(f"OMNICTL_TLS_{it.upper()}") for it in (*_FILES, "name")}
-        if not any(fields.values()):
-            return None
-        if missing := [it for it in _FILES if not fields[it]]:
-            first = missing[0]
-            raise Error(
-                Reason.INVALID_ARGUMENT,
-                f"mutual TLS needs a CA, certificate and key; set OMNICTL_TLS_{first.upper()} or pass --tls-{first}",
-            )
-        return cls(**{field: value for field, value in fields.items() if value})
+    @staticmethod
+    def from_env() -> Tls | None:
+        return tls_from_env()
 
-    def read(self) -> tuple[bytes, bytes, bytes]:
-        """The CA, the certificate and the key. They are checked first, as gRPC would only fail every handshake."""
-        try:
-            ca, cert, key = (Path(getattr(self, field)).read_bytes() for field in _FILES)
-        except OSError as error:
-            raise Error(
-                Reason.INVALID_ARGUMENT, f"cannot read the TLS file {error.filename}: {error.strerror}"
-            ) from None
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        try:
-            context.load_verify_locations(self.ca)
-        except ssl.SSLError:
-            raise Error(Reason.INVALID_ARGUMENT, f"the TLS CA {self.ca} holds no PEM certificate") from None
-        try:
-            context.load_cert_chain(self.cert, self.key, password="")  # without one, OpenSSL would prompt
-        except ssl.SSLError:
-            raise Error(
-                Reason.INVALID_ARGUMENT, f"{self.cert} and {self.key} are not a PEM certificate and its unencrypted key"
-            ) from None
-        return ca, cert, key
+
+def with_defaults(token: str | None, tls: Tls | None) -> tuple[str | None, Tls | None]:
+    """Both, checked. The environment gives what the caller has not."""
+    token = token or os.environ.get(TOKEN_VARIABLE) or None
+    check_token(token or "")
+    check_tls(tls)
+    return token, tls or tls_from_env()
+
+
+def tls_from_env(**given: str | None) -> Tls | None:
+    """From $OMNICTL_TLS_CA, _CERT, _KEY and _NAME, where `given` does not say otherwise. None if nothing is set."""
+    fields = {it: given.get(it) or os.environ.get(f"OMNICTL_TLS_{it.upper()}") for it in (*_FILES, "name")}
+    if not any(fields.values()):
+        return None
+    if missing := [it for it in _FILES if not fields[it]]:
+        first = missing[0]
+        raise Error(
+            Reason.INVALID_ARGUMENT,
+            f"mutual TLS needs a CA, certificate and key; set OMNICTL_TLS_{first.upper()} or pass --tls-{first}",
+        )
+    return Tls(**{field: value for field, value in fields.items() if value})
+
+
+def read_tls(tls: Tls) -> tuple[bytes, bytes, bytes]:
+    """The CA, the certificate and the key. They are checked first, as gRPC would only fail every handshake."""
+    try:
+        ca, cert, key = (Path(getattr(tls, field)).read_bytes() for field in _FILES)
+    except OSError as error:
+        raise Error(Reason.INVALID_ARGUMENT, f"cannot read the TLS file {error.filename}: {error.strerror}") from None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        context.load_verify_locations(tls.ca)
+    except ssl.SSLError:
+        raise Error(Reason.INVALID_ARGUMENT, f"the TLS CA {tls.ca} holds no PEM certificate") from None
+    try:
+        context.load_cert_chain(tls.cert, tls.key, password="")  # without one, OpenSSL would prompt
+    except ssl.SSLError:
+        raise Error(
+            Reason.INVALID_ARGUMENT, f"{tls.cert} and {tls.key} are not a PEM certificate and its unencrypted key"
+        ) from None
+    return ca, cert, key
 
 
 def check_tls(tls: object) -> None:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from omnictl.credentials import TOKEN_VARIABLE, Tls, check_tls, check_token
+from omnictl.credentials import TOKEN_VARIABLE, Tls, with_defaults
 from omnictl.errors import Error, Reason
 
 _VARIABLE = "OMNICTL_SETTINGS"
@@ -35,21 +36,16 @@ class Settings:
     health_listen: str | None = None
 
     def __post_init__(self) -> None:
-        for field in ("methods", "roots"):
-            if isinstance(getattr(self, field), (str, os.PathLike)):
-                raise Error(Reason.INVALID_ARGUMENT, f"{field} must be a list; put the one value in a list")
-        object.__setattr__(self, "methods", tuple(self.methods))
-        object.__setattr__(self, "roots", tuple(os.path.abspath(os.path.expanduser(root)) for root in self.roots))
-        object.__setattr__(self, "token", self.token or os.environ.get(TOKEN_VARIABLE) or None)
-        object.__setattr__(self, "tls", Tls.from_env() if self.tls is None else self.tls)
-        check_token(self.token or "")
-        check_tls(self.tls)
-
-    def to_env(self) -> dict[str, str]:
-        """The variables that carry these settings into an engine's process."""
-        fields = dataclasses.asdict(self)
-        token = fields.pop("token")
-        return {_VARIABLE: json.dumps(fields)} | ({TOKEN_VARIABLE: token} if token else {})
+        for field in ("wait_for_weights", "wait_for_gateway", "insecure"):
+            if getattr(self, field) not in (True, False, None):  # "false" would count as true
+                raise Error(Reason.INVALID_ARGUMENT, f"{field} must be True or False, not {getattr(self, field)!r}")
+        methods = _listed("methods", self.methods, str, 'names, such as ["generate"] or ["package.module:function"]')
+        roots = _listed("roots", self.roots, (str, os.PathLike), "folders")
+        token, tls = with_defaults(self.token, self.tls)
+        object.__setattr__(self, "methods", methods)
+        object.__setattr__(self, "roots", tuple(os.path.abspath(os.path.expanduser(root)) for root in roots))
+        object.__setattr__(self, "token", token)
+        object.__setattr__(self, "tls", tls)
 
     @classmethod
     def from_env(cls) -> Settings | None:
@@ -59,3 +55,20 @@ class Settings:
             return None
         fields = json.loads(text)
         return cls(**fields | {"tls": Tls(**fields["tls"]) if fields.get("tls") else None})
+
+
+def to_env(settings: Settings) -> dict[str, str]:
+    """The variables that carry them into an engine's process."""
+    fields = dataclasses.asdict(settings)
+    token = fields.pop("token")
+    return {_VARIABLE: json.dumps(fields)} | ({TOKEN_VARIABLE: token} if token else {})
+
+
+def _listed(field: str, given: Any, kind: Any, what: str) -> tuple[Any, ...]:
+    if given is None:
+        return ()
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        items = tuple(given)
+        if all(isinstance(item, kind) for item in items):
+            return items
+    raise Error(Reason.INVALID_ARGUMENT, f"{field} must be a list of {what}, not {given!r}")

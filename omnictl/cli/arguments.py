@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import importlib.util
 import json
 import math
 import os
@@ -15,9 +16,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import omnictl
-from omnictl.credentials import TOKEN_VARIABLE, Tls
+from omnictl.credentials import TOKEN_VARIABLE, Tls, read_tls, tls_from_env
 from omnictl.deadline import DEFAULT_SECONDS
 from omnictl.errors import Error, Reason
+from omnictl.rpc.listening import check_free, check_guarded
 from omnictl.settings import Settings
 
 if TYPE_CHECKING:
@@ -53,6 +55,8 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized") and "--token" in message:
             message = f"other users can read a command line, so give a token in ${TOKEN_VARIABLE} or by --token-file"
+        elif found := re.match(r"unrecognized arguments: (\S+:\d+|unix:\S+)", message):
+            message = f"give an address after its flag, as in `--to {found[1]}`, or `--listen` for a server"
         raise Error(Reason.INVALID_ARGUMENT, f"{message}; see `{self.prog} --help`")
 
 
@@ -110,7 +114,7 @@ def add_tls(parser: Parser) -> None:
 
 
 def tls(args: argparse.Namespace) -> Tls | None:
-    return Tls.from_env(ca=args.tls_ca, cert=args.tls_cert, key=args.tls_key, name=args.tls_name)
+    return tls_from_env(ca=args.tls_ca, cert=args.tls_cert, key=args.tls_key, name=args.tls_name)
 
 
 def add_in_flight(parser: Parser, modes: tuple[str, ...] = ("drain", "abort", "keep")) -> None:
@@ -139,10 +143,34 @@ def listening(args: argparse.Namespace) -> Settings:
     )
 
 
+def check_can_serve(chosen: Settings) -> None:
+    """Raises now what the server would raise once its model has loaded."""
+    check_guarded(chosen.listen, bool(chosen.token or chosen.tls or chosen.insecure))
+    if chosen.tls:
+        read_tls(chosen.tls)
+    check_free(chosen.listen)
+    if chosen.health_listen:
+        check_free(chosen.health_listen)
+        if chosen.health_listen == chosen.listen and not chosen.listen.endswith(":0"):
+            raise Error(Reason.INVALID_ARGUMENT, "--health-listen needs another port than --listen")
+
+
+def targets(args: argparse.Namespace, default: str = "") -> list[str]:
+    lists = args.to or [os.environ.get(TO_VARIABLE, "").strip() or default]
+    return [address.strip() for text in lists for address in text.split(",") if address.strip()]
+
+
 def connect(args: argparse.Namespace) -> Fleet:
-    lists = args.to or [os.environ.get(TO_VARIABLE, "").strip() or Settings.listen]
-    addresses = [address.strip() for text in lists for address in text.split(",") if address.strip()]
-    return omnictl.connect(*addresses, token=_token(args), tls=tls(args), timeout=args.timeout)
+    return omnictl.connect(*targets(args, Settings.listen), token=_token(args), tls=tls(args), timeout=args.timeout)
+
+
+def require_packages(user: str, *names: str) -> None:
+    """They are those of the `transformers` extra. Asking does not import them."""
+    if missing := [name for name in names if importlib.util.find_spec(name) is None]:
+        raise Error(
+            Reason.UNIMPLEMENTED,
+            f"{user} needs {' and '.join(missing)}: run `pip install '.[transformers]'` in omnictl's checkout",
+        )
 
 
 def exit_when_terminated() -> None:
@@ -180,7 +208,7 @@ def assignment(text: str) -> tuple[str, Any]:
 
 def _token(args: argparse.Namespace) -> str | None:
     if args.token_file is None:
-        return os.environ.get(TOKEN_VARIABLE) or None
+        return None
     try:
         token = Path(args.token_file).expanduser().read_text(encoding="utf-8-sig").strip()
     except (OSError, UnicodeError) as error:

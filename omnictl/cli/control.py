@@ -28,7 +28,7 @@ def add_commands(commands: Commands) -> None:
     add = parser.add_argument
     add("method", metavar="METHOD")
     add("args", nargs="*", type=value, metavar="ARG", help="JSON, or else text")
-    add("--kwarg", "-k", type=assignment, action="append", metavar="KEY=VALUE", help="a keyword argument")
+    add("-k", dest="kwarg", type=assignment, action="append", metavar="KEY=VALUE", help="a keyword argument")
     add("--stage", type=int, action="append", metavar="N", help="repeat it for more (default: all)")
     add("--rank", type=int, action="append", metavar="N", help="repeat it for more (default: all)")
 

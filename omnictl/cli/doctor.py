@@ -27,10 +27,11 @@ def doctor(args: argparse.Namespace) -> int:
 
     Run it where the trainer runs. It tries each transport, and changes nothing in the engines.
     """
-    from omnictl.sender.diagnosis import diagnose
-
-    device = _device(args.device)
     with arguments.connect(args) as fleet:
+        fleet.status()  # A wrong address should not have to wait for torch to be imported.
+        from omnictl.sender.diagnosis import diagnose
+
+        device = _device(args.device)
         roster, deadline = fleet._roster, Deadline(args.timeout)
         roster.refresh(deadline)
         replicas = [status for statuses in roster.replicas.values() for status in statuses]

@@ -5,9 +5,16 @@ from __future__ import annotations
 import argparse
 import importlib.metadata
 import logging
-import os
 
-from omnictl.cli.arguments import TO_VARIABLE, Commands, add_command, add_listening, exit_when_terminated, listening
+from omnictl.cli.arguments import (
+    TO_VARIABLE,
+    Commands,
+    add_command,
+    add_listening,
+    exit_when_terminated,
+    listening,
+    targets,
+)
 from omnictl.cli.output import say
 
 
@@ -28,12 +35,10 @@ def gateway(args: argparse.Namespace) -> None:
 
     It holds no tensors and stores nothing, so it can be restarted at any time.
     """
-    lists = args.to or [os.environ.get(TO_VARIABLE, "")]
-    targets = [address.strip() for text in lists for address in text.split(",") if address.strip()]
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("omnictl").setLevel(logging.INFO)
     exit_when_terminated()
     [entry] = importlib.metadata.entry_points(group="omnictl.gateways", name="gateway")
-    with entry.load().Gateway(targets, listening(args)) as server:
+    with entry.load().Gateway(targets(args), listening(args)) as server:
         say(f"gateway on {server.address}")
         server.wait()

@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import os
 import shlex
 import sys
 import sysconfig
 from typing import NoReturn
 
-from omnictl.cli.arguments import Commands, add_server, exit_when_terminated, settings
+from omnictl.cli.arguments import (
+    Commands,
+    add_server,
+    check_can_serve,
+    exit_when_terminated,
+    require_packages,
+    settings,
+)
 from omnictl.engines import installed
 from omnictl.errors import Error, Reason
+from omnictl.settings import Settings, to_env
 
 
 def add_commands(commands: Commands) -> None:
@@ -31,6 +40,8 @@ def serve(args: argparse.Namespace) -> None:
     It generates by `omnictl call generate PROMPT`, and runs until it is interrupted or terminated.
     """
     chosen = settings(args)
+    check_can_serve(chosen)
+    require_packages("`omnictl serve`", "transformers")
     exit_when_terminated()
     with installed()["embedded"].load().host(args.model, chosen, dtype=args.dtype, device=args.device) as server:
         print(f"serving {args.model} on {server.address}", flush=True)
@@ -45,7 +56,16 @@ def launch(args: argparse.Namespace) -> None:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
         raise Error(Reason.INVALID_ARGUMENT, "give the engine's command, as in `omnictl launch -- vllm serve MODEL`")
-    env = {**os.environ, **settings(args).to_env()}
+    chosen = settings(args)
+    _check_misplaced(command, chosen)
+    if _has_front_end(command):
+        check_can_serve(chosen)
+        if (port := _value(command, "--port")) and chosen.listen.endswith(f":{port}"):
+            raise Error(
+                Reason.INVALID_ARGUMENT,
+                f"--listen and the engine's --port are both {port}; omnictl needs a port of its own, such as 7700",
+            )
+    env = {**os.environ, **to_env(chosen)}
     # The engine must come from the environment that holds omnictl, even if nobody activated it.
     if (scripts := sysconfig.get_path("scripts")) not in os.get_exec_path():
         env["PATH"] = os.pathsep.join([scripts, *os.get_exec_path()])
@@ -59,10 +79,37 @@ def launch(args: argparse.Namespace) -> None:
     )
 
 
+def _check_misplaced(command: list[str], chosen: Settings) -> None:
+    """One that omnictl has been given as well may be the engine's own."""
+    for field in ("listen", "health_listen", "wait_for_weights", "wait_for_gateway"):
+        flag = f"--{field.replace('_', '-')}"
+        if _value(command, flag) is not None and getattr(chosen, field) == getattr(Settings, field):
+            raise Error(
+                Reason.INVALID_ARGUMENT,
+                f"{flag} is omnictl's flag, so put it before the `--`: `omnictl launch {flag} ... -- {command[0]} ...`",
+            )
+
+
+def _has_front_end(command: list[str]) -> bool:
+    """An engine's other nodes only run workers, and open no port at --listen."""
+    return _value(command, "--headless") is None and _value(command, "--node-rank") in (None, "0")
+
+
+def _value(command: list[str], flag: str) -> str | None:
+    """What follows the flag's last use, or None if it has none."""
+    found = None
+    for word, following in itertools.pairwise([*command, ""]):
+        name, equals, value = word.partition("=")
+        if name.replace("_", "-") == flag:
+            found = value if equals else following
+    return found
+
+
 def _become(argv: list[str], env: dict[str, str]) -> NoReturn:
     try:
         os.execvpe(argv[0], argv, env)
     except OSError as error:
         raise Error(
-            Reason.INVALID_ARGUMENT, f"cannot run {argv[0]}: {error.strerror}; is the engine installed in {sys.prefix}?"
+            Reason.INVALID_ARGUMENT,
+            f"cannot run {argv[0]}: {error.strerror}; is the engine installed beside omnictl, in {sys.prefix}?",
         ) from None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import json
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import omnictl
 from omnictl.cli.arguments import Commands, Parser, add_client, add_in_flight, assignment, byte_count, connect
 from omnictl.cli.output import counted, fields, print_json, progress, say, summary, table
-from omnictl.errors import Error, Reason, listing
+from omnictl.errors import Error, Reason, listing, located
+from omnictl.sources.files import Disk
 
 if TYPE_CHECKING:
     from omnictl.client.results import Report, Status
@@ -108,7 +108,7 @@ def add_lora(args: argparse.Namespace) -> None:
         fleet.status()
         report = fleet.add_lora(
             args.name,
-            _source(args),
+            _source(args, Reason.BAD_ADAPTER),
             config=config,
             adapter=args.adapter,
             component=args.component,
@@ -148,24 +148,26 @@ def _add_component(parser: Parser) -> None:
     parser.add_argument("--component", default="", help="a diffusion component or a stage of a pipeline")
 
 
-def _source(args: argparse.Namespace) -> Any:
-    return omnictl.OnEngine(args.path) if args.on_engine else _local(args.path)
+def _source(args: argparse.Namespace, reason: Reason = Reason.BAD_CHECKPOINT) -> Any:
+    return omnictl.OnEngine(args.path) if args.on_engine else _local(args.path, reason)
 
 
-def _local(path: str) -> str:
+def _local(path: str, reason: Reason = Reason.BAD_CHECKPOINT) -> str:
+    """Like a wrong address, a wrong path should not have to wait for torch to be imported."""
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) and not Path(path).parent.exists():
         raise Error(
-            Reason.BAD_CHECKPOINT,
-            f"{path} does not exist; if it is a hub id, give the folder that `hf download {path}` prints",
+            reason, f"{path} does not exist; if it is a hub id, give the folder that `hf download {path}` prints"
         )
+    Disk(reason).find(path)
     return path
 
 
 def _read_config(path: str) -> Any:
+    disk = Disk(Reason.INVALID_ARGUMENT)
     try:
-        return json.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise Error(Reason.INVALID_ARGUMENT, f"cannot read --config {path} as JSON: {error}") from None
+        return disk.read_json(disk.find(path))
+    except Error as error:
+        raise located(error, "--config") from None
 
 
 def _print_report(report: Report, args: argparse.Namespace, subject: str = "") -> None:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ipaddress
+import re
 import socket
 
 from omnictl.errors import Error, Reason
 
+WILDCARDS = ("0.0.0.0", "::")
 _SOCKET_PATH_BYTES = 107
 
 
@@ -22,7 +24,10 @@ def unix_path(address: str) -> str | None:
 def split(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     bracketed = host.startswith("[") and host.endswith("]")
-    if not host or "/" in host or (":" in host and not bracketed) or not port.isdecimal() or int(port) > 65535:
+    if "," in host:
+        raise Error(Reason.INVALID_ARGUMENT, f"{address!r} is several addresses; pass each as its own argument")
+    named = bracketed or re.fullmatch(r"[^\s/:\[\]]+", host)
+    if not (named and re.fullmatch(r"[0-9]{1,5}", port) and int(port) <= 65535):
         raise Error(
             Reason.INVALID_ARGUMENT,
             f"{address!r} is not an address; write HOST:PORT, [IPv6]:PORT or unix:PATH, with omnictl's port "
@@ -37,7 +42,7 @@ def join(host: str, port: int) -> str:
 
 def check(address: object) -> str:
     if not isinstance(address, str):
-        raise Error(Reason.INVALID_ARGUMENT, f"an address is a string, not {address!r}; pass each as its own argument")
+        raise Error(Reason.INVALID_ARGUMENT, f'an address is one string, such as "127.0.0.1:7700", not {address!r}')
     if unix_path(address) is None:
         split(address)
     return address
@@ -59,7 +64,7 @@ def reachable(address: str) -> str:
     if unix_path(address) is not None:
         return address
     host, port = split(address)
-    return join(socket.gethostname(), port) if host in ("0.0.0.0", "::") else address
+    return join(socket.gethostname(), port) if host in WILDCARDS else address
 
 
 def facing(address: str) -> str:

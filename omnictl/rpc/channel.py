@@ -12,7 +12,7 @@ from google.protobuf import message_factory
 from grpc_health.v1 import health_pb2
 
 from omnictl import telemetry
-from omnictl.credentials import Tls, check_tls, check_token
+from omnictl.credentials import Tls, check_tls, check_token, read_tls
 from omnictl.errors import Error, Reason
 from omnictl.internal.v1 import member_pb2, remote_pb2, worker_pb2
 from omnictl.rpc import address as addresses
@@ -120,7 +120,7 @@ class Channel:
 def _open(address: str, tls: Tls | None) -> grpc.Channel:
     if tls is None:
         return grpc.insecure_channel(address, _OPTIONS)
-    ca, cert, key = tls.read()
+    ca, cert, key = read_tls(tls)
     options = [*_OPTIONS, ("grpc.ssl_target_name_override", tls.name)]
     return grpc.secure_channel(address, grpc.ssl_channel_credentials(ca, key, cert), options)
 

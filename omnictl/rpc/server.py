@@ -6,8 +6,6 @@ import contextlib
 import hmac
 import logging
 import os
-import socket
-import stat
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -19,11 +17,12 @@ from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection
 
 from omnictl import telemetry
-from omnictl.credentials import Tls, check_token
+from omnictl.credentials import Tls, check_token, read_tls
 from omnictl.deadline import DEFAULT_SECONDS, LONGEST_SECONDS, Deadline
 from omnictl.errors import Error, Reason, as_error
 from omnictl.rpc import address as addresses
 from omnictl.rpc.channel import MESSAGE_BYTES
+from omnictl.rpc.listening import cannot_listen, check_free, check_guarded
 from omnictl.rpc.status import fail
 from omnictl.threads import DaemonPool
 from omnictl.v1 import engine_service_pb2, lora_service_pb2, weight_service_pb2
@@ -80,12 +79,8 @@ class Server:
         self, listen: str, token: str | None, insecure: bool, tls: Tls | None = None, health_listen: str | None = None
     ) -> None:
         check_token(token or "")
-        if not (addresses.is_local(addresses.check(listen)) or token or tls or insecure):
-            raise Error(
-                Reason.INVALID_ARGUMENT,
-                f"other hosts can reach {listen}, so it needs a token or mutual TLS: set OMNICTL_TOKEN, "
-                "or pass --tls-ca, --tls-cert and --tls-key, or pass --insecure",
-            )
+        check_guarded(listen, bool(token or tls or insecure))
+        check_free(listen)
         self._pool = DaemonPool(CONCURRENT_CALLS + 32, "omnictl-rpc")
         self._calls = threading.Semaphore(CONCURRENT_CALLS)
         # Health needs no token, so it has threads of its own and cannot use up the others'.
@@ -127,17 +122,14 @@ class Server:
 
     def _bind(self, listen: str, tls: Tls | None) -> str:
         path = addresses.unix_path(listen)
-        if path is not None:
-            _check_free(path)
         try:
             if tls is None:
                 port = self._server.add_insecure_port(listen)
             else:
-                ca, cert, key = tls.read()
+                ca, cert, key = read_tls(tls)
                 port = self._server.add_secure_port(listen, grpc.ssl_server_credentials([(key, cert)], ca, True))
         except RuntimeError:
-            advice = "check that its folder exists" if path else "it is in use or not this host's; try port 0"
-            raise Error(Reason.INVALID_ARGUMENT, f"cannot listen on {listen}: {advice}") from None
+            raise cannot_listen(listen, "gRPC could not bind it; choose another address") from None
         if path is None:
             return addresses.reachable(addresses.join(addresses.split(listen)[0], port))
         os.chmod(path, 0o600)
@@ -196,16 +188,6 @@ class Server:
         finally:
             if counted:
                 slots.release()
-
-
-def _check_free(path: str) -> None:
-    """gRPC would take over a live socket without a word."""
-    if not os.path.lexists(path):
-        return
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.settimeout(1)
-        if not stat.S_ISSOCK(os.lstat(path).st_mode) or probe.connect_ex(path) == 0:
-            raise Error(Reason.INVALID_ARGUMENT, f"cannot listen on unix:{path}: it is in use; choose another path")
 
 
 class _Guard(grpc.ServerInterceptor):

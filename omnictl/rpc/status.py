@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import grpc
@@ -17,9 +18,17 @@ _TEXT_BYTES = 1600
 _WITHOUT_DETAILS = {
     grpc.StatusCode.DEADLINE_EXCEEDED: (Reason.TIMEOUT, "no answer to {method} in time; check its status"),
     grpc.StatusCode.CANCELLED: (Reason.UNREACHABLE, "the connection was closed during {method}"),
-    grpc.StatusCode.UNIMPLEMENTED: (Reason.UNIMPLEMENTED, "it has no {method}; is it an omnictl server?"),
+    grpc.StatusCode.UNIMPLEMENTED: (
+        Reason.UNIMPLEMENTED,
+        "it has no {method}, so it is another gRPC server or an older omnictl; give the address of omnictl's --listen",
+    ),
     grpc.StatusCode.RESOURCE_EXHAUSTED: (Reason.LIMIT_EXCEEDED, "{details}"),
 }
+_HTTP = re.compile(r"http1\.x server|Failed parsing HTTP/2|Expected SETTINGS frame")
+
+
+class WrongServer(Error):
+    """Something answers there that is no gRPC server, so waiting will not help."""
 
 
 def fail(context: Any, error: Error) -> None:
@@ -43,15 +52,23 @@ def error_of(call: Any, method: str, peer: str) -> Error:
             if any(detail.Unpack(info) for detail in status.details) and info.domain == _DOMAIN:
                 return located(Error(Reason.__members__.get(info.reason, Reason.INTERNAL), status.message), peer)
     if call.code() == grpc.StatusCode.UNAVAILABLE:
-        return located(_unreachable(call.details() or ""), peer)
+        return _unreachable(call.details() or "", peer)
     reason, text = _WITHOUT_DETAILS.get(call.code(), (Reason.INTERNAL, "{method} failed: {details}"))
     return located(Error(reason, text.format(method=method, details=call.details())), peer)
 
 
-def _unreachable(details: str) -> Error:
-    if "Connection refused" in details:
-        cause, advice = "connection refused", "was started by `omnictl launch` or attach, and listens on this address"
-    else:
-        cause = details.rpartition("last error: ")[2]
-        advice = "that this is omnictl's port (--listen) and not the engine's HTTP port, and that TLS settings agree"
-    return Error(Reason.UNREACHABLE, f"unreachable ({cause}); check that it runs, {advice}")
+def _unreachable(details: str, peer: str) -> Error:
+    kind, cause = Error, details.rpartition("last error: ")[2]
+    advice = (
+        "check that it runs, that this is omnictl's port and not the engine's HTTP port, and that TLS settings agree"
+    )
+    if "Connection refused" in details or "No such file" in details:
+        cause = "connection refused" if "refused" in details else "no such socket"
+        advice = "check that it runs, was started by `omnictl launch` or attach, and listens on this address"
+    elif _HTTP.search(details):
+        kind, cause = WrongServer, "it does not speak gRPC"
+        advice = (
+            "if this is the engine's HTTP port, start the engine by `omnictl launch` and give the address of its "
+            "--listen (127.0.0.1:7700 by default)"
+        )
+    return kind(Reason.UNREACHABLE, f"{peer}: unreachable ({cause}); {advice}")

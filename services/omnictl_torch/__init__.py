@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Any
+
+from omnictl.errors import Error, Reason
 
 if TYPE_CHECKING:
     import torch
 
     from omnictl.shim import Settings
+    from omnictl_torch.hosted import HostedModel
     from omnictl_torch.server import Server
 
 
@@ -18,8 +22,11 @@ def serve(module: torch.nn.Module, settings: Settings) -> Server:
     return Server(module, settings)
 
 
-def host(model: str, settings: Settings, dtype: Any = None, device: Any = None) -> Server:
+def host(model: str, settings: Settings, dtype: Any = None, device: Any = None) -> HostedModel:
     """Loads a transformers language model and serves it, with `generate` offered by collective RPC."""
+    model = os.fspath(model)
+    if os.path.isfile(model) or (model.startswith(("/", ".", "~")) and not os.path.isdir(os.path.expanduser(model))):
+        raise Error(Reason.BAD_CHECKPOINT, f"{model} is not a folder; give a model's folder or its hub id")
     from omnictl_torch.hosted import HostedModel
 
     return HostedModel(model, settings, dtype, device)

@@ -8,6 +8,7 @@ import os
 from typing import Any
 
 import torch
+import transformers
 
 from omnictl.errors import Error, Reason
 from omnictl.shim import Settings
@@ -16,19 +17,14 @@ from omnictl_torch.server import Server
 
 class HostedModel(Server):
     def __init__(self, model: str, settings: Settings, dtype: Any = None, device: Any = None) -> None:
+        source = os.path.expanduser(model)
         try:
-            import transformers
-        except ImportError:
-            raise Error(
-                Reason.UNIMPLEMENTED, "hosting a model needs transformers: install omnictl's `transformers` extra"
-            ) from None
-        if str(model).startswith(("/", ".")) and not os.path.isdir(model):
-            raise Error(Reason.BAD_CHECKPOINT, f"{model} is not a folder; give a model's folder or its hub id")
-        try:
-            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model)
-            self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=_dtype(dtype))
-        except (OSError, ValueError) as error:
-            raise Error(Reason.BAD_CHECKPOINT, f"cannot load {model} as a language model: {error}") from None
+            transformers.AutoConfig.from_pretrained(source)  # first, as its complaint is the clearest
+            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(source)
+            self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype or "auto")
+        except Exception as error:  # each file's reader has exceptions of its own
+            cause = " ".join(str(error).split())[:500]
+            raise Error(Reason.BAD_CHECKPOINT, f"cannot load {model} as a language model: {cause}") from None
         try:
             self._model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
         except (RuntimeError, AssertionError) as error:
@@ -40,6 +36,10 @@ class HostedModel(Server):
         self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
         self._cache_name = "cache" if "cache" in takes else "past_key_values"  # transformers 5 renamed it midway
         super().__init__(self._model, settings, name=str(model), requests={"generate": self.generate})
+
+    def wait(self) -> None:
+        """Returns when the server is closed."""
+        self._closed.wait()
 
     def generate(
         self,
@@ -105,12 +105,3 @@ class HostedModel(Server):
             raise Error(
                 Reason.INVALID_ARGUMENT, f"{prompt} prompt tokens and {new} new ones pass the model's limit of {limit}"
             )
-
-
-def _dtype(dtype: Any) -> torch.dtype | str:
-    if dtype in (None, "auto"):
-        return "auto"
-    found = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
-    if found not in (torch.float32, torch.bfloat16, torch.float16):
-        raise Error(Reason.INVALID_ARGUMENT, f"dtype must be auto, float32, bfloat16 or float16, not {dtype}")
-    return found

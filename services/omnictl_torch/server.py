@@ -65,10 +65,6 @@ class Server:
         with self.request(adapter), self._turn():
             yield self._engine.weights_version
 
-    def wait(self) -> None:
-        """Returns when the server is closed."""
-        self._closed.wait()
-
     def close(self) -> None:
         if self._closed.is_set():
             return

@@ -3,12 +3,25 @@
 import http.server
 import signal
 import socket
+import subprocess
+import sys
+import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import grpc
 import pytest
 
+import omnictl
 from tests import models
 from tests.cli.policy import output, save_adapter, save_checkpoint
+from tests.conformance.process import DEADLINE, free_port
+
+
+@pytest.fixture(autouse=True)
+def _sigterm_still_ends_pytest(monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
 
 
 def test_an_address_where_nothing_listens(refused, run):
@@ -20,6 +33,12 @@ def test_an_address_where_nothing_listens(refused, run):
         assert run("pause", "--to", address, "--json", status=1).json["error"]["reason"] == "UNREACHABLE"
 
 
+def test_a_socket_that_is_not_there(refused):
+    with tempfile.TemporaryDirectory() as folder:  # tmp_path can be too long for a socket
+        assert "no such socket" in refused("UNREACHABLE", "status", "--to", f"unix:{folder}/absent")
+        assert "folder" in refused("INVALID_ARGUMENT", "serve", "model", "--listen", f"unix:{folder}/absent/socket")
+
+
 def test_the_engines_http_port(refused):
     class Quiet(http.server.BaseHTTPRequestHandler):
         def log_message(self, *_):
@@ -28,12 +47,26 @@ def test_the_engines_http_port(refused):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Quiet) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
-            assert "HTTP port" in refused("UNREACHABLE", "status", "--to", f"127.0.0.1:{server.server_port}")
+            line = refused("UNREACHABLE", "status", "--to", f"127.0.0.1:{server.server_port}")
+            assert "HTTP port" in line and "omnictl launch" in line
         finally:
             server.shutdown()
 
 
-@pytest.mark.parametrize("address", ["http://127.0.0.1:8000", "localhost", "7700"])
+@pytest.mark.parametrize("command", [["status"], ["status", "--wait"], ["push", "."]])
+def test_some_other_grpc_server(refused, command):
+    server = grpc.server(ThreadPoolExecutor(1))
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    try:
+        assert "--listen" in refused("UNIMPLEMENTED", *command, "--to", f"127.0.0.1:{port}")
+    finally:
+        server.stop(0)
+
+
+@pytest.mark.parametrize(
+    "address", ["http://127.0.0.1:8000", "localhost", "7700", "127.0.0.1 :7700", "127.0.0.1:77000"]
+)
 def test_what_is_not_an_address(refused, address):
     assert "HOST:PORT" in refused("INVALID_ARGUMENT", "status", "--to", address)
 
@@ -52,9 +85,68 @@ def test_the_wrong_kind_of_path(engine, refused, tmp_path):
     assert "--config" in refused("INVALID_ARGUMENT", "lora", "add", "a", tmp_path, "--config", tmp_path / "absent")
 
 
-def test_serving_a_folder_that_is_not_there(refused, tmp_path, monkeypatch):
-    monkeypatch.setattr(signal, "signal", lambda *_: None)  # SIGTERM must still end pytest.
-    assert "hub id" in refused("BAD_CHECKPOINT", "serve", tmp_path / "absent")
+def test_serving_what_is_not_a_models_folder(refused, tmp_path):
+    serve = "serve", "--listen", "127.0.0.1:0"
+    assert "hub id" in refused("BAD_CHECKPOINT", *serve, tmp_path / "absent")
+    assert "hub id" in refused("BAD_CHECKPOINT", *serve, save_checkpoint(tmp_path / "new", 1) / "model.safetensors")
+    assert "config.json" in refused("BAD_CHECKPOINT", *serve, tmp_path / "new")
+
+
+@pytest.mark.parametrize("command", [["demo"], ["serve", "model", "--listen", "127.0.0.1:0"]])
+def test_a_missing_extra(refused, monkeypatch, command):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "pip install '.[transformers]'" in refused("UNIMPLEMENTED", *command)
+
+
+@pytest.mark.parametrize("command", [["serve", "/absent"], ["launch", "--", "vllm", "serve", "/absent"]])
+def test_a_bad_listen_is_refused_before_the_model_is_looked_at(engine, refused, tmp_path, command):
+    absent = tmp_path / "absent"
+    for flags, advice in [
+        (["--listen", "7700"], "HOST:PORT"),
+        (["--listen", "0.0.0.0:0"], "OMNICTL_TOKEN"),
+        (["--listen", engine.address], "in use"),
+        (["--listen", engine.address.replace("127.0.0.1", "localhost")], "in use"),
+        (["--listen", "127.0.0.1:0", "--health-listen", engine.address], "in use"),
+        (["--listen", "127.0.0.1:0", "--tls-ca", absent, "--tls-cert", absent, "--tls-key", absent], "cannot read"),
+    ]:
+        assert advice in refused("INVALID_ARGUMENT", command[0], *flags, *command[1:])
+
+
+def test_a_taken_port_gets_no_line_from_grpc(engine):
+    argv = [sys.executable, "-m", "omnictl", "gateway", "--to", "unix:/absent", "--listen", engine.address]
+    done = subprocess.run(argv, capture_output=True, text=True, timeout=DEADLINE)
+    [line] = done.stderr.splitlines()
+    assert done.returncode == 1 and "choose another port" in line
+
+
+def test_launch_with_one_port_for_omnictl_and_the_engine(refused):
+    port = free_port()
+    words = "launch", "--listen", f"127.0.0.1:{port}", "--", "vllm", "serve", "model", f"--port={port}"
+    assert "a port of its own" in refused("INVALID_ARGUMENT", *words)
+
+
+@pytest.mark.parametrize("flags", [["--headless"], ["--node-rank", "1"]])
+def test_a_node_without_a_front_end_needs_no_port_but_needs_the_engine(engine, refused, flags):
+    words = "launch", "--listen", engine.address, "--", "/absent/vllm", "serve", "model", *flags
+    assert f"installed beside omnictl, in {sys.prefix}" in refused("INVALID_ARGUMENT", *words)
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [
+        ({"listen": 7700}, "127.0.0.1:7700"),
+        ({"listen": "127.0.0.1:0,127.0.0.1:0"}, "several addresses"),
+        ({"port": 7700}, "listen"),
+        ({"methods": "answer"}, "a list of names"),
+        ({"methods": [print]}, "a list of names"),
+        ({"roots": Path("checkpoints")}, "a list of folders"),
+        ({"insecure": "false"}, "True or False"),
+    ],
+)
+def test_a_wrong_setting(start, settings, advice):
+    with pytest.raises(omnictl.Error, match=advice) as refusal:
+        start(**settings)
+    assert refusal.value.reason == "INVALID_ARGUMENT"
 
 
 def test_rollback_when_nothing_was_kept(engine, refused):
@@ -77,12 +169,14 @@ def test_a_token_is_needed_and_never_comes_from_the_command_line(start, run, ref
         (["push"], "omnictl push --help"),
         (["stats"], "status"),
         (["--to", "127.0.0.1:1", "status"], "after the command"),
+        (["status", "127.0.0.1:1"], "--to 127.0.0.1:1"),
+        (["launch", "--", "vllm", "serve", "model", "--listen", "127.0.0.1:0"], "before the `--`"),
         (["lora"], "omnictl lora --help"),
         (["status", "--timeout", "0"], "positive"),
         (["push", "x", "--max-staging-bytes", "lots"], "512MiB"),
         (["call", "x", "-k", "y"], "KEY=VALUE"),
         (["launch"], "vllm serve MODEL"),
-        (["launch", "--", "python", "train.py"], "omnictl.attach"),
+        (["launch", "--listen", "127.0.0.1:0", "--", "python", "train.py"], "omnictl.attach"),
     ],
 )
 def test_a_wrong_command_line(refused, words, advice):

@@ -16,7 +16,7 @@ from tests.conformance.process import DEADLINE
 OMNICTL = [sys.executable, "-m", "omnictl"]
 
 
-def test_commands_that_move_no_tensors_do_not_import_torch(engine, tmp_path):
+def test_mistakes_and_commands_that_move_no_tensors_do_not_import_torch(engine, tmp_path):
     commands = ["status", "pause", "resume", "sleep", "wake", "call answer", "lora list"]
     commands.append(f"push --on-engine {save_checkpoint(tmp_path / 'new', 1)}")
     script = f"""
@@ -25,6 +25,9 @@ from omnictl.cli import main
 for command in {commands}:
     assert main(command.split()) == 0, command
     assert "torch" not in sys.modules, command
+for mistake in ["push /absent", "lora add a /absent", "doctor --to unix:/absent", "serve /absent --listen 127.0.0.1:0"]:
+    assert main(mistake.split()) == 1, mistake
+    assert "torch" not in sys.modules, mistake
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=DEADLINE)
     assert engine.answer() == output(1)

@@ -13,11 +13,12 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 import omnictl
 from omnictl.cli import main
+from omnictl.credentials import read_tls
 from omnictl.internal.v1.worker_pb2 import DropRequest
 from omnictl.rpc import channel as channels
 from omnictl.rpc.channel import Channel
 from omnictl.rpc.server import Server
-from omnictl.settings import Settings
+from omnictl.settings import Settings, to_env
 from omnictl.v1.engine_service_pb2 import GetStatusRequest, PauseRequest
 from omnictl_gateway import Gateway
 from tests.toy import Toy, random_like, raw
@@ -85,7 +86,7 @@ def test_with_mutual_tls_only_the_cas_certificates_get_in(issue):
             assert serving(address, issue())
             for tls in (None, stranger):
                 assert reason_for(address, "GetStatus", GetStatusRequest(), tls=tls) == "UNREACHABLE"
-            anonymous = grpc.ssl_channel_credentials(stranger.read()[0])
+            anonymous = grpc.ssl_channel_credentials(read_tls(stranger)[0])
             options = [("grpc.enable_http_proxy", 0), ("grpc.ssl_target_name_override", "omnictl")]
             with grpc.secure_channel(address, anonymous, options) as channel:
                 call = channel.unary_unary("/omnictl.v1.EngineService/GetStatus").future(b"", timeout=SECONDS)
@@ -141,7 +142,7 @@ def test_flags_and_variables_carry_the_credentials(issue, monkeypatch, capsys):
 
 def test_a_launched_engine_gets_the_token_in_one_variable_and_the_key_by_its_path(issue, monkeypatch):
     settings = Settings(token=TOKEN, tls=issue())
-    variables = settings.to_env()
+    variables = to_env(settings)
     assert [name for name, it in variables.items() if TOKEN in it or "PRIVATE" in it] == ["OMNICTL_TOKEN"]
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
@@ -162,7 +163,7 @@ def test_bad_tls_files_are_named_and_not_quoted(issue, monkeypatch):
         ({"key": other.key}, "its unencrypted key"),
         ({"ca": tls.key}, "no PEM certificate"),
         ({"cert": f"{tls.cert}.gone"}, "cannot read"),
-        ({"key": tls.read()[2].decode()}, "path of a PEM file"),
+        ({"key": read_tls(tls)[2].decode()}, "path of a PEM file"),
     ]:
         with pytest.raises(omnictl.Error, match=words) as refused:
             omnictl.connect("127.0.0.1:1", tls=dataclasses.replace(tls, **change))
