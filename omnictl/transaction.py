@@ -62,7 +62,11 @@ class Transaction:
 
     def outdated(self) -> bool:
         """Whether a replica dropped out only because the writer's knowledge of it was out of date."""
-        return any(it.reason in OUTDATED for it in (*self.errors.values(), *self.dropped.values()))
+        return any(it.reason in OUTDATED for it in self.left_out().values())
+
+    def left_out(self) -> dict[str, Error]:
+        """Why each replica has dropped out, by its address."""
+        return {peer.name: error for peer, error in self.errors.items()} | self.dropped
 
     def proceed(self) -> None:
         """Where several processes share the update, the others learn here that this try is the one to commit."""

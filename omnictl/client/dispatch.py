@@ -1,21 +1,21 @@
-"""Sets up the transfer of an update's tensors: finds the workers, picks their transports and agrees the manifest."""
+"""Opens an update's source, and chooses how its tensors go: whole, as a delta, or one by one."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import os
 import uuid
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from omnictl.client.audience import Audience
 from omnictl.client.plans import Plan, Plans
-from omnictl.client.requests import Sending
+from omnictl.client.requests import Order
 from omnictl.client.roster import Roster
 from omnictl.client.team import Round
 from omnictl.client.tensors import AtHand, OneByOne, Pairs, opened
@@ -25,7 +25,6 @@ from omnictl.fanout import Peer
 from omnictl.sender.carrier import Carrier
 from omnictl.sender.carriers import Carriers
 from omnictl.sender.delta import Base, DeltaTransfer
-from omnictl.sender.link import Target
 from omnictl.sender.source import Source, Sources, check_tensor
 from omnictl.sender.stream import StreamTransfer
 from omnictl.sender.transfer import Transfer
@@ -34,13 +33,11 @@ from omnictl.sources.shards import Shards, gathered
 from omnictl.tensors.copy import Memory, Sums
 from omnictl.tensors.dtypes import to_wire
 from omnictl.tensors.inspect import check_flags, reader
-from omnictl.transaction import require_enough
 from omnictl.v1 import weight_service_pb2 as pb
 from omnictl.v1.types_pb2 import TensorSpec
 
 
-@dataclasses.dataclass
-class Shipment:
+class Shipment(NamedTuple):
     transfer: Transfer
     #: The dtypes that the engines expect, where they have been asked.
     wanted: Sequence[Sequence[int]]
@@ -74,116 +71,70 @@ class Dispatch:
                     tensors = OneByOne(team.in_step(tensors.tensors), again)
             yield tensors
 
-    def ship(
-        self, tensors: AtHand | OneByOne, update: pb.Update, how: Sending, team: Round | None, deadline: Deadline
-    ) -> Shipment | None:
-        """Fills in `update.transfer`. Nothing has been sent to a worker yet. None on a rank that sends nothing."""
-        unfuse = tensors.unfuse if isinstance(tensors, AtHand) else None
-        if team and team.rank and not unfuse:
+    def ship(self, tensors: AtHand | OneByOne, order: Order, team: Round | None, deadline: Deadline) -> Shipment | None:
+        """Fills in the update's `transfer`, and sends the workers nothing yet. None on a rank that sends nothing."""
+        if team and team.rank and not tensors.unfuse:
             return None
-        if not (how.delta or update.HasField("lora")):
+        if not (order.delta or order.update.HasField("lora")):
             self._base = None
-        if self._roster.stale() or isinstance(tensors, OneByOne):  # an iterator allows no second try
+        if self._roster.stale() or not tensors.repeatable:
             self._roster.refresh(deadline)
-        absent, planned = dict(self._roster.absent), not update.HasField("lora")
-        self._require_enough(absent, how)
-        update.transfer.CopyFrom(pb.Transfer(transfer_id=uuid.uuid4().hex))
-        transfer: Transfer
+        order.update.transfer.CopyFrom(pb.Transfer(transfer_id=uuid.uuid4().hex))
+        audience = Audience(self._roster, self._plans, self._carriers, order, deadline)
         if isinstance(tensors, AtHand):
-            own, parts = tensors.tensors, None
-            if team and unfuse:
-                own, parts = self._shards.own(own, unfuse, not team.rank)
-                update.transfer.senders = team.size
-            source = self._sources.take(own, tensors.checkpoint, parts)
-            plan = self._plan(source.geometry.specs, update, how, absent, deadline) if planned else None
-            wanted = plan.wanted if plan else []
-            carriers = self._reach(source.geometry.devices, update, how, absent, deadline)
-            if plan and how.delta:
-                transfer = self._delta(source, plan, carriers, update, how)
-            else:
-                transfer = WholeTransfer(source, carriers, how.max_staging_bytes, how.progress, planned=planned)
-        else:
-            first = list(itertools.islice(tensors.tensors, 1))
-            devices = {tensor.device for _, tensor in first if isinstance(tensor, torch.Tensor)}
-            carriers = self._reach(devices, update, how, absent, deadline)
-            pairs = itertools.chain((first.pop() for _ in range(len(first))), tensors.tensors)
-            transfer = stream = StreamTransfer(pairs, carriers, how.max_staging_bytes, how.progress)
-            wanted = self._plan(stream.specs, update, how, absent, deadline, anew=True).wanted if stream.closed else []
-            if tensors.again and not stream.closed:
-                self._check_ahead(tensors.again(), update, how, absent, deadline)
-        return Shipment(transfer, wanted, absent)
+            return self._at_hand(tensors, order, team, audience)
+        return self._one_by_one(tensors, order, audience)
 
     def close(self) -> None:
         self._carriers.close()
         self._base = None
 
-    def _plan(
-        self,
-        specs: Sequence[TensorSpec],
-        update: pb.Update,
-        how: Sending,
-        absent: dict[Peer, Error],
-        deadline: Deadline,
-        anew: bool = False,
-    ) -> Plan:
-        plan, refusals = self._plans.plan(specs, update, how.min_replicas, deadline, anew)
-        absent |= refusals
-        self._require_enough(absent, how)
-        update.transfer.manifest_fingerprint = plan.fingerprint
-        return plan
+    def _at_hand(self, tensors: AtHand, order: Order, team: Round | None, audience: Audience) -> Shipment:
+        own, parts = tensors.tensors, None
+        if team and tensors.unfuse:
+            own, parts = self._shards.own(own, tensors.unfuse, not team.rank)
+            order.update.transfer.senders = team.size
+        source = self._sources.take(own, tensors.checkpoint, parts)
+        plan = None if order.update.HasField("lora") else audience.plan(source.geometry.specs)
+        carriers = audience.reach(source.geometry.devices)
+        if plan and order.delta:
+            transfer = self._delta(source, plan, carriers, order)
+        else:
+            transfer = WholeTransfer(source, carriers, order.max_staging_bytes, order.progress, planned=bool(plan))
+        return Shipment(transfer, plan.wanted if plan else [], audience.absent)
 
-    def _delta(
-        self, source: Source, plan: Plan, carriers: Sequence[Carrier], update: pb.Update, how: Sending
-    ) -> Transfer:
-        terms = (plan.wanted, plan.patchable or [], how.max_staging_bytes)
+    def _delta(self, source: Source, plan: Plan, carriers: Sequence[Carrier], order: Order) -> WholeTransfer:
+        update, budget = order.update, order.max_staging_bytes
+        terms = (plan.wanted, plan.patchable or [], budget)
         if self._base is None or self._base.made_for != (source.geometry, *terms):
             self._base = None  # frees the old copy first
             self._base = Base(source, *terms)
         update.transfer.base_update_id = self._base.update_id
         return DeltaTransfer(
-            source, self._base, lambda: update.transfer.base_update_id, carriers, how.max_staging_bytes, how.progress
+            source, self._base, lambda: update.transfer.base_update_id, carriers, budget, order.progress
         )
 
-    def _check_ahead(
-        self, pairs: Pairs, update: pb.Update, how: Sending, absent: dict[Peer, Error], deadline: Deadline
-    ) -> None:
-        """Makes every tensor once only to check it, so that a stream is not refused half-way."""
-        specs, flags = [], []
-        for name, tensor in pairs:
-            check_tensor(name, tensor)
-            specs.append(TensorSpec(name=name, dtype=to_wire(tensor.dtype, name), shape=tensor.shape))
-            memory, sums = Memory([tensor]), Sums(1)
-            reader([tensor], memory).run(memory, None, sums)
-            flags.append(sums.read()[1][0])
-        for dtypes in self._plan(specs, update, how, absent, deadline, anew=True).wanted:
-            check_flags(np.array(flags, np.uint8), [spec.name for spec in specs], dtypes)
-        update.transfer.ClearField("manifest_fingerprint")
+    @staticmethod
+    def _one_by_one(tensors: OneByOne, order: Order, audience: Audience) -> Shipment:
+        first = list(itertools.islice(tensors.tensors, 1))
+        carriers = audience.reach({tensor.device for _, tensor in first if isinstance(tensor, torch.Tensor)})
+        pairs = itertools.chain((first.pop() for _ in range(len(first))), tensors.tensors)
+        stream = StreamTransfer(pairs, carriers, order.max_staging_bytes, order.progress)
+        wanted = audience.plan(stream.specs, anew=True).wanted if stream.closed else []
+        if tensors.again and not stream.closed:
+            _check_ahead(tensors.again(), audience)
+            order.update.transfer.ClearField("manifest_fingerprint")
+        return Shipment(stream, wanted, audience.absent)
 
-    def _reach(
-        self,
-        devices: Collection[torch.device],
-        update: pb.Update,
-        how: Sending,
-        absent: dict[Peer, Error],
-        deadline: Deadline,
-    ) -> list[Carrier]:
-        replicas = {peer: statuses for peer, statuses in self._roster.replicas.items() if peer not in absent}
-        statuses = [status for statuses in replicas.values() for status in statuses]
-        lacking = [it for it in statuses if it.workers and all(a.update_id != update.update_id for a in it.loras)]
-        targets = [Target(status.header, worker) for status in lacking or statuses for worker in status.workers]
-        carriers, unreached = self._carriers.choose(
-            targets, how.transport, devices, deadline, update.transfer.senders or 1
-        )
-        for peer, its in replicas.items():
-            errors = [unreached[it.header.incarnation] for it in its if it.header.incarnation in unreached]
-            if errors and (len(errors) == len(its) or not how.min_replicas):
-                absent[peer] = errors[0]
-        self._require_enough(absent, how)
-        update.transfer.incarnations.extend(it.header.incarnation for it in statuses if it.started)
-        for incarnation in unreached.keys() & set(update.transfer.incarnations):
-            update.transfer.incarnations.remove(incarnation)
-        return carriers
 
-    def _require_enough(self, absent: dict[Peer, Error], how: Sending) -> None:
-        count = sum(len(statuses) for peer, statuses in self._roster.replicas.items() if peer not in absent)
-        require_enough(count, how.min_replicas, list(absent.values()))
+def _check_ahead(pairs: Pairs, audience: Audience) -> None:
+    """Makes every tensor once only to check it, so that a stream is not refused half-way."""
+    specs, flags = [], []
+    for name, tensor in pairs:
+        check_tensor(name, tensor)
+        specs.append(TensorSpec(name=name, dtype=to_wire(tensor.dtype, name), shape=tensor.shape))
+        memory, sums = Memory([tensor]), Sums(1)
+        reader([tensor], memory).run(memory, None, sums)
+        flags.append(sums.read()[1][0])
+    for dtypes in audience.plan(specs, anew=True).wanted:
+        check_flags(np.array(flags, np.uint8), [spec.name for spec in specs], dtypes)

@@ -11,7 +11,7 @@ from typing import Any
 
 from omnictl import values
 from omnictl.client import requests, status
-from omnictl.client.requests import Sending
+from omnictl.client.requests import Order
 from omnictl.client.results import CallResult, OnEngine, Report, Status, Verdict
 from omnictl.client.roster import Roster
 from omnictl.client.update import PreparedUpdate
@@ -87,8 +87,8 @@ class Fleet:
             component=component,
             keep_previous=keep_previous,
         )
-        how = Sending(merge, transport, delta, min_replicas or 0, max_staging_bytes, progress)
-        return self._writer.run(source, update, how, self._seconds(timeout))
+        order = Order(update, source, merge, transport, delta, min_replicas or 0, max_staging_bytes, progress)
+        return self._writer.run(order, self._deadline(timeout))
 
     def prepare(
         self,
@@ -122,15 +122,15 @@ class Fleet:
             component=component,
             keep_previous=keep_previous,
         )
-        how = Sending(merge, transport, delta, min_replicas or 0, max_staging_bytes, progress)
-        return self._writer.prepare(source, update, how, self._seconds(timeout))
+        order = Order(update, source, merge, transport, delta, min_replicas or 0, max_staging_bytes, progress)
+        return self._writer.prepare(order, self._seconds(timeout))
 
     def rollback(
         self, *, update_id: str | None = None, in_flight: str = "drain", timeout: float | None = None
     ) -> Report:
         """Returns to the weights that the last update kept with `keep_previous`, as a new version."""
         update = requests.update(None, in_flight, None, update_id=update_id, previous=True)
-        return self._writer.run(None, update, Sending(), self._seconds(timeout))
+        return self._writer.run(Order(update), self._deadline(timeout))
 
     def add_lora(
         self,
@@ -157,8 +157,8 @@ class Fleet:
             from omnictl.sources.adapter import read_adapter
 
             source = functools.partial(read_adapter, source, config=config, adapter=adapter, component=update.component)
-        how = Sending(transport=transport, min_replicas=min_replicas or 0)
-        return self._writer.run(source, update, how, self._seconds(timeout))
+        order = Order(update, source, transport=transport, min_replicas=min_replicas or 0)
+        return self._writer.run(order, self._deadline(timeout))
 
     def remove_lora(self, name: str, *, timeout: float | None = None) -> None:
         """Requests that have begun finish with it. It is an error only if no replica has it."""

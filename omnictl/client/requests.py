@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -19,15 +20,19 @@ _OPTION_FIELDS = {bool: "flag", int: "number", str: "text"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Sending:
-    """How an update is to travel. The replicas need none of this."""
+class Order:
+    """One update as the caller asked for it: what the replicas are told, and how the tensors are to travel."""
 
+    update: pb.Update
+    #: Ignored if `update` names its own. For an adapter, a function that returns its config and tensors.
+    source: Any = None
     merge: bool = False
     transport: str = "auto"
     delta: bool = False
     min_replicas: int = 0
     max_staging_bytes: int | None = None
     progress: Callable[[int, int | None], None] | None = None
+    given: float = dataclasses.field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
         if not isinstance(self.min_replicas, int) or not 0 <= self.min_replicas < 1 << 32:

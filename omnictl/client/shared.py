@@ -70,8 +70,7 @@ class Leader(Transaction):
     def committed(self) -> list[pb.UpdateStatus]:
         self._watch()
         statuses = super().committed()
-        dropped = {peer.name: error for peer, error in self.errors.items()} | self.dropped
-        causes = {name: [error.reason.name, error.message] for name, error in dropped.items()}
+        causes = {name: [error.reason.name, error.message] for name, error in self.left_out().items()}
         self._team.post("committed", [_text(pb.CommitUpdateResponse(replicas=statuses)), causes])
         return statuses
 

@@ -40,6 +40,7 @@ class OneByOne:
     tensors: Pairs
     #: Makes the same tensors anew, where that is possible.
     again: Callable[[], Pairs] | None = None
+    unfuse = None
     repeatable = False
 
 

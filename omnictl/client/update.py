@@ -8,57 +8,59 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from omnictl import telemetry
+from omnictl.client.requests import Order
 from omnictl.client.results import Report
 from omnictl.client.roster import Roster
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, as_error
 from omnictl.transaction import Transaction
+from omnictl.v1.weight_service_pb2 import UpdateStatus
 
 if TYPE_CHECKING:
     from omnictl.client.dispatch import Shipment
     from omnictl.client.team import Round
+    from omnictl.sender.transfer import Transfer
 
 
-class PreparedUpdate:
-    """Checked and staged on every replica, which goes on serving the old weights until `commit`."""
+class Attempt:
+    """One try at an update. Call `prepare` and `commit`, and `end` whatever happens."""
 
     def __init__(
-        self, roster: Roster, transaction: Transaction, shipment: Shipment | None, team: Round | None, seconds: float
+        self, roster: Roster, order: Order, shipment: Shipment | None, team: Round | None, deadline: Deadline
     ) -> None:
-        self._team = team
-        self.update_id = transaction.update.update_id
-        self._roster, self._transaction, self._shipment, self._seconds = roster, transaction, shipment, seconds
+        """It keeps nothing of the source past `end`, since the caller may keep the attempt and free the tensors."""
+        self._roster, self._team, self._given = roster, team, order.given
         self._transfer = shipment.transfer if shipment else None
+        self._wanted = shipment.wanted if shipment else ()
+        self._transaction = self._new_transaction(order, shipment, deadline)
         self._behind = {peer: [it.header.incarnation for it in its] for peer, its in roster.replicas.items()}
-        self._started = 0.0
-        self._report: Report | None = None
-        self._open = True
+        self.open = True
+        self.report: Report | None = None
 
-    def commit(self, timeout: float | None = None) -> Report:
-        """Switches every replica to the new weights."""
-        if self._report is None:
-            if not self._open:
-                raise Error(Reason.WRONG_STATE, "this update has failed or its block has ended; prepare it again")
-            self._commit(Deadline(self._seconds if timeout is None else timeout), recheck=True)
-        assert self._report is not None
-        return self._report
+    @property
+    def update_id(self) -> str:
+        return self._transaction.update.update_id
 
-    def _prepare(self, deadline: Deadline) -> None:
+    def prepare(self, deadline: Deadline, *, may_retry: bool) -> None:
+        """With `may_retry`, it fails rather than go on without a replica that a second try would reach."""
         transaction, transfer = self._transaction, self._transfer
         self._roster.begin(transaction)
         transaction.agree(self._behind, deadline)
-        self.update_id = transaction.update.update_id
         if transfer:
             transfer.begin(transaction.update.transfer.transfer_id, deadline)
         transaction.start_prepare(deadline)
-        if transfer and self._shipment:
+        if transfer:
             with telemetry.span("transfer"):
-                transfer.stage(self._shipment.wanted, self._awaiting, deadline)
+                transfer.stage(self._wanted, self._awaiting, deadline)
                 if transaction.update.HasField("lora"):  # an adapter is loaded in full before the commit
                     transfer.finish(self._awaiting, deadline)
         transaction.prepared()
+        if may_retry and transaction.outdated():
+            raise Error(Reason.MANIFEST_UNKNOWN, "a replica has changed")
+        transaction.proceed()
 
-    def _commit(self, deadline: Deadline, recheck: bool = False) -> Report:
+    def commit(self, deadline: Deadline, *, recheck: bool = False) -> Report:
+        """`recheck` is for a caller whose own code has run since `prepare`, and may have changed the tensors."""
         transaction, transfer = self._transaction, self._transfer
         try:
             with telemetry.span("commit", update_id=self.update_id), only_errors(self._team):
@@ -70,38 +72,73 @@ class PreparedUpdate:
                         transfer.finish(self._awaiting, deadline)
                 statuses = transaction.committed()
         finally:
-            self._end()
+            self.end()
         if transfer:
             transfer.applied(self.update_id)
-        dropped = {peer.name: error for peer, error in transaction.errors.items()} | transaction.dropped
-        self._report = Report(
-            version=statuses[0].version,
-            update_id=self.update_id,
-            tensors=statuses[0].tensors,
-            bytes=statuses[0].bytes,
-            wire_bytes=transfer.wire_bytes if transfer else 0,
-            transport="+".join(sorted({carrier.name for carrier in transfer.carriers})) if transfer else "",
-            seconds=time.monotonic() - self._started,
-            pause_seconds=max(it.pause_seconds for it in statuses),
-            replayed_bytes=sum(it.replayed_bytes for it in statuses),
-            reloaded_bytes=sum(it.reloaded_bytes for it in statuses),
-            replicas=[it.header.replica for it in statuses],
-            dropped={name: error.message.removeprefix(f"{name}: ") for name, error in dropped.items()},
-        )
-        return self._report
+        self.report = self._summary(statuses, transfer)
+        return self.report
 
-    def _awaiting(self) -> set[str]:
-        return self._transaction.awaiting(self._behind)
-
-    def _end(self) -> None:
-        if self._open:
-            transfer, self._open, self._transfer, self._shipment = self._transfer, False, None, None
+    def end(self) -> None:
+        """Takes the memory back, and aborts the update unless it was committed."""
+        if self.open:
+            transfer, self.open, self._transfer = self._transfer, False, None
             try:
                 if transfer:
                     transfer.end()
                 self._transaction.abort()
             finally:
                 self._roster.end(self._transaction)
+
+    def _new_transaction(self, order: Order, shipment: Shipment | None, deadline: Deadline) -> Transaction:
+        roster, team = self._roster, self._team
+        if team and team.rank:
+            from omnictl.client.shared import Follower
+
+            return Follower(team, order.update)
+        if shipment is None and roster.stale():
+            roster.refresh(deadline)
+        terms = roster.channels(), order.update, order.min_replicas, shipment.absent if shipment else roster.absent
+        if team:
+            from omnictl.client.shared import Leader
+
+            return Leader(team, *terms)
+        return Transaction(*terms)
+
+    def _awaiting(self) -> set[str]:
+        return self._transaction.awaiting(self._behind)
+
+    def _summary(self, statuses: list[UpdateStatus], transfer: Transfer | None) -> Report:
+        dropped = self._transaction.left_out()
+        return Report(
+            version=statuses[0].version,
+            update_id=self.update_id,
+            tensors=statuses[0].tensors,
+            bytes=statuses[0].bytes,
+            wire_bytes=transfer.wire_bytes if transfer else 0,
+            transport="+".join(sorted({carrier.name for carrier in transfer.carriers})) if transfer else "",
+            seconds=time.monotonic() - self._given,
+            pause_seconds=max(it.pause_seconds for it in statuses),
+            replayed_bytes=sum(it.replayed_bytes for it in statuses),
+            reloaded_bytes=sum(it.reloaded_bytes for it in statuses),
+            replicas=[it.header.replica for it in statuses],
+            dropped={name: error.message.removeprefix(f"{name}: ") for name, error in dropped.items()},
+        )
+
+
+class PreparedUpdate:
+    """Checked and staged on every replica, which goes on serving the old weights until `commit`."""
+
+    def __init__(self, attempt: Attempt, seconds: float) -> None:
+        self._attempt, self._seconds = attempt, seconds
+        self.update_id = attempt.update_id
+
+    def commit(self, timeout: float | None = None) -> Report:
+        """Switches every replica to the new weights."""
+        if self._attempt.report:
+            return self._attempt.report
+        if not self._attempt.open:
+            raise Error(Reason.WRONG_STATE, "this update has failed or its block has ended; prepare it again")
+        return self._attempt.commit(Deadline(self._seconds if timeout is None else timeout), recheck=True)
 
 
 @contextlib.contextmanager

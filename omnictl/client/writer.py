@@ -7,26 +7,24 @@ import copy
 import logging
 import sys
 import threading
-import time
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from omnictl import telemetry
 from omnictl.client.kept import KeptAdapters
 from omnictl.client.plans import Plans
-from omnictl.client.requests import Sending
+from omnictl.client.requests import Order
 from omnictl.client.results import Report
 from omnictl.client.roster import Roster
-from omnictl.client.update import PreparedUpdate, only_errors
+from omnictl.client.update import Attempt, PreparedUpdate, only_errors
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason
-from omnictl.fanout import Peer
-from omnictl.transaction import OUTDATED, Transaction
-from omnictl.v1 import weight_service_pb2 as pb
+from omnictl.transaction import OUTDATED
 
 if TYPE_CHECKING:
     from omnictl.client.dispatch import Dispatch
     from omnictl.client.team import Round
+    from omnictl.client.tensors import AtHand, OneByOne
 
 _log = logging.getLogger("omnictl")
 
@@ -41,15 +39,23 @@ class Writer:
         #: This try's, where the trainer has several ranks.
         self._team: Round | None = None
 
-    def run(self, source: Any, update: pb.Update, how: Sending, seconds: float) -> Report:
-        deadline = Deadline(seconds)
-        with self.prepare(source, update, how, seconds) as prepared:
-            return prepared._commit(deadline)
+    def run(self, order: Order, deadline: Deadline) -> Report:
+        with self._attempt(order, deadline) as attempt:
+            return attempt.commit(deadline)
 
     @contextlib.contextmanager
-    def prepare(self, source: Any, update: pb.Update, how: Sending, seconds: float) -> Iterator[PreparedUpdate]:
-        """`source` is ignored if `update` names its own. For an adapter, it is a function that reads it."""
-        deadline, started = Deadline(seconds), time.monotonic()
+    def prepare(self, order: Order, seconds: float) -> Iterator[PreparedUpdate]:
+        with self._attempt(order, Deadline(seconds)) as attempt:
+            yield PreparedUpdate(attempt, seconds)
+
+    def close(self) -> None:
+        if self._dispatch:
+            self._dispatch.close()
+
+    @contextlib.contextmanager
+    def _attempt(self, order: Order, deadline: Deadline) -> Iterator[Attempt]:
+        """A prepared one. The source stays open, and the connection busy, until the block ends."""
+        seconds, update = deadline.left(), order.update
         self._roster.channels()
         if not self._busy.acquire(blocking=False):
             raise Error(Reason.BUSY, "this connection is in the middle of another update; wait for it to end")
@@ -60,74 +66,46 @@ class Writer:
             with telemetry.span("prepare"):
                 self._join(self._group)
                 with only_errors(self._team):
-                    tensors = self._open(source, update, how, stack, deadline)
-                prepared = self._prepare(tensors, update, how, deadline, seconds)
-            stack.callback(prepared._end)
-            prepared._started = started
-            yield prepared
-            if prepared._report and self._roster.gateway and not (self._team and self._team.rank):
+                    tensors = None if update.WhichOneof("source") else self._open(order, stack, deadline)
+                attempt = self._prepare(order, tensors, deadline)
+            stack.callback(attempt.end)
+            yield attempt
+            if attempt.report and self._roster.gateway and not (self._team and self._team.rank):
                 if update.HasField("lora") and tensors:
-                    self._kept.keep(update, prepared._report.version, tensors.tensors)
+                    self._kept.keep(update, attempt.report.version, dict(tensors.tensors))
                 self._leave()
-                self._send_kept(how, Deadline(seconds))
+                self._send_kept(order.transport, Deadline(seconds))
 
-    def close(self) -> None:
-        if self._dispatch:
-            self._dispatch.close()
-
-    def _open(
-        self, source: Any, update: pb.Update, how: Sending, stack: contextlib.ExitStack, deadline: Deadline
-    ) -> Any:
-        if update.WhichOneof("source"):
-            return None
+    def _open(self, order: Order, stack: contextlib.ExitStack, deadline: Deadline) -> AtHand | OneByOne:
+        update, source = order.update, order.source
         if update.HasField("lora"):
             update.lora.peft_config, source = source()
-        if (how.merge or update.HasField("lora")) and self._team is None:
+        if (order.merge or update.HasField("lora")) and self._team is None:
             self._join(_group_of(source))
-        tensors = stack.enter_context(self._dispatcher().open(source, update, how.merge, self._team, deadline))
-        if self._team is None and getattr(tensors, "unfuse", None):
+        tensors = stack.enter_context(self._dispatcher().open(source, update, order.merge, self._team, deadline))
+        if self._team is None and tensors.unfuse:
             self._join(_group_of(tensors.tensors))
         return tensors
 
-    def _prepare(self, tensors: Any, update: pb.Update, how: Sending, deadline: Deadline, seconds: float) -> Any:
-        retry = tensors is not None and tensors.repeatable
+    def _prepare(self, order: Order, tensors: AtHand | OneByOne | None, deadline: Deadline) -> Attempt:
+        may_retry = tensors is not None and tensors.repeatable
         while True:
-            prepared, team = None, self._team
+            attempt, team = None, self._team
             try:
                 with only_errors(team):
-                    shipment = tensors and self._dispatcher().ship(tensors, update, how, team, deadline)
-                    transaction = self._transaction(update, how, shipment.absent if shipment else None, deadline)
-                    prepared = PreparedUpdate(self._roster, transaction, shipment, team, seconds)
-                    prepared._prepare(deadline)
-                    if retry and transaction.outdated():
-                        raise Error(Reason.MANIFEST_UNKNOWN, "a replica has changed")
-                    transaction.proceed()
-                    return prepared
+                    shipment = self._dispatcher().ship(tensors, order, team, deadline) if tensors else None
+                    attempt = Attempt(self._roster, order, shipment, team, deadline)
+                    attempt.prepare(deadline, may_retry=may_retry)
+                    return attempt
             except BaseException as exception:
-                if prepared:
-                    prepared._end()
+                if attempt:
+                    attempt.end()
                 self._roster.replicas = {}
-                if not (retry and isinstance(exception, Error) and exception.reason in OUTDATED):
+                if not (may_retry and isinstance(exception, Error) and exception.reason in OUTDATED):
                     raise
-            retry = False
+            may_retry = False
             self._plans.forget()
             self._join(team and team.group)
-
-    def _transaction(
-        self, update: pb.Update, how: Sending, absent: Mapping[Peer, Error] | None, deadline: Deadline
-    ) -> Transaction:
-        roster, team = self._roster, self._team
-        if absent is None and not (team and team.rank):
-            if roster.stale():
-                roster.refresh(deadline)
-            absent = roster.absent
-        if team is None:
-            return Transaction(roster.channels(), update, how.min_replicas, absent or {})
-        from omnictl.client.shared import Follower, Leader
-
-        if team.rank:
-            return Follower(team, update)
-        return Leader(team, roster.channels(), update, how.min_replicas, absent or {})
 
     def _join(self, group: Any) -> None:
         self._leave()
@@ -142,16 +120,16 @@ class Writer:
             team.fail(Error(Reason.ABORTED, "it has left the update without committing it"))
             team.leave()
 
-    def _send_kept(self, how: Sending, deadline: Deadline) -> None:
+    def _send_kept(self, transport: str, deadline: Deadline) -> None:
         """Gives late joiners the adapters that they wait for. The update itself has succeeded, so this never raises."""
         if not self._kept:
             return
         self._roster.refresh(deadline)
-        how = Sending(transport=how.transport, min_replicas=1)
         for update, source in self._kept.due(it for its in self._roster.replicas.values() for it in its):
+            order = Order(copy.deepcopy(update), transport=transport, min_replicas=1)
             try:
                 with only_errors(), self._dispatcher().open(source, update, False, None, deadline) as tensors:
-                    report = self._prepare(tensors, copy.deepcopy(update), how, deadline, 0)._commit(deadline)
+                    report = self._prepare(order, tensors, deadline).commit(deadline)
                 failures = [f"{replica}: {why}" for replica, why in report.dropped.items()]
             except Error as error:
                 failures = [error.message]

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from omnictl.internal.v1 import link_pb2 as pb
-from omnictl.sender.cutting import ALIGNMENT, largest, piece
+from omnictl.sender.cutting import ALIGNMENT, Cut, aligned, largest, piece
 from omnictl.sender.link import Parcel
 from omnictl.sender.source import Dtypes, Geometry
 from omnictl.tensors.boxes import row_major
-from omnictl.tensors.copy import Copier, Memory, Move, Region
+from omnictl.tensors.copy import Copier, Memory
 from omnictl.transport.buffer import new_id
 from omnictl.transport.mirror import Mirror
 
@@ -39,7 +39,7 @@ class Relay:
         geometry, slot = key.geometry, key.slot
         self.key, self.mirror = key, Mirror(max(ALIGNMENT, geometry.size(key.dtypes)), key.on_host)
         pieces, offset = [], 0
-        moves: list[list[Move]] = [[] for _ in range(0, self.mirror.size, slot)]
+        cuts: list[list[Cut]] = [[] for _ in range(0, self.mirror.size, slot)]
         for index, (shape, box, dtype) in enumerate(zip(geometry.shapes, geometry.boxes, key.dtypes, strict=True)):
             if box.size or 0 in shape:
                 pieces.append(piece(index, shape, box, dtype, self.mirror.id, offset if box.size else 0))
@@ -47,13 +47,12 @@ class Relay:
             while done < box.size:
                 leg, used = divmod(offset + done * dtype.itemsize, slot)
                 part = largest(box, steps, done, (slot - used) // dtype.itemsize)
-                target = Region(0, leg % 2 * slot + used, row_major(part.extent), dtype)
-                digest = index if key.digests else -1
-                moves[leg].append(Move(digest, shape, *part, geometry.region(index, part), target, dtype))
+                cuts[leg].append(Cut(leg, index, shape, part, dtype, leg % 2 * slot + used))
                 done += part.size
-            offset += -(-box.size * dtype.itemsize // ALIGNMENT) * ALIGNMENT
+            offset += aligned(box.size * dtype.itemsize)
         self.parcel = Parcel(pb.Layout(pieces=pieces), [self.mirror], range(offset), new_id())
+        copiers = [Copier(geometry.moves(its, digests=key.digests), source, slots) for its in cuts]
         self.legs = [
-            Leg(Copier(its, source, slots), leg % 2 * slot, range(leg * slot, min(offset, (leg + 1) * slot)))
-            for leg, its in enumerate(moves)
+            Leg(copier, leg % 2 * slot, range(leg * slot, min(offset, (leg + 1) * slot)))
+            for leg, copier in enumerate(copiers)
         ]

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import weakref
 
 import pytest
 import torch
@@ -149,6 +150,17 @@ def test_a_retried_update_applies_once(budget):
             assert fleet.update_weights(NEW, update_id="step-7", max_staging_bytes=budget).version == 7
         assert states(fleet) == [(True, 7)] * 2
         assert_holds(second.address, SPECS, NEW)
+
+
+def test_a_prepared_update_keeps_no_tensor_alive_after_its_block():
+    with fleet_of(1) as (fleet, _):
+        source = {name: tensor.clone() for name, tensor in NEW.items()}
+        watched = [weakref.ref(tensor) for tensor in source.values()]
+        with fleet.prepare(source) as update:
+            update.commit()
+        del source
+        assert update.commit().version == 2
+        assert not any(it() is not None for it in watched)
 
 
 def test_a_second_writer_is_refused_while_the_lease_is_held():
