@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import os
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -53,17 +54,37 @@ _OPTIONS = [
 ]
 
 
-class Channel:
+class Connection(abc.ABC):
+    """Of use only to the process that opened it, and until it is closed."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._pid, self._closed = os.getpid(), False
+
+    def check_usable(self) -> None:
+        if os.getpid() != self._pid:
+            raise Error(Reason.FORKED, f"{self.name}: this connection belongs to the parent process; use it there")
+        if self._closed:
+            raise Error(Reason.WRONG_STATE, f"{self.name}: this connection is closed; connect again")
+
+    def close(self) -> None:
+        was_open, self._closed = not self._closed, True
+        if was_open and os.getpid() == self._pid:
+            self._release()
+
+    @abc.abstractmethod
+    def _release(self) -> None: ...
+
+
+class Channel(Connection):
     def __init__(self, address: str, token: str | None = None, name: str = "", tls: Tls | None = None) -> None:
         check_token(token or "")
         check_tls(tls)
         self.address = addresses.check(address)
-        self.name = name or address
+        super().__init__(name or address)
         self._channel = _open(address, tls)
         self._token = (("authorization", f"Bearer {token}"),) if token else ()
         self._stubs: dict[str, Any] = {}
-        self._pid = os.getpid()
-        self._closed = False
 
     def call(self, method: str, request: Any, seconds: float) -> Any:
         try:
@@ -89,16 +110,8 @@ class Channel:
     def stream(self, method: str, request: Any, seconds: float) -> Stream:
         return Stream(self._stub(method)(request, timeout=seconds, metadata=self._metadata()), method, self.name)
 
-    def close(self) -> None:
-        self._closed = True
-        if os.getpid() == self._pid:
-            self._channel.close()
-
-    def check_usable(self) -> None:
-        if os.getpid() != self._pid:
-            raise Error(Reason.FORKED, f"{self.name}: this connection belongs to the parent process; use it there")
-        if self._closed:
-            raise Error(Reason.WRONG_STATE, f"{self.name}: this connection is closed; connect again")
+    def _release(self) -> None:
+        self._channel.close()
 
     def _metadata(self) -> tuple[tuple[str, str], ...]:
         trace = telemetry.carried()

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
 from omnictl.deadline import Deadline
-from omnictl.errors import Error, Reason
+from omnictl.errors import Error
+from omnictl.rpc.channel import Connection
 from omnictl.threads import DaemonPool
 
 _THREADS = 64
 
 
-class LocalChannel:
+class LocalChannel(Connection):
     def __init__(self, service: object, name: str, on_close: Callable[[], None] = lambda: None) -> None:
-        self.address = self.name = name
+        super().__init__(name)
+        self.address = name
         self._service, self._on_close = service, on_close
         self._pool = DaemonPool(_THREADS, "omnictl-gateway-call")
-        self._pid, self._closed = os.getpid(), False
 
     def call(self, method: str, request: Any, seconds: float) -> Any:
         self.check_usable()
@@ -38,17 +38,9 @@ class LocalChannel:
     def stream(self, method: str, request: Any, seconds: float) -> _Stream:
         return _Stream(self.call(method, request, seconds), Deadline(seconds), method)
 
-    def close(self) -> None:
-        if not self._closed and os.getpid() == self._pid:
-            self._pool.shutdown()
-            self._on_close()
-        self._closed = True
-
-    def check_usable(self) -> None:
-        if os.getpid() != self._pid:
-            raise Error(Reason.FORKED, f"{self.name}: this connection belongs to the parent process; use it there")
-        if self._closed:
-            raise Error(Reason.WRONG_STATE, f"{self.name}: this connection is closed; connect again")
+    def _release(self) -> None:
+        self._pool.shutdown()
+        self._on_close()
 
 
 class _Stream:

@@ -15,6 +15,7 @@ from omnictl.v1 import engine_service_pb2 as pb
 from omnictl.v1.types_pb2 import Header
 from omnictl_gateway.discovery import Finder
 from omnictl_gateway.record import WEIGHTS, Record
+from omnictl_gateway.witnesses import successors
 
 _log = logging.getLogger("omnictl")
 _ANSWER_SECONDS = 10.0
@@ -68,7 +69,13 @@ class Members:
             if answers:
                 awaited.append(member.probe)
         futures.wait(awaited)
-        self._record.learn([seen for member in members if (seen := self._hear(member))])
+        known = {member: member.header.incarnation for member in members if not member.silence}
+        sightings = [seen for member in members if (seen := self._hear(member))]
+        heard = {it: it.status for it in members if it.status and not it.silence}
+        if any(known.get(member) != status.header.incarnation for member, status in heard.items()):
+            statuses: dict[Peer, pb.ReplicaStatus] = {member.channel: status for member, status in heard.items()}
+            self._record.outdate(successors(statuses, self._record.current))
+        self._record.learn(sightings)
         distinct: dict[object, Member] = {}
         for member in members:
             key = member.header.incarnation or member

@@ -24,6 +24,10 @@ class Edition:
     reload: Update | None = dataclasses.field(default=None, compare=False)
 
 
+#: By key and edition, what came after it. None is an adapter's removal.
+Successors = dict[tuple[str, Edition], Edition | None]
+
+
 def editions(status: ReplicaStatus | None) -> dict[str, Edition]:
     """What updates have put into a replica."""
     if status is None:
@@ -60,6 +64,19 @@ class Record:
             for key in old.keys() | new.keys():
                 if self._replaces(key, old.get(key), new.get(key), now.behind):
                     self.set(key, new.get(key))
+
+    def outdate(self, successors: Successors) -> None:
+        """Takes it that these editions are past, whatever their versions."""
+        for key, edition in successors:
+            passed: list[Edition | None] = [edition]
+            while (last := passed[-1]) and (key, last) in successors and last not in passed[:-1]:
+                passed.append(successors[key, last])
+            if last in passed[:-1]:  # replicas applied two updates in opposite orders, so neither is the later
+                continue
+            if self.current.get(key) == edition:
+                self.set(key, last)
+            elif (key, edition) not in self._superseded:
+                self._superseded.append((key, edition))
 
     def set(self, key: str, edition: Edition | None) -> None:
         if key in self.current:
