@@ -1,6 +1,6 @@
-"""verl's vLLM rollout, with omnictl carrying the weights. It is chosen by configuration: see docs/verl.md."""
+"""verl's rollouts, with omnictl carrying the weights. They are chosen by configuration: see docs/verl.md."""
 
-#: The value of `rollout.name`.
-ROLLOUT = "omnictl_vllm"
+#: The values of `rollout.name`.
+ROLLOUT, SGLANG_ROLLOUT, OMNI_ROLLOUT = "omnictl_vllm", "omnictl_sglang", "omnictl_vllm_omni"
 #: The value of `rollout.checkpoint_engine.backend` for standalone rollouts.
 BACKEND = "omnictl"

@@ -1,21 +1,33 @@
-"""The rollout object in each of verl's workers. Of the ranks that share a replica's GPUs, the first sends."""
+"""The rollout object in each of verl's workers. Of the ranks that share a replica's GPUs, the first sends.
+
+It speaks only to the server's actor and to the replica, so a trainer imports no engine.
+"""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from typing import Any
 
+import ray
 import torch
-from verl.workers.rollout.vllm_rollout import ServerAdapter
-from verl.workers.rollout.vllm_rollout.utils import VLLM_LORA_NAME
+from verl.workers.rollout.base import BaseRollout
 
 import omnictl
-from omnictl_verl import BACKEND
+from omnictl_verl import BACKEND, SGLANG_ROLLOUT
+from omnictl_verl.checks import check_rollout
 from omnictl_verl.sending import run_to_the_end, staging_bytes
 
 
-class Rollout(ServerAdapter):
-    _fleet: omnictl.Fleet | None = None
+class Rollout(BaseRollout):
+    def __init__(self, config: Any, model_config: Any, device_mesh: Any, replica_rank: int = -1) -> None:
+        super().__init__(config, model_config, device_mesh)
+        check_rollout(self.config)
+        ranks = self.config.tensor_model_parallel_size * self.config.data_parallel_size
+        colocated_with, self.rollout_rank = divmod(int(os.environ["RANK"]), ranks)
+        self.replica_rank = colocated_with if replica_rank == -1 else replica_rank
+        self.server_handle: Any = None
+        self._fleet: omnictl.Fleet | None = None
 
     async def update_weights(
         self,
@@ -27,17 +39,31 @@ class Rollout(ServerAdapter):
     ) -> None:
         # This blocks the worker's loop, as verl's own sender does: the generator needs this thread's device.
         with torch.no_grad(), run_to_the_end(weights) as pairs:
-            if not self._ensure_server_handle():
-                return
-            if wire_format == BACKEND:
-                pass  # The trainer is sending them itself.
-            elif peft_config and base_sync_done:
-                (await self._connection()).add_lora(VLLM_LORA_NAME, dict(pairs), config=peft_config)
+            if wire_format == BACKEND or not self._ensure_server_handle():
+                return  # A standalone replica's weights come straight from the trainer.
+            if peft_config and base_sync_done:
+                name = await self.server_handle.adapter_name.remote()
+                (await self._connection()).add_lora(name, dict(pairs), config=peft_config)
             else:
                 budget = staging_bytes(self.config.checkpoint_engine.update_weights_bucket_megabytes << 20)
                 (await self._connection()).update_weights(pairs, max_staging_bytes=budget)
         if global_steps is not None:
             await self.server_handle.set_global_steps.remote(global_steps)
+
+    async def resume(self, tags: list[str]) -> None:
+        if self.config.free_cache_engine and self._ensure_server_handle():
+            await self.server_handle.wake_up.remote(tags=tags)
+
+    async def release(self) -> None:
+        if self.config.free_cache_engine and self._ensure_server_handle():
+            await self.server_handle.sleep.remote()
+
+    def _ensure_server_handle(self) -> bool:
+        """False on the ranks that do not send. The servers start after the workers, so this looks late."""
+        if self.rollout_rank == 0 and self.server_handle is None:
+            prefix = "sglang" if self.config.name == SGLANG_ROLLOUT else self.config.name
+            self.server_handle = ray.get_actor(f"{prefix}_server_{self.replica_rank}_0")
+        return self.rollout_rank == 0
 
     async def _connection(self) -> omnictl.Fleet:
         if self._fleet is None:

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import pkgutil
 
 from verl.workers.rollout.base import _ROLLOUT_REGISTRY
 from verl.workers.rollout.replica import RolloutReplicaRegistry
 
-from omnictl_verl import ROLLOUT
+from omnictl_verl import OMNI_ROLLOUT, ROLLOUT, SGLANG_ROLLOUT
 
-_ROLLOUT_REGISTRY[ROLLOUT, "async"] = "omnictl_verl.colocated.Rollout"
-RolloutReplicaRegistry.register(ROLLOUT, lambda: pkgutil.resolve_name("omnictl_verl.replica:Replica"))
+
+def _register(name: str, rollout: str, replica: str) -> None:
+    _ROLLOUT_REGISTRY[name, "async"] = rollout
+    RolloutReplicaRegistry.register(name, functools.partial(pkgutil.resolve_name, replica))
+
+
+_register(ROLLOUT, "omnictl_verl.colocated.Rollout", "omnictl_verl.vllm:Replica")
+_register(SGLANG_ROLLOUT, "omnictl_verl.colocated.Rollout", "omnictl_verl.sglang:Replica")
+_register(OMNI_ROLLOUT, "omnictl_verl.omni.colocated.Rollout", "omnictl_verl.omni.replica:Replica")

@@ -8,6 +8,8 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import omnictl
+
 #: verl's own bucket is larger by default, but is freed after each update. Ours stays.
 _LARGEST_BUFFER = 960 << 20
 
@@ -16,6 +18,10 @@ _LARGEST_BUFFER = 960 << 20
 class Endpoint:
     address: str
     token: str = dataclasses.field(repr=False)
+
+    def send(self, fleet: omnictl.Fleet, pairs: Iterable[Any], budget: int) -> None:
+        """Sends what verl's checkpoint engine was given, to replicas like this one."""
+        fleet.update_weights(pairs, max_staging_bytes=budget)
 
 
 def staging_bytes(bucket_bytes: int) -> int:

@@ -34,14 +34,14 @@ ENVIRONMENT = {
 }
 
 
-def run(log, *args, seconds=1100):
+def run(log, *args, module="tests.verl.job", seconds=1100, env=None):
     """Returns all that it printed."""
     with tempfile.TemporaryDirectory(prefix="ray") as home:  # short, as Ray puts sockets in it
         # Without this file, Ray's head asks the clouds' metadata addresses where it runs.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        env = os.environ | ENVIRONMENT | {"HOME": home, "RAY_TMPDIR": home}
+        env = os.environ | ENVIRONMENT | (env or {}) | {"HOME": home, "RAY_TMPDIR": home}
         env["PATH"] += ":/usr/sbin:/sbin"
-        command = [*ISOLATED, "sh", "-ec", 'ip link set lo up; "$@"', "sh", sys.executable, "-m", "tests.verl.job"]
+        command = [*ISOLATED, "sh", "-ec", 'ip link set lo up; "$@"', "sh", sys.executable, "-m", module]
         with log.open("w") as output, contextlib.suppress(subprocess.TimeoutExpired):
             subprocess.run([*command, *args], cwd=home, env=env, stdout=output, stderr=output, timeout=seconds)
     return log.read_text(errors="replace")

@@ -1,9 +1,12 @@
-"""verl's FSDP2 workers, vLLM servers and checkpoint manager, called in the order that its trainers use.
+"""verl's FSDP2 workers, servers and checkpoint manager, called in the order that its trainers use.
 
-Each argument is SCENARIO:TRAINER_RANKS:ENGINE_RANKS. They run side by side, and at most one may be colocated.
+The engine is the one that is installed. Each argument is SCENARIO:TRAINER_RANKS:ENGINE_RANKS.
 """
 
 import asyncio
+import contextlib
+import copy
+import importlib.util
 import sys
 import threading
 import traceback
@@ -22,13 +25,26 @@ from verl.workers.rollout.llm_server import LLMServerManager
 
 import omnictl
 from tests import models
-from tests.conformance import LanguageSubject, eventually
+from tests.conformance import LanguageSubject, eventually, http
 
 KIND, DEADLINE = "tied", 300
 #: Hydra and transformers' loader keep global state.
 ONE_AT_A_TIME = threading.Lock()
+#: verl names the actors of all colocated replicas alike.
+ONE_COLOCATED = threading.Lock()
 
-SWITCH = ["rollout.name=omnictl_vllm"]
+ENGINE = "vllm" if importlib.util.find_spec("vllm") else "sglang"
+ENGINE_SETTINGS = {
+    "vllm": {"block_size": 32, "kv_cache_memory_bytes": 32 << 20},
+    "sglang": {
+        "device": "cpu",
+        "attention_backend": "torch_native",
+        "lora_backend": "torch_native",
+        "sleep_on_idle": True,
+        "max_total_tokens": 4096,
+    },
+}
+SWITCH = [f"rollout.name=omnictl_{ENGINE}"]
 STANDALONE = [
     "rollout.checkpoint_engine.backend=omnictl",
     "rollout.checkpoint_engine.custom_backend_module=omnictl_verl.standalone",
@@ -40,8 +56,7 @@ ON_A_CPU = [
     *("actor.ppo_micro_batch_size_per_gpu=1", "rollout.log_prob_micro_batch_size_per_gpu=1"),
     *("rollout.dtype=float32", "rollout.enforce_eager=true", "rollout.max_model_len=1024", "rollout.max_num_seqs=8"),
     "rollout.max_num_batched_tokens=256",
-    "+rollout.engine_kwargs.vllm.block_size=32",
-    f"+rollout.engine_kwargs.vllm.kv_cache_memory_bytes={32 << 20}",
+    *(f"+rollout.engine_kwargs.{ENGINE}.{name}={value}" for name, value in ENGINE_SETTINGS[ENGINE].items()),
     # Less than the model, so that it is streamed while the trainer's ranks gather it.
     "rollout.checkpoint_engine.update_weights_bucket_megabytes=1",
 ]
@@ -71,12 +86,12 @@ class Job:
         config = configure(*sizes, *settings)
         role = "actor_rollout" if colocated else "actor"
         worker = RayClassWithInitArgs(ray.remote(ActorRolloutRefWorker), config=config.actor_rollout_ref, role=role)
-        pool = RayResourcePool([trainers], name_prefix=role, max_colocate_count=1)
+        pool = RayResourcePool([trainers], name_prefix=uuid.uuid4().hex, max_colocate_count=1)
         self.trainer = RayWorkerGroup(pool, worker, device_name="cpu")
         self.trainer.init_model()
         servers = LLMServerManager(config, self.trainer) if colocated else LLMServerManager(config, start_rank=8)
         asyncio.run(servers._initialize_llm_servers())  # `create` would also start a load balancer
-        self.servers = servers.server_handles
+        self.servers, self.addresses = servers.server_handles, servers.server_addresses
         backend = omega_conf_to_dataclass(config.actor_rollout_ref.rollout.checkpoint_engine)
         self.manager = CheckpointEngineManager(backend, self.trainer, servers.get_replicas())
         endpoints = ray.get([server.endpoint.remote() for server in self.servers], timeout=DEADLINE)
@@ -93,75 +108,136 @@ class Job:
         sampling = {"temperature": 0, "logprobs": True, "ignore_eos": True, "max_tokens": tokens}
         return server.generate.remote(models.PROMPT, sampling, uuid.uuid4().hex)
 
-    def check(self, model, step):
-        for answer in ray.get([self.ask(server) for server in self.servers], timeout=DEADLINE):
+    def check(self, model, step, asked=()):
+        for answer in ray.get([*asked, *(self.ask(server) for server in self.servers)], timeout=DEADLINE):
             error = models.logprob_error(model, models.PROMPT, answer.token_ids, answer.log_probs)
             assert error < LanguageSubject.tolerance
             assert answer.extra_fields["global_steps"] == step
 
-    def colocated_step(self, model, step):
+    def colocated_step(self, model, step, asleep=("kv_cache", "weights"), expected=None):
         self.manager.sleep_replicas()
-        assert all(it.message.asleep == ["kv_cache", "weights"] for it in self.fleet.status().replicas)
+        assert all(it.message.asleep == list(asleep) for it in self.fleet.status().replicas)
         self.train(model)
         self.manager.update_weights(step)
-        self.check(model, step)
+        self.check(expected or model, step)
+
+    def refuses_a_nan(self, model, tensor):
+        spoilt = copy.deepcopy(model)
+        next(it for name, it in spoilt.named_parameters() if tensor in name).data[0] = float("nan")
+        self.train(spoilt)
+        with pytest.raises(omnictl.Error, match=tensor) as refusal:
+            self.manager.update_weights(99)
+        assert refusal.value.cause.reason == "NOT_FINITE"
 
     def versions(self):
         return {replica.version for replica in self.fleet.status().replicas}
 
 
+@contextlib.contextmanager
+def colocated(*arguments):
+    with ONE_COLOCATED:
+        job = Job(*arguments)
+        try:
+            yield job
+        finally:
+            for actor in (*job.servers, *job.trainer.workers):
+                ray.kill(actor)
+
+
+def policies():
+    with ONE_AT_A_TIME:
+        return [models.with_adapter(models.model(KIND, "b"), models.lora_config(KIND, "x"), seed) for seed in (0, 1)]
+
+
 def full(trainers, ranks):
-    job = Job(trainers, ranks)
-    for step, weights in enumerate("aba"):
-        job.colocated_step(cold(weights), step)
-    assert job.versions() == {3}
-    assert job.fleet.verify(cold("a")).ok
+    with colocated(trainers, ranks) as job:
+        for step, weights in enumerate("aba"):
+            job.colocated_step(cold(weights), step)
+        assert job.versions() == {3}
+        assert job.fleet.verify(cold("a")).ok
 
 
 def adapter(trainers, ranks):
-    job = Job(trainers, ranks, *LORA)
-    with ONE_AT_A_TIME:
-        policies = [models.with_adapter(models.model(KIND, "b"), models.lora_config(KIND, "x"), it) for it in (0, 1)]
-    for step, which in enumerate((0, 1, 0)):
-        job.colocated_step(policies[which], step)
-    assert job.versions() == {1}, "the base goes once"
-
-    next(it for name, it in policies[1].named_parameters() if "lora_B" in name).data[0] = float("nan")
-    job.train(policies[1])
-    with pytest.raises(omnictl.Error, match="lora_B") as refusal:
-        job.manager.update_weights(3)
-    assert refusal.value.cause.reason == "NOT_FINITE"
-    job.check(policies[0], 2)
+    first, second = policies()
+    # verl leaves the base of a LoRA model in SGLang's memory.
+    asleep = ["kv_cache"] if ENGINE == "sglang" else ["kv_cache", "weights"]
+    with colocated(trainers, ranks, *LORA) as job:
+        for step, policy in enumerate((first, second, first)):
+            job.colocated_step(policy, step, asleep)
+        assert job.versions() == {1}, "the base goes once"
+        job.refuses_a_nan(second, "lora_B")
+        job.check(first, 2)
 
 
-def refusals():
-    for settings, advice in [
-        (["rollout.checkpoint_engine.backend=nccl"], "backend=omnictl"),
-        (["rollout.quantization=fp8"], "rollout.quantization"),
-        ([*STANDALONE, *LORA], "model.lora.merge=true"),
-    ]:
-        with pytest.raises(omnictl.Error, match=advice):
-            LLMServerManager.create(configure("rollout.nnodes=1", *settings))
+def merged(trainers, ranks):
+    """Every step sends full weights, after a sleep that has discarded the last ones."""
+    first, second = policies()
+    with colocated(trainers, ranks, *LORA, "model.lora.merge=true") as job:
+        for step, policy in enumerate((first, second, first)):
+            # verl rounds merged weights to bfloat16.
+            expected = copy.deepcopy(policy).merge_and_unload()
+            for weight in expected.parameters():
+                weight.data.copy_(weight.bfloat16())
+            job.colocated_step(policy, step, expected=expected)
+        assert job.versions() == {3}
+        assert not job.fleet.status().replicas[0].message.loras
 
 
 def standalone(trainers, ranks):
     job = Job(trainers, ranks, *STANDALONE, "rollout.nnodes=1", colocated=False)
     job.manager.update_weights(0)
     job.check(cold("a"), 0)
-    for step, weights in enumerate("ba", 1):
-        job.train(cold(weights))
-        running = job.ask(job.servers[0], tokens=880)
-        eventually(lambda: job.fleet.status().replicas[0].message.running_requests, "the request to begin")
-        job.manager.update_weights(step)
-        assert ray.get(running, timeout=DEADLINE).stop_reason == "aborted"
-        job.check(cold(weights), step)
+    assert http(f"http://{job.addresses[0]}/v1/models")["data"]
+
+    job.train(cold("b"))
+    running = job.ask(job.servers[0], tokens=880)
+    eventually(lambda: job.fleet.status().replicas[0].message.running_requests, "the request to begin")
+    job.manager.update_weights(1)
+    assert ray.get(running, timeout=DEADLINE).stop_reason in ("aborted", "abort")
+    job.check(cold("b"), 1)
+
+    job.refuses_a_nan(cold("a"), "embed_tokens")
+    job.manager.resume_kv_cache_replicas()
+    job.manager.resume_generation_replicas()
+    job.check(cold("b"), 1)
+
+    # A request that comes in the middle of an update waits for it.
+    job.manager.abort_replicas()
+    job.manager.release_kv_cache_replicas()
+    waiting = job.ask(job.servers[0])
+    job.train(cold("a"))
+    job.manager.update_weights(2)
+    job.check(cold("a"), 2, asked=[waiting])
     assert job.versions() == {3}
+
+
+def refusals():
+    mistakes = [
+        ([], "backend=omnictl and .*custom_backend_module=omnictl_verl.standalone"),
+        (STANDALONE[:1], "also set .*custom_backend_module=omnictl_verl.standalone"),
+        (["rollout.checkpoint_engine.backend=nccl"], "backend=omnictl"),
+        (["rollout.quantization=fp8"], "rollout.quantization"),
+        (["rollout.pipeline_model_parallel_size=2"], "pipeline_model_parallel_size"),
+        ([*STANDALONE, *LORA], "model.lora.merge=true"),
+    ]
+    if ENGINE == "sglang":
+        mistakes += [
+            (["rollout.data_parallel_size=2"], "data_parallel_size"),
+            (["rollout.enable_rollout_routing_replay=true"], "routing_replay"),
+            (["model.mtp.enable=true", "model.mtp.enable_rollout=true"], "mtp.enable_rollout"),
+        ]
+    for settings, advice in mistakes:
+        with pytest.raises(omnictl.Error, match=advice):
+            LLMServerManager.create(configure("rollout.nnodes=1", *settings))
+    with pytest.raises(ValueError, match=f"Available: .*omnictl_{ENGINE}"):
+        LLMServerManager.create(configure("rollout.nnodes=1", "rollout.name=omnictl"))
 
 
 def run(argument):
     scenario, *sizes = argument.split(":")
+    scenarios = {it.__name__: it for it in (refusals, full, adapter, merged, standalone)}
     try:
-        {"refusals": refusals, "full": full, "adapter": adapter, "standalone": standalone}[scenario](*map(int, sizes))
+        scenarios[scenario](*map(int, sizes))
     except Exception:
         traceback.print_exc()
     else:
