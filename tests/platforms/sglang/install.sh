@@ -11,6 +11,11 @@ venv=$1
 install() { "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" "$@"; }
 install -r "$here/requirements.txt" -e "$here/../../.."
 install --no-deps sglang==0.5.22 sglang-omni==0.1.9 torchvision==0.28.0 -e "$here"
+# For tests/verl_sglang. verl's own pins and tensordict's would move the engines', so this names only what they import.
+"$venv/bin/uv" pip freeze --quiet --python "$venv/bin/python" --exclude-editable >"$venv/pins.txt"
+install --constraint "$venv/pins.txt" ray==2.61.0 codetiming==1.4.0 datasets==5.2.0 hydra-core==1.3.0 \
+    importlib-metadata cloudpickle cachetools
+install --no-deps verl==0.9.1 tensordict==0.10.0 pyvers==0.1.0
 # sglang-omni's Qwen3-Omni stages import these. torchaudio's C libraries need CUDA, and it imports without them.
 install --no-deps librosa==0.11.0 lazy-loader==0.6 soxr==1.2.0 torchaudio==2.11.1
 rm -f "$venv"/lib/python*/site-packages/torchaudio/lib/*.so
