@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -38,8 +38,9 @@ class Target(NamedTuple):
 
 
 class Adapters:
-    def __init__(self, manager: Any) -> None:
-        self._manager = manager
+    def __init__(self, manager: Any, spell: Callable[[str], str]) -> None:
+        """`spell` turns the name of a setting into what the user must write."""
+        self._manager, self._spell = manager, spell
 
     def add(self, adapter_id: int, pairs: Mapping[str, LoraPair]) -> None:
         tensors, rank = self._tensors(pairs)
@@ -67,24 +68,28 @@ class Adapters:
         if unbound := [module for module in pairs if _plain(module) not in self._targets]:
             raise Error(
                 Reason.BAD_ADAPTER,
-                f"these modules match none of the engine's LoRA layers: {listing(unbound)}; "
-                f"--lora-target-modules covers {listing(sorted(manager.target_modules))}",
+                f"these modules match none of the engine's LoRA layers, which are on "
+                f"{listing(sorted(manager.target_modules), 20)}: {listing(unbound, 4)}; if the adapter is for this "
+                f"model, add them to {self._spell('lora_target_modules')} and restart the engine",
             )
         given: dict[Target, LoraPair] = {}
         for module, (a, b) in pairs.items():
             target, siblings = self._targets[_plain(module)]
             if (len(b), a.shape[1]) != (target.rows, target.columns):
                 shapes = f"{[len(b), a.shape[1]]}, but the engine's is {[target.rows, target.columns]}"
-                raise Error(Reason.BAD_ADAPTER, f"{module}: the adapter is for a weight of {shapes}")
-            if len(a) > manager.max_lora_rank:
-                raise Error(
-                    Reason.BAD_ADAPTER, f"{module}: rank {len(a)} is over --max-lora-rank {manager.max_lora_rank}"
-                )
+                advice = "use an adapter that was made for the engine's model"
+                raise Error(Reason.BAD_ADAPTER, f"{module}: the adapter is for a weight of {shapes}; {advice}")
             given[target] = LoraPair(a, b)
             for sibling in siblings:
                 given.setdefault(sibling, LoraPair(a.new_zeros(0, sibling.columns), b.new_zeros(sibling.rows, 0)))
 
-        rank = max(len(pair.a) for pair in given.values())
+        widest = max(pairs, key=lambda module: len(pairs[module].a))
+        if (rank := len(pairs[widest].a)) > manager.max_lora_rank:
+            raise Error(
+                Reason.BAD_ADAPTER,
+                f"{widest}: rank {rank} is over the engine's limit of {manager.max_lora_rank}; "
+                f"raise {self._spell('max_lora_rank')} to {rank} and restart the engine",
+            )
         tensors = {}
         for target, (a, b) in given.items():
             a, b = pad(a, (0, 0, 0, rank - len(a))), pad(b, (0, rank - len(a)))

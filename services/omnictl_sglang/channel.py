@@ -41,8 +41,9 @@ class Channel:
         if reply.rid is None:
             raise Error(
                 Reason.ENGINE_FAILED,
-                "SGLang's schedulers did not load the plugin 'omnictl'. Install omnictl beside SGLang, list the plugin "
-                f"in SGLANG_PLUGINS if that is set, and look for its error in the log; it supports {hooks.SUPPORTED}",
+                "SGLang's schedulers did not load the plugin 'omnictl'. If SGLANG_PLUGINS is set, add omnictl to it "
+                "and start the engine again. If not, install omnictl on every node, and look for the plugin's error "
+                f"in SGLang's log; it supports SGLang {hooks.VERSIONS}",
             )
         if not reply.success:
             raise Error(Reason.ENGINE_FAILED, reply.message)

@@ -15,10 +15,9 @@ from sglang.srt.lora.lora_registry import LoRARef
 
 from omnictl.errors import Error, Reason
 from omnictl.shim import Replica, Ticket
-from omnictl_sglang import hooks
+from omnictl_sglang import hooks, limits
 from omnictl_sglang.adapters import ID_PREFIX, lora_id
-
-STATUS = {Reason.UNKNOWN_ADAPTER: 404, Reason.USE_REPLICA: 409}
+from omnictl_sglang.front_end import bypass, http_status
 
 #: The call that SGLang is working for, while it tokenizes and sends its requests.
 _current: contextvars.ContextVar[Call | None] = contextvars.ContextVar("omnictl_call", default=None)
@@ -28,7 +27,7 @@ class Refusal(Error, fastapi.HTTPException):
     def __init__(self, reason: Reason, message: str) -> None:
         Exception.__init__(self, reason, message)
         self.reason, self.message = reason, message
-        self.status_code, self.detail, self.headers = STATUS.get(reason, 503), message, None
+        self.status_code, self.detail, self.headers = http_status(reason), message, None
 
 
 class NativeRefusal(Refusal, ValueError):
@@ -143,7 +142,10 @@ class Door:
         tokenizer.rid_to_state = Requests(tokenizer.rid_to_state, earlier)
         tokenizer.lora_registry = Names(tokenizer.lora_registry, self)
         earlier.all_sent()
-        refusals = {name: _refusing(name, command) for name, command in hooks.BYPASSES.items()}
+        refusals = {name: _refusing(bypass(name, command)) for name, command in hooks.BYPASSES.items()}
+        refusals["attach_hicache_storage"] = _refusing(
+            Error(Reason.USE_REPLICA, f"omnictl controls this engine, so it takes no storage backend: {limits.CACHE}")
+        )
         self.remove = hooks.shadow(tokenizer, {"generate_request": self._generate_request, **refusals})
 
     def wait_for_earlier_requests(self) -> None:
@@ -154,7 +156,8 @@ class Door:
     async def _generate_request(self, obj: Any, request: fastapi.Request | None = None) -> AsyncIterator[Any]:
         call = Call(self._tokenizer)
         obj.lora_id = None  # A client could send one, and an id that the scheduler lacks ends the engine.
-        refusal = NativeRefusal if request is not None and "/v1/" not in request.scope["path"] else Refusal
+        scope = getattr(request, "scope", None)  # The server behind --grpc-port passes a stand-in that has none.
+        refusal = NativeRefusal if scope and "/v1/" not in scope["path"] else Refusal
         async with contextlib.aclosing(self._generate(obj, request)) as outputs:
             token = _current.set(call)
             try:
@@ -191,8 +194,8 @@ class Door:
             raise refusal(error.reason, error.message) from None
 
 
-def _refusing(name: str, command: str) -> Callable[..., Any]:
+def _refusing(error: Error) -> Callable[..., Any]:
     async def refuse(*args: Any, **kwargs: Any) -> None:
-        raise Refusal(Reason.USE_REPLICA, f"omnictl controls this engine; use `omnictl {command}` in place of {name}")
+        raise Refusal(error.reason, error.message)
 
     return refuse

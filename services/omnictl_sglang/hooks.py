@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-SUPPORTED = "SGLang 0.5.22 and 0.5.23"
+VERSIONS = "0.5.22 and 0.5.23"
 #: Our messages are stock RPC requests for this method. A scheduler without the plugin refuses them, and lives.
 METHOD = "omnictl"
 
@@ -17,6 +17,8 @@ SCHEDULER = "sglang.srt.managers.scheduler"
 TOKENIZER = "sglang.srt.managers.tokenizer_manager:TokenizerManager"
 BUILD = "sglang.srt.model_loader.loader:_initialize_model"
 SERVE = "sglang.srt.entrypoints.http_server:_setup_and_run_http_server"
+PARSE = "sglang.srt.server_args:prepare_server_args"
+DIFFUSION = "sglang.cli.serve:_run_diffusion"
 
 #: SGLang's own ways to change what the replica answers for, with omnictl's command for each.
 BYPASSES = {
@@ -33,7 +35,12 @@ BYPASSES = {
     "pause_generation": "pause",
     "continue_generation": "resume",
 }
-IN_FRONT_END = [f"{TOKENIZER}.{name}" for name in (*BYPASSES, "generate_request", "record_config_updates")]
+# A name of our own in these lists stands for all that its module imports from SGLang.
+IN_FRONT_END = [
+    *(f"{TOKENIZER}.{name}" for name in (*BYPASSES, "generate_request", "config_value", "record_config_updates")),
+    "omnictl_sglang.engine:SglangEngine",
+]
+IN_SERVER = [SERVE, PARSE, DIFFUSION, *IN_FRONT_END, "omnictl_sglang.server:install"]
 IN_MODEL = [
     BUILD,
     "sglang.srt.layers.quantization.unquant:_use_aiter",
@@ -48,18 +55,14 @@ IN_SCHEDULER = [
     f"{SCHEDULER}:Scheduler.record_weight_version_change",
     "sglang.srt.managers.mm_schedule:embedding_cache",
     "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager._select_runners",
+    "omnictl_sglang.rank:answer",
 ]
 
 
 def require(names: list[str]) -> None:
-    from omnictl.errors import Error, Reason
+    from omnictl.shim.hooks import Supported
 
-    for name in names:
-        try:
-            pkgutil.resolve_name(name)
-        except (ImportError, AttributeError) as error:
-            found = pkgutil.resolve_name("sglang:__version__")
-            raise Error(Reason.UNIMPLEMENTED, f"SGLang {found} has no {name}; omnictl supports {SUPPORTED}") from error
+    Supported("SGLang", "sglang", VERSIONS).require(names)
 
 
 def register() -> None:
@@ -105,16 +108,15 @@ def remember_layers() -> None:
     HookRegistry.register(BUILD.replace(":", "."), remember, HookType.AFTER)
 
 
-def around_http_server(wrapper: Callable[[Callable[..., None], dict[str, Any]], None]) -> None:
-    """Calls `wrapper(serve, arguments)` once the schedulers are up, in place of `serve(**arguments)`."""
-    require([SERVE])
-    module, name = SERVE.split(":")
-    stock = pkgutil.resolve_name(SERVE)
+def around(name: str, wrapper: Callable[[Callable[..., Any], dict[str, Any]], Any]) -> None:
+    """From now on, `wrapper(function, arguments)` runs in place of `function(**arguments)`."""
+    module, attribute = name.split(":")
+    stock = pkgutil.resolve_name(name)
 
-    def serve(*args: Any, **kwargs: Any) -> None:
-        wrapper(stock, inspect.signature(stock).bind(*args, **kwargs).arguments)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(stock, inspect.signature(stock).bind(*args, **kwargs).arguments)
 
-    setattr(sys.modules[module], name, serve)
+    setattr(sys.modules[module], attribute, wrapped)
 
 
 def shadow(owner: Any, replacements: dict[str, Any]) -> Callable[[], None]:

@@ -26,13 +26,13 @@ class Memory:
         self._saved: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self._deferred: set[Callable[[], None]] = set()
 
-    def release(self, level: int, tags: Sequence[str]) -> None:
-        if "weights" in tags and not get_exec().features.enable_weights_cpu_backup:
-            self._save(level)
+    def release(self, tags: Sequence[str]) -> None:
         self._updater.release_memory_occupation(io_struct.ReleaseMemoryOccupationReqInput(tags=_regions(tags)))
 
     def restore(self, tags: Sequence[str]) -> None:
-        self._updater.resume_memory_occupation(io_struct.ResumeMemoryOccupationReqInput(tags=_regions(tags)))
+        # After a sleep that failed there may be none, and to SGLang none means all.
+        if released := [region for region in _regions(tags) if region in self._updater.offload_tags]:
+            self._updater.resume_memory_occupation(io_struct.ResumeMemoryOccupationReqInput(tags=released))
         if "weights" in tags:
             for memory, copy in self._saved:
                 if copy is None:
@@ -49,7 +49,10 @@ class Memory:
         else:
             action()
 
-    def _save(self, level: int) -> None:
+    def save(self, level: int) -> None:
+        """Call this before the weights are released."""
+        if get_exec().features.enable_weights_cpu_backup:
+            return
         target = self._models[0]
         weights = [one for one in target.parameters() if level == 2 and one.numel() > SMALL]
         discarded = {one.untyped_storage().data_ptr() for one in weights}

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from sglang.srt.layers.utils import get_layer_id
 from sglang.srt.lora.layers import BaseLayerWithLoRA
+from sglang.srt.managers import mm_schedule
 from sglang.srt.model_loader.loader import DefaultModelLoader, device_loading_context
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.utils import dynamic_import
@@ -22,7 +23,6 @@ from omnictl.shim.model import Tensors
 from omnictl_sglang import hooks, layers
 from omnictl_sglang.adapters import Adapters
 
-OPTIONS = {"load_format": str, "recapture_cuda_graph": bool}
 #: The formats that mean the model's own `load_weights`. omnictl has read the files by then.
 PLAIN_FORMATS = ("auto", "safetensors", "pt", "flattened_bucket")
 #: Their `post_load_weights` reads nothing but each attention's `kv_b_proj`.
@@ -36,11 +36,15 @@ class RunnerModel(Model):
 
     module: Any
 
+    def spell(self, setting: str) -> str:
+        """One of SGLang's settings, as the user gives it."""
+        return "--" + setting.replace("_", "-")
+
     def __init__(self, runner: Any, prefix: str = "") -> None:
         self.runner = runner
         self.module = runner.model
         self.prefix = prefix
-        self.adapters = Adapters(runner.lora_manager) if runner.lora_manager else None
+        self.adapters = Adapters(runner.lora_manager, self.spell) if runner.lora_manager else None
         self._borrowed: list[Any] = []
         self._wrappers = [
             (parent, name, child)
@@ -84,7 +88,7 @@ class RunnerModel(Model):
             raise Error(
                 Reason.INVALID_ARGUMENT,
                 f"load_format {load_format!r} is none of {listing([*PLAIN_FORMATS, *custom])}; "
-                "name a loader of your own with --custom-weight-loader",
+                f"name a loader of your own with {self.spell('custom_weight_loader')}",
             )
         return load_format in custom
 
@@ -188,6 +192,12 @@ class RunnerModel(Model):
         finally:
             for module in self._post_loaders:
                 del vars(module)["post_load_weights"]
+
+
+def clear_embedding_cache() -> None:
+    """A flush of the KV cache leaves the image encoder's outputs."""
+    if mm_schedule.embedding_cache is not None:
+        mm_schedule.embedding_cache.clear()
 
 
 def _by_block(tensors: Tensors, names: Collection[str]) -> list[tuple[Tensors, list[str]]]:

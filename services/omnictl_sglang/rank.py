@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from sglang.srt.managers import io_struct, mm_schedule
+from sglang.srt.managers import io_struct
 from sglang.srt.runtime_context import get_parallel
 
 from omnictl.errors import Error, Reason, as_error
@@ -16,7 +16,7 @@ from omnictl_sglang import hooks
 from omnictl_sglang.adapters import lora_id
 from omnictl_sglang.drafts import components
 from omnictl_sglang.memory import Memory
-from omnictl_sglang.model import RunnerModel
+from omnictl_sglang.model import RunnerModel, clear_embedding_cache
 
 
 def answer(scheduler: Any, action: str, **arguments: Any) -> str:
@@ -95,17 +95,20 @@ class Rank:
         """A flush is impossible while requests run, and they go on to add their old KV to the radix tree."""
         if not (self._scheduler.is_fully_idle() and self._scheduler.flush_cache(empty_cache=False)):
             self._epoch += 1
-        if mm_schedule.embedding_cache is not None:  # A flush leaves the image encoder's outputs.
-            mm_schedule.embedding_cache.clear()
+        clear_embedding_cache()
 
     def label(self, version: int) -> None:
         self._scheduler.record_weight_version_change(str(version))
 
-    def sleep(self, level: int, tags: str) -> None:
+    def save(self, level: int) -> None:
+        self._synchronise()
+        self._memory.save(level)
+
+    def sleep(self, tags: str) -> None:
         # The overlap scheduler may still hold the last step of a request that has ended.
         self._scheduler.pause_generation(io_struct.PauseGenerationReqInput(mode="retract"))
         self._synchronise()
-        self._memory.release(level, tags.split(","))
+        self._memory.release(tags.split(","))
 
     def wake(self, tags: str) -> None:
         self._memory.restore(tags.split(","))

@@ -11,12 +11,13 @@ from typing import Any
 import zmq
 from fastapi.responses import JSONResponse
 from sglang.srt.entrypoints.http_server import app
+from sglang.srt.environ import envs
 from sglang.srt.utils import kill_process_tree
 from sglang.srt.utils.network import get_zmq_socket
 
-from omnictl.errors import as_error
+from omnictl.errors import Error, Reason, as_error
 from omnictl.shim import Replica, Settings
-from omnictl_sglang import hooks
+from omnictl_sglang import hooks, limits
 from omnictl_sglang.channel import Channel
 from omnictl_sglang.engine import SglangEngine
 
@@ -30,10 +31,27 @@ GENERATION = (
 
 
 def install(settings: Settings) -> None:
-    hooks.around_http_server(functools.partial(_serve, settings))
+    hooks.around(hooks.PARSE, _parse)
+    hooks.around(hooks.DIFFUSION, _refuse_diffusion)
+    hooks.around(hooks.SERVE, functools.partial(_serve, settings))
+
+
+def _parse(parse: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """Refuses before the model loads, whether a flag was spelt out, shortened or read from a --config file."""
+    server_args = parse(**arguments)
+    limits.check(lambda name: getattr(server_args, name, None))
+    if envs.SGLANG_RUST_SERVER.get():
+        raise limits.unsupported("SGLANG_RUST_SERVER", limits.GATE)
+    return server_args
+
+
+def _refuse_diffusion(*_: object) -> None:
+    """`sglang serve` picks that server by the model, and it would run with no omnictl in it."""
+    raise Error(Reason.UNIMPLEMENTED, "omnictl does not run in SGLang's diffusion server; use vLLM-Omni for this model")
 
 
 def _serve(settings: Settings, serve: Callable[..., None], arguments: dict[str, Any]) -> None:
+    """Called once the schedulers are up."""
     channel = Channel(get_zmq_socket(zmq.Context.instance(), zmq.DEALER, arguments["port_args"].rpc_ipc_name, True))
     engine = SglangEngine(arguments["tokenizer_manager"], channel)
     app.add_middleware(Readiness, engine=engine, wait_for_weights=settings.wait_for_weights)
@@ -44,7 +62,8 @@ def _serve(settings: Settings, serve: Callable[..., None], arguments: dict[str, 
             engine.door.replica = Replica(engine, settings)
         except Exception as error:  # This is the warm-up's thread, whose end nothing would notice.
             print(f"omnictl: {as_error(error)}", file=sys.stderr, flush=True)
-            arguments["subprocess_watchdog"].stop()
+            if watchdog := arguments["subprocess_watchdog"]:
+                watchdog.stop()
             kill_process_tree(os.getpid(), include_parent=False)
             os._exit(1)
 

@@ -20,27 +20,35 @@ class Host:
         self.address = address
         self.engine = sglang.Engine(**options)
 
-    def attach(self):
-        self.replica = omnictl.attach(self.engine, listen=self.address, methods=METHODS)
+    def built(self):
+        return True
+
+    def attach(self, listen=None):
+        self.replica = omnictl.attach(self.engine, listen=listen or self.address, methods=METHODS)
 
     def detach(self):
         self.replica.close()
 
-    def attach_without_the_plugin(self):
-        """Asks for a method that the plugin leaves to SGLang, so that the scheduler answers as it would without it."""
-        from omnictl_sglang import hooks
-
-        method, hooks.METHOD = hooks.METHOD, "absent"
-        try:
-            self.attach()
-        finally:
-            hooks.METHOD = method
+    def attach_after_shutdown(self):
+        self.engine.shutdown()
+        self.attach()
 
     def generate(self, **body):
         return self.engine.generate(**body)
 
     def stream(self, **body):
         return list(self.engine.generate(**body, stream=True))[-1]
+
+    def generate_for_grpc(self, **body):
+        """As the server behind --grpc-port calls the tokenizer manager."""
+        from sglang.srt.entrypoints.grpc_bridge import _GrpcRequest
+        from sglang.srt.managers.io_struct import GenerateReqInput
+
+        outputs = self.engine.tokenizer_manager.generate_request(GenerateReqInput(**body), request=_GrpcRequest())
+        return self.engine.loop.run_until_complete(anext(outputs))
+
+    def attach_storage(self):
+        self.engine.loop.run_until_complete(self.engine.tokenizer_manager.attach_hicache_storage("file"))
 
     def call(self, method, **kwargs):
         return getattr(self.engine, method)(**kwargs)
@@ -95,5 +103,4 @@ if __name__ == "__main__":
     host = Host(address, json.loads(options))
     server = Server(("127.0.0.1", int(port)), Handler)
     server.host = host
-    host.attach()
     server.serve_forever()

@@ -5,6 +5,23 @@ def settings(scheduler):
     return {"overlap": scheduler.enable_overlap}
 
 
+def kind(scheduler):
+    return type(scheduler).__name__
+
+
+def run_out_of_host_memory(scheduler):
+    """The next sleep fails as it copies the weights to the host."""
+    from omnictl_sglang import memory
+
+    stock = memory.tensors_of
+
+    def fail(module):
+        memory.tensors_of = stock
+        raise MemoryError("no room on the host")
+
+    memory.tensors_of = fail
+
+
 def adapters_held(scheduler):
     return len(scheduler.tp_worker.model_runner.lora_manager.loras)
 

@@ -32,7 +32,8 @@ ADAPTERS = {
 }
 #: For an engine that is there for its model. It starts in half the time.
 FORK = {"SGLANG_TESTCPU_FORK": "1"}
-OUR_METHODS = ("settings", "adapters_held", "draft_weights", "graph_runner")
+_OWN = ("settings", "kind", "adapters_held", "draft_weights", "graph_runner", "run_out_of_host_memory")
+OUR_METHODS = (*METHODS, *(f"tests.sglang.methods:{name}" for name in _OWN))
 
 
 def sampling(tokens, **more):
@@ -62,6 +63,15 @@ class Sglang(LanguageSubject):
         return completion(self.post(tokens, input_ids=prompt, lora_path=adapter))
 
 
+class Hosted(Sglang):
+    def host(self, name, **arguments):
+        return http(f"{self.url}/{name}", arguments)
+
+    def built(self):
+        with contextlib.suppress(OSError):
+            return self.host("built")
+
+
 def flags(options):
     for name, value in options.items():
         if value not in (False, None):
@@ -69,16 +79,17 @@ def flags(options):
             yield from [] if value is True else value if isinstance(value, list) else [value]
 
 
+def under_omnictl(address, ours=(), venv=sys.prefix):
+    """What comes before an engine's own command line."""
+    omnictl = shutil.which("omnictl", path=f"{venv}/bin") or "omnictl"
+    return [omnictl, "launch", "--listen", address, *ours, *(f"--method={one}" for one in OUR_METHODS), "--"]
+
+
 def launch(folder, kind, options, *, env, venv=sys.prefix, ours=(), program=("sglang", "serve"), subject=Sglang):
     """Starts a server under `omnictl launch` and does not wait for it."""
     address, port = f"127.0.0.1:{free_port()}", free_port()
-    methods = [*METHODS, *(f"tests.sglang.methods:{name}" for name in OUR_METHODS)]
     options = {"model_path": models.checkpoint(kind, "a"), "served_model_name": "base", "port": port, **options}
-    argv = [
-        *(shutil.which("omnictl", path=f"{venv}/bin") or "omnictl", "launch", "--listen", address, *ours),
-        *(word for method in methods for word in ("--method", method)),
-        *("--", *program, "--log-level", "warning", *flags({**COMMON, **options})),
-    ]
+    argv = [*under_omnictl(address, ours, venv), *program, "--log-level", "warning", *flags({**COMMON, **options})]
     subject = subject(address, EngineProcess(argv, Path(folder, "sglang.log"), env), kind, f"http://127.0.0.1:{port}")
     subject.health_url = f"{subject.url}/ready"
     subject.workers = options.get("tp_size", 1)
@@ -105,10 +116,10 @@ def start(folder, kind="llama", **options):
         yield subject
 
 
-def attached(folder, kind="llama", **options):
-    """Starts an `sglang.Engine` in tests/sglang/host.py and does not wait for it."""
+def hosted(folder, kind="llama", env=None, **options):
+    """Starts an `sglang.Engine` in tests/sglang/host.py, not yet attached, and does not wait for it."""
     address, port = f"127.0.0.1:{free_port()}", free_port()
     options = {"model_path": str(models.checkpoint(kind, "a")), **COMMON, **CPU, **ADAPTERS, **options}
     argv = [sys.executable, "-m", "tests.sglang.host", address, port, json.dumps(options)]
-    process = EngineProcess(argv, Path(folder, "sglang.log"), environment(folder))
-    return Sglang(address, process, kind, f"http://127.0.0.1:{port}")
+    process = EngineProcess(argv, Path(folder, "sglang.log"), {**environment(folder), **(env or {})})
+    return Hosted(address, process, kind, f"http://127.0.0.1:{port}")

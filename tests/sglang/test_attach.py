@@ -3,25 +3,37 @@
 import pytest
 
 import omnictl
-from tests.conformance import Conformance, Refused, http
+from tests.conformance import Conformance, Refused
 from tests.conformance.base import listens
-from tests.sglang.subject import attached, completion
+from tests.sglang.subject import FORK, completion, hosted
 
 
 class TestAttached(Conformance):
     @staticmethod
     def launch(folder):
-        return attached(folder, "tied")
+        return hosted(folder, "tied")
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def subject(cls, started):
+        started.process.wait_until(started.built)
+        started.host("attach")
+        return started
 
     def test_the_generating_thread_can_update_between_two_calls(self, subject, fleet):
         arguments = {"path": str(subject.checkpoint("b")), "body": subject.body()}
-        before, after = map(completion, http(f"{subject.url}/update_between_calls", arguments))
+        before, after = map(completion, subject.host("update_between_calls", **arguments))
         assert subject.matches(before, "a") and subject.matches(after, "b")
 
     def test_a_stream_passes_the_gate_and_leaves_it(self, subject, fleet):
         fleet.add_lora("policy", subject.peft_model("a", "x"))
-        assert subject.matches(completion(http(f"{subject.url}/stream", subject.body(lora_path="policy"))), "a", "x")
+        assert subject.matches(completion(subject.host("stream", **subject.body(lora_path="policy"))), "a", "x")
         assert subject.status().running_requests == 0
+
+    def test_a_request_from_sglangs_grpc_server_passes_the_gate(self, subject, fleet):
+        fleet.add_lora("policy", subject.peft_model("a", "x"))
+        reply = subject.host("generate_for_grpc", **subject.body(lora_path="policy"))
+        assert subject.matches(completion(reply), "a", "x")
 
     def test_a_tied_head_may_be_sent_or_left_out(self, subject, fleet):
         tensors = subject.tensors("b")
@@ -30,29 +42,46 @@ class TestAttached(Conformance):
 
     def test_the_engines_own_control_calls_point_to_ours_and_its_rpc_still_works(self, subject, fleet):
         with pytest.raises(Refused, match=r"USE_REPLICA.*omnictl sleep"):
-            http(f"{subject.url}/call", {"method": "release_memory_occupation"})
-        http(f"{subject.url}/rpc", {"method": "flush_cache"})
+            subject.host("call", method="release_memory_occupation")
+        with pytest.raises(Refused, match=r"USE_REPLICA.*no storage backend"):
+            subject.host("attach_storage")
+        subject.host("rpc", method="flush_cache")
         with pytest.raises(Refused, match=r"WRONG_STATE.*already"):
-            http(f"{subject.url}/attach", {})
+            subject.host("attach")
         subject.check("a")
 
     def test_closing_hands_the_engine_back_and_a_new_replica_starts_afresh(self, subject):
         with omnictl.connect(subject.address) as fleet:
             fleet.add_lora("policy", subject.peft_model("a", "x"))
         subject.check("a", "x", "policy")
-        http(f"{subject.url}/detach", {})
+        subject.host("detach")
         assert not listens(subject.address)
         subject.check("a")
-        http(f"{subject.url}/call", {"method": "begin_weight_update"})
-        http(f"{subject.url}/call", {"method": "end_weight_update"})
+        subject.host("call", method="begin_weight_update")
+        subject.host("call", method="end_weight_update")
 
-        with pytest.raises(Refused, match=r"did not load the plugin.*SGLang 0\.5\.22"):
-            http(f"{subject.url}/attach_without_the_plugin", {})
+        with pytest.raises(Refused, match=r"cannot listen.*in use"):
+            subject.host("attach", listen=subject.url.removeprefix("http://"))
+        subject.check("a")
         arguments = {"path": str(subject.checkpoint("b")), "body": subject.body(300)}
-        earlier, later = map(completion, http(f"{subject.url}/attach_while_generating", arguments))
+        earlier, later = map(completion, subject.host("attach_while_generating", **arguments))
         assert subject.matches(earlier, "a") and subject.matches(later, "b")
         with omnictl.connect(subject.address) as fleet:
             fleet.update_weights(subject.tensors("a"))
             fleet.add_lora("policy", subject.peft_model("a", "y"))
             subject.check("a", "y", "policy")
             fleet.remove_lora("policy")
+
+
+class TestWithoutThePlugin:
+    @staticmethod
+    def launch(folder):
+        return hosted(folder, env={"SGLANG_PLUGINS": "testcpu", **FORK})
+
+    def test_attach_says_how_to_load_it_and_the_engine_goes_on(self, started):
+        started.process.wait_until(started.built)
+        with pytest.raises(Refused, match="If SGLANG_PLUGINS is set, add omnictl"):
+            started.host("attach")
+        started.check("a")
+        with pytest.raises(Refused, match=r"WRONG_STATE.*one that is running"):
+            started.host("attach_after_shutdown")

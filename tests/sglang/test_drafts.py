@@ -44,6 +44,11 @@ class TestCopyOfTheTarget(SharedEngine):
             fleet.update_weights(subject.tensors(weights))
             self.check(subject, fleet, weights)
 
+    def test_an_engine_without_lora_names_the_flags_to_start_it_with(self, subject, fleet):
+        with refusal("UNIMPLEMENTED", "--enable-lora", "--max-lora-rank", "--lora-target-modules"):
+            fleet.add_lora("policy", subject.peft_model("a", "x"))
+        self.check(subject, fleet, "a")
+
     @pytest.mark.parametrize("level", [1, 2])
     def test_a_draft_survives_sleep(self, subject, fleet, level):
         fleet.sleep(level=level)

@@ -6,10 +6,11 @@ import omnictl
 from tests import models
 from tests.conformance import AdapterTests, SleepTests, WeightTests
 from tests.conformance.base import assert_not_serving, listens
+from tests.sglang.mistakes import MistakeTests
 from tests.sglang.subject import FORK, server
 
 
-class TestRepacked(WeightTests, AdapterTests, SleepTests):
+class TestRepacked(WeightTests, AdapterTests, SleepTests, MistakeTests):
     """`--quantization repack` replaces its weights as online fp8 does, on which SGLang's own update kills it."""
 
     @staticmethod

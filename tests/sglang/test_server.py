@@ -137,10 +137,11 @@ class TestServer(Conformance):
             assert subject.distance(answer, model) <= subject.tolerance
             assert not subject.matches(answer, "a")
 
-    def test_too_high_a_rank_is_refused_with_the_flag_to_raise(self, subject, fleet):
-        lora = LoraConfig(r=models.MAX_RANK + 1, target_modules=["q_proj"])
-        with refusal("BAD_ADAPTER", "q_proj", "--max-lora-rank"):
-            fleet.add_lora("policy", models.with_adapter(subject.module("a"), lora, seed=0))
+    def test_a_sleep_that_fails_on_one_rank_is_undone_by_a_wake(self, subject, fleet):
+        fleet.call("run_out_of_host_memory", ranks=[1])
+        with refusal("ENGINE_FAILED", "rank 1", "no room on the host"):
+            fleet.sleep()
+        fleet.wake()
         subject.check("a")
 
     def test_an_adapter_is_freed_after_a_disconnect_and_after_three_samples(self, subject, fleet):

@@ -8,7 +8,7 @@ import sys
 import uuid
 
 import omnictl
-from tests.sglang_omni.subject import OUR_METHODS
+from tests.sglang.subject import OUR_METHODS
 
 STAGES = "tests.sglang_omni.stages"
 

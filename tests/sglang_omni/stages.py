@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 
 import torch
 
@@ -60,6 +61,10 @@ def llama(checkpoint, name, gpu_id=None, tp_rank=0, tp_size=1, nccl_port=None):
         return StagePayload(payload.request_id, payload.request, answer)
 
     runner = ModelRunner(worker, SGLangOutputProcessor())
-    return OmniScheduler(
+    scheduler = OmniScheduler(
         worker, *pools, args, config, request_builder=request, result_adapter=result, model_runner=runner
     )
+    if tp_rank:  # A stage reports ready just before its loop starts. Here omnictl's first message falls in between.
+        start = scheduler.start
+        scheduler.start = lambda: (time.sleep(5), start())
+    return scheduler

@@ -2,13 +2,12 @@
 
 import contextlib
 import json
-import shutil
 import sys
 from pathlib import Path
 
 from tests import models
-from tests.conformance import METHODS, Aborted, Completion, EngineProcess, LanguageSubject, Refused, free_port, http
-from tests.sglang.subject import environment
+from tests.conformance import Aborted, Completion, EngineProcess, LanguageSubject, Refused, free_port, http
+from tests.sglang import subject as sglang
 from tests.sglang_omni import qwen
 
 #: A stage's `engine` section.
@@ -20,13 +19,7 @@ ENGINE = {
     "max_running_requests": 8,
     "disable_cuda_graph": True,
 }
-ADAPTERS = {
-    "enable_lora": True,
-    "lora_backend": "torch_native",
-    "max_lora_rank": models.MAX_RANK,
-    "max_loras_per_batch": 2,
-}
-OUR_METHODS = (*METHODS, *(f"tests.sglang_omni.methods:{name}" for name in ("adapters_held", "kind")))
+ADAPTERS = {**sglang.ADAPTERS, "lora_backend": "torch_native"}
 
 
 def completion(meta):
@@ -93,9 +86,7 @@ class Thinker(Omni):
 
 @contextlib.contextmanager
 def running(subject, argv, folder, address, port):
-    # Even an eager engine would compile a few small functions at its first request.
-    env = {**environment(folder), "TORCHDYNAMO_DISABLE": "1"}
-    with EngineProcess(argv, Path(folder, "omni.log"), env) as process:
+    with EngineProcess(argv, Path(folder, "omni.log"), sglang.environment(folder)) as process:
         subject = subject(address, process, f"http://127.0.0.1:{port}")
         process.wait_until(subject.ready)
         yield subject
@@ -110,9 +101,8 @@ def launched(folder):
     config["stages"] = {"image_encoder": tower, "audio_encoder": tower, "thinker": {"engine": engine}}
     Path(folder, "pipeline.yaml").write_text(json.dumps(config))
     argv = [
-        *(shutil.which("omnictl", path=f"{sys.prefix}/bin"), "launch", "--listen", address),
-        *(word for method in OUR_METHODS for word in ("--method", method)),
-        *("--", "sgl-omni", "serve", "--config", "pipeline.yaml", "--model-name", "base", "--log-level", "warning"),
+        *sglang.under_omnictl(address),
+        *("sgl-omni", "serve", "--config", "pipeline.yaml", "--model-name", "base", "--log-level", "warning"),
         *("--host", "127.0.0.1", "--port", port),
     ]
     return running(Thinker, argv, folder, address, port)

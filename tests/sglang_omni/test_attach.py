@@ -9,6 +9,7 @@ from tests import models
 from tests.conformance import AdapterTests, CallTests, Refused, ServingTests, WeightTests, eventually, refusal
 from tests.conformance.base import in_background, listens
 from tests.conformance.process import DEADLINE
+from tests.sglang.mistakes import MistakeTests
 from tests.sglang_omni.subject import attached, completion
 
 
@@ -17,9 +18,12 @@ def assert_scout_is(subject, weights, **fields):
     assert subject.distance(answer, models.reference("tied", weights)) <= subject.tolerance
 
 
-class TestAttached(WeightTests, ServingTests, AdapterTests, CallTests):
+class TestAttached(WeightTests, ServingTests, AdapterTests, CallTests, MistakeTests):
+    spelling = "{underscores} in the engine section of the stage policy"
+
     @pytest.fixture(scope="class")
-    def subject(self, tmp_path_factory):
+    @classmethod
+    def subject(cls, tmp_path_factory):
         with attached(tmp_path_factory.mktemp("omni")) as subject:
             yield subject
 

@@ -30,7 +30,8 @@ def assert_chat_is(text, model):
 
 class TestThinker(Conformance):
     @pytest.fixture(scope="class")
-    def subject(self, tmp_path_factory):
+    @classmethod
+    def subject(cls, tmp_path_factory):
         with launched(tmp_path_factory.mktemp("omni")) as subject:
             yield subject
 
@@ -156,19 +157,3 @@ class TestThinker(Conformance):
         assert subject.matches(request.result(DEADLINE), "a")
         version = fleet.update_weights(subject.tensors("b")).version
         assert http(f"{subject.url}/model_info")["weight_version"] == str(version)
-
-
-@pytest.mark.parametrize(
-    "command",
-    [
-        "sgl-omni serve --port 1",
-        "sglang serve --model-type omni --port 1",
-        "sglang serve --port 1 --model-type=omni",
-        "python3 -m sglang_omni.cli serve --port 1",
-    ],
-)
-def test_each_way_to_start_the_server_runs_through_the_shim(command):
-    import omnictl_sglang
-
-    argv, _ = omnictl_sglang.launch(command.split(), {})
-    assert argv[1:] == ["-m", "omnictl_sglang.omni", "serve", "--port", "1"]

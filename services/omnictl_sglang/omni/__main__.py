@@ -4,19 +4,17 @@ import asyncio
 import sys
 from typing import Any
 
-from omnictl.errors import Error, Reason
 from omnictl.shim import Replica, Settings
+from omnictl_sglang import command
 from omnictl_sglang.omni import hooks
-from omnictl_sglang.omni.engine import OmniEngine
 
 
-def main() -> None:
-    settings = Settings.from_env()
-    if settings is None:
-        raise Error(Reason.INVALID_ARGUMENT, "start sglang-omni with `omnictl launch -- sgl-omni serve ...`")
-    hooks.require(hooks.IN_SERVER)
+def serve(settings: Settings) -> None:
+    hooks.SUPPORTED.require(hooks.IN_SERVER)
     from sglang_omni.cli import app
     from sglang_omni.serve import launcher
+
+    from omnictl_sglang.omni.engine import OmniEngine
 
     stock_runner, stock_warm_up = launcher.MultiProcessPipelineRunner, launcher.warm_up_server
     engines: list[OmniEngine] = []
@@ -31,17 +29,16 @@ def main() -> None:
         (engine,) = engines
         engine.door.warming_up = False
         try:
-            engine.door.replica = await asyncio.to_thread(Replica, engine, settings)
+            # The door must have the replica before a client can see it ready.
+            engine.door.replica = replica = Replica(engine, settings, wait=False)
+            await asyncio.shield(asyncio.wrap_future(replica.started))
         except Exception:
             server.should_exit = True
             raise
 
     launcher.MultiProcessPipelineRunner, launcher.warm_up_server = build_runner, warm_up
-    app([*sys.argv[1:], *(["--skip-server-warmup"] if settings.wait_for_weights else [])], prog_name="sgl-omni")
+    app(sys.argv[1:], prog_name="sgl-omni")
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except Error as error:
-        sys.exit(f"omnictl: {error}")
+    command.run(serve)

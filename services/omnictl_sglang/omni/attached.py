@@ -6,11 +6,12 @@ import asyncio
 from typing import Any
 
 from omnictl.errors import Error, Reason
-from omnictl.shim import Replica, Settings
+from omnictl.shim import Settings
+from omnictl_sglang.front_end import AttachedReplica
 from omnictl_sglang.omni.engine import OmniEngine
 
 
-class AttachedReplica(Replica):
+class PipelineReplica(AttachedReplica):
     """It is ready when `runner.start()` returns, and ends with `runner.stop()`."""
 
     def __init__(self, runner: Any, settings: Settings) -> None:
@@ -42,8 +43,3 @@ class AttachedReplica(Replica):
                 raise
 
         runner.start = start
-
-    def close(self) -> None:
-        if not self.not_ready and not self._shim.paused:  # Otherwise the closed gate goes on refusing requests.
-            self._shim.door.remove()
-        super().close()

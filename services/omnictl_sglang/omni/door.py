@@ -14,6 +14,7 @@ from sglang_omni.proto.session import SESSION_METADATA_KEY
 
 from omnictl.errors import Error, Reason
 from omnictl.shim import Replica, Ticket
+from omnictl_sglang.front_end import bypass
 from omnictl_sglang.hooks import shadow
 from omnictl_sglang.omni import hooks
 
@@ -165,9 +166,7 @@ class Door:
 
     async def _admin(self, action: str, *args: Any, **kwargs: Any) -> Any:
         if command := hooks.BYPASSES.get(action):
-            raise Error(
-                Reason.USE_REPLICA, f"omnictl controls this engine; use `omnictl {command}` in place of {action}"
-            )
+            raise bypass(action, command)
         return await self._stock["admin"](action, *args, **kwargs)
 
     def _health(self) -> dict[str, Any]:

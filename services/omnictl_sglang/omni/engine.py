@@ -11,7 +11,7 @@ from typing import Any
 import sglang_omni
 
 from omnictl.errors import Error, Reason
-from omnictl.shim import Engine
+from omnictl_sglang.front_end import Schedulers
 from omnictl_sglang.omni import hooks, routes
 from omnictl_sglang.omni.door import Door
 
@@ -21,24 +21,20 @@ FOREVER = 1e6
 POLL_SECONDS = 0.2
 
 
-class OmniEngine(Engine):
+class OmniEngine(Schedulers):
     name = "sglang-omni"
     version = sglang_omni.__version__
-    options = {"load_format": str, "recapture_cuda_graph": bool}  # noqa: RUF012
+    door: Door
     no_sleep = "sglang-omni has no way to release a stage's memory; use pause"
 
     def __init__(self, runner: Any, warms_up: bool = False) -> None:
         """`runner` has not started yet."""
-        hooks.require(hooks.IN_FRONT_END)
         hooks.enter_stages()
         routes.install()
         self.model = runner.config.model_path
         self.door = Door({runner.config.name, self.model}, warms_up)
-        #: True from `pause` to `resume`.
-        self.paused = False
-        self._held = False
         self._stages: list[str] = []
-        self._started, self._stopped = threading.Event(), threading.Event()
+        self._started, self._ended = threading.Event(), threading.Event()
         stock_start, stock_stop = runner.start, runner.stop
 
         async def start(*args: Any, **kwargs: Any) -> None:
@@ -54,7 +50,7 @@ class OmniEngine(Engine):
                 if self.door.replica is not None:
                     await asyncio.to_thread(self.door.replica.close)
             finally:
-                self._stopped.set()
+                self._ended.set()
                 await stock_stop()
 
         runner.start, runner.stop = start, stop
@@ -63,20 +59,6 @@ class OmniEngine(Engine):
         if not self._stages:
             self._join()
         return [value for ranks in self._call("run", command=command).values() for value in ranks]
-
-    def pause(self, keep: bool) -> None:
-        self.paused = True
-        if keep:  # A scheduler with no requests takes no steps.
-            self._held = True
-            self._call("pause")
-
-    def resume(self) -> None:
-        if self._held:
-            self._call("resume")
-        self.paused = self._held = False
-
-    def label(self, version: int) -> None:
-        self._call("label", version=version)
 
     def adapters_changed(self, ids: Mapping[str, int]) -> None:
         self.door.ever_added.update(ids)
@@ -120,5 +102,5 @@ class OmniEngine(Engine):
             future.cancel()
 
     def _check_alive(self) -> None:
-        if self._stopped.is_set() or (self._started.is_set() and not self._coordinator.running):
+        if self._ended.is_set() or (self._started.is_set() and not self._coordinator.running):
             raise Error(Reason.WORKER_LOST, "the pipeline has stopped")

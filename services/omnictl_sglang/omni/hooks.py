@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import pkgutil
 from typing import Any
 
-from omnictl.errors import Error, Reason
+from omnictl.shim.hooks import Supported
 
-SUPPORTED = "sglang-omni 0.1.9"
+SUPPORTED = Supported("sglang-omni", "sglang_omni", "0.1.9 with SGLang 0.5.22")
 #: Our admin action, and our key in a request's metadata.
 NAME = "omnictl"
 
@@ -19,7 +18,6 @@ QWEN = "sglang_omni.models.qwen3_omni"
 TALKER = f"{QWEN}.stages.create_talker_ar_executor_from_config"
 TALKER_PREFILL = f"{QWEN}.components.talker_prefill:TalkerPrefillBuilder"
 
-IN_SERVER = [f"sglang_omni.serve.launcher:{name}" for name in ("MultiProcessPipelineRunner", "warm_up_server")]
 IN_FRONT_END = [
     f"{_WORKERS}:stage_process_main",
     f"{_WORKERS}:construct_scheduler",
@@ -29,9 +27,15 @@ IN_FRONT_END = [
     "sglang_omni.scheduling.stage_cache:StageOutputCache.clear",
     "sglang_omni.serve.openai_api:FastAPI",
     "sglang_omni.serve.openai_errors:generation_error_status_code",
+    "omnictl_sglang.omni.engine:OmniEngine",
+]
+IN_SERVER = [
+    *(f"sglang_omni.serve.launcher:{name}" for name in ("MultiProcessPipelineRunner", "warm_up_server")),
+    *IN_FRONT_END,
 ]
 IN_SCHEDULER = [
-    f"{_SCHEDULER}.{name}" for name in ("run_admin_action", "enqueue_built_request", "resolve_pending_async")
+    f"{_SCHEDULER}.{name}"
+    for name in ("should_enqueue_admin", "run_admin_action", "enqueue_built_request", "resolve_pending_async")
 ]
 
 #: sglang-omni's own ways to change what the replica answers for, with omnictl's command for each.
@@ -44,17 +48,6 @@ BYPASSES = {
     "pause_generation": "pause",
     "continue_generation": "resume",
 }
-
-
-def require(names: list[str]) -> None:
-    for name in names:
-        try:
-            pkgutil.resolve_name(name)
-        except (ImportError, AttributeError) as error:
-            found = pkgutil.resolve_name("sglang_omni:__version__")
-            raise Error(
-                Reason.UNIMPLEMENTED, f"sglang-omni {found} has no {name} ({error}); omnictl supports {SUPPORTED}"
-            ) from error
 
 
 def enter_stages() -> None:

@@ -2,36 +2,50 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from sglang.srt.managers import mm_schedule
 from sglang.srt.runtime_context import get_lora
 from sglang_omni.scheduling.message import IncomingMessage
 from sglang_omni.vendor.sglang.server_args import override_server_args
 
+from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason
 from omnictl.shim import LoraPair, Model
 from omnictl.shim.engine import Options
 from omnictl.shim.model import Tensors
 from omnictl_sglang.adapters import lora_id
 from omnictl_sglang.hooks import IN_MODEL
-from omnictl_sglang.model import RunnerModel
+from omnictl_sglang.model import RunnerModel, clear_embedding_cache
 from omnictl_sglang.omni import hooks, stage
 
 #: What the checkpoint has before the names of a sub-model.
 PREFIXES = {"Qwen3OmniThinkerForCausalLM": "thinker.", "Qwen3OmniTalker": "talker."}
+#: How long a stage that has reported ready may take to start its loop.
+LOOP_SECONDS = 60
+
+
+def in_stage(settings: str, stage_name: str) -> str:
+    return f"{settings} in the engine section of the stage {stage_name}"
+
+
+def no_lora(stage_name: str) -> str:
+    return f"set {in_stage('enable_lora, max_lora_rank and lora_target_modules', stage_name)} to let it take adapters"
 
 
 class StageModel(RunnerModel):
-    def __init__(self, scheduler: Any, no_lora: str) -> None:
+    def __init__(self, scheduler: Any, stage_name: str) -> None:
         worker = scheduler.tp_worker
         super().__init__(worker.model_runner, PREFIXES.get(worker.model_arch_override, ""))
         self.shares_checkpoint = worker.model_arch_override is not None
         #: Rises with each update. A flush fails while a request runs, and for one pass after it has ended.
         self.epoch = 0
         self.offered: set[int] = set()
-        self._scheduler, self._no_lora = scheduler, no_lora
+        self._scheduler, self._stage_name = scheduler, stage_name
+
+    def spell(self, setting: str) -> str:
+        return in_stage(setting, self._stage_name)
 
     def check(self, options: Options) -> bool:
         if reason := self.runner.weight_update_blocked_reason():
@@ -41,13 +55,12 @@ class StageModel(RunnerModel):
     def finish(self, version: int, options: Options) -> None:
         self.epoch += 1
         stage.clear_output_caches()
-        if mm_schedule.embedding_cache is not None:
-            mm_schedule.embedding_cache.clear()
+        clear_embedding_cache()
         super().finish(version, options)
 
     def add_adapter(self, adapter_id: int, pairs: Mapping[str, LoraPair]) -> None:
         if not self.adapters:
-            raise Error(Reason.UNIMPLEMENTED, self._no_lora)
+            raise Error(Reason.UNIMPLEMENTED, no_lora(self._stage_name))
         super().add_adapter(adapter_id, pairs)
         self.offered.add(adapter_id)
 
@@ -77,23 +90,29 @@ class StageModel(RunnerModel):
 class ModelRank(stage.Rank):
     def __init__(self, scheduler: Any, spec: Any) -> None:
         super().__init__(scheduler, spec)
-        flags = "enable_lora, max_lora_rank and lora_target_modules"
-        self._no_lora = f"set {flags} in the engine section of the stage {spec.stage_name} to let it take adapters"
-        stock = scheduler.run_admin_action
+        stock_admin, stock = scheduler.admin, scheduler.run_admin_action
+
+        def admin(action: str, payload: Any = None) -> Any:
+            """Until its loop runs, a scheduler acts on the caller's thread, and its ranks fall out of step for good."""
+            deadline = Deadline(LOOP_SECONDS)
+            while action == hooks.NAME and not scheduler.should_enqueue_admin():
+                deadline.check("the stage's scheduler to run")
+                time.sleep(0.01)
+            return stock_admin(action, payload)
 
         def run_admin_action(action: str, payload: Any = None) -> Any:
             return self.answer(payload) if action == hooks.NAME else stock(action, payload)
 
-        scheduler.run_admin_action = run_admin_action
+        scheduler.admin, scheduler.run_admin_action = admin, run_admin_action
 
     def describe(self) -> dict[str, Any]:
-        hooks.require([*hooks.IN_SCHEDULER, *IN_MODEL])
+        hooks.SUPPORTED.require([*hooks.IN_SCHEDULER, *IN_MODEL])
         if any(kind.__name__ == "PDKVLifecycle" for kind in type(self._scheduler).__mro__):
             raise Error(Reason.UNIMPLEMENTED, "omnictl does not support separate prefill and decode stages")
         if get_lora().enable_lora_overlap_loading:
             raise Error(Reason.UNIMPLEMENTED, "sglang-omni cannot serve adapters with enable_lora_overlap_loading")
         adapters = self._scheduler.tp_worker.model_runner.lora_manager is not None
-        return {"model_worker": True, "adapters": adapters, "no_lora": self._no_lora}
+        return {"model_worker": True, "adapters": adapters, "no_lora": no_lora(self._spec.stage_name)}
 
     def run(self, command: bytes) -> bytes:
         self._scheduler.resolve_pending_async()  # With async decode, one step is still in flight.
@@ -110,7 +129,7 @@ class ModelRank(stage.Rank):
 
     def _models(self, component: str) -> Mapping[str, Model]:
         scheduler = self._scheduler
-        self._model = StageModel(scheduler, self._no_lora)
+        self._model = StageModel(scheduler, self._spec.stage_name)
         # It is always off, and then nothing keeps a batch within max_loras_per_batch.
         scheduler.enable_lora = self._model.adapters is not None
         scheduler.enqueue_built_request = self._marking(scheduler.enqueue_built_request)

@@ -8,11 +8,11 @@ import fastapi
 from fastapi.requests import HTTPConnection
 from fastapi.responses import JSONResponse
 
-from omnictl.errors import Error, Reason
+from omnictl.errors import Error
 from omnictl.replica.gate import unknown_adapter
+from omnictl_sglang.front_end import http_status
 from omnictl_sglang.omni.door import Door, lora_path
 
-STATUS = {Reason.INVALID_ARGUMENT: 400, Reason.UNKNOWN_ADAPTER: 404, Reason.USE_REPLICA: 409}
 #: Each module that turns a failed generation into a status has its own reference to this function.
 CLASSIFIER = "generation_error_status_code"
 
@@ -25,7 +25,7 @@ def install() -> None:
     stock = getattr(openai_api, CLASSIFIER)
 
     def status_of(error: BaseException) -> int:
-        return STATUS.get(error.reason, 503) if isinstance(error, Error) else stock(error)
+        return http_status(error.reason) if isinstance(error, Error) else stock(error)
 
     for name, module in list(sys.modules.items()):
         if name.startswith("sglang_omni.") and vars(module).get(CLASSIFIER) is stock:
@@ -38,7 +38,7 @@ def _app(**options: Any) -> fastapi.FastAPI:
 
     @app.exception_handler(Error)
     def refuse(_: fastapi.Request, error: Error) -> JSONResponse:
-        return JSONResponse({"detail": error.message}, STATUS.get(error.reason, 503))
+        return JSONResponse({"detail": error.message}, http_status(error.reason))
 
     @app.get("/v1/models", include_in_schema=False)  # The first route for a path is the one that answers.
     def models() -> dict[str, Any]:

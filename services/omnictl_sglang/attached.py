@@ -7,16 +7,23 @@ import contextlib
 from typing import Any
 
 from omnictl.errors import Error, Reason
-from omnictl.shim import Replica, Settings
+from omnictl.shim import Settings
 from omnictl_sglang import hooks
 from omnictl_sglang.channel import Channel
 from omnictl_sglang.engine import SglangEngine
+from omnictl_sglang.front_end import AttachedReplica
 
 
-class AttachedReplica(Replica):
-    """It ends with `engine.shutdown()`. Closed before that, it hands back an engine that is fit to serve."""
+class EngineReplica(AttachedReplica):
+    """It ends with `engine.shutdown()`."""
 
     def __init__(self, engine: Any, settings: Settings) -> None:
+        if getattr(engine, "send_to_rpc", None) is None:
+            raise Error(
+                Reason.WRONG_STATE,
+                "this Engine cannot reach its schedulers; attach to one that is running, on node 0, "
+                "in the process that built it",
+            )
         if "generate_request" in vars(engine.tokenizer_manager):
             raise Error(Reason.WRONG_STATE, "omnictl is attached to this engine already")
         channel = Channel(engine.send_to_rpc)
@@ -46,6 +53,4 @@ class AttachedReplica(Replica):
 
     def close(self) -> None:
         with self._undo:
-            if not self.not_ready and not self._shim.paused:  # Otherwise the closed gate goes on refusing requests.
-                self._shim.door.remove()
             super().close()

@@ -1,0 +1,67 @@
+"""What SGLang and sglang-omni share in the process that takes requests. It imports neither."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from omnictl.errors import Error, Reason
+from omnictl.shim import Engine, Replica
+
+_STATUS = {Reason.INVALID_ARGUMENT: 400, Reason.UNKNOWN_ADAPTER: 404, Reason.USE_REPLICA: 409}
+
+
+def http_status(reason: Reason) -> int:
+    return _STATUS.get(reason, 503)
+
+
+def bypass(name: str, command: str) -> Error:
+    """The refusal of one of the engine's own control calls."""
+    return Error(Reason.USE_REPLICA, f"omnictl controls this engine; use `omnictl {command}` in place of {name}")
+
+
+class Door(Protocol):
+    """Passes the engine's requests through the gate of `replica`, until it is removed."""
+
+    replica: Replica | None
+    remove: Callable[[], None]
+
+
+class Schedulers(Engine):
+    """An engine whose ranks are SGLang schedulers."""
+
+    options = {"load_format": str, "recapture_cuda_graph": bool}  # noqa: RUF012
+    door: Door
+    #: True from `pause` to `resume`.
+    paused = False
+    _stopped = False
+
+    def pause(self, keep: bool) -> None:
+        self.paused = True
+        if keep:  # A scheduler with no requests takes no steps, so any other pause is shorter by two messages.
+            self._stopped = True
+            self._call("pause")
+
+    def resume(self) -> None:
+        if self._stopped:
+            self._call("resume")
+        self.paused = self._stopped = False
+
+    def label(self, version: int) -> None:
+        self._call("label", version=version)
+
+    @abc.abstractmethod
+    def _call(self, action: str, **arguments: Any) -> Any:
+        """Runs a method of `Rank` on every rank."""
+
+
+class AttachedReplica(Replica):
+    """Closed before its engine ends, it hands back an engine that is fit to serve."""
+
+    _shim: Schedulers
+
+    def close(self) -> None:
+        if not self.not_ready and not self._shim.paused:  # Otherwise the closed gate goes on refusing requests.
+            self._shim.door.remove()
+        super().close()
