@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 
@@ -20,8 +20,16 @@ _KOHYA = re.compile(r"\.(?:lora[._](?:up|down)\.weight|alpha)$")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
-def fold(peft_config: str, tensors: Mapping[str, torch.Tensor]) -> dict[str, LoraPair]:
-    """Each module's pair, as fresh fp32 tensors on the CPU. Anything that a pair cannot express is BAD_ADAPTER.
+class _Half(NamedTuple):
+    key: str
+    matrix: torch.Tensor
+    factor: float
+
+
+def fold(
+    peft_config: str, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype = torch.float32
+) -> dict[str, LoraPair]:
+    """Each module's pair, in fresh memory on the CPU. Anything that a pair cannot express is BAD_ADAPTER.
 
     A linear layer's `a` is [rank, in] and its `b` is [out, rank]. An embedding's `a` is [rank, width] and its `b` is
     [vocabulary, rank], so that its table too changes by `b @ a`.
@@ -43,11 +51,12 @@ def fold(peft_config: str, tensors: Mapping[str, torch.Tensor]) -> dict[str, Lor
         raise _bad(f"the adapter holds trained tensors that are not LoRA pairs: {listing(others)}; {MERGE}")
     if not modules:
         raise _bad("the adapter has no tensors")
-    with torch.no_grad():
-        return {module: _pair(module, halves, scales.of(module)) for module, halves in modules.items()}
+    pairs = {module: _checked(module, halves, scales.of(module)) for module, halves in modules.items()}
+    folded = _scaled([half for pair in pairs.values() for half in pair], dtype)
+    return {module: LoraPair(folded[a.key], folded[b.key]) for module, (a, b) in pairs.items()}
 
 
-def _pair(module: str, halves: dict[str, torch.Tensor], scale: Scale) -> LoraPair:
+def _checked(module: str, halves: dict[str, torch.Tensor], scale: Scale) -> tuple[_Half, _Half]:
     keys = _LINEAR if halves.keys() & _LINEAR else _EMBEDDING
     if halves.keys() != set(keys):
         raise _bad(f"{module} has {listing(halves)}, but a pair is {keys[0]} and {keys[1]}")
@@ -69,16 +78,24 @@ def _pair(module: str, halves: dict[str, torch.Tensor], scale: Scale) -> LoraPai
         )
     if keys is _EMBEDDING:
         a, b, keys = b.T, a.T, keys[::-1]
-    pair = LoraPair(_fresh(a), _fresh(b).mul_(scale.factor))
-    for key, tensor in zip(keys, pair, strict=True):
+    return _Half(f"{module}.{keys[0]}", a, 1.0), _Half(f"{module}.{keys[1]}", b, scale.factor)
+
+
+@torch.no_grad()
+def _scaled(halves: list[_Half], dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """An adapter has hundreds of small matrices in a few shapes, so those that are alike are handled as one."""
+    alike = defaultdict(list)
+    for half in halves:
+        alike[half.matrix.shape, half.matrix.dtype, half.matrix.device, half.factor].append(half)
+    folded: dict[str, torch.Tensor] = {}
+    for group in alike.values():
+        stack, factor = torch.stack([half.matrix for half in group]).contiguous(), group[0].factor
+        stack = (stack if factor == 1 else stack.float().mul_(factor)).to("cpu", dtype)
         # The sum is several times quicker, and is finite unless a value is not or it overflows.
-        if not math.isfinite(tensor.sum()) and not torch.isfinite(tensor).all():
-            raise _bad(f"{module}.{key} holds NaN or infinity")
-    return pair
-
-
-def _fresh(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(tensor.shape, dtype=torch.float32, device="cpu").copy_(tensor)
+        if not stack.sum().isfinite() and not (finite := stack.flatten(1).isfinite().all(1)).all():
+            raise _bad(f"{group[int(finite.byte().argmin())].key} holds NaN or infinity, or overflows {dtype}")
+        folded.update(zip((half.key for half in group), stack.unbind(), strict=True))
+    return folded
 
 
 def _bad(message: str) -> Error:

@@ -33,6 +33,8 @@ class Model(abc.ABC):
     module: torch.nn.Module
     #: True where other stages load the rest of the checkpoint. What the loader skips is then unknown to this model.
     shares_checkpoint = False
+    #: Adapters are cast to this before the engine's thread gets them. A rank whose models differ gets float32.
+    adapter_dtype = torch.float32
 
     @abc.abstractmethod
     def catalog(self) -> Mapping[str, torch.Tensor] | None:

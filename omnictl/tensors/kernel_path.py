@@ -17,7 +17,7 @@ from omnictl.tensors.tables import Kernel, Launch, lay_out
 
 logger = logging.getLogger(__name__)
 
-_WORTH_COMPILING_BYTES = 16 << 20  # on the CPU
+_WORTH_COMPILING_BYTES = 1 << 20  # on the CPU
 
 
 class KernelPath:

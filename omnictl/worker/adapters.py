@@ -22,20 +22,19 @@ from omnictl.worker.supply import Supply
 class Adapter:
     """An adapter in the worker's own memory, with its scales folded in."""
 
-    def __init__(self, update: Update, config: str, tensors: Mapping[str, torch.Tensor]) -> None:
+    def __init__(self, update: Update, config: str, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype) -> None:
         prefix = manifests.prefix(update.component)
-        self.pairs = {prefix + module: pair for module, pair in fold(config, tensors).items()}
+        self.pairs = {prefix + module: pair for module, pair in fold(config, tensors, dtype).items()}
         self.tensors, self.bytes = len(tensors), sum(tensor.nbytes for tensor in tensors.values())
         self.digest = 0
         if update.path:
-            names = [f"{module}.{half}" for module in self.pairs for half in "ab"]
-            digests = digests_of([tensor for pair in self.pairs.values() for tensor in pair])
-            self.digest = manifests.summary(zip(names, digests.tolist(), strict=True))
+            digests = zip(tensors, digests_of(list(tensors.values())).tolist(), strict=True)
+            self.digest = manifests.summary([(config, 0), *digests])
             if update.digest not in (0, self.digest):
                 raise manifests.changed_files(update.path)
 
     @classmethod
-    def read(cls, update: Update, roots: Sequence[str]) -> Adapter:
+    def read(cls, update: Update, roots: Sequence[str], dtype: torch.dtype) -> Adapter:
         lora = update.lora
         config, tensors = read_adapter(
             update.path,
@@ -45,10 +44,10 @@ class Adapter:
             on_engine=True,
             roots=roots,
         )
-        return cls(update, config, tensors)
+        return cls(update, config, tensors, dtype)
 
     @classmethod
-    def receive(cls, update: Update, supply: Supply, deadline: Deadline) -> Adapter:
+    def receive(cls, update: Update, supply: Supply, dtype: torch.dtype, deadline: Deadline) -> Adapter:
         specs: list[TensorSpec] = []
         assembly, whole = Assembly(), {}
         while bucket := supply.next(deadline):
@@ -62,7 +61,8 @@ class Adapter:
         tensors = [whole[index] for index in sorted(whole)]
         if len(tensors) != len(specs) or digests_of(tensors).astype("<u8").tobytes() != supply.expected(deadline):
             raise Error(Reason.TRANSFER_FAILED, "the adapter arrived with other values than were sent; add it again")
-        return cls(update, update.lora.peft_config, {spec.name: it for spec, it in zip(specs, tensors, strict=True)})
+        named = {spec.name: it for spec, it in zip(specs, tensors, strict=True)}
+        return cls(update, update.lora.peft_config, named, dtype)
 
     def load(self, adapter_id: int, models: Sequence[tuple[str, Model]]) -> list[str]:
         """Returns the modules that lie in no component of this rank. A component's drafts take no adapters."""

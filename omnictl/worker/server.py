@@ -82,18 +82,17 @@ class WorkerServer:
         self._authorize(request.secret)
         staged = self._begin(request)
         try:
-            if not request.update.HasField("lora"):
-                staged.reload_all = any([model.check(staged.options) for _, model in self._models])  # noqa: C419
+            if request.update.HasField("lora"):
+                adapter = staged.take_adapter((model for _, model in self._models), deadline)
+                return pb.StageResponse(tensors=adapter.tensors, bytes=adapter.bytes, digest=adapter.digest)
+            staged.reload_all = any([model.check(staged.options) for _, model in self._models])  # noqa: C419
             if fingerprint := request.update.transfer.manifest_fingerprint:
                 staged.share = self.weights.share_for(fingerprint)
             staged.check(deadline)
+            return pb.StageResponse()
         except Exception as exception:
             self._drop(request.key, as_error(exception))
             raise
-        adapter = staged.adapter
-        if adapter is None:
-            return pb.StageResponse()
-        return pb.StageResponse(tensors=adapter.tensors, bytes=adapter.bytes, digest=adapter.digest)
 
     def Drop(self, request: pb.DropRequest, _: Deadline) -> pb.DropResponse:
         self._authorize(request.secret)

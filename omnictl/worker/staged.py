@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
+import torch
 
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason
 from omnictl.manifest import no_base
 from omnictl.shim.engine import Options
+from omnictl.shim.model import Model
 from omnictl.v1.weight_service_pb2 import Update
 from omnictl.worker.adapters import Adapter
 from omnictl.worker.delta import Delta
@@ -44,15 +46,19 @@ class Staged:
             raise Error(Reason.WRONG_STATE, "this update brings no tensors")
         return self._supply
 
+    def take_adapter(self, models: Iterable[Model], deadline: Deadline) -> Adapter:
+        """Reads or receives it whole, and gives the sender's memory back."""
+        dtypes = {model.adapter_dtype for model in models}
+        dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+        if self.update.path:
+            self.adapter = Adapter.read(self.update, self._roots, dtype)
+        else:
+            self.adapter = Adapter.receive(self.update, self.supply, dtype, deadline)
+        self.close()
+        return self.adapter
+
     def check(self, deadline: Deadline) -> None:
-        """Waits for the tensors, checks all that can be checked, and compiles what the commit will run."""
-        if self.update.HasField("lora"):
-            if self.update.path:
-                self.adapter = Adapter.read(self.update, self._roots)
-            else:
-                self.adapter = Adapter.receive(self.update, self.supply, deadline)
-            self.close()
-            return
+        """Waits for the weights, checks all that can be checked, and compiles what the commit will run."""
         if self.update.previous:
             return
         buckets, share = self.supply.first(deadline), self.share

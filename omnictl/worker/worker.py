@@ -45,6 +45,8 @@ class Worker:
         self._methods_of = methods_of
         self._methods: dict[str, Callable[..., object]] = {}
         self._server: WorkerServer | None = None
+        #: The update that an undo returns to.
+        self._earlier_id = ""
 
     def execute(self, command: bytes) -> bytes:
         """Runs a replica's command, on the engine's own thread. It never raises: that could take the engine down."""
@@ -77,12 +79,13 @@ class Worker:
         elif kind == "plan":
             self._plan(server, command.plan, outcome)
         elif kind == "write":
+            self._earlier_id = server.header.update_id
             with server.using(command.write.key) as staged:
                 server.weights.write(staged, command.write, outcome.written)
             server.header.version, server.header.update_id = command.write.version, staged.update.update_id
         elif kind == "undo":
             server.weights.undo(command.undo)
-            server.header.version = command.undo.version
+            server.header.version, server.header.update_id = command.undo.version, self._earlier_id
         elif kind == "load_lora":
             with server.using(command.load_lora.key) as staged:
                 if staged.adapter:

@@ -123,3 +123,19 @@ def test_an_empty_adapter_or_config_is_refused():
     assert "no tensors" in refusal(tensors={})
     assert "not valid JSON" in refusal("")
     assert "JSON object" in refusal("[]")
+
+
+def test_alike_modules_keep_their_own_values_and_are_cast_after_scaling():
+    tensors = {**pair("q"), **{key: it * 3 for key, it in pair("k").items()}}
+    pairs = fold(json.dumps({"r": 2, "lora_alpha": 1.001}), tensors, torch.bfloat16)
+    for module, value in (("q", 1), ("k", 3)):
+        assert torch.equal(pairs[module].a, torch.full((2, 3), value, dtype=torch.bfloat16))
+        assert torch.equal(pairs[module].b, torch.full((5, 2), value * 0.5005).bfloat16())
+    assert torch.equal(tensors["q.lora_B.weight"], torch.ones(5, 2))
+
+
+def test_the_one_of_several_alike_modules_that_overflows_the_engines_dtype_is_named():
+    tensors = {**pair("q"), **pair("k"), **pair("v"), "k.lora_B.weight": torch.full((5, 2), 4e4)}
+    assert fold(json.dumps(CONFIG), tensors)["k"].b.max() == 8e4
+    with pytest.raises(Error, match=r"k\.lora_B\.weight .* overflows torch\.float16"):
+        fold(json.dumps(CONFIG), tensors, torch.float16)
