@@ -16,11 +16,10 @@ from omnictl.client.results import CallResult, OnEngine, Report, Status, Verdict
 from omnictl.client.roster import Roster
 from omnictl.client.update import PreparedUpdate
 from omnictl.client.writer import Writer
-from omnictl.credentials import Tls
+from omnictl.credentials import Tls, with_defaults
 from omnictl.deadline import DEFAULT_SECONDS, Deadline
 from omnictl.errors import Error, Reason, from_failure, located
 from omnictl.fanout import call_all, combined
-from omnictl.settings import TOKEN_VARIABLE
 from omnictl.v1 import engine_service_pb2 as engines
 from omnictl.v1 import weight_service_pb2 as weights
 from omnictl.v1.lora_service_pb2 import RemoveLoraRequest
@@ -43,7 +42,7 @@ def connect(
     if not addresses:
         raise Error(Reason.INVALID_ARGUMENT, 'give at least one address, such as "127.0.0.1:7700"')
     Deadline(timeout)
-    roster = Roster(addresses, token or os.environ.get(TOKEN_VARIABLE) or None, tls or Tls.from_env())
+    roster = Roster(addresses, *with_defaults(token, tls))
     return Fleet(roster, Writer(roster, resident, process_group), timeout)
 
 

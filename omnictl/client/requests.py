@@ -56,8 +56,10 @@ def update(source: object, mode: str | None, engine_options: Mapping[str, Any] |
     if isinstance(source, OnEngine):
         with checked("OnEngine's path"):
             message.path = os.fspath(source.path)
-    with checked("engine_options, which holds bools, ints and strings,"):
+    with checked("engine_options"):
         for name, value in (engine_options or {}).items():
+            if type(value) not in _OPTION_FIELDS:
+                raise Error(Reason.INVALID_ARGUMENT, f"engine_options[{name!r}] is a bool, int or str, not {value!r}")
             message.engine_options.add(name=name, **{_OPTION_FIELDS[type(value)]: value})
     return message
 

@@ -11,6 +11,7 @@ from omnictl.credentials import Tls
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason
 from omnictl.fanout import Peer, call_each
+from omnictl.rpc.address import check
 from omnictl.rpc.channel import Channel
 from omnictl.threads import repeat
 from omnictl.transaction import LEASE_SECONDS, Transaction
@@ -23,7 +24,8 @@ _TELL_SECONDS = 10.0
 class Roster:
     def __init__(self, addresses: Sequence[str], token: str | None, tls: Tls | None) -> None:
         self.token, self.tls = token, tls
-        self._channels = [_open(address, token, tls) for address in dict.fromkeys(addresses)]
+        checked = [address if ray.fleet_name(address) else check(address) for address in addresses]
+        self._channels = [_open(address, token, tls) for address in dict.fromkeys(checked)]
         #: Whether any of them is a gateway.
         self.gateway = False
         #: As of the last `refresh`. Clear `replicas` when it may be out of date.

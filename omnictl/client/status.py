@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import queue
 import threading
 import time
@@ -12,10 +13,14 @@ from omnictl.deadline import LONGEST_SECONDS, Deadline
 from omnictl.errors import Error, Reason
 from omnictl.fanout import Peer, call_each, combined
 from omnictl.rpc.channel import Channel, Stream
+from omnictl.rpc.status import WrongServer
 from omnictl.v1 import engine_service_pb2 as pb
 from omnictl.v1.types_pb2 import Header
 
+_log = logging.getLogger("omnictl")
 _POLL_SECONDS = 0.1
+#: A wait that is longer says once what it is for, since a wrong port looks like an engine that is still starting.
+_SILENT_SECONDS = 10.0
 _PASSING = (Reason.UNREACHABLE, Reason.TIMEOUT)
 
 
@@ -30,7 +35,9 @@ def status(peers: Sequence[Peer], deadline: Deadline) -> Status:
 def shortfall(peers: Sequence[Peer], serving: bool, deadline: Deadline) -> list[Error]:
     """Why the fleet is not ready. Raises for a cause that waiting cannot end."""
     replies, errors = call_each(peers, "GetStatus", pb.GetStatusRequest(), deadline)
-    if lasting := [error for error in errors.values() if error.reason not in _PASSING]:
+    if lasting := [
+        error for error in errors.values() if error.reason not in _PASSING or isinstance(error, WrongServer)
+    ]:
         raise combined(lasting)
     statuses = [it for reply in replies.values() for it in reply.replicas]
     waiting = [it for it in statuses if not (it.ready or (it.started and not serving))]
@@ -41,8 +48,12 @@ def shortfall(peers: Sequence[Peer], serving: bool, deadline: Deadline) -> list[
 def wait_for(shortfall: Callable[[], list[Error]], deadline: Deadline) -> None:
     """Polls `shortfall()` until it is empty. The error is the last cause that was more than a missed deadline."""
     known: list[Error] = []
+    silence: Deadline | None = Deadline(_SILENT_SECONDS)
     while causes := shortfall():
         known = causes if deadline.left() or not known else known
+        if silence and not silence.left():
+            silence = None
+            _log.warning("omnictl will wait %.0f s more for %s", deadline.left(), combined(known).message)
         time.sleep(deadline.left(_POLL_SECONDS))
         if not deadline.left():
             error = combined(known)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import logging
 import secrets
 import threading
@@ -24,6 +25,8 @@ from omnictl.threads import DaemonPool, repeat
 
 _log = logging.getLogger("omnictl")
 _TICK_SECONDS = 0.5
+# An engine outlives a replica that is closed, and its caches would answer for an adapter id that came again.
+_serials = itertools.count(1)
 
 
 class Replica:
@@ -36,7 +39,7 @@ class Replica:
         self._registration: ray.Registration | None = None
         self._server = Server(settings.listen, settings.token, settings.insecure, settings.tls, settings.health_listen)
         self.address = self._server.address
-        state = State(self.address, secrets.token_hex(8), time.monotonic, settings.wait_for_weights)
+        state = State(self.address, secrets.token_hex(8), time.monotonic, _serials, settings.wait_for_weights)
         if settings.wait_for_gateway:
             state.faults["gateway"] = "it waits for a gateway to compare it with the fleet"
         ranks = Ranks(

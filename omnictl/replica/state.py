@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from typing import NamedTuple
 
 from omnictl.deadline import Clock
@@ -58,7 +57,10 @@ class Kept(NamedTuple):
 
 
 class State:
-    def __init__(self, address: str, incarnation: str, clock: Clock, wait_for_weights: bool = False) -> None:
+    def __init__(
+        self, address: str, incarnation: str, clock: Clock, serials: Iterator[int], wait_for_weights: bool = False
+    ) -> None:
+        """`serials` numbers the attempts and adapters. It rises from 1 or more."""
         self.header = Header(replica=address, incarnation=incarnation)
         self.path, self.digest = "", 0
         #: Whether it knows that its fleet has other weights.
@@ -84,7 +86,7 @@ class State:
         self._doubt = ""
         self._epoch = 0
         self._adapter_ids: dict[str, int] = {}
-        self._serial = itertools.count(1)
+        self._serial = serials
         self._history: dict[str, Attempt] = {}
         self._spent_leases: dict[str, None] = {}
 

@@ -122,6 +122,10 @@ def test_a_failed_write_is_undone_on_every_rank_where_the_weights_were_kept(kind
             fleet.update_weights(kind(NEW), keep_previous=True, max_staging_bytes=64)
         assert states(fleet) == [(True, 1)]
         assert_holds(toy.address, SPECS, OLD)
+        [replica] = fleet.status().replicas
+        with omnictl.connect(*(worker.address for worker in replica.message.workers)) as workers:
+            ids = {it.message.header.update_id for it in workers.status().replicas}
+        assert ids == {replica.message.header.update_id}
 
 
 def test_rollback_makes_a_new_version_once():

@@ -1,6 +1,7 @@
 """The real replica over a small engine, which checks the guarantees from below: by what is in its ranks' memory."""
 
 import functools
+import itertools
 
 from omnictl.errors import Reason
 from omnictl.internal.v1 import worker_pb2
@@ -51,7 +52,7 @@ class Replica(Engine):
         self._waiters = []
         self._answers_for_all = self.kernel.chance(0.5)
 
-        self.state = State(address, incarnation, self.kernel.clock)
+        self.state = State(address, incarnation, self.kernel.clock, itertools.count(1))
         roster = Ranks(self, "", lambda to, name: WorkerPeer(world.network, self.process, to, name))
         self._lane = Lane(self.kernel, self.process)
         self.machine = Machine(self.state, self, roster, self._lane)
