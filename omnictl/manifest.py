@@ -93,6 +93,6 @@ def unknown_tensors(names: Sequence[str], known: Iterable[str]) -> Error:
 def missing_tensors(names: Iterable[str]) -> Error:
     return Error(
         Reason.MISSING_TENSOR,
-        f"the update lacks {listing(sorted(names))}; send them too, address one part with `component`, "
-        "or pass partial=True to leave them as they are",
+        f"the update lacks {listing(sorted(names))}; check that it is the same model, and send them too, "
+        "address one part with `component`, or pass partial=True to leave them as they are",
     )

@@ -66,5 +66,8 @@ class Engine(abc.ABC):
         raise Error(Reason.UNIMPLEMENTED, self.no_sleep)
 
     def wake(self, tags: Sequence[str]) -> None:
-        """Takes back the memory of `tags`, all of which are asleep, with adapters and derived buffers intact."""
+        """Takes back the memory of `tags`, with adapters and derived buffers intact.
+
+        Each was given to `sleep`, but a sleep that failed half-way may have left some of them awake.
+        """
         raise Error(Reason.UNIMPLEMENTED, self.no_sleep)

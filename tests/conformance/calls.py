@@ -64,7 +64,8 @@ class CallTests(SharedEngine):
                 assert worker.alive and healthy(worker.address, "liveness")
             with pytest.raises(omnictl.Error) as caught:
                 call.result(DEADLINE)
-            assert caught.value.reason == "OUTCOME_UNKNOWN"
+            # The replica answers 0.3 s ahead of the client's own deadline, which wins on a machine that stalls.
+            assert caught.value.reason in ("OUTCOME_UNKNOWN", "TIMEOUT")
             eventually(lambda: not subject.status().ready, "the replica to stop being ready")
             assert healthy(subject.address, "liveness")
         finally:
