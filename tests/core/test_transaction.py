@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 import weakref
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 
 import omnictl
 from omnictl import transaction
+from omnictl.deadline import Deadline
 from tests.conformance.base import in_background, refusal
 from tests.conformance.process import eventually
 from tests.toy import Toy, assert_holds, random_like, toy_process
@@ -195,6 +197,17 @@ def test_a_request_that_never_ends_times_the_update_out_untouched():
             fleet.update_weights(NEW, timeout=1)
         eventually(lambda: fleet.status().replicas[0].state == "serving", "the gate to open")
         assert_holds(toy.address, SPECS, OLD)
+
+
+def test_a_call_that_outlives_its_deadline_has_an_unknown_outcome_and_the_replica_waits_for_it():
+    """Called past gRPC, whose own deadline could come first."""
+    with fleet_of(1) as (fleet, toy):
+        returned = threading.Event()
+        with refusal("OUTCOME_UNKNOWN", "still running"):
+            toy.replica._machine.on_engine("the call", lambda: returned.wait(60), Deadline(1))
+        assert states(fleet) == [(False, 1)]
+        returned.set()
+        eventually(lambda: states(fleet) == [(True, 1)], "the replica to be ready again")
 
 
 def test_an_update_leaves_a_pause_in_place():
