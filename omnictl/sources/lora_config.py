@@ -123,8 +123,8 @@ def changes_base(config: Mapping[str, Any]) -> str:
 
 
 def _check_fields(config: Mapping[str, Any]) -> None:
-    if (kind := config.get("peft_type") or "LORA") != "LORA":
-        raise _bad(f"peft_type is {kind}, and engines serve only LORA; if PEFT can merge it, {MERGE}")
+    if str(kind := config.get("peft_type") or "LORA").upper() != "LORA":
+        raise _bad(f"peft_type is {kind!r}, and engines serve only LORA; if PEFT can merge it, {MERGE}")
     if (bias := config.get("bias") or "none") != "none":
         raise _bad(f"bias={bias!r} cannot be served as an adapter: the base's biases are trained; {MERGE}")
     for name, value in config.items():

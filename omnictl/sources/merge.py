@@ -18,19 +18,17 @@ from omnictl.sources.layout import Layout, Scan, is_sharded, layout_of
 from omnictl.sources.tree import is_adapter_layer, is_trained_copy, walk
 
 
-def merged_tensors(peft_model: nn.Module, adapter: str | None = None) -> Iterator[tuple[str, torch.Tensor]]:
+def merged_tensors(peft_model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """What `merge_and_unload` would leave, by checkpoint name, made as it is asked for. The model is not changed.
 
-    Without `adapter`, the active ones are merged. For a sharded model, every rank must iterate to the end.
+    The active adapters are merged. For a sharded model, every rank must iterate to the end.
     """
     layout, scan = layout_of(peft_model)
-    configs = layout.peft_configs(scan)
     if not layout.adapted:
+        configs = layout.peft_configs(scan)
         has = "only a prompt or a prefix, which no weights can stand for" if configs else "no PEFT adapter"
         raise Error(Reason.INVALID_ARGUMENT, f"there is nothing to merge: the model has {has}")
-    if adapter is not None and adapter not in configs:
-        raise Error(Reason.UNKNOWN_ADAPTER, f"the model has no adapter {adapter!r}; it has {listing(configs)}")
-    merger = _Merger(layout, scan, [adapter] if adapter is not None else active_adapters(layout, scan))
+    merger = _Merger(layout, scan, active_adapters(layout, scan))
     if others := [name for name in merged_adapters(layout, scan) if name not in merger.adapters]:
         raise Error(Reason.BAD_ADAPTER, f"{listing(others)} is merged into the base; call unmerge_adapter() first")
     merger.check_ties()

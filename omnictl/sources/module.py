@@ -8,28 +8,15 @@ from torch import nn
 from omnictl.errors import Error, Reason, listing
 from omnictl.sources.layout import Layout, Scan, layout_of
 from omnictl.sources.lora_config import changes_base
-from omnictl.sources.merge import merged_adapters, merged_tensors
-from omnictl.sources.names import checkpoint_names, strip_wrappers, unpack_experts
-
-__all__ = [
-    "checkpoint_names",
-    "merged_tensors",
-    "module_aliases",
-    "module_tensors",
-    "strip_wrappers",
-    "unfuse",
-    "unpack_experts",
-]
+from omnictl.sources.merge import merged_adapters
 
 
-def module_tensors(module: nn.Module, *, merge: bool = False) -> dict[str, torch.Tensor]:
-    """Parameters and persistent buffers, with a tied one given once. Of a PEFT model, the base, unless `merge`.
+def module_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Parameters and persistent buffers, with a tied one given once. Of a PEFT model, the base.
 
     Each is the live tensor itself, which may require grad, or a view of it. It is a copy only where transformers
     computed with the checkpoint's tensor. A fused DTensor keeps its name in memory: gather it, then `unfuse` it.
     """
-    if merge:
-        return dict(merged_tensors(module))
     layout, scan = layout_of(module)
     if layout.adapted:
         _check_base(layout, scan)

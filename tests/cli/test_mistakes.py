@@ -1,6 +1,7 @@
 """A new user's mistakes each get one line that says what to do."""
 
 import http.server
+import os
 import signal
 import socket
 import subprocess
@@ -49,6 +50,10 @@ def test_the_engines_http_port(refused):
         try:
             line = refused("UNREACHABLE", "status", "--to", f"127.0.0.1:{server.server_port}")
             assert "HTTP port" in line and "omnictl launch" in line
+            waited = refused(
+                "UNREACHABLE", "status", "--wait", "--timeout", 60, "--to", f"127.0.0.1:{server.server_port}"
+            )
+            assert "timed out" not in waited
         finally:
             server.shutdown()
 
@@ -69,6 +74,11 @@ def test_some_other_grpc_server(refused, command):
 )
 def test_what_is_not_an_address(refused, address):
     assert "HOST:PORT" in refused("INVALID_ARGUMENT", "status", "--to", address)
+
+
+def test_addresses_in_a_list():
+    with pytest.raises(omnictl.Error, match="one string"):
+        omnictl.connect(["127.0.0.1:1"])
 
 
 def test_the_wrong_model(engine, refused, tmp_path):
@@ -131,6 +141,25 @@ def test_a_node_without_a_front_end_needs_no_port_but_needs_the_engine(engine, r
     assert f"installed beside omnictl, in {sys.prefix}" in refused("INVALID_ARGUMENT", *words)
 
 
+@pytest.mark.parametrize("command", ["sglang serve", "python -m sglang.launch_server", "sgl-omni serve"])
+def test_launch_without_sglang(command):
+    argv = [sys.executable, "-m", "omnictl", "launch", "--listen", "127.0.0.1:0", "--", *command.split()]
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
+    done = subprocess.run(argv, env=os.environ | {"PATH": path}, capture_output=True, text=True, timeout=DEADLINE)
+    [line] = done.stderr.splitlines()
+    assert done.returncode == 1 and "install" in line
+
+
+def test_an_adapter_config_written_by_hand(engine, run, refused, tmp_path):
+    folder, config = save_adapter(tmp_path / "adapter", config=False), tmp_path / "config.json"
+    assert "adapter_config.json" in refused("BAD_ADAPTER", "lora", "add", "policy", folder)
+    config.write_text('{"peft_type": "lora", "r": 1, "lora_alpha": 2,}')
+    assert "not valid JSON" in refused("INVALID_ARGUMENT", "lora", "add", "policy", folder, "--config", config)
+    config.write_text('{"peft_type": "lora", "r": 1, "lora_alpha": 2}', encoding="utf-16")
+    run("lora", "add", "policy", folder, "--config", config)
+    assert engine.answer("policy") == output(0, adapted=True)
+
+
 @pytest.mark.parametrize(
     ("settings", "advice"),
     [
@@ -171,6 +200,7 @@ def test_a_token_is_needed_and_never_comes_from_the_command_line(start, run, ref
         (["--to", "127.0.0.1:1", "status"], "after the command"),
         (["status", "127.0.0.1:1"], "--to 127.0.0.1:1"),
         (["launch", "--", "vllm", "serve", "model", "--listen", "127.0.0.1:0"], "before the `--`"),
+        (["status", "--to", ","], "at least one address"),
         (["lora"], "omnictl lora --help"),
         (["status", "--timeout", "0"], "positive"),
         (["push", "x", "--max-staging-bytes", "lots"], "512MiB"),

@@ -19,15 +19,9 @@ from transformers import core_model_loading as loading
 
 from omnictl.errors import Error
 from omnictl.sources.catalog import catalog_of
-from omnictl.sources.module import (
-    checkpoint_names,
-    merged_tensors,
-    module_aliases,
-    module_tensors,
-    strip_wrappers,
-    unfuse,
-    unpack_experts,
-)
+from omnictl.sources.merge import merged_tensors
+from omnictl.sources.module import module_aliases, module_tensors, unfuse
+from omnictl.sources.names import checkpoint_names, strip_wrappers, unpack_experts
 from tests.core.trainers import KINDS, adapted, model, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -121,7 +115,7 @@ def test_sharded_tensors_pass_through_and_are_unfused_once_gathered(process_grou
 
 def test_a_sharded_adapter_is_merged_whole(process_group):
     module = adapted(use_dora=True)
-    expected = copies(module_tensors(module, merge=True))
+    expected = copies(dict(merged_tensors(module)))
     fully_shard(module, mesh=init_device_mesh("cpu", (1,)))
     assert_same({n: t.full_tensor() if hasattr(t, "full_tensor") else t for n, t in merged_tensors(module)}, expected)
 
@@ -201,22 +195,20 @@ def test_merging_equals_pefts_and_leaves_the_model_as_it_was(case):
     kind, config = MERGES[case]
     module = adapted(model(kind), **config)
     before = copies(module.state_dict())
-    merged = copies(module_tensors(module, merge=True))
+    merged = copies(dict(merged_tensors(module)))
     assert_same(module.state_dict(), before)
-    assert_same(module_tensors(module, merge=True), merged)
+    assert_same(dict(merged_tensors(module)), merged)
     expected = module_tensors(module.merge_and_unload())
     if kind == "tied":
         expected.pop("lm_head.weight", None)
     assert_same(merged, expected)
 
 
-def test_merging_picks_one_of_several_adapters():
+def test_merging_takes_the_active_one_of_several_adapters():
     module = adapted(modules_to_save=["lm_head"])
     module.add_adapter("other", peft.LoraConfig(target_modules=["k_proj"], init_lora_weights=False))
-    merged = copies(dict(merged_tensors(module, "other")))
-    with pytest.raises(Error, match="default, other"):
-        merged_tensors(module, "third")
     module.set_adapter("other")
+    merged = copies(dict(merged_tensors(module)))
     assert_same(merged, module_tensors(module.merge_and_unload()))
 
 
@@ -231,11 +223,11 @@ def test_a_base_that_an_adapter_has_changed_is_never_sent_as_the_base():
         module_tensors(adapted(init_lora_weights="pissa"))
     module = adapted()
     module_tensors(module)
-    merged = copies(module_tensors(module, merge=True))
+    merged = copies(dict(merged_tensors(module)))
     module.merge_adapter()
     with pytest.raises(Error, match="unmerge_adapter"):
         module_tensors(module)
-    assert_same(module_tensors(module, merge=True), merged)
+    assert_same(dict(merged_tensors(module)), merged)
 
 
 def test_there_is_nothing_to_merge_without_layers():
