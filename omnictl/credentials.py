@@ -43,10 +43,6 @@ class Tls:
         if not (isinstance(self.name, str) and self.name):
             raise Error(Reason.INVALID_ARGUMENT, "the TLS name must be a DNS name in the servers' certificates")
 
-    @staticmethod
-    def from_env() -> Tls | None:
-        return tls_from_env()
-
 
 def with_defaults(token: str | None, tls: Tls | None) -> tuple[str | None, Tls | None]:
     """Both, checked. The environment gives what the caller has not."""

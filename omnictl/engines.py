@@ -13,7 +13,8 @@ from omnictl.settings import Settings
 def serve(module: Any, **settings: Any) -> Any:
     """Lets any `torch.nn.Module` take updates. Run it only inside the returned server's `step()`.
 
-    `settings` are the fields of `omnictl.shim.Settings`, such as `listen`.
+    `settings` are `listen`, `wait_for_weights`, `wait_for_gateway`, `methods`, `roots`, `token`, `tls`, `insecure` and
+    `health_listen`, as `omnictl.shim.Settings` describes them.
     """
     return installed()["embedded"].load().serve(module, _settings(settings))
 

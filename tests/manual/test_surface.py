@@ -1,8 +1,33 @@
+import re
+
+import pytest
+
+from tests.manual.pages import PAGES, ROOT
 from tests.manual.surface import RECORD, surface
 
+PROMISED = set(RECORD.read_text().splitlines())
 
-def test_nothing_that_was_promised_is_gone():
-    promised = RECORD.read_text().splitlines()
-    assert "omnictl.connect" in promised
-    gone = sorted(set(promised) - set(surface()))
-    assert not gone, "\n".join([*gone, "If this break is meant, run: python -m tests.manual.surface"])
+
+@pytest.fixture(scope="module")
+def offered():
+    return set(surface())
+
+
+def test_nothing_that_was_promised_is_gone(offered):
+    assert "omnictl.connect" in PROMISED
+    gone = sorted(PROMISED - offered)
+    assert not gone, "\n".join([*gone, "Users rely on these. Put them back."])
+
+
+def test_nothing_becomes_public_unnoticed(offered):
+    new = sorted(offered - PROMISED)
+    assert not new, "\n".join([*new, "Make these private, or promise them for ever with `make promise`."])
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_manual_has_users_import_and_set_only_what_is_promised(page):
+    text = (ROOT / page).read_text()
+    imports = re.findall(r"^ *from (omnictl[\w.]*) import ([\w, ]+)$", text, re.MULTILINE)
+    names = {f"{home}.{name.strip()}" for home, listed in imports for name in listed.split(",")}
+    names |= {f"variable {name}" for name in re.findall(r"\bOMNICTL_(?!TEST_)\w*[A-Z]\b", text)}
+    assert names <= PROMISED
