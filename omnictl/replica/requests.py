@@ -7,11 +7,25 @@ from collections.abc import Set
 from omnictl import manifest as manifests
 from omnictl.errors import Error, Reason, listing
 from omnictl.replica.machine import Machine
-from omnictl.v1.weight_service_pb2 import Update
+from omnictl.v1.lora_service_pb2 import AddLoraRequest
+from omnictl.v1.weight_service_pb2 import LoraTarget, RollbackRequest, Update
 
 _OPTION_TYPES = {"flag": bool, "number": int, "text": str}
 _LONGEST_ID = 256
 _LAST_VERSION = 2**63 - 2
+
+
+def update_of(request: AddLoraRequest | RollbackRequest) -> Update:
+    """These two calls are updates under another name."""
+    if isinstance(request, RollbackRequest):
+        return Update(update_id=request.update_id, in_flight=request.in_flight, previous=True)
+    return Update(
+        update_id=request.update_id,
+        component=request.component,
+        in_flight=request.in_flight,
+        path=request.path,
+        lora=LoraTarget(name=request.name, peft_config=request.peft_config, adapter=request.adapter),
+    )
 
 
 def check_component(component: str, needed: Set[str]) -> None:

@@ -11,6 +11,7 @@ from omnictl.internal.v1.worker_pb2 import JoinRequest, JoinResponse
 from omnictl.replica.control import Control
 from omnictl.replica.describe import describe_weights
 from omnictl.replica.machine import Machine
+from omnictl.replica.requests import update_of
 from omnictl.replica.updates import Updates
 from omnictl.v1 import engine_service_pb2 as engines
 from omnictl.v1 import lora_service_pb2 as loras
@@ -69,18 +70,10 @@ class Service:
         return describe_weights(self._machine, request, deadline)
 
     def Rollback(self, request: weights.RollbackRequest, deadline: Deadline) -> weights.RollbackResponse:
-        update = weights.Update(update_id=request.update_id, in_flight=request.in_flight, previous=True)
-        return weights.RollbackResponse(replicas=[self._updates.run(update, deadline)])
+        return weights.RollbackResponse(replicas=[self._updates.run(update_of(request), deadline)])
 
     def AddLora(self, request: loras.AddLoraRequest, deadline: Deadline) -> loras.AddLoraResponse:
-        update = weights.Update(
-            update_id=request.update_id,
-            component=request.component,
-            in_flight=request.in_flight,
-            path=request.path,
-            lora=weights.LoraTarget(name=request.name, peft_config=request.peft_config, adapter=request.adapter),
-        )
-        return loras.AddLoraResponse(replicas=[self._updates.run(update, deadline)])
+        return loras.AddLoraResponse(replicas=[self._updates.run(update_of(request), deadline)])
 
     def RemoveLora(self, request: loras.RemoveLoraRequest, deadline: Deadline) -> loras.RemoveLoraResponse:
         self._control.remove_adapter(request.name, deadline)

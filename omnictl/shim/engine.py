@@ -32,7 +32,8 @@ class Engine(abc.ABC):
     no_lora: str = "this engine takes no adapters"
     #: The `engine_options` that an update may carry, with their types.
     options: Mapping[str, type] = {}
-    #: Collective RPC methods that are requests: the caller's own thread runs them, and they pass the gate themselves.
+    #: Private, for the embedded engine. Collective RPC methods that are requests: the caller's own thread runs them,
+    #: and they pass the gate themselves.
     requests: Mapping[str, Callable[..., object]] = {}
 
     @abc.abstractmethod
