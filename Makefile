@@ -18,7 +18,7 @@ SGLANG := $(call stamp,sglang,$(call platform,sglang))
 
 BIN := $(VENVS)/core/bin
 # The longest come first, so that the jobs end together.
-SUITES := rest vllm vllm_omni sglang sglang_omni mixed verl install ray core
+SUITES := rest vllm vllm_omni sglang sglang_omni mixed verl verl_sglang install ray core
 pytest = $(VENVS)/$(1)/bin/python -m pytest -p tests.no_skips $(PYTEST_ARGS)
 
 export PYTHON
@@ -51,7 +51,7 @@ test-rest: $(CORE)
 test-vllm test-vllm_omni test-verl test-ray: test-%: $(VLLM)
 	$(call pytest,vllm) tests/$*
 
-test-sglang test-sglang_omni: test-%: $(SGLANG)
+test-sglang test-sglang_omni test-verl_sglang: test-%: $(SGLANG)
 	$(call pytest,sglang) tests/$*
 
 test-mixed: $(CORE) $(VLLM) $(SGLANG)
