@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from omnictl.errors import Error, Reason
@@ -24,9 +25,15 @@ def serve(module: torch.nn.Module, settings: Settings) -> Server:
 
 def host(model: str, settings: Settings, dtype: Any = None, device: Any = None) -> HostedModel:
     """Loads a transformers language model and serves it, with `generate` offered by collective RPC."""
-    model = os.fspath(model)
-    if os.path.isfile(model) or (model.startswith(("/", ".", "~")) and not os.path.isdir(os.path.expanduser(model))):
+    model, path = os.fspath(model), Path(model).expanduser()
+    if path.is_file() or (model.startswith(("/", ".", "~")) and not path.is_dir()):
         raise Error(Reason.BAD_CHECKPOINT, f"{model} is not a folder; give a model's folder or its hub id")
+    if path.is_dir() and not (path / "config.json").exists():
+        adapter = (path / "adapter_config.json").exists()
+        advice = (
+            "serve the adapter's base, then use `omnictl lora add`" if adapter else "give a transformers model's folder"
+        )
+        raise Error(Reason.BAD_CHECKPOINT, f"{model} has no config.json; {advice}")
     from omnictl_torch.hosted import HostedModel
 
     return HostedModel(model, settings, dtype, device)

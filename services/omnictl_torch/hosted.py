@@ -17,7 +17,8 @@ from omnictl_torch.server import Server
 
 class HostedModel(Server):
     def __init__(self, model: str, settings: Settings, dtype: Any = None, device: Any = None) -> None:
-        source = os.path.expanduser(model)
+        source, device = os.path.expanduser(model), device or ("cuda" if torch.cuda.is_available() else "cpu")
+        _move(torch.empty(0), model, device)  # before the model loads
         try:
             transformers.AutoConfig.from_pretrained(source)  # first, as its complaint is the clearest
             self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(source)
@@ -25,10 +26,7 @@ class HostedModel(Server):
         except Exception as error:  # each file's reader has exceptions of its own
             cause = " ".join(str(error).split())[:500]
             raise Error(Reason.BAD_CHECKPOINT, f"cannot load {model} as a language model: {cause}") from None
-        try:
-            self._model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
-        except (RuntimeError, AssertionError) as error:
-            raise Error(Reason.INVALID_ARGUMENT, f"cannot put {model} on {device or 'the GPU'}: {error}") from None
+        _move(self._model.eval(), model, device)
         stops = self._model.generation_config.eos_token_id
         self._stops = {*(stops if isinstance(stops, list) else [stops]), self._tokenizer.eos_token_id}
         # The logits of a whole prompt can outweigh a small model.
@@ -53,6 +51,8 @@ class HostedModel(Server):
         """Continues a text, a chat or token ids. Each token is a step, so `in_flight` acts between two tokens."""
         if not isinstance(temperature, int | float) or not 0 <= temperature < math.inf:
             raise Error(Reason.INVALID_ARGUMENT, f"temperature must be 0 or more, not {temperature!r}")
+        if not (seed is None or type(seed) is int) or not (adapter is None or isinstance(adapter, str)):
+            raise Error(Reason.INVALID_ARGUMENT, f"seed is an integer and adapter a name, not {seed!r} and {adapter!r}")
         inputs = self._encode(prompt)
         self._check_length(len(inputs), max_new_tokens)
         generator = None if seed is None else torch.Generator().manual_seed(seed)
@@ -105,3 +105,13 @@ class HostedModel(Server):
             raise Error(
                 Reason.INVALID_ARGUMENT, f"{prompt} prompt tokens and {new} new ones pass the model's limit of {limit}"
             )
+
+
+def _move(what: Any, model: str, device: Any) -> None:
+    try:
+        what.to(device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise Error(
+            Reason.INVALID_ARGUMENT, f"cannot put {model} on {device} ({cause}); try another --device"
+        ) from None

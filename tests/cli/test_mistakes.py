@@ -15,6 +15,8 @@ import grpc
 import pytest
 
 import omnictl
+import omnictl_torch
+from omnictl.settings import Settings
 from tests import models
 from tests.cli.policy import output, save_adapter, save_checkpoint
 from tests.conformance.process import DEADLINE, free_port
@@ -100,6 +102,19 @@ def test_serving_what_is_not_a_models_folder(refused, tmp_path):
     assert "hub id" in refused("BAD_CHECKPOINT", *serve, tmp_path / "absent")
     assert "hub id" in refused("BAD_CHECKPOINT", *serve, save_checkpoint(tmp_path / "new", 1) / "model.safetensors")
     assert "config.json" in refused("BAD_CHECKPOINT", *serve, tmp_path / "new")
+    assert "lora add" in refused("BAD_CHECKPOINT", *serve, save_adapter(tmp_path / "adapter"))
+    (tmp_path / "new/config.json").write_text("{")
+    assert "cannot load" in refused("BAD_CHECKPOINT", *serve, tmp_path / "new")
+    assert "--device" in refused("INVALID_ARGUMENT", *serve, tmp_path / "new", "--device", "gpu")
+
+
+def test_wrong_arguments_of_generate(run):
+    with omnictl_torch.host(models.checkpoint("llama", "a"), Settings(listen="127.0.0.1:0")) as server:
+        call = "call", "--to", server.address, "generate", "hello", "-k"
+        for wrong in ("seed=abc", "adapter=7", "temperature=-1", "max_new_tokens=0"):
+            line = run(*call, wrong, status=1).err
+            assert wrong.partition("=")[0] in line and "[INVALID_ARGUMENT]" in line
+        run(*call, "max_new_tokens=1")
 
 
 @pytest.mark.parametrize("command", [["demo"], ["serve", "model", "--listen", "127.0.0.1:0"]])
