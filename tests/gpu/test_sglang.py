@@ -1,6 +1,6 @@
 """SGLang with its own kernels, CUDA graphs and the overlap scheduler.
 
-Each class has its own engine, so `pytest -n 6 --dist loadscope` starts them side by side.
+Each class has its own engine, so `pytest -n 7 --dist loadscope` starts them side by side.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ import torch
 import omnictl
 from tests import models
 from tests.conformance import SharedEngine, Traffic, eventually
+from tests.gpu import fp8
 from tests.sglang.subject import ADAPTERS, Sglang, completion, launch
 
 DEVICE = "cuda"
@@ -37,6 +38,8 @@ KV_TOKENS = 8 << 20
 
 def checkpoint(kind, weights):
     """Wider than the CPU tests' models, for the kernels' sake, and exact in bf16."""
+    if kind.startswith("fp8-"):
+        return fp8.quantised(checkpoint(kind.removeprefix("fp8-"), weights))
 
     def build(folder):
         from transformers import AutoModelForCausalLM
@@ -177,9 +180,11 @@ class TestExperts(Generating):
 
 
 class TestOnlineFp8:
+    options = staticmethod(lambda: {"quantization": "fp8"})
+
     def test_an_update_equals_a_cold_start_bit_for_bit(self, tmp_path_factory):
         with contextlib.ExitStack() as stack:
-            cold = {it: stack.enter_context(running(tmp_path_factory, weights=it, quantization="fp8")) for it in "ab"}
+            cold = {it: stack.enter_context(running(tmp_path_factory, weights=it, **self.options())) for it in "ab"}
             for subject in cold.values():
                 subject.process.wait_until(subject.ready)
             expected = {weights: subject.cold_answer() for weights, subject in cold.items()}
@@ -189,6 +194,10 @@ class TestOnlineFp8:
                 for weights in "baba":
                     assert fleet.update_weights(subject.tensors(weights)).reloaded_bytes
                     assert subject.cold_answer() == expected[weights]
+
+
+class TestFp8Checkpoint(TestOnlineFp8):
+    options = staticmethod(lambda: {"kind": "fp8-llama"})
 
 
 class TestDraft(SharedEngine):

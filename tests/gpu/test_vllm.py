@@ -17,6 +17,7 @@ from tests import models
 from tests.conformance import Traffic, eventually, refusal
 from tests.conformance.base import assert_not_serving, in_background
 from tests.conformance.process import DEADLINE
+from tests.gpu import fp8
 from tests.vllm.host import Host, HostProcess
 from tests.vllm.subject import ADAPTERS, Attached
 
@@ -38,6 +39,8 @@ ENGINES = {
     "compiled": ("llama", {}),
     "moe": ("moe", GRAPHS),
     "fp8": ("llama", {**GRAPHS, "quantization": "fp8", "enable_sleep_mode": True}),
+    "fp8-checkpoint": ("fp8-llama", GRAPHS),
+    "fp8-moe-checkpoint": ("fp8-moe", GRAPHS),
 }
 #: Shorter than a block of the prefix cache, so that a repeat runs the same kernels and gives the same bits.
 SHORT_PROMPT = models.PROMPT[:12]
@@ -46,6 +49,9 @@ TOLERANCE = 0.12
 
 
 def checkpoint(kind, weights):
+    if kind.startswith("fp8-"):
+        return fp8.quantised(checkpoint(kind.removeprefix("fp8-"), weights))
+
     def build(folder):
         torch.manual_seed("ab".index(weights))
         config = models.config(kind)
@@ -139,7 +145,7 @@ def running(starting):
 
 
 @pytest.mark.parametrize("resident", [False, True], ids=["lent", "resident"])
-@pytest.mark.parametrize("name", ["dense", "moe", "fp8", "compiled"])
+@pytest.mark.parametrize("name", ENGINES)
 def test_each_update_equals_a_cold_load_bit_for_bit(running, name, resident):
     engine = running(name)
     tensors = on_device(engine.kind, "a")
@@ -157,7 +163,7 @@ def test_each_update_equals_a_cold_load_bit_for_bit(running, name, resident):
         assert fleet.verify(tensors).ok
         [after] = fleet.call("graph_replays")
     share = report.replayed_bytes / (report.replayed_bytes + report.reloaded_bytes)
-    assert share < 0.1 if name == "fp8" else share >= 0.95
+    assert share < 0.1 if "fp8" in name else share >= 0.95
     assert after.value > before.value
 
 
@@ -178,6 +184,21 @@ def test_part_of_a_quantised_layer_is_refused(running, name):
         fleet.update_weights(on_device("llama", "a"))
         with refusal("MISSING_TENSOR"):
             fleet.update_weights({k: v for k, v in on_device("llama", "b").items() if "q_proj" in k}, partial=True)
+    assert engine.answer() == engine.cold["a"]
+
+
+@pytest.mark.parametrize("name", ["fp8-checkpoint", "fp8-moe-checkpoint"])
+def test_a_quantised_checkpoint_takes_only_quantised_tensors_with_their_scales(running, name):
+    engine = running(name)
+    with engine.connect() as fleet:
+        fleet.update_weights(iter(on_device(engine.kind, "b").items()), max_staging_bytes=4 << 20)
+        assert engine.answer() == engine.cold["b"]
+        fleet.update_weights(omnictl.OnEngine(checkpoint(engine.kind, "a")))
+        with refusal("DTYPE_MISMATCH"):
+            fleet.update_weights(on_device(engine.kind.removeprefix("fp8-"), "b"))
+        with refusal("MISSING_TENSOR"):
+            unscaled = {key: it for key, it in on_device(engine.kind, "b").items() if "scale" not in key}
+            fleet.update_weights(unscaled, partial=True)
     assert engine.answer() == engine.cold["a"]
 
 
