@@ -197,7 +197,9 @@ class TestOnlineFp8:
 
 
 class TestFp8Checkpoint(TestOnlineFp8):
-    options = staticmethod(lambda: {"kind": "fp8-llama"})
+    """Of Qwen3-MoE, since SGLang's own Llama loader drops these scales."""
+
+    options = staticmethod(lambda: {"kind": "fp8-moe"})
 
 
 class TestDraft(SharedEngine):
