@@ -26,6 +26,8 @@ class EngineReplica(AttachedReplica):
             )
         if "generate_request" in vars(engine.tokenizer_manager):
             raise Error(Reason.WRONG_STATE, "omnictl is attached to this engine already")
+        if engine.tokenizer_manager.is_pause:
+            raise Error(Reason.WRONG_STATE, "the engine is paused; call continue_generation before you attach")
         channel = Channel(engine.send_to_rpc)
         stock_rpc, stock_shutdown = engine.collective_rpc, engine.shutdown
 

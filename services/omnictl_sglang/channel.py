@@ -46,7 +46,8 @@ class Channel:
                 f"in SGLang's log; it supports SGLang {hooks.VERSIONS}",
             )
         if not reply.success:
-            raise Error(Reason.ENGINE_FAILED, reply.message)
+            reason, _, message = reply.message.partition(" ")
+            raise Error(Reason[reason], message)
         return reply.message
 
     def close(self) -> None:

@@ -83,13 +83,16 @@ def _handle(stock: Callable[..., Any], scheduler: Any, request: Any) -> Any:
         return stock(scheduler, request)
     from sglang.srt.managers.io_struct import RpcReqOutput
 
+    from omnictl.errors import Reason, as_error
+
     try:
         require([] if hasattr(scheduler, "omnictl_rank") else IN_SCHEDULER)
         from omnictl_sglang.rank import answer
 
         return RpcReqOutput(rid=request.rid, success=True, message=answer(scheduler, **request.parameters))
-    except Exception as error:  # One that escaped would end the engine.
-        return RpcReqOutput(rid=request.rid, success=False, message=str(error) or repr(error))
+    except Exception as exception:  # One that escaped would end the engine.
+        error = as_error(exception, Reason.ENGINE_FAILED)
+        return RpcReqOutput(rid=request.rid, success=False, message=f"{error.reason} {error}")
 
 
 @functools.cache

@@ -45,6 +45,8 @@ class RunnerModel(Model):
         self.module = runner.model
         self.prefix = prefix
         self.adapters = Adapters(runner.lora_manager, self.spell) if runner.lora_manager else None
+        if self.adapters:
+            self.adapter_dtype = runner.lora_manager.dtype
         self._borrowed: list[Any] = []
         self._wrappers = [
             (parent, name, child)

@@ -10,7 +10,8 @@ import torch
 from sglang.srt.managers import io_struct
 from sglang.srt.runtime_context import get_parallel
 
-from omnictl.errors import Error, Reason, as_error
+from omnictl.errors import Error, Reason, as_error, located
+from omnictl.fanout import combined
 from omnictl.shim import Worker
 from omnictl_sglang import hooks
 from omnictl_sglang.adapters import lora_id
@@ -28,19 +29,19 @@ def answer(scheduler: Any, action: str, **arguments: Any) -> str:
     if action == "run":  # Each worker reports to the replica itself, so a stuck rank does not hide the others.
         return scheduler.omnictl_rank.run(**arguments)
 
-    failure = ""
+    failures = []
     try:
         getattr(scheduler.omnictl_rank, action)(**arguments)
     except Exception as error:
-        failure = f"rank {get_parallel().tp_rank}: {action} failed: {as_error(error)}"
+        failures.append(located(as_error(error, Reason.ENGINE_FAILED), f"rank {get_parallel().tp_rank}"))
     group = get_parallel().tp_group
     if group.world_size > 1:
-        failed = torch.tensor(int(bool(failure)))
+        failed = torch.tensor(len(failures))
         torch.distributed.all_reduce(failed, group=group.cpu_group)
         if failed:
-            failure = "; ".join(filter(None, group.all_gather_object(failure)))
-    if failure:
-        raise Error(Reason.ENGINE_FAILED, failure)
+            failures = [failure for of_a_rank in group.all_gather_object(failures) for failure in of_a_rank]
+    if failures:
+        raise combined(failures)
     return ""
 
 
@@ -70,6 +71,8 @@ class Rank:
     def join(self) -> None:
         """A new replica numbers its adapters afresh, and the numbers key the radix cache."""
         scheduler, adapters = self._scheduler, self._models[0].adapters
+        if scheduler.weight_updater.offload_tags:
+            raise Error(Reason.WRONG_STATE, "the engine is asleep; call resume_memory_occupation before you attach")
         if adapters:
             queued = [*scheduler.waiting_queue, *scheduler.grammar_manager.grammar_queue, scheduler.chunked_req]
             used = {one.lora_id for one in (*scheduler.collect_inflight_reqs(), *queued) if one and not one.finished()}

@@ -29,6 +29,16 @@ class Host:
     def detach(self):
         self.replica.close()
 
+    def attach_while_paused(self):
+        from sglang.srt.managers.io_struct import ContinueGenerationReqInput, PauseGenerationReqInput
+
+        tokenizer, run = self.engine.tokenizer_manager, self.engine.loop.run_until_complete
+        run(tokenizer.pause_generation(PauseGenerationReqInput(mode="in_place")))
+        try:
+            self.attach()
+        finally:
+            run(tokenizer.continue_generation(ContinueGenerationReqInput()))
+
     def attach_after_shutdown(self):
         self.engine.shutdown()
         self.attach()

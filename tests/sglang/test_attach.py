@@ -62,6 +62,12 @@ class TestAttached(Conformance):
 
         with pytest.raises(Refused, match=r"cannot listen.*in use"):
             subject.host("attach", listen=subject.url.removeprefix("http://"))
+        with pytest.raises(Refused, match=r"WRONG_STATE.*call continue_generation"):
+            subject.host("attach_while_paused")
+        subject.host("call", method="release_memory_occupation", tags=["kv_cache"])
+        with pytest.raises(Refused, match=r"WRONG_STATE.*call resume_memory_occupation"):
+            subject.host("attach")
+        subject.host("call", method="resume_memory_occupation", tags=["kv_cache"])
         subject.check("a")
         arguments = {"path": str(subject.checkpoint("b")), "body": subject.body(300)}
         earlier, later = map(completion, subject.host("attach_while_generating", **arguments))

@@ -139,7 +139,7 @@ class TestServer(Conformance):
 
     def test_a_sleep_that_fails_on_one_rank_is_undone_by_a_wake(self, subject, fleet):
         fleet.call("run_out_of_host_memory", ranks=[1])
-        with refusal("ENGINE_FAILED", "rank 1", "no room on the host"):
+        with refusal("OUT_OF_MEMORY", "rank 1", "no room on the host"):
             fleet.sleep()
         fleet.wake()
         subject.check("a")
