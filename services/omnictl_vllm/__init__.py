@@ -1,4 +1,7 @@
-"""omnictl inside vLLM and vLLM-Omni. Importing this package imports neither."""
+"""omnictl inside vLLM and vLLM-Omni. Importing this package imports neither.
+
+Only `WorkerExtension` is public. `omnictl.attach` and `omnictl launch` reach the rest through an entry point.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from omnictl_vllm.extension import WorkerExtension
 if TYPE_CHECKING:
     from omnictl.shim import Replica, Settings
 
-__all__ = ["WorkerExtension", "attach", "launch"]
+__all__ = ["WorkerExtension"]
 
 
 def attach(engine: object, settings: Settings) -> Replica | None:
@@ -25,7 +28,7 @@ def attach(engine: object, settings: Settings) -> Replica | None:
         return None
     from omnictl_vllm import hooks
 
-    hooks.check(hooks.FRONT_END)
+    hooks.VLLM.require(hooks.FRONT_END)
     from omnictl_vllm.async_llm import AsyncEngine
     from omnictl_vllm.sync_llm import SyncEngine
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +19,7 @@ from omnictl_vllm import hooks
 from omnictl_vllm.admission import ID_BASE, is_resolved, lora_request
 
 _log = logging.getLogger("omnictl")
+_REMEMBERED_NAMES = 1 << 16
 
 
 class Adapters:
@@ -31,6 +33,8 @@ class Adapters:
         self._layers.update({part: modules[name] for name, parts in packed.items() for part in parts})
         mapper = getattr(self._manager.model, "hf_to_vllm_mapper", None)
         self._mapper = None if mapper is None else mapper.get_rename_mapper()
+        # An adapter is swapped at every training step, and its names stay.
+        self._vllm_name = functools.lru_cache(_REMEMBERED_NAMES)(self._rename)
         #: By vLLM's id and vLLM's module names. vLLM evicts its own copy whenever it likes.
         self._held: dict[int, dict[str, LoraPair]] = {}
         hooks.intercept_adapter_loads(worker_manager, self._load)
@@ -73,31 +77,28 @@ class Adapters:
             _log.debug("a finished request asked for the removed adapter %s", request.lora_name)
         # vLLM cannot register an empty adapter, which a pipeline rank's share may also be.
         pairs = self._held.get(lora_id) or {"nothing": LoraPair(torch.zeros(1, 1), torch.zeros(1, 1))}
-        # With a scale of 1, vLLM's `optimize` leaves the held tensors as they are.
-        layers = {name: LoRALayerWeights(name, len(a), len(a), a, b, scaling=1) for name, (a, b) in pairs.items()}
-        return LoRAModel(lora_id, max(layer.rank for layer in layers.values()), layers)
+        return lora_model(lora_id, pairs)
 
     def _bind(self, pairs: Mapping[str, LoraPair], catalog: Mapping[str, torch.Tensor]) -> dict[str, LoraPair]:
         """This rank's pairs, as vLLM wants them. vLLM itself skips what binds to nothing, and pads a wrong shape."""
         manager, dtype = self._manager, self._config.lora_dtype
-        bound, unbound, misshapen = {}, [], []
+        bound, unbound, misshapen = {}, [], {}
         for key, (a, b) in pairs.items():
             name, weight = self._vllm_name(key), catalog.get(f"{key}.weight")
             layer = self._layers.get(name)
             if layer is None:
                 if weight is None or not is_pp_missing_parameter(name, manager.model):
                     unbound.append(key)
-            elif not _fits((len(b), a.shape[1]), weight, layer):
-                misshapen.append(f"{key} ({len(b)} x {a.shape[1]})")
+            elif not _fits(shape := (b.shape[0], a.shape[1]), weight, layer):
+                misshapen[key] = shape
             else:
                 if isinstance(layer, VocabParallelEmbeddingWithLoRA):
                     # An embedding's weight is a linear layer's, transposed.
                     a, b = b.T, a.T
-                bound[name] = LoraPair(a.to(dtype, copy=True), b.to(dtype, copy=True))
-        _refuse(unbound, "these modules have no LoRA layer in vLLM; merge the adapter, or leave them out")
-        _refuse(misshapen, "these modules do not have the shape of the model's weight")
+                bound[name] = LoraPair(a.to(dtype), b.to(dtype))
+        refuse_misfits(unbound, misshapen)
         limit = self._config.max_lora_rank
-        too_high = [f"{key} ({len(pair.a)})" for key, pair in pairs.items() if len(pair.a) > limit]
+        too_high = [f"{key} ({a.shape[0]})" for key, (a, _) in pairs.items() if a.shape[0] > limit]
         _refuse(too_high, f"these modules have a rank above {limit}; start vLLM with a higher --max-lora-rank")
         for name, parts in manager.packed_modules.items():
             if name.endswith(".experts") and not bound.keys().isdisjoint(parts):
@@ -105,10 +106,24 @@ class Adapters:
                 _refuse(absent, "vLLM adapts all of a layer's experts or none, and the adapter lacks these")
         return bound
 
-    def _vllm_name(self, key: str) -> str:
+    def _rename(self, key: str) -> str:
         name = key if self._mapper is None else self._mapper.map_name(f"{key}.weight").removesuffix(".weight")
         # A pooling model's checkpoint is often the bare decoder's.
         return f"model.{name}" if self._manager.is_pooling_model and f"model.{name}" in self._layers else name
+
+
+def lora_model(lora_id: int, pairs: Mapping[str, LoraPair]) -> LoRAModel:
+    # With a scale of 1, nothing scales the held tensors in place.
+    layers = {name: LoRALayerWeights(name, a.shape[0], a.shape[0], a, b, scaling=1) for name, (a, b) in pairs.items()}
+    return LoRAModel(lora_id, max(layer.rank for layer in layers.values()), layers)
+
+
+def refuse_misfits(unbound: list[str], misshapen: Mapping[str, tuple[int, int]]) -> None:
+    _refuse(unbound, "these modules have no LoRA layer in the engine; merge the adapter, or leave them out")
+    _refuse(
+        [f"{key} ({rows} x {columns})" for key, (rows, columns) in misshapen.items()],
+        "these modules do not have the shape of the model's weight; check that the adapter is for this model",
+    )
 
 
 def _fits(shape: tuple[int, int], weight: torch.Tensor | None, layer: Any) -> bool:

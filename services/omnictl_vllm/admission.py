@@ -3,26 +3,39 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import uuid
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vllm.exceptions import GracefulHTTPError
 from vllm.lora.request import LoRARequest
 
 from omnictl.errors import Error, Reason
-
-if TYPE_CHECKING:
-    from omnictl.shim import Replica
+from omnictl.shim import Engine, Replica, Settings, Ticket
 
 #: Added to our adapter ids. vLLM numbers its own adapters from 1, and keeps ids in 32 bits.
 ID_BASE = 1 << 30
 #: As a `LoRARequest`'s path, says that the name is one of omnictl's adapters.
 BY_NAME = "omnictl"
 
-_STATUS = {Reason.UNKNOWN_ADAPTER: HTTPStatus.NOT_FOUND, Reason.USE_REPLICA: HTTPStatus.CONFLICT}
+_STATUS = {
+    Reason.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
+    Reason.UNKNOWN_ADAPTER: HTTPStatus.NOT_FOUND,
+    Reason.USE_REPLICA: HTTPStatus.CONFLICT,
+}
+#: The engine's own calls, on its front end or its workers, that would change it behind the replica's back.
+_INSTEAD = {
+    **dict.fromkeys(("sleep", "handle_sleep_task", "release_kv_cache_memory", "discard"), "sleep"),
+    **dict.fromkeys(("wake_up", "handle_wake_task"), "wake"),
+    "pause_generation": "pause",
+    "resume_generation": "resume",
+    **dict.fromkeys(("reload_weights", "reset_weights", "update_weights", "finish_weight_update"), "update_weights"),
+    **dict.fromkeys(("start_weight_update", "start_draft_weight_update"), "update_weights"),
+    **dict.fromkeys(("update_weight_version", "set_weight_version"), "update_weights"),
+}
 
 
 class Refused(Error, GracefulHTTPError):
@@ -34,13 +47,14 @@ class Refused(Error, GracefulHTTPError):
         self.http_status = _STATUS.get(reason, HTTPStatus.SERVICE_UNAVAILABLE)
 
 
-def lora_request(name: str, adapter_id: int) -> LoRARequest:
+def lora_request(name: str, adapter_id: int, issuer: str = "") -> LoRARequest:
     """What the engine gets in place of the caller's request.
 
-    vLLM compares adapters by name, and keys its caches with the name and the path. An old and a new adapter of one
-    name can share a batch, so both hold the id.
+    vLLM compares adapters by name, and an old and a new adapter of one name can share a batch, so the name holds the
+    id. It keys its caches with the name and the path, and replicas that share a cache do not agree on
+    ids, so the path holds the `issuer`.
     """
-    return LoRARequest(f"{name}@{adapter_id}", ID_BASE + adapter_id, f"{BY_NAME}:{adapter_id}")
+    return LoRARequest(f"{name}@{adapter_id}", ID_BASE + adapter_id, f"{BY_NAME}:{issuer}")
 
 
 def is_resolved(request: Any) -> bool:
@@ -48,40 +62,70 @@ def is_resolved(request: Any) -> bool:
     return request is not None and request.lora_path.startswith(f"{BY_NAME}:")
 
 
-class Names:
-    """Tells omnictl's adapters from vLLM's own."""
+class Admission:
+    """Stands before one front end: an `AsyncLLM`, an `LLMEngine` or an `AsyncOmni`. It stays after its replica."""
 
-    def __init__(self) -> None:
-        self._ever: set[str] = set()
+    def __init__(self, front: Any, refused: type[Refused] = Refused) -> None:
+        earlier: Admission | None = getattr(front, "_omnictl_admission", None)
+        if earlier and earlier.replica:
+            raise Error(Reason.WRONG_STATE, f"omnictl is already attached to this engine, at {earlier.replica.address}")
+        self._front, self._earlier = front, earlier
+        #: None before it has started and after it has closed, when requests go straight to the engine.
+        self.replica: Replica | None = None
+        #: Why the replica was not ready when it closed. The weights may be half written, so nothing is served.
+        self.unfit = ""
+        #: Every name that one of our adapters has had.
+        self.names: set[str] = set()
+        self._refused, self._issuer, self._salt = refused, uuid.uuid4().hex, ""
 
-    def remember(self, names: Iterable[str]) -> None:
-        self._ever.update(names)
+    def open(self, engine: Engine, settings: Settings, *, wait: bool = True) -> Replica:
+        if self._earlier and self._earlier.unfit:
+            settings = dataclasses.replace(settings, wait_for_weights=True)
+            self.unfit = self._earlier.unfit  # Stands if this replica fails to start.
+        replica = self.replica = _Replica(self, engine, settings, wait)
+        if self._earlier:
+            self._earlier.unfit = ""  # Requests that this one admits go on through it.
+        self._front._omnictl_admission = self
+        return replica
 
-    def ours(self, request: Any, replica: Replica) -> str | None:
-        """The name that the gate must resolve, or refuse. None leaves the request to vLLM."""
+    def adapter_in(self, request: Any, replica: Replica | None) -> str | None:
+        """The name that the gate must resolve, or refuse. None leaves the `LoRARequest` to the engine."""
+        if replica is None and self.unfit:
+            message = f"omnictl was closed while the engine was not ready ({self.unfit}); attach and send the weights"
+            raise self._refused(Reason.NOT_READY, message)
         if request is None:
             return None
         name, path = request.lora_name, request.lora_path
-        # vLLM dies when a request's adapter cannot be loaded, so a removed name must never reach it.
-        removed = name in self._ever and not os.path.isdir(path)
-        return name if path == BY_NAME or replica.gate.knows(name) or removed else None
+        # The engine dies when a request's adapter cannot be loaded, so a name that is gone must never reach it.
+        ours = path == BY_NAME or (name in self.names and not os.path.isdir(path))
+        if replica is not None:
+            # A request that was copied from an output holds an id that may be gone, and would get the base model.
+            return name if ours or replica.gate.knows(name) or is_resolved(request) else None
+        if ours:
+            message = f"the engine has no adapter named {name!r}, as omnictl was closed; attach and add it again"
+            raise self._refused(Reason.UNKNOWN_ADAPTER, message)
+        return None
 
+    async def enter(self, replica: Replica, adapter: str | None, abort: Callable[[], None]) -> Ticket:
+        try:
+            return await replica.gate.enter_async(adapter, abort)
+        except Error as error:
+            raise self._refused(error.reason, error.message) from None
 
-class Salt:
-    """Retires the prefix and encoder caches by changing their keys.
+    def resolved(self, name: str | None, adapter_id: int) -> LoRARequest:
+        return lora_request(name or "", adapter_id, self._issuer)
 
-    That costs no call to the engine, whose own reset walks every block and fails while any request runs. It also
-    hides what a kept request goes on to publish.
-    """
+    def retire_caches(self) -> None:
+        """Changes the keys of the prefix and encoder caches.
 
-    def __init__(self) -> None:
-        self._value = ""
+        That costs no call to the engine, whose own reset walks every block and fails while any request runs. It also
+        hides what a kept request goes on to publish.
+        """
+        self._salt = uuid.uuid4().hex
 
-    def change(self) -> None:
-        self._value = uuid.uuid4().hex
-
-    def apply(self, request: Any) -> None:
-        if salt := self._value:
+    def salt(self, request: Any) -> None:
+        """Also after the replica has closed, or requests would meet what was cached before the first update."""
+        if salt := self._salt:
             request.cache_salt = salt + (request.cache_salt or "")
             if request.mm_features:
                 # New objects, since the samples of one request share them. The processor's cache goes by `mm_hash`,
@@ -90,3 +134,40 @@ class Salt:
                     dataclasses.replace(it, identifier=salt + it.identifier, mm_hash=it.mm_hash or it.identifier)
                     for it in request.mm_features
                 ]
+
+    def guard(self, method: object) -> None:
+        """Refuses a call of the engine's own that the replica would not know of."""
+        if (replica := self.replica) is not None and isinstance(method, str) and method in _INSTEAD:
+            raise self._refused(
+                Reason.USE_REPLICA,
+                f"omnictl controls this engine, so its own {method} is switched off; "
+                f"call {_INSTEAD[method]} on the replica at {replica.address}",
+            )
+
+    def guard_coroutines(self, front: Any) -> None:
+        front.collective_rpc = after(lambda method, *_, **__: self.guard(method), front.collective_rpc)
+        for name in _INSTEAD.keys() & dir(front):
+            setattr(front, name, after(lambda *_, _name=name, **__: self.guard(_name), getattr(front, name)))
+
+
+class _Replica(Replica):
+    def __init__(self, admission: Admission, engine: Engine, settings: Settings, wait: bool) -> None:
+        self._admission = admission
+        super().__init__(engine, settings, wait=wait)
+
+    def close(self) -> None:
+        if self._admission.replica is self and self.started.done() and not self.started.exception():
+            refusal = self.gate.refusal()
+            self._admission.unfit = refusal.message if refusal and refusal.reason == Reason.NOT_READY else ""
+        super().close()
+
+
+def after(first: Callable[..., None], then: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+    """A coroutine function that gives its arguments to `first`, and then to `then`."""
+
+    @functools.wraps(then)
+    async def both(*args: Any, **kwargs: Any) -> Any:
+        first(*args, **kwargs)
+        return await then(*args, **kwargs)
+
+    return both

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import functools
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 from vllm.outputs import STREAM_FINISHED
-from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.output_processor import RequestOutputCollector
 
 from omnictl.errors import Error, Reason
 from omnictl.shim import Replica, Settings, Ticket
-from omnictl_vllm import admission
-from omnictl_vllm.engine import BYPASSES, VllmEngine
+from omnictl_vllm.admission import after
+from omnictl_vllm.engine import VllmEngine
+from omnictl_vllm.waiting import on_loop
 
 
 class AsyncEngine(VllmEngine):
@@ -33,23 +31,17 @@ class AsyncEngine(VllmEngine):
             self._loop, self._on_loop = llm.output_handler.get_loop(), False
 
     def serve(self, settings: Settings) -> Replica:
-        replica = self.replica = Replica(self, settings, wait=not self._on_loop)
+        replica = self.admission.open(self, settings, wait=not self._on_loop)
         llm, core = self._llm, self._llm.engine_core
         # `generate` and `encode` both come through here, once for all the samples of a request.
         llm.add_request = self.add_request
-        core.add_request_async = _after(lambda request: self.salt.apply(request), core.add_request_async)
-        llm.collective_rpc = _after(lambda method, *_, **__: self.guard(method), llm.collective_rpc)
-        for name in BYPASSES & set(dir(llm)):
-            setattr(llm, name, _after(lambda *_, _name=name, **__: self.guard(_name), getattr(llm, name)))
+        core.add_request_async = after(self.admission.salt, core.add_request_async)
+        self.admission.guard_coroutines(llm)
         return replica
 
     def call(self, method: str, *args: object) -> list[Any]:
-        call = asyncio.run_coroutine_threadsafe(self._llm.engine_core.call_utility_all_async(method, *args), self._loop)
-        # vLLM never answers the calls that an engine core takes to its grave.
-        while not concurrent.futures.wait([call], timeout=1).done:
-            if self._llm.errored or self._loop.is_closed():
-                raise Error(Reason.WORKER_LOST, "vLLM's engine has stopped; see its log")
-        return call.result()
+        call = functools.partial(self._llm.engine_core.call_utility_all_async, method, *args)
+        return on_loop(self._loop, call, lambda: self._llm.errored)
 
     async def add_request(
         self,
@@ -62,24 +54,17 @@ class AsyncEngine(VllmEngine):
         **kwargs: Any,
     ) -> Any:
         add = functools.partial(self._add_request, request_id, prompt, params, arrival_time)
-        if (replica := self.replica) is None:
+        replica = self.admission.replica
+        adapter = self._adapter_named(prompt, lora_request, replica)
+        if replica is None:
             return await add(lora_request, *args, **kwargs)
         if not replica.started.done():
             # `attach` could not wait on this loop, and the engine was serving until then.
             await asyncio.wait([asyncio.wrap_future(replica.started)])
-        prebuilt = isinstance(prompt, EngineCoreRequest)
-        adapter = self.names.ours(prompt.lora_request if prebuilt else lora_request, replica)
         request = _Request(self._llm, self._loop)
+        ticket = await self.admission.enter(replica, adapter, request.abort)
         try:
-            ticket = await replica.gate.enter_async(adapter, request.abort)
-        except Error as error:
-            raise admission.Refused(error.reason, error.message) from None
-        try:
-            if adapter is not None and ticket.adapter_id is not None:
-                lora_request = admission.lora_request(adapter, ticket.adapter_id)
-                if prebuilt:
-                    prompt.lora_request = lora_request
-            return request.follow(await add(lora_request, *args, **kwargs), ticket)
+            return request.follow(await add(self._resolve(prompt, lora_request, ticket), *args, **kwargs), ticket)
         except BaseException:
             ticket.close()
             raise
@@ -134,12 +119,3 @@ class _Request:
         if not outputs.ended:
             # A request with streamed input that has sent nothing yet is unknown to the engine.
             outputs.put(STREAM_FINISHED)
-
-
-def _after(first: Callable[..., None], then: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
-    @functools.wraps(then)
-    async def both(*args: Any, **kwargs: Any) -> Any:
-        first(*args, **kwargs)
-        return await then(*args, **kwargs)
-
-    return both

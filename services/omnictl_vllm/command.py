@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from omnictl.errors import Error, Reason
+from omnictl_vllm import limits
 from omnictl_vllm.extension import beside
 
 # Not an endpoint plugin: one loads only if VLLM_PLUGINS names it, which shuts out every plugin that it does not
@@ -25,6 +26,7 @@ def with_extension(argv: list[str]) -> list[str]:
 
 
 def with_front_end(argv: list[str], env: Mapping[str, str]) -> list[str]:
+    limits.check_flags(lambda flag: _is_on(argv, flag))  # Now, and not once the model has loaded.
     if _is_on(argv, "headless"):
         return argv
     for flag in ("grpc", "data-parallel-multi-port-external-lb"):
@@ -43,7 +45,10 @@ def with_front_end(argv: list[str], env: Mapping[str, str]) -> list[str]:
 
 
 def _is_on(argv: list[str], name: str) -> bool:
-    return f"--{name}" in (word.replace("_", "-") for word in argv) or _configured(argv).get(name) is True
+    """For a switch, or for a number that is off at 0."""
+    value = _option(argv, name)
+    given = value is not None or _last(argv, f"--{name}") is not None
+    return given and value not in ("0", "0.0", "False")
 
 
 def _option(argv: list[str], name: str, *short: str) -> str | None:

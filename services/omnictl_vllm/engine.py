@@ -8,23 +8,14 @@ from typing import Any
 
 import vllm
 from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.v1.engine import EngineCoreRequest
 
 from omnictl.errors import Error, Reason
-from omnictl.shim import Engine, Replica, Settings
-from omnictl_vllm.admission import Names, Refused, Salt
+from omnictl.shim import Engine, Replica, Settings, Ticket
+from omnictl_vllm import limits
+from omnictl_vllm.admission import Admission
 from omnictl_vllm.extension import WorkerExtension
-
-#: vLLM's own calls, on its front end or its workers, that would change the engine behind the replica's back.
-_INSTEAD = {
-    **dict.fromkeys(("sleep", "release_kv_cache_memory", "discard"), "sleep"),
-    "wake_up": "wake",
-    "pause_generation": "pause",
-    "resume_generation": "resume",
-    **dict.fromkeys(("reload_weights", "reset_weights", "update_weights", "finish_weight_update"), "update_weights"),
-    **dict.fromkeys(("start_weight_update", "start_draft_weight_update"), "update_weights"),
-    **dict.fromkeys(("update_weight_version", "set_weight_version"), "update_weights"),
-}
-BYPASSES = frozenset(_INSTEAD)
+from omnictl_vllm.waiting import resume_unattended
 
 
 class VllmEngine(Engine):
@@ -35,9 +26,7 @@ class VllmEngine(Engine):
     def __init__(self, front: Any, cores: int) -> None:
         config = front.vllm_config
         _check(config)
-        if "add_request" in vars(front) and getattr(front.add_request.__self__, "replica", None):
-            address = front.add_request.__self__.replica.address
-            raise Error(Reason.WRONG_STATE, f"omnictl is already attached to this engine, at {address}")
+        self.admission = Admission(front)
         self.version, self.model = vllm.__version__, config.model_config.model
         self.workers = cores * config.parallel_config.world_size
         if config.model_config.enable_sleep_mode:
@@ -45,9 +34,6 @@ class VllmEngine(Engine):
         else:
             self.no_sleep = "start vLLM with --enable-sleep-mode to let it sleep"
         self.no_lora = "" if config.lora_config else "start vLLM with --enable-lora to give it adapters"
-        #: None before `serve` and after `close`, when requests go straight to vLLM.
-        self.replica: Replica | None = None
-        self.names, self.salt = Names(), Salt()
         self._front = front
         # Other processes compute these caches' keys too, and they do not know our salt.
         self._shares_caches = any((config.kv_transfer_config, config.kv_events_config, config.ec_transfer_config))
@@ -87,13 +73,13 @@ class VllmEngine(Engine):
                 raise Error(Reason.ENGINE_FAILED, "vLLM's KV connector could not drop what the old weights computed")
             self.call("reset_encoder_cache")
         else:
-            self.salt.change()
+            self.admission.retire_caches()
 
     def label(self, version: int) -> None:
         self.call("set_weight_version", str(version))
 
     def adapters_changed(self, ids: Mapping[str, int]) -> None:
-        self.names.remember(ids)
+        self.admission.names.update(ids)
 
     def sleep(self, level: int, tags: Sequence[str]) -> None:
         # vLLM frees everything, or the KV cache of an engine that is wholly awake. The rest is made of those.
@@ -123,17 +109,23 @@ class VllmEngine(Engine):
             self._on_workers("omnictl_woke")
 
     def close(self) -> None:
-        # The salt stays, or requests would meet what was cached before the first update.
-        self.replica = None
+        self.admission.replica = None
+        if self._asleep:
+            self._paused = False  # vLLM's own `wake_up` resumes the scheduler.
+        elif self._paused:
+            resume_unattended(self.resume)
 
-    def guard(self, method: object) -> None:
-        """Refuses a call of vLLM's own that the replica would not know of."""
-        if self.replica is not None and method in BYPASSES:
-            raise Refused(
-                Reason.USE_REPLICA,
-                f"omnictl controls this engine, so vLLM's own {method} is switched off; "
-                f"call {_INSTEAD[str(method)]} on the replica at {self.replica.address}",
-            )
+    def _adapter_named(self, prompt: Any, lora_request: Any, replica: Replica | None) -> str | None:
+        named = prompt.lora_request if isinstance(prompt, EngineCoreRequest) else lora_request
+        return self.admission.adapter_in(named, replica)
+
+    def _resolve(self, prompt: Any, lora_request: Any, ticket: Ticket) -> Any:
+        """The `lora_request` to pass on. A prompt that is a whole request already has its own."""
+        if ticket.adapter_id is not None:
+            lora_request = self.admission.resolved(ticket.adapter, ticket.adapter_id)
+            if isinstance(prompt, EngineCoreRequest):
+                prompt.lora_request = lora_request
+        return lora_request
 
     def _on_workers(self, method: str, *args: object) -> list[bytes]:
         results = [result for ranks in self.call("collective_rpc", method, None, args) for result in ranks]
@@ -144,7 +136,7 @@ class VllmEngine(Engine):
 
 
 def _check(config: Any) -> None:
-    parallel, offload = config.parallel_config, config.offload_config
+    parallel = config.parallel_config
     extension = parallel.worker_extension_cls
     if not extension or not issubclass(resolve_obj_by_qualname(extension), WorkerExtension):
         raise Error(
@@ -152,14 +144,9 @@ def _check(config: Any) -> None:
             'build the engine with worker_extension_cls="omnictl_vllm.WorkerExtension", '
             "or add that class to the bases of your own extension",
         )
-    obstacles = {
-        "--enable-eplb, which moves experts away from where the loader puts them": parallel.enable_eplb,
-        "--enable-elastic-ep, which changes the set of workers": parallel.enable_elastic_ep,
-        "weight offloading, which vLLM's reload does not support": offload.uva.cpu_offload_gb
-        or offload.prefetch.offload_group_size,
-        "the external_launcher executor, where each rank has a front end of its own": parallel.world_size > 1
-        and parallel.distributed_executor_backend == "external_launcher",
-    }
-    for obstacle, present in obstacles.items():
-        if present:
-            raise Error(Reason.UNIMPLEMENTED, f"omnictl cannot update vLLM with {obstacle}")
+    if parallel.world_size > 1 and parallel.distributed_executor_backend == "external_launcher":
+        raise Error(
+            Reason.UNIMPLEMENTED,
+            "every request must pass one gate, and external_launcher gives each rank a front end; use mp or ray",
+        )
+    limits.check_config(config)

@@ -54,7 +54,7 @@ def _start(worker: Any) -> tuple[Worker, VllmModel]:
     from omnictl.shim import Worker
     from omnictl_vllm import hooks
 
-    hooks.check(hooks.WORKER)
+    hooks.VLLM.require(hooks.WORKER)
     from omnictl_vllm.model import models_of
 
     models, parallel = models_of(worker), worker.vllm_config.parallel_config

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-from omnictl.errors import Error, Reason, listing
+from omnictl.shim.hooks import Supported
 
-SUPPORTED = "0.32"
+VLLM = Supported("vLLM", "vllm", "0.32.x")
 
 _RELOAD = "vllm.model_executor.model_loader.reload"
 FRONT_END = (
@@ -38,28 +37,11 @@ WORKER = (
 )
 
 
-def check(names: Iterable[str]) -> None:
-    missing = []
-    for name in names:
-        try:
-            pkgutil.resolve_name(name)
-        except (ImportError, AttributeError):
-            missing.append(name)
-    if missing:
-        raise unsupported(listing(missing))
-
-
-def unsupported(lacks: str) -> Error:
-    import vllm
-
-    return Error(Reason.UNIMPLEMENTED, f"omnictl supports vLLM {SUPPORTED}.x; vLLM {vllm.__version__} lacks {lacks}")
-
-
 def adapter_manager(worker_manager: Any) -> Any:
     """The object that owns the LoRA layers and their slots."""
     manager = getattr(worker_manager, "_adapter_manager", None)
     if not hasattr(manager, "_last_mapping"):
-        raise unsupported("WorkerLoRAManager._adapter_manager._last_mapping")
+        raise VLLM.lacking("WorkerLoRAManager._adapter_manager._last_mapping")
     return manager
 
 

@@ -37,17 +37,20 @@ def models_of(worker: Any) -> dict[str, list[VllmModel]]:
 
 
 class VllmModel(Model):
-    """By default the worker's target model, which alone has adapters."""
+    """By default the worker's target model."""
 
     module: Any
+    _takes_adapters = True
 
     def __init__(self, worker: Any, module: nn.Module | None = None, model_config: Any = None) -> None:
         self._config = worker.vllm_config
         self.model_config = model_config or self._config.model_config
         self.module = worker.model_runner.get_model() if module is None else module
         self._processing = Processing(self.module, self.model_config)
-        manager = getattr(worker.model_runner, "lora_manager", None) if module is None else None
+        manager = getattr(worker.model_runner, "lora_manager", None) if self._takes_adapters else None
         self._adapters = None if manager is None else Adapters(manager)
+        if manager is not None:
+            self.adapter_dtype = manager.lora_config.lora_dtype
         self._wrappers = [
             (parent, name, child)
             for parent in self.module.modules()
@@ -132,6 +135,8 @@ class VllmModel(Model):
 
 class DraftModel(VllmModel):
     """Once a draft has loaded, vLLM may swap its embedding and head for the target's. Its own copies go unused."""
+
+    _takes_adapters = False
 
     def __init__(self, worker: Any, module: nn.Module, model_config: Any = None) -> None:
         super().__init__(worker, module, model_config)

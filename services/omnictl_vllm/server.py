@@ -41,10 +41,10 @@ class Middleware:
 
     async def _live(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            replica = self._replica = _attach(scope["app"].state.engine_client)
+            replica = self._replica = await _attach(scope["app"].state.engine_client)
         except Exception as error:
             # uvicorn takes an exception here to mean "no lifespan support", and would serve without us.
-            _log.exception("omnictl cannot start")
+            _log.error("omnictl cannot start: %s", error, exc_info=not isinstance(error, Error))
             await receive()
             return await send({"type": "lifespan.startup.failed", "message": f"omnictl cannot start: {error}"})
 
@@ -75,10 +75,16 @@ class Middleware:
                 listed[name] = LoRARequest(name, ID_BASE, BY_NAME)
 
 
-def _attach(engine: object) -> Replica:
+async def _attach(engine: object) -> Replica:
     replica = omnictl_vllm.attach(engine, Settings.from_env() or Settings())
     if replica is None:
         raise Error(Reason.UNIMPLEMENTED, f"omnictl has no shim for this server's engine, a {type(engine).__name__}")
+    try:
+        # A server whose workers failed to start would answer 503 for ever.
+        await asyncio.wrap_future(replica.started)
+    except Exception:
+        await asyncio.to_thread(replica.close)
+        raise
     return replica
 
 

@@ -12,10 +12,10 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, FinishReason
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 
 from omnictl.shim import Replica, Settings, Ticket
-from omnictl_vllm import admission
+from omnictl_vllm.admission import ID_BASE, is_resolved
 from omnictl_vllm.engine import VllmEngine
 
 
@@ -28,7 +28,7 @@ class SyncEngine(VllmEngine):
         self._turn = threading.Condition()
         #: Calls that wait for their turn. The stepping thread yields to them, as a plain lock would not.
         self._callers: list[object] = []
-        #: The batch's tickets by adapter, and the adapters (None for the whole batch) that the gate has aborted.
+        #: The batch's tickets by adapter, and the adapters whose requests the gate has aborted. None is the base model.
         self._tickets: dict[str | None, Ticket] = {}
         self._aborted: set[str | None] = set()
 
@@ -36,7 +36,7 @@ class SyncEngine(VllmEngine):
         front = self._front
         front.engine_core = _SharedCore(self, self._core)
         try:
-            replica = self.replica = Replica(self, settings)
+            replica = self.admission.open(self, settings)
         except BaseException:
             front.engine_core = self._core
             raise
@@ -92,15 +92,11 @@ class SyncEngine(VllmEngine):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        prebuilt = isinstance(prompt, EngineCoreRequest)
+        replica = self.admission.replica
+        adapter = self._adapter_named(prompt, lora_request, replica)
         try:
-            if (replica := self.replica) is not None:
-                adapter = self.names.ours(prompt.lora_request if prebuilt else lora_request, replica)
-                adapter_id = self._enter(replica, adapter).adapter_id
-                if adapter is not None and adapter_id is not None:
-                    lora_request = admission.lora_request(adapter, adapter_id)
-                    if prebuilt:
-                        prompt.lora_request = lora_request
+            if replica is not None:
+                lora_request = self._resolve(prompt, lora_request, self._enter(replica, adapter))
             return self._add_request(request_id, prompt, params, arrival_time, lora_request, *args, **kwargs)
         finally:
             self._leave_if_idle()
@@ -140,7 +136,7 @@ class SyncEngine(VllmEngine):
 
 def _adapter_id(state: Any) -> int | None:
     request = state.lora_request
-    return request.lora_int_id - admission.ID_BASE if admission.is_resolved(request) else None
+    return request.lora_int_id - ID_BASE if is_resolved(request) else None
 
 
 class _SharedCore:
@@ -153,7 +149,7 @@ class _SharedCore:
         return self._engine.next_outputs()
 
     def add_request(self, request: Any) -> None:
-        self._engine.salt.apply(request)
+        self._engine.admission.salt(request)
         with self._engine.turn():
             self._core.add_request(request)
 
@@ -163,7 +159,7 @@ class _SharedCore:
             return attribute
 
         def in_turn(*args: Any, **kwargs: Any) -> Any:
-            self._engine.guard(args[0] if name == "collective_rpc" else name)
+            self._engine.admission.guard(args[0] if name == "collective_rpc" else name)
             with self._engine.turn():
                 return attribute(*args, **kwargs)
 

@@ -14,15 +14,19 @@ from vllm.config import set_current_vllm_config
 from omnictl.shim import LoraPair, Model, catalog_of
 from omnictl.shim.engine import Options
 from omnictl.shim.model import Tensors
-from omnictl_vllm.adapters import Adapters
+from omnictl_vllm import limits
 from omnictl_vllm.model import VllmModel
 from omnictl_vllm.omni.worker import Facts
 
-_NO_LORA = "no stage has LoRA layers: start vLLM-Omni with --enable-lora, on a model that supports it, or merge=True"
+_NO_LORA = (
+    "no stage has LoRA layers; launch vLLM-Omni with --enable-lora, or build it with additional_config="
+    '{"omnictl": {"enable_lora": True}}. If the model supports none, use update_weights with merge=True'
+)
 
 
 class AutoregressiveStage:
     def __init__(self, worker: Any, pipeline_path: str) -> None:
+        limits.check_config(worker.vllm_config)
         config = worker.vllm_config.model_config
         self.root = worker.model_runner.get_model()
         self.facts = Facts(False, True, config.enable_sleep_mode, "" if worker.vllm_config.lora_config else _NO_LORA)
@@ -56,8 +60,6 @@ class _Part(VllmModel):
     def __init__(self, worker: Any, part: nn.Module, name: str) -> None:
         super().__init__(worker, part)
         self._whole, self._prefix = worker.model_runner.get_model(), f"{name}."
-        manager = getattr(worker.model_runner, "lora_manager", None)
-        self._adapters = None if manager is None else Adapters(manager)
 
     @functools.cached_property
     def _own_catalog(self) -> dict[str, torch.Tensor]:

@@ -85,6 +85,8 @@ def _on_disk(model: str, subfolder: str | None, revision: str | None) -> Mapping
 class _Component(Model):
     def __init__(self, stage: DiffusionStage, name: str) -> None:
         self._stage, self._prefix = stage, name and f"{name}."
+        if not stage.adapters.none:
+            self.adapter_dtype = stage.worker.lora_manager.dtype
 
     def finish(self, version: int, options: Options) -> None:
         self._stage.clear_caches()

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 from vllm.lora.lora_model import LoRAModel
-from vllm.lora.lora_weights import LoRALayerWeights
 from vllm.lora.peft_helper import PEFTHelper
 
-from omnictl.errors import Error, Reason, as_error, listing
+from omnictl.errors import Error, Reason, as_error
 from omnictl.shim import LoraPair
+from omnictl_vllm.adapters import lora_model, refuse_misfits
 from omnictl_vllm.admission import ID_BASE, is_resolved, lora_request
 from omnictl_vllm.omni import hooks
 
@@ -43,10 +43,7 @@ class Adapters:
             _check_shapes(pairs, catalog)
         request, dtype = lora_request("", adapter_id), self._manager.dtype
         with self.unwrapped():
-            bound = {
-                self._omni_name(prefix + key): LoraPair(a.to(dtype, copy=True), b.to(dtype, copy=True))
-                for key, (a, b) in pairs.items()
-            }
+            bound = {self._omni_name(prefix + key): LoraPair(a.to(dtype), b.to(dtype)) for key, (a, b) in pairs.items()}
         self._held.setdefault(request.lora_int_id, {}).update(bound)
         self._manager.remove_adapter(request.lora_int_id)  # Omni would keep what it has under this id.
         try:
@@ -56,8 +53,7 @@ class Adapters:
             self.remove(adapter_id)
             cause = as_error(error, Reason.BAD_ADAPTER)
             if unbound := re.search(r"unbound modules=\[(.+?)\]", cause.message):
-                names = [name.strip("'").removeprefix(prefix) for name in unbound[1].split(", ")]
-                raise _no_layer(names) from error
+                refuse_misfits([name.strip("'").removeprefix(prefix) for name in unbound[1].split(", ")], {})
             raise Error(cause.reason, f"vLLM-Omni cannot load the adapter: {cause}") from error
 
     def remove(self, adapter_id: int) -> None:
@@ -96,12 +92,10 @@ class Adapters:
         if not is_resolved(request):
             return None
         pairs = self._held[request.lora_int_id]
-        # With a scale of 1, nothing scales the held tensors in place.
-        layers = {name: LoRALayerWeights(name, len(a), len(a), a, b, scaling=1) for name, (a, b) in pairs.items()}
-        rank = max(layer.rank for layer in layers.values())
+        model = lora_model(request.lora_int_id, pairs)
         # Omni tries each target on each module as a regular expression, so whole names would take minutes.
         targets = sorted({re.escape(name.rpartition(".")[2]) for name in pairs})
-        return LoRAModel(request.lora_int_id, rank, layers), PEFTHelper(r=rank, lora_alpha=rank, target_modules=targets)
+        return model, PEFTHelper(r=model.rank, lora_alpha=model.rank, target_modules=targets)
 
 
 _LISTS = nn.ModuleList | nn.Sequential
@@ -109,19 +103,11 @@ _LISTS = nn.ModuleList | nn.Sequential
 
 def _check_shapes(pairs: Mapping[str, LoraPair], catalog: Mapping[str, torch.Tensor]) -> None:
     """Omni pads a matrix that is too small."""
-    weights = {key: catalog.get(f"{key}.weight") for key in pairs}
-    if unknown := [key for key, weight in weights.items() if weight is None]:
-        raise _no_layer(unknown)
-    misshapen = [
-        f"{key} ({len(b)} x {a.shape[1]})"
-        for key, (a, b) in pairs.items()
-        if (weight := weights[key]) is not None and weight.is_floating_point() and weight.shape != (len(b), a.shape[1])
-    ]
-    if misshapen:
-        message = f"these modules do not have the shape of the model's weight: {listing(misshapen)}"
-        raise Error(Reason.BAD_ADAPTER, message)
-
-
-def _no_layer(keys: list[str]) -> Error:
-    why = "these modules have no LoRA layer in vLLM-Omni; merge the adapter, or leave them out"
-    return Error(Reason.BAD_ADAPTER, f"{why}: {listing(keys)}")
+    unbound, misshapen = [], {}
+    for key, (a, b) in pairs.items():
+        weight, shape = catalog.get(f"{key}.weight"), (b.shape[0], a.shape[1])
+        if weight is None:
+            unbound.append(key)
+        elif weight.is_floating_point() and weight.shape != shape:
+            misshapen[key] = shape
+    refuse_misfits(unbound, misshapen)

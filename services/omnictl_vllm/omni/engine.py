@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from omnictl.shim import Engine, Replica, Settings
 from omnictl_vllm.omni import hooks
 from omnictl_vllm.omni.requests import Requests
 from omnictl_vllm.omni.worker import Facts
+from omnictl_vllm.waiting import on_loop, resume_unattended
 
 
 class OmniEngine(Engine):
@@ -22,6 +22,9 @@ class OmniEngine(Engine):
 
     def __init__(self, omni: Any) -> None:
         self._omni, self._requests = omni, Requests(omni)
+        self._admission = self._requests.admission
+        self._paused = False
+        self._asleep: set[str] = set()
         self._loop = hooks.orchestrator_loop(omni)
         self.version, self.model = vllm_omni.__version__, omni.model
         stages = [self._join(stage) for stage in range(omni.num_stages)]
@@ -38,8 +41,8 @@ class OmniEngine(Engine):
         self.no_lora = facts[0].no_lora if all(it.no_lora for it in facts) else ""
 
     def serve(self, settings: Settings) -> Replica:
-        replica = Replica(self, settings)
-        self._requests.gate_with(replica)
+        replica = self._admission.open(self, settings)
+        self._requests.install()
         return replica
 
     def run(self, command: bytes) -> Sequence[bytes]:
@@ -47,28 +50,34 @@ class OmniEngine(Engine):
 
     def pause(self, keep: bool) -> None:
         # Not `pause_generation`: its "wait" is no drain, and it also holds requests that the gate has admitted.
+        self._paused = True
         self._call("pause_scheduler", self._autoregressive, mode="keep", clear_cache=False)
         self._call("pause_scheduler", self._diffusion, mode="keep")
 
     def resume(self) -> None:
         self._call("resume_scheduler", self._autoregressive + self._diffusion)
+        self._paused = False
 
     def clear_caches(self) -> None:
-        self._requests.salt.change()  # Diffusion workers clear their own.
+        self._admission.retire_caches()  # Diffusion workers clear their own.
 
     def adapters_changed(self, ids: Mapping[str, int]) -> None:
-        self._requests.names.remember(ids)
+        self._admission.names.update(ids)
 
     def sleep(self, level: int, tags: Sequence[str]) -> None:
         # Not `AsyncOmni.sleep`, which cannot be woken from level 2, and whose failure kills Ray's actors.
-        self._requests.salt.change()
+        self._admission.retire_caches()
+        self._asleep |= set(tags)
         self._on_workers("sleep", level, list(tags))
 
     def wake(self, tags: Sequence[str]) -> None:
         self._on_workers("wake", list(tags))
+        self._asleep -= set(tags)
 
     def close(self) -> None:
-        self._requests.replica = None
+        self._admission.replica = None
+        if self._paused and not self._asleep:
+            resume_unattended(self.resume)
 
     def _join(self, stage: int) -> list[Facts]:
         """Numbers a stage's workers, since each of its replicas counts from 0 and a diffusion worker knows no other."""
@@ -80,7 +89,7 @@ class OmniEngine(Engine):
             raise Error(
                 Reason.ENGINE_FAILED,
                 f"stage {stage} has not loaded omnictl's plugin: install omnictl where its workers run, add omnictl to "
-                f"VLLM_PLUGINS if that is set, and use vLLM-Omni {hooks.SUPPORTED}.x",
+                f"VLLM_PLUGINS if that is set, and use vLLM-Omni {hooks.OMNI.versions}",
             ) from error
         ranks = dict(zip(workers, itertools.count()))
         joined = self._on_workers("join", stage, ranks, str(self.model), stage=stage)
@@ -111,11 +120,8 @@ class OmniEngine(Engine):
             calls = (pools[stage].collective_rpc(replica, method, None, args, kwargs) for stage, replica in targets)
             return await asyncio.gather(*calls, return_exceptions=True)
 
-        call = asyncio.run_coroutine_threadsafe(call_all(), self._loop)
-        while not concurrent.futures.wait([call], timeout=1).done:
-            if not self._omni.engine.is_alive():
-                raise Error(Reason.WORKER_LOST, "vLLM-Omni has stopped; see its log")
-        found = [(stage, it) for (stage, _), ranks in zip(targets, call.result(), strict=True) for it in _flat(ranks)]
+        results = on_loop(self._loop, call_all, lambda: not self._omni.engine.is_alive())
+        found = [(stage, it) for (stage, _), ranks in zip(targets, results, strict=True) for it in _flat(ranks)]
         for stage, result in found:
             if why := _failure(result):
                 raise Error(Reason.ENGINE_FAILED, f"stage {stage} failed in {method}: {why}")

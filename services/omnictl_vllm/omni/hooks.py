@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import pkgutil
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from omnictl.errors import Error, Reason, listing
+from omnictl.shim.hooks import Supported
 from omnictl_vllm.omni import LORA_FLAGS
 
-SUPPORTED = "0.32"
+OMNI = Supported("vLLM-Omni", "vllm_omni", "0.32.x")
 #: The one method that every worker gains.
 METHOD = "omnictl_dispatch"
 
@@ -36,27 +36,9 @@ WORKER = (
 )
 
 
-def check(names: Iterable[str]) -> None:
-    missing = []
-    for name in names:
-        try:
-            pkgutil.resolve_name(name)
-        except (ImportError, AttributeError):
-            missing.append(name)
-    if missing:
-        raise _unsupported(listing(missing))
-
-
-def _unsupported(lacks: str) -> Error:
-    import vllm_omni
-
-    found = vllm_omni.__version__
-    return Error(Reason.UNIMPLEMENTED, f"omnictl supports vLLM-Omni {SUPPORTED}.x; vLLM-Omni {found} lacks {lacks}")
-
-
 def install(dispatch: Callable[..., object]) -> None:
     """Gives every kind of worker our method. Unlike `worker_extension_cls`, this leaves the user's own in place."""
-    check(WORKER)
+    OMNI.require(WORKER)
     from vllm_omni.diffusion.model_loader import diffusers_loader
     from vllm_omni.diffusion.worker.diffusion_worker import DiffusionWorker
     from vllm_omni.engine.arg_utils import OmniEngineArgs
@@ -111,7 +93,7 @@ def _recording(prepare: Callable[..., None]) -> Callable[..., None]:
 def lora_layers(manager: Any) -> Mapping[str, Any]:
     """The wrappers that a diffusion LoRA manager has put into its pipeline, by name. It never takes one out."""
     if not hasattr(manager, "_lora_modules"):
-        raise _unsupported("DiffusionLoRAManager._lora_modules")
+        raise OMNI.lacking("DiffusionLoRAManager._lora_modules")
     return manager._lora_modules
 
 
@@ -132,7 +114,7 @@ def orchestrator_loop(omni: Any) -> asyncio.AbstractEventLoop:
     omni.engine.collective_rpc(METHOD, stage_ids=[])  # The queue learns its loop when the orchestrator first reads it.
     loop = getattr(omni.engine.request_queue, "_loop", None)
     if loop is None:
-        raise _unsupported("OmniEngineBase.request_queue._loop")
+        raise OMNI.lacking("OmniEngineBase.request_queue._loop")
     return loop
 
 
@@ -157,7 +139,7 @@ def default_lora_path(path: str) -> None:
     utils = sys.modules.get("vllm_omni.entrypoints.openai.utils")
     if utils is None:  # There is no HTTP server.
         return
-    check(["vllm_omni.entrypoints.openai.utils:parse_lora_request"])
+    OMNI.require(["vllm_omni.entrypoints.openai.utils:parse_lora_request"])
     parse = utils.parse_lora_request
 
     def parse_lora_request(body: Any) -> Any:

@@ -8,17 +8,16 @@ import copy
 import functools
 import inspect
 import uuid
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from vllm import SamplingParams
 from vllm_omni.errors import OmniClientError
 from vllm_omni.inputs.data import OmniDiffusionSamplingParams
 
-from omnictl.errors import Error, Reason, listing
+from omnictl.errors import Reason, listing
 from omnictl.shim import Replica, Ticket
 from omnictl_vllm import admission
-from omnictl_vllm.engine import BYPASSES
 from omnictl_vllm.omni import hooks
 
 #: In a stage's `extra_args`. Omni hands a request's adapter to its first stage only.
@@ -30,39 +29,36 @@ class Refused(admission.Refused, OmniClientError):
 
     def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(reason, message)
-        self.status_code = 400 if reason == Reason.INVALID_ARGUMENT else int(self.http_status)
+        self.status_code = int(self.http_status)
         self.error_type = reason.name
 
 
 class Requests:
     def __init__(self, omni: Any) -> None:
-        if replica := getattr(omni.generate.__self__, "replica", None):
-            raise Error(Reason.WRONG_STATE, f"omnictl is already attached to this engine, at {replica.address}")
+        self.admission = admission.Admission(omni, Refused)
         self._omni, self._generate = omni, omni.generate
         self._signature = inspect.signature(type(omni).generate.__get__(omni))
         self._aborting: set[asyncio.Task[None]] = set()
-        self.names, self.salt = admission.Names(), admission.Salt()
-        #: None once omnictl is closed, when requests go straight to Omni.
-        self.replica: Replica | None = None
 
-    def gate_with(self, replica: Replica) -> None:
-        omni, self.replica = self._omni, replica
+    def install(self) -> None:
+        omni = self._omni
         hooks.before_each_stage_request(omni, self._prepare)
         hooks.default_lora_path(admission.BY_NAME)
         omni.generate = self.generate
-        for name in BYPASSES & set(dir(omni)):
-            setattr(omni, name, self._guarded(name, getattr(omni, name)))
+        self.admission.guard_coroutines(omni)
 
     async def generate(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         call = self._signature.bind(*args, **kwargs).arguments
+        replica = self.admission.replica
+        adapter = self._adapter_named_in(call, replica)
         async with contextlib.AsyncExitStack() as stack:
-            ticket = self.replica and stack.enter_context(await self._admit(self.replica, call))
+            ticket = replica and stack.enter_context(await self._admit(replica, adapter, call))
             async for output in await stack.enter_async_context(contextlib.aclosing(self._generate(**call))):
                 if ticket and output.finished and output.stage_id == self._omni.num_stages - 1:
                     ticket.close()  # The caller may update the weights before it asks for more.
                 yield output
 
-    async def _admit(self, replica: Replica, call: dict[str, Any]) -> Ticket:
+    async def _admit(self, replica: Replica, adapter: str | None, call: dict[str, Any]) -> Ticket:
         request_id = call["request_id"] = call.get("request_id") or uuid.uuid4().hex
         loop = asyncio.get_running_loop()
         # Its callbacks run when this task next waits, and by then Omni has the request.
@@ -71,10 +67,7 @@ class Requests:
         def abort() -> None:
             loop.call_soon_threadsafe(admitted.add_done_callback, functools.partial(self._abort, request_id))
 
-        try:
-            ticket = await replica.gate.enter_async(self._adapter_named_in(call, replica), abort)
-        except Error as error:
-            raise Refused(error.reason, error.message) from None
+        ticket = await self.admission.enter(replica, adapter, abort)
         admitted.set_result(ticket)
         if ticket.adapter is not None and ticket.adapter_id is not None:
             try:
@@ -90,12 +83,12 @@ class Requests:
         task.add_done_callback(self._aborting.discard)
         task.add_done_callback(lambda _: admitted.result().close())
 
-    def _adapter_named_in(self, call: dict[str, Any], replica: Replica) -> str | None:
+    def _adapter_named_in(self, call: dict[str, Any], replica: Replica | None) -> str | None:
         named = [call.get("lora_request"), *(getattr(it, "lora_request", None) for it in self._params(call))]
-        names = set(filter(None, (self.names.ours(it, replica) for it in named)))
+        names = set(filter(None, (self.admission.adapter_in(it, replica) for it in named)))
         if len(names) > 1:
             message = f"a request takes one adapter, not {listing(sorted(names))}; one can cover several components"
-            raise Error(Reason.INVALID_ARGUMENT, message)
+            raise Refused(Reason.INVALID_ARGUMENT, message)
         return names.pop() if names else None
 
     def _params(self, call: dict[str, Any]) -> Sequence[Any]:
@@ -108,7 +101,7 @@ class Requests:
 
     def _use_adapter(self, call: dict[str, Any], name: str, adapter_id: int) -> None:
         """Names it to every stage. One that holds no part of it runs its base."""
-        resolved, first = admission.lora_request(name, adapter_id), self._omni.engine.stage_vllm_configs[0]
+        resolved, first = self.admission.resolved(name, adapter_id), self._omni.engine.stage_vllm_configs[0]
         given = self._params(call) or self._omni.resolve_sampling_params_list(None, allow_delta_coercion=True)
         stages = call["sampling_params_list"] = [copy.copy(params) for params in given]
         for params in stages:
@@ -121,25 +114,12 @@ class Requests:
             call["lora_request"] = resolved if takes_it else None
 
     def _prepare(self, request: Any, config: Any) -> None:
-        self.salt.apply(request)
+        self.admission.salt(request)
         adapter_id = (getattr(request.sampling_params, "extra_args", None) or {}).get(_ADAPTER_ID, -1)
         # An HTTP caller can set `extra_args` too, and an exception here would stop the orchestrator.
         valid = isinstance(adapter_id, int) and 0 <= adapter_id < admission.ID_BASE
         if valid and config.lora_config and request.lora_request is None:
-            request.lora_request = admission.lora_request("", adapter_id)
-
-    def _guarded(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        async def guarded(*args: Any, **kwargs: Any) -> Any:
-            if self.replica is not None:
-                raise Refused(
-                    Reason.USE_REPLICA,
-                    f"omnictl controls this engine, so vLLM-Omni's own {name} is switched off; "
-                    f"use the replica at {self.replica.address}",
-                )
-            return await method(*args, **kwargs)
-
-        return guarded
+            request.lora_request = self.admission.resolved("", adapter_id)
 
 
 def _is_free(lora_request: Any, name: str) -> bool:

@@ -75,7 +75,7 @@ class _Rank:
         from omnictl.shim import Worker
         from omnictl_vllm import hooks
 
-        hooks.check(hooks.WORKER)
+        hooks.VLLM.require(hooks.WORKER)
         from omnictl_vllm.omni.autoregressive import AutoregressiveStage
         from omnictl_vllm.omni.diffusion import DiffusionStage
         from omnictl_vllm.omni.sleep import Sleep
