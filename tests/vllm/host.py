@@ -1,18 +1,9 @@
-"""Builds an `LLM` or an `AsyncLLM` in a process of its own, as a user's program would, and attaches omnictl to it.
+"""A user's program: it builds an `LLM` or an `AsyncLLM`, and attaches omnictl to it."""
 
-The processes fork from one that has imported vLLM, which is most of the time that a small engine takes to start.
-"""
-
-import asyncio
-import contextlib
-import inspect
-import multiprocessing
-import os
-import signal
 import threading
 import uuid
-from multiprocessing.managers import BaseManager
-from pathlib import Path
+
+from tests.vllm.program import Program, ProgramProcess
 
 PRELOAD = ["vllm.entrypoints.llm", "vllm.v1.engine.async_llm", "vllm.v1.worker.gpu_model_runner"]
 SMALL = {
@@ -25,17 +16,12 @@ SMALL = {
 }
 
 
-class Host:
-    """Lives in the engine's process."""
-
-    def __init__(self, front, options):
+class Host(Program):
+    def build(self, front, options):
         import vllm
 
-        self.loop = asyncio.new_event_loop()
-        threading.Thread(target=self.loop.run_forever, daemon=True).start()
-        self.is_async = front == "AsyncLLM"
+        self.is_async, self._one_caller = front == "AsyncLLM", threading.Lock()
         self.llm = self.run(Host._build_async, options) if self.is_async else vllm.LLM(**options)
-        self._one_caller = threading.Lock()
 
     async def _build_async(self, options):
         from vllm import AsyncEngineArgs
@@ -43,33 +29,17 @@ class Host:
 
         return AsyncLLM.from_engine_args(AsyncEngineArgs(**options))
 
-    def run(self, function, *args, **kwargs):
-        """Calls `function(self, ...)`, on the engine's loop if it is a coroutine function."""
-        import omnictl
-
-        try:
-            result = function(self, *args, **kwargs)
-            return (
-                asyncio.run_coroutine_threadsafe(result, self.loop).result() if inspect.iscoroutine(result) else result
-            )
-        except omnictl.Error as error:
-            # A subclass of ours would make the test's process import vLLM.
-            raise omnictl.Error(error.reason, str(error)) from None
-
     def attach(self, **settings):
         import omnictl
 
         def attach():
-            self.replica = omnictl.attach(self.llm, listen="127.0.0.1:0", **settings)
+            self.replica = omnictl.attach(self.llm, **{"listen": "127.0.0.1:0", **settings})
             return self.replica.address
 
         async def on_the_loop():
             return attach()
 
         return on_the_loop() if self.is_async else attach()
-
-    def detach(self):
-        self.replica.close()
 
     def generate(self, prompt, tokens, adapter=None, path="omnictl", **sampling):
         """Returns the tokens, their log-probabilities and the versions, of each sample."""
@@ -117,57 +87,14 @@ def samples(output):
     ]
 
 
-class _Hosts(BaseManager):
-    pass
-
-
-_Hosts.register("Host", Host, exposed=["run"])
-
-
-def _isolate(log, env):
-    os.setsid()
-    os.environ.update(env)
-    output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.dup2(output, 1)
-    os.dup2(output, 2)
-
-
-class HostProcess:
-    """The test's end, with the part of `EngineProcess` that the conformance suite uses. Safe across threads."""
-
+class HostProcess(ProgramProcess):
     def __init__(self, log, env=None, fork=True):
-        self.log = Path(log)
-        # Compiling vLLM's source takes longer than an engine's start.
-        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-        context = multiprocessing.get_context("forkserver" if fork else "spawn")
-        multiprocessing.set_forkserver_preload(PRELOAD)
-        self._hosts = _Hosts(ctx=context)
-        env = {"VLLM_WORKER_MULTIPROC_METHOD": "fork" if fork else "spawn", "HF_HUB_OFFLINE": "1", **(env or {})}
-        self._hosts.start(_isolate, (str(log), env))
-        self._process = self._hosts._process
+        env = {"VLLM_WORKER_MULTIPROC_METHOD": "fork" if fork else "spawn", **(env or {})}
+        super().__init__(Host, log, env, PRELOAD, "forkserver" if fork else "spawn")
 
     def build(self, front, model, **options):
         try:
-            self._host = self._hosts.Host(front, {**SMALL, "model": str(model), **options})
+            self.run(Host.build, front, {**SMALL, "model": str(model), **options})
         except Exception as error:
             raise AssertionError(f"the engine did not start: {error}; {self.log} ends:\n{self.tail()}") from None
         return self
-
-    def run(self, function, *args, **kwargs):
-        """Calls `function(host, ...)` in the engine's process. It must be importable there."""
-        return self._host.run(function, *args, **kwargs)
-
-    @property
-    def alive(self):
-        return self._process.is_alive()
-
-    def tail(self, characters=6000):
-        return self.log.read_text(errors="replace")[-characters:]
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.join()

@@ -56,14 +56,19 @@ def start(folder, kind="llama", venv=sys.prefix, ranks=1, flags=(), env=None):
         yield subject
 
 
+def asking(process, *call, **options):
+    """Makes a request through a Python API, whose refusals become the suite's."""
+    try:
+        return process.run(*call, **options)
+    except omnictl.Error as error:
+        raise Refused({"UNKNOWN_ADAPTER": 404, "NOT_READY": 503, "ASLEEP": 503}[error.reason], str(error)) from None
+
+
 class Attached(LanguageSubject):
     """An `LLM` or an `AsyncLLM`, asked through its Python API."""
 
     def generate(self, prompt, tokens, adapter, **options):
-        try:
-            return Completion(*self.process.run(Host.generate, prompt, tokens, adapter, **options)[0])
-        except omnictl.Error as error:
-            raise Refused({"UNKNOWN_ADAPTER": 404, "NOT_READY": 503, "ASLEEP": 503}[error.reason], str(error)) from None
+        return Completion(*asking(self.process, Host.generate, prompt, tokens, adapter, **options)[0])
 
 
 @contextlib.contextmanager

@@ -1,9 +1,11 @@
 """`omnictl.attach` on an `AsyncLLM`, whose MoE is quantised by a method that repacks every layer."""
 
 import asyncio
+import threading
 
 import pytest
 
+import omnictl
 from tests import models
 from tests.conformance import (
     METHODS,
@@ -43,6 +45,19 @@ async def wait_for_input_that_never_comes(host):
 async def attach_and_ask(host):
     await Host.attach(host)
     return (await host.generate(models.PROMPT, 4))[0]
+
+
+async def block_the_loop(host):
+    host.go_on = threading.Event()
+    host.loop.call_soon(host.go_on.wait, DEADLINE)
+
+
+def go_on(host):
+    host.go_on.set()
+
+
+async def detach_on_the_loop(host):
+    host.detach()
 
 
 async def own_pause(host):
@@ -123,6 +138,26 @@ class TestRepackedAsyncLlm(WeightTests, ServingTests, AdapterTests, SleepTests, 
         with refusal("WRONG_STATE", subject.address):
             subject.process.run(Host.attach)
         subject.check("a")
+
+    def test_a_client_that_blocks_the_engines_loop_is_told_the_way_out(self, subject, fleet):
+        subject.process.run(block_the_loop)
+        update = in_background(fleet.update_weights, subject.tensors("b"))
+        eventually(lambda: "through asyncio.to_thread" in subject.process.tail(), "the warning")
+        subject.process.run(go_on)
+        update.result(DEADLINE)
+        subject.check("b")
+
+    @pytest.mark.ends_engine
+    def test_closing_a_paused_replica_lets_its_kept_requests_end(self, subject):
+        request = in_background(subject.generate, [5, 6], 250, None)
+        eventually(lambda: subject.status().running_requests, "the request to start")
+        with omnictl.connect(subject.address) as fleet:
+            fleet.pause(in_flight="keep")
+        subject.process.run(detach_on_the_loop)
+        assert len(request.result(DEADLINE).tokens) == 250
+        subject.check("a")
+        with pytest.raises(Refused, match="omnictl was closed"):
+            subject.answer("policy")
 
     @pytest.mark.ends_engine
     def test_a_request_right_after_attach_waits_for_the_workers(self, subject):

@@ -1,4 +1,4 @@
-"""What `omnictl launch` makes of a command line, and what the shim says about a vLLM that lacks its hooks."""
+"""What `omnictl launch` makes of a command line."""
 
 import pkgutil
 
@@ -55,3 +55,14 @@ def test_data_parallel_ranks_get_one_front_end_and_a_headless_node_none():
 def test_a_front_end_that_would_bypass_the_gate_is_refused(flags, env, reason, word):
     with refusal(reason, word):
         launched(*flags, env=env)
+
+
+@pytest.mark.parametrize("flags", [["--enable-eplb"], ["--enable_elastic_ep", "-tp", "2"], ["--cpu-offload-gb=4"]])
+def test_a_setting_that_rules_out_updates_is_refused_before_the_model_loads(flags):
+    with refusal("UNIMPLEMENTED", flags[0].replace("_", "-").partition("=")[0], "leave it out"):
+        launched(*flags)
+
+
+def test_such_a_setting_passes_while_it_is_off(tmp_path):
+    (tmp_path / "vllm.yaml").write_text("enable_eplb: false")
+    assert "--middleware" in launched("--cpu-offload-gb", "0", "--config", str(tmp_path / "vllm.yaml"))

@@ -11,13 +11,14 @@ from tests.conformance import (
     AdapterTests,
     CallTests,
     Completion,
+    Refused,
     ServingTests,
     SleepTests,
     WeightTests,
     refusal,
 )
 from tests.conformance.adapters import adapter_tensors
-from tests.conformance.base import in_background
+from tests.conformance.base import assert_not_serving, in_background
 from tests.conformance.process import DEADLINE, eventually
 from tests.vllm.host import Host, as_prompt, greedy, named, samples
 from tests.vllm.subject import ADAPTERS, Attached, attached
@@ -30,6 +31,13 @@ def generate_across_a_closed_gate(host, adapters):
         host.llm.enqueue(as_prompt(models.PROMPT), greedy(4), lora_request=named(adapter), use_tqdm=False)
         assert host.go_on.wait(DEADLINE)
     return [samples(output)[0] for output in host.llm.wait_for_completion(use_tqdm=False)]
+
+
+def generate_with_an_outputs_adapter(host):
+    adapter = named("policy")
+    for _ in range(2):
+        [output] = host.llm.generate(as_prompt(models.PROMPT), greedy(1), lora_request=adapter, use_tqdm=False)
+        adapter = output.lora_request
 
 
 def go_on(host):
@@ -86,20 +94,53 @@ class TestLlm(WeightTests, ServingTests, AdapterTests, SleepTests, CallTests):
             subject.process.run(own_call, *call)
         subject.check("a")
 
+    def test_an_adapter_request_copied_from_an_output_is_refused_and_never_gets_the_base(self, subject, fleet):
+        fleet.add_lora("policy", subject.peft_model("a", "x"))
+        with refusal("UNKNOWN_ADAPTER", "policy@", "it has policy"):
+            subject.process.run(generate_with_an_outputs_adapter)
+
     @pytest.mark.ends_engine
     def test_a_detached_engine_serves_the_last_weights_and_can_be_attached_again(self, subject):
         subject.check("a")
         with omnictl.connect(subject.address) as fleet:
             fleet.add_lora("policy", subject.peft_model("a", "x"))
             fleet.update_weights(subject.tensors("b"))
-        subject.check("b", "x", "policy")
+            subject.check("b", "x", "policy")
+            fleet.sleep()
         subject.process.run(Host.detach)
-        subject.check("b")
-        subject.process.run(own_call, "sleep")
         subject.process.run(own_call, "wake_up")
+        in_background(subject.check, "b").result(DEADLINE)
+        with pytest.raises(Refused, match="omnictl was closed"):
+            subject.answer("policy")
 
         again = Attached(subject.process.run(Host.attach), subject.process, subject.kind)
         with omnictl.connect(again.address) as fleet:
             fleet.update_weights(subject.tensors("a"))
             fleet.add_lora("policy", subject.peft_model("a", "y"))
         again.check("a", "y", "policy")
+
+    @pytest.mark.ends_engine
+    def test_a_new_replicas_adapter_never_meets_the_cache_of_an_earlier_ones(self, subject):
+        for adapter in "xy":
+            subject.process.run(Host.detach)
+            again = Attached(subject.process.run(Host.attach), subject.process, subject.kind)
+            with omnictl.connect(again.address) as fleet:
+                fleet.add_lora("policy", subject.peft_model("a", adapter))
+            again.check("a", adapter, "policy")
+
+    @pytest.mark.ends_engine
+    def test_a_replica_that_closes_without_its_weights_leaves_nothing_served_until_they_come(self, subject):
+        subject.process.run(Host.detach)
+        with omnictl.connect(subject.process.run(Host.attach)) as fleet:
+            fleet.sleep(level=2)
+            fleet.wake()
+        subject.process.run(Host.detach)
+        with pytest.raises(Refused, match="attach and send the weights"):
+            subject.answer()
+        again = Attached(subject.process.run(Host.attach), subject.process, subject.kind)
+        assert_not_serving(again)
+        with omnictl.connect(again.address) as fleet:
+            fleet.update_weights(subject.tensors("b"))
+        again.check("b")
+        subject.process.run(Host.detach)
+        subject.check("b")

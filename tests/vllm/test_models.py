@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 import omnictl
 from tests import models
-from tests.conformance import Traffic, eventually, refusal
+from tests.conformance import Traffic, eventually
 from tests.conformance.base import in_background
 from tests.conformance.process import DEADLINE
 from tests.vllm import architectures
@@ -97,10 +97,6 @@ def test_an_in_process_engine_whose_checkpoint_repeats_its_tied_head(tmp_path):
                     eventually(lambda: subject.status().running_requests, "a request to start")
                     fleet.update_weights(source, in_flight=mode)
                     subject.check(weights)
-        with refusal("UNIMPLEMENTED", "--enable-lora"):
-            fleet.add_lora("policy", subject.peft_model("a", "x"))
-        with refusal("UNIMPLEMENTED", "--enable-sleep-mode"):
-            fleet.sleep()
 
 
 def test_pipeline_ranks_each_take_their_layers_of_weights_and_adapters(tmp_path):
@@ -130,20 +126,3 @@ def test_an_embedding_request_waits_at_the_gate_too(tmp_path):
         last = subject.expected("b").model(torch.tensor([models.PROMPT])).last_hidden_state[0, -1]
         assert request.result(DEADLINE) == pytest.approx((last / last.norm()).tolist(), abs=1e-4)
         eventually(lambda: subject.status().running_requests == 0, "the request's ticket to close")
-
-
-def attach_to_a_vllm_without_a_hook(host):
-    from vllm.v1.engine.core import EngineCore
-
-    del EngineCore.set_weight_version
-    return Host.attach(host)
-
-
-def test_an_engine_that_omnictl_cannot_control_is_refused_with_the_way_out(tmp_path):
-    with HostProcess(tmp_path / "vllm.log", IN_PROCESS) as process:
-        process.build("LLM", models.checkpoint("llama", "a"), worker_extension_cls="")
-        with refusal("INVALID_ARGUMENT", "omnictl_vllm.WorkerExtension"):
-            process.run(Host.attach)
-        with refusal("UNIMPLEMENTED", "0.32", "set_weight_version"):
-            process.run(attach_to_a_vllm_without_a_hook)
-        assert len(process.run(Host.generate, models.PROMPT, 4)[0][0]) == 4

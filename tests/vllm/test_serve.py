@@ -10,6 +10,7 @@ import pytest
 import torch
 from peft import LoraConfig
 
+import omnictl
 from tests import models
 from tests.conformance import Conformance, Refused, eventually, http, refusal
 from tests.conformance.adapters import adapter_tensors
@@ -95,6 +96,13 @@ class TestServe(Conformance):
             fleet.sleep(level=2)
             fleet.wake()
             fleet.update_weights(subject.tensors("a"))
+
+    def test_a_client_that_is_given_the_http_port_is_told_which_port_to_use(self, subject, fleet):
+        with refusal("INVALID_ARGUMENT", "HTTP port"):
+            omnictl.connect(subject.url)
+        with refusal("UNREACHABLE", "HTTP port"), omnictl.connect(subject.url.removeprefix("http://")) as mistaken:
+            mistaken.update_weights(subject.tensors("b"))
+        subject.check("a")
 
     def test_too_high_a_rank_is_refused_with_the_flag_to_raise(self, subject, fleet):
         config = LoraConfig(r=2 * models.MAX_RANK, target_modules=["o_proj"])

@@ -1,32 +1,17 @@
 """A user's program: it builds an `AsyncOmni` and attaches omnictl to it. It runs in another process than the tests."""
 
-import asyncio
-import inspect
-import threading
-
 import numpy as np
 
 import omnictl
+from tests.vllm.host import greedy, named
+from tests.vllm.program import Program
 
 #: The inference steps of a plain request and of a slow one.
 STEPS, SLOW_STEPS = 2, 12
 PROMPT, SIZE, SEED = "a red kite", 32, 1
 
 
-class Host:
-    def __init__(self):
-        self.loop = asyncio.new_event_loop()
-        threading.Thread(target=self.loop.run_forever, daemon=True).start()
-
-    def run(self, function, *args, **kwargs):
-        try:
-            result = function(self, *args, **kwargs)
-            if inspect.iscoroutine(result):
-                return asyncio.run_coroutine_threadsafe(result, self.loop).result()
-            return result
-        except omnictl.Error as error:
-            raise omnictl.Error(error.reason, str(error)) from None  # A subclass would make the test import vLLM.
-
+class Host(Program):
     def build(self, model, **options):
         from vllm.plugins import load_general_plugins
         from vllm_omni.entrypoints.async_omni import AsyncOmni
@@ -38,10 +23,6 @@ class Host:
         self.replica = omnictl.attach(self.omni, **{"listen": "127.0.0.1:0", **settings})
         return self.replica.address
 
-    def detach(self):
-        if replica := vars(self).pop("replica", None):
-            replica.close()
-
     def end(self):
         self.detach()
         if omni := vars(self).pop("omni", None):
@@ -52,29 +33,22 @@ class Host:
 
     async def paint(self, steps=STEPS, adapter=None):
         """None if the request was aborted."""
-        outputs = self.omni.generate({"prompt": PROMPT}, sampling_params_list=[_painting(steps, _named(adapter))])
+        outputs = self.omni.generate({"prompt": PROMPT}, sampling_params_list=[_painting(steps, named(adapter))])
         return [_plain(output) async for output in outputs][-1]
 
     async def write(self, prompt, tokens):
         """For a pipeline of one autoregressive stage."""
-        return [_plain(output) async for output in self.omni.generate(prompt, _greedy(tokens))][-1]
+        return [_plain(output) async for output in self.omni.generate(prompt, greedy(tokens))][-1]
 
     async def through_stages(self, prompt, tokens, adapter=None, steps=None):
         """The last output of each stage. Without `steps`, the request stops before the diffusion stage."""
         outputs = self.omni.generate(
             {"prompt_token_ids": prompt, "picture": PROMPT},
-            sampling_params_list=[*map(_greedy, tokens), _painting(steps)],
+            sampling_params_list=[*map(greedy, tokens), _painting(steps)],
             output_modalities=["text", "image"] if steps else ["text"],
-            lora_request=_named(adapter),
+            lora_request=named(adapter),
         )
         return {output.stage_id: _plain(output) async for output in outputs}
-
-
-def _greedy(tokens):
-    from vllm.sampling_params import RequestOutputKind, SamplingParams
-
-    whole = RequestOutputKind.FINAL_ONLY
-    return SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, logprobs=0, output_kind=whole)
 
 
 def _painting(steps, adapter=None):
@@ -83,12 +57,6 @@ def _painting(steps, adapter=None):
     return OmniDiffusionSamplingParams(
         height=SIZE, width=SIZE, num_inference_steps=steps, seed=SEED, lora_request=adapter
     )
-
-
-def _named(adapter):
-    from vllm.lora.request import LoRARequest
-
-    return adapter and LoRARequest(adapter, 1, "omnictl")
 
 
 def _plain(output):

@@ -1,4 +1,4 @@
-"""Diffusion workers as two actors of Omni's Ray executor. test_with_ray.py runs this where only loopback exists."""
+"""Workers as actors of Omni's Ray executor, and of vLLM's. test_with_ray.py runs this where only loopback exists."""
 
 import itertools
 from pathlib import Path
@@ -10,8 +10,19 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 import omnictl
 from examples import diffusion_lora
 from tests import models
-from tests.conformance import METHODS, Conformance, Refused, http, refusal
+from tests.conformance import (
+    METHODS,
+    AdapterTests,
+    CallTests,
+    Conformance,
+    Refused,
+    SleepTests,
+    WeightTests,
+    http,
+    refusal,
+)
 from tests.conformance.process import DEADLINE
+from tests.vllm import subject as vllm
 from tests.vllm_omni import checkpoints, cold
 from tests.vllm_omni.components import ComponentTests
 from tests.vllm_omni.host import PROMPT, SEED, SIZE, STEPS, Host
@@ -28,12 +39,12 @@ def cluster():
         yield
 
 
-def workers_in_actors():
-    """The processes of Omni's live actors."""
+def workers_in_actors(kind="RayDiffusionWorkerWrapper"):
+    """The processes of the live actors of one class."""
     return {
         actor["Pid"]
         for actor in ray._private.state.actors().values()
-        if actor["ActorClassName"] == "RayDiffusionWorkerWrapper" and actor["State"] == "ALIVE"
+        if actor["ActorClassName"] == kind and actor["State"] == "ALIVE"
     }
 
 
@@ -110,6 +121,24 @@ class TestServer(Conformance, ComponentTests):
         with pytest.raises(Refused, match=subject.address):
             http(f"{subject.url}/v1/omni/sleep", {"stage_ids": [0], "level": 2})
         subject.check("a")
+
+
+class TestPlainVllm(CallTests):
+    """`omnictl launch -- vllm serve` without Omni, here because it saves starting a second Ray."""
+
+    test_streams = WeightTests.test_a_streamed_update_equals_a_cold_load
+    test_adapters = AdapterTests.test_adapters_survive_base_updates_and_do_not_hinder_them
+    test_bad_adapters = AdapterTests.test_a_bad_adapter_is_refused_by_name_and_the_old_one_stays
+    test_sleep = SleepTests.test_the_colocated_cycle
+
+    @pytest.fixture(scope="class")
+    def subject(self, tmp_path_factory):
+        flags = ["--distributed-executor-backend", "ray", "--worker-extension-cls", "tests.vllm.extension.Own"]
+        with vllm.start(tmp_path_factory.mktemp("vllm"), ranks=2, flags=flags) as subject:
+            yield subject
+
+    def test_the_workers_are_rays_actors(self, subject):
+        assert {worker.pid for worker in subject.status().workers} == workers_in_actors("RayWorkerProc")
 
 
 class Actor:

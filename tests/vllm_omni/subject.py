@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-import omnictl
 from tests import models
 from tests.conformance import (
     METHODS,
@@ -17,12 +16,12 @@ from tests.conformance import (
     Completion,
     EngineProcess,
     LanguageSubject,
-    Refused,
     Subject,
     eventually,
     free_port,
     http,
 )
+from tests.vllm.subject import asking
 from tests.vllm_omni import checkpoints, cold
 from tests.vllm_omni.host import PROMPT, SEED, SIZE, SLOW_STEPS, STEPS, Host
 from tests.vllm_omni.processes import HostProcess
@@ -147,13 +146,6 @@ def attached(subject_of, folder, model, methods=(), env=None, **options):
         subject = subject_of(process.run(Host.attach, methods=(*METHODS, *methods)), process)
         eventually(subject.ready, "the replica to be ready")
         yield subject
-
-
-def asking(process, *call):
-    try:
-        return process.run(*call)
-    except omnictl.Error as error:
-        raise Refused({"UNKNOWN_ADAPTER": 404, "NOT_READY": 503, "ASLEEP": 503}[error.reason], str(error)) from None
 
 
 class AttachedPainter(Painter):

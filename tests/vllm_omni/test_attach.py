@@ -5,7 +5,8 @@ import functools
 import pytest
 
 import omnictl
-from tests.conformance import AdapterTests, Conformance, WeightTests, eventually, refusal
+from tests.conformance import AdapterTests, Conformance, Refused, WeightTests, eventually, refusal
+from tests.conformance.base import in_background
 from tests.conformance.process import DEADLINE
 from tests.vllm_omni import checkpoints, cold
 from tests.vllm_omni.components import ComponentTests
@@ -14,6 +15,21 @@ from tests.vllm_omni.processes import HostProcess
 from tests.vllm_omni.subject import AttachedPainter, attached
 
 PROMPT_CACHE = {"OMNI_DIFFUSION_PROMPT_EMBED_CACHE": "1"}
+
+
+async def call_workers(host, method):
+    await host.omni.collective_rpc(method)
+
+
+def fail_the_next_sleep(_host):
+    """As if the host had no room for the tensors that a level-2 sleep keeps."""
+    from omnictl_vllm.omni.sleep import Sleep
+
+    def fail(_):
+        Sleep._not_in_checkpoint = working
+        raise MemoryError
+
+    working, Sleep._not_in_checkpoint = Sleep._not_in_checkpoint, fail
 
 
 class TestOwnPipeline(Conformance, ComponentTests):
@@ -33,7 +49,18 @@ class TestOwnPipeline(Conformance, ComponentTests):
     def test_omnis_own_controls_are_switched_off(self, subject, fleet, method):
         with refusal("USE_REPLICA", subject.address):
             subject.process.run(Host.call_omni, method)
+        with refusal("USE_REPLICA", subject.address):
+            subject.process.run(call_workers, method)
         subject.check("a")
+
+    def test_a_sleep_that_failed_before_it_freed_anything_can_be_woken(self, subject, fleet):
+        subject.process.run(fail_the_next_sleep)
+        with refusal("OUT_OF_MEMORY"):
+            fleet.sleep(level=2)
+        fleet.wake()
+        subject.send_other_components(fleet.client)
+        fleet.update_weights(subject.tensors("b"))
+        subject.check("b")
 
     def test_a_second_attach_is_refused(self, subject, fleet):
         with refusal("WRONG_STATE", subject.address):
@@ -74,8 +101,12 @@ def test_an_engine_outlives_its_replica_and_takes_another(tmp_path):
         for weights in "cb":
             with omnictl.connect(subject.address, timeout=DEADLINE) as fleet:
                 fleet.update_weights(str(checkpoints.pipeline("qwen", weights)))
+                fleet.add_lora("policy", subject.peft_model("a", "x"), component="transformer")
+                fleet.pause()
             subject.process.run(Host.detach)
-            subject.check(weights)
+            in_background(subject.check, weights).result(DEADLINE)
+            with pytest.raises(Refused, match="omnictl was closed"):
+                subject.answer("policy")
             subject.address = subject.process.run(Host.attach)
             eventually(subject.ready, "the new replica")
 

@@ -9,6 +9,9 @@ from torch_cpu_vllm import kernels
 
 
 class TorchCpuPlatform(CpuPlatform):
+    #: Lets the Ray executor place its workers, on GPUs that are only logical.
+    ray_device_key = "GPU"
+
     @classmethod
     def import_kernels(cls):
         # With AMX, vLLM would pick packed kernels that have no stand-in, so tests would differ by machine.
