@@ -8,35 +8,17 @@ A pause is how long a request could be held up. For vLLM that is only the time t
 without its `pause_generation`. For omnictl it is the worker's time or the closed gate's, whichever is longer.
 """
 
-import argparse
 import asyncio
 import functools
 import itertools
-import json
 import os
-import platform
-import shutil
-import tempfile
 import time
 import uuid
-from importlib.metadata import version
-from pathlib import Path
 
-import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
-from benchmarks.engines_sglang import moe, smollm2, spread
+from benchmarks.engines import LORA, RANK, WARM_UP, Versions, figures, main, ratio, turns
 from omnictl_vllm import WorkerExtension
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-MODELS = {"smollm2": smollm2, "moe": moe}
-RANK = 16
-LORA = {
-    "peft_type": "LORA",
-    "r": RANK,
-    "lora_alpha": 2 * RANK,
-    "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"],
-}
 
 
 class Stopwatch(WorkerExtension):
@@ -114,34 +96,6 @@ class Ours:
         return await asyncio.to_thread(self.fleet.add_lora, "policy", self.versions.adapters[index], config=LORA)
 
 
-class Versions:
-    """Two sets of weights and two adapters, in memory and in folders."""
-
-    def __init__(self, path, root):
-        first = {name: it.to(DEVICE, copy=True) for name, it in load_file(Path(path, "model.safetensors")).items()}
-        self.weights = [{name: tensor * 1.05 for name, tensor in first.items()}, first]
-        self.adapters = [self._adapter(first) for _ in range(2)]
-        self.folders, self.adapter_folders = ([Path(tempfile.mkdtemp(dir=root)) for _ in range(2)] for _ in range(2))
-        for index in range(2):
-            shutil.copy(Path(path, "config.json"), self.folders[index])
-            save_file(self.weights[index], self.folders[index] / "model.safetensors")
-            self.save_adapter(index)
-
-    @staticmethod
-    def _adapter(weights):
-        adapter = {}
-        for name, weight in weights.items():
-            if name.split(".")[-2] in LORA["target_modules"]:
-                stem = f"base_model.model.{name.removesuffix('.weight')}"
-                for half, shape in {"A": (RANK, weight.shape[1]), "B": (len(weight), RANK)}.items():
-                    adapter[f"{stem}.lora_{half}.weight"] = 0.03 * torch.randn(shape, device=DEVICE)
-        return adapter
-
-    def save_adapter(self, index):
-        save_file(self.adapters[index], self.adapter_folders[index] / "adapter_model.safetensors")
-        (self.adapter_folders[index] / "adapter_config.json").write_text(json.dumps(LORA))
-
-
 async def answer(llm, adapter):
     from vllm import SamplingParams
 
@@ -154,20 +108,16 @@ async def answer(llm, adapter):
 async def measure(llm, side, case, rounds):
     """Changes the version every round. Returns the figures, and the engine's answers with each version."""
     calls, pauses, answers = [], [], []
-    for turn in range(2 + rounds + rounds % 2):  # An even count, so that each case ends on the same version.
+    for turn in turns(rounds):
         await llm.collective_rpc("take_busy_seconds")
         start = time.perf_counter()
         report = await getattr(side, case)(turn % 2)
         calls.append(time.perf_counter() - start)
         [busy] = await llm.collective_rpc("take_busy_seconds")
         pauses.append(max(busy, report.pause_seconds if report else 0))
-        if turn in (2, 3):
+        if turn in (WARM_UP, WARM_UP + 1):
             answers.append(await answer(llm, side.adapter if case.startswith("adapter") else None))
-    figures = {"first_call_ms": round(calls[0] * 1e3, 1), "call_ms": spread(calls[2:]), "pause_ms": spread(pauses[2:])}
-    if report and case.startswith("weights"):
-        figures["transport"] = report.transport
-        figures["replayed_share"] = round(report.replayed_bytes / (report.replayed_bytes + report.reloaded_bytes), 4)
-    return figures, answers
+    return figures(calls, pauses, report if case.startswith("weights") else None), answers
 
 
 async def compare(path, root, rounds):
@@ -195,43 +145,16 @@ async def compare(path, root, rounds):
     finally:
         llm.shutdown()
 
-    result = {"tensors": len(versions.weights[0]), "bytes": sum(it.nbytes for it in versions.weights[0].values())}
-    result["load_average"] = round(os.getloadavg()[0], 1)
+    result = versions.describe()
     for case in cases:
         (vllm, expected), (mine, answers) = theirs[case], ours[case]
         assert answers == expected and answers[0] != answers[1], f"{case}: {answers} against vLLM's {expected}"
-        ratio = {
-            figure: round(mine[figure]["median"] / vllm[figure]["median"], 2) for figure in ("pause_ms", "call_ms")
-        }
-        result[case] = {"vllm": vllm, "omnictl": mine, "ratio": ratio}
+        result[case] = {"vllm": vllm, "omnictl": mine, "ratio": ratio(mine, vllm)}
     return result
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(MODELS))
-    parser.add_argument("--rounds", type=int, default=6)
-    parser.add_argument("--out", type=Path)
-    arguments = parser.parse_args()
+if __name__ == "__main__":
     # The second engine starts after gRPC has, so it must not fork.
     os.environ.update(VLLM_WORKER_MULTIPROC_METHOD="spawn", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    cores = f"{os.cpu_count()} {platform.machine()} cores"
-    result = {
-        "hardware": torch.cuda.get_device_name() if DEVICE == "cuda" else cores,
-        "versions": {name: version(name) for name in ("vllm", "torch", "omnictl-rl")},
-        "rounds": arguments.rounds,
-    }
-    # Folders in memory, which is vLLM's best case.
-    with tempfile.TemporaryDirectory(dir="/dev/shm" if shutil.disk_usage("/dev/shm").free > 4 << 30 else None) as root:
-        for model in arguments.models:
-            path = MODELS[model](root) if model in MODELS else model
-            result[model] = asyncio.run(compare(path, root, arguments.rounds))
-    text = json.dumps(result, indent=2)
-    print(text)
-    if arguments.out:
-        arguments.out.write_text(text + "\n")
-
-
-if __name__ == "__main__":
-    main()
+    main(__doc__, "vllm", lambda *case: asyncio.run(compare(*case)))
