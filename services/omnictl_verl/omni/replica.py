@@ -1,0 +1,68 @@
+"""verl-omni's vLLM-Omni server, with an omnictl replica in it."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+import ray
+from verl.utils.import_utils import import_external_libs
+from verl.workers.rollout.utils import run_uvicorn
+from verl_omni.pipelines.model_base import VllmOmniPipelineBase
+from verl_omni.workers.rollout.vllm_rollout.vllm_omni_async_server import vLLMOmniHttpServer, vLLMOmniReplica
+from vllm.entrypoints.openai.api_server import build_app
+from vllm_omni.entrypoints.async_omni import AsyncOmni
+from vllm_omni.entrypoints.openai.api_server import omni_init_app_state
+
+from omnictl_verl.checks import refuse, starts_blank
+from omnictl_verl.omni.server import Controlled
+from omnictl_verl.replica import Attaching
+
+#: Of the arguments that verl makes from its settings, those that a diffusion stage takes.
+_FOR_DIFFUSION = (
+    *("model", "trust_remote_code", "dtype", "enforce_eager", "enable_sleep_mode", "max_num_seqs"),
+    *("distributed_executor_backend", "worker_extension_cls"),
+    *("tensor_parallel_size", "data_parallel_size", "enable_expert_parallel"),
+)
+
+
+class Replica(Attaching, vLLMOmniReplica):
+    standalone_adapters = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        options = self.config.engine_kwargs.get("vllm_omni") or {}
+        refuse(self.config, {"engine_kwargs.vllm_omni.output_mode=ar": options.get("output_mode") == "ar"})
+        # The trainer sends no text encoder and no VAE. Its own copy of this setting still decides if the base is sent.
+        if starts_blank(self.config):
+            self.config.load_format = "auto"
+        self.server_class = ray.remote(Server)
+
+    def _get_server_name_prefix(self) -> str:
+        return f"{self.config.name}_"
+
+
+class Server(Controlled, vLLMOmniHttpServer):
+    async def run_server(self, args: argparse.Namespace) -> None:
+        """verl-omni's own passes on all of vLLM's arguments, and vLLM-Omni now refuses those that it has no use for."""
+        self.engine = AsyncOmni(**self._arguments(args))
+        app = build_app(args, ("generate",))
+        await omni_init_app_state(self.engine, app.state, args)
+        self._server_port, self._server_task = await run_uvicorn(app, args, self._server_address)
+
+    def _arguments(self, args: argparse.Namespace) -> dict[str, Any]:
+        rollout, model = self.config, self.model_config
+        arguments = {name: getattr(args, name) for name in _FOR_DIFFUSION}
+        arguments["step_execution"] = rollout.step_execution
+        if rollout.rollout_attn_backend is not None:
+            arguments["diffusion_attention_config"] = rollout.to_vllm_omni_attention_config()
+        own = rollout.engine_kwargs.get("vllm_omni") or {}
+        arguments |= {name.replace("-", "_"): value for name, value in own.items() if value is not None}
+        arguments.pop("output_mode", None)
+        import_external_libs(rollout.external_lib)
+        if pipeline := VllmOmniPipelineBase.get_class(model.architecture, model.algorithm):
+            path = VllmOmniPipelineBase.get_pipeline_path(model.architecture, model.algorithm)
+            arguments["custom_pipeline_args"] = {"pipeline_class": path}
+            if not (rollout.step_execution or getattr(pipeline, "supports_request_batch", False)):
+                arguments["max_num_seqs"] = 1
+        return arguments

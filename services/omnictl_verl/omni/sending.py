@@ -1,0 +1,31 @@
+"""verl-omni trains one component of a pipeline, and puts its name before each tensor's."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+import omnictl
+from omnictl_verl.sending import Endpoint
+
+COMPONENT = "transformer"
+
+
+@dataclasses.dataclass(frozen=True)
+class Pipeline(Endpoint):
+    """A replica that serves a pipeline. With a `peft_config`, what it is sent next is the adapter `adapter`."""
+
+    adapter: str = ""
+    peft_config: dict[str, Any] | None = dataclasses.field(default=None, hash=False)
+
+    def send(
+        self, fleet: omnictl.Fleet, pairs: Iterable[tuple[str, torch.Tensor]], budget: int, partial: bool = False
+    ) -> None:
+        named = ((name.removeprefix(f"{COMPONENT}."), tensor) for name, tensor in pairs)
+        if self.peft_config:
+            fleet.add_lora(self.adapter, dict(named), config=self.peft_config, component=COMPONENT)
+        else:
+            fleet.update_weights(named, component=COMPONENT, partial=partial, max_staging_bytes=budget)

@@ -1,0 +1,80 @@
+"""What goes in front of verl-omni's server: every call that changes the engine's state goes to the replica."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+from verl.workers.rollout.replica import RolloutMode
+from vllm_omni.lora.request import LoRARequest
+
+from omnictl.errors import Error, Reason
+from omnictl_verl.omni.sending import Pipeline
+from omnictl_verl.replica import Attached
+from omnictl_vllm.admission import BY_NAME
+
+
+class Controlled(Attached):
+    adapter = "policy"
+    engine: Any
+    lora_as_adapter: bool
+    rollout_mode: RolloutMode
+    workers: list[Any]
+
+    async def attach(self, token: str) -> None:
+        await self._attach(self.engine, token)
+
+    async def endpoint(self) -> Pipeline:
+        return await self.endpoint_for(None)
+
+    async def endpoint_for(self, peft_config: dict[str, Any] | None) -> Pipeline:
+        """Where to send an adapter with this config, or with None the weights."""
+        if peft_config and not self.lora_as_adapter:
+            raise Error(
+                Reason.INVALID_ARGUMENT,
+                "the trainer sends an adapter, but verl-omni's requests would not use it; "
+                "set actor_rollout_ref.model.lora_rank, and leave model.lora.merge off",
+            )
+        return Pipeline(self._endpoint.address, self._endpoint.token, self.adapter, peft_config)
+
+    async def collective_rpc(
+        self, method: Any, timeout: float | None = None, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> None:
+        if method == "set_pending_lora_peft_config":
+            # So verl-omni announces a standalone update. The trainer learns of it when it asks where to send.
+            endpoint, actor = await self.endpoint_for(kwargs["peft_config"]), ray.get_runtime_context().current_actor
+            await self.workers[0].execute_checkpoint_engine.remote("stand_for", endpoint, actor)
+        else:
+            await self.engine.collective_rpc(method=method, timeout=timeout, args=args, kwargs=kwargs)
+
+    async def sleep(self) -> None:
+        # Level 2 would discard the text encoder and the VAE, which no trainer sends.
+        if self.config.free_cache_engine and self.rollout_mode != RolloutMode.STANDALONE:
+            await asyncio.to_thread(self._fleet.sleep, 1)
+
+    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        if tags is None or "weights" in tags:
+            await asyncio.to_thread(self._fleet.wake)
+
+    async def release_kv_cache(self) -> None:
+        """A diffusion stage has none. verl's own would discard every component's weights."""
+
+    async def resume_kv_cache(self) -> None:
+        pass
+
+    async def abort_all_requests(self, reset_prefix_cache: bool = True, reject_request: bool = False) -> dict[str, Any]:
+        """Lets them finish, as verl-omni does, since half an image cannot be resumed. New ones wait."""
+        await asyncio.to_thread(self._fleet.pause, in_flight="drain")
+        return {"aborted_count": 0, "request_ids": []}
+
+    async def resume_engine_generation(self) -> None:
+        await asyncio.to_thread(self._fleet.resume)
+
+    async def resume_generation(self) -> None:
+        await self.resume_engine_generation()
+
+    async def _resolve_lora_request(self) -> LoRARequest | None:
+        """By name, so that a request that waits at the gate gets the adapter that is live when it passes."""
+        return LoRARequest(self.adapter, 1, BY_NAME) if self._replica.gate.knows(self.adapter) else None
