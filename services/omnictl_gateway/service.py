@@ -9,6 +9,7 @@ from typing import Any, cast
 from omnictl.deadline import Deadline
 from omnictl.errors import Reason, to_failure
 from omnictl.fanout import call_each, combined
+from omnictl.replica.requests import update_of
 from omnictl.rpc.channel import Channel
 from omnictl.threads import repeat
 from omnictl.transaction import LEASE_SECONDS, Transaction
@@ -67,18 +68,10 @@ class Service:
                 stream.cancel()
 
     def Rollback(self, request: weights.RollbackRequest, deadline: Deadline) -> weights.RollbackResponse:
-        update = weights.Update(update_id=request.update_id, in_flight=request.in_flight, previous=True)
-        return weights.RollbackResponse(replicas=self._run(update, 0, deadline))
+        return weights.RollbackResponse(replicas=self._run(update_of(request), 0, deadline))
 
     def AddLora(self, request: loras.AddLoraRequest, deadline: Deadline) -> loras.AddLoraResponse:
-        update = weights.Update(
-            update_id=request.update_id,
-            component=request.component,
-            in_flight=request.in_flight,
-            path=request.path,
-            lora=weights.LoraTarget(name=request.name, peft_config=request.peft_config, adapter=request.adapter),
-        )
-        return loras.AddLoraResponse(replicas=self._run(update, 0, deadline))
+        return loras.AddLoraResponse(replicas=self._run(update_of(request), 0, deadline))
 
     def RemoveLora(self, request: loras.RemoveLoraRequest, deadline: Deadline) -> loras.RemoveLoraResponse:
         """A replica that is silent now loses the adapter when it answers again."""

@@ -45,6 +45,8 @@ ONLY = {
     omnictl.shim.Ticket: {"adapter_id", "close", "epoch"},
     omnictl.trainers.transformers.SyncCallback: set(),  # its methods are transformers' to name
 }
+#: Only the embedded engine may use it.
+PRIVATE_NAMES = {"omnictl.shim.Engine.requests"}
 #: What users write and omnictl looks for, each under a module that must go on spelling it.
 WORDS = {
     "omnictl/rpc/address.py": {"address": ["unix:"]},
@@ -63,7 +65,7 @@ PRIVATE_VARIABLES = {"OMNICTL_SETTINGS"}
 
 def surface():
     kinds = (_names(), _command(_parser()), _json_keys(), _words(), _variables(), _engine_options(), _integrations())
-    return sorted({line for kind in kinds for line in kind})
+    return sorted({line for kind in kinds for line in kind} - PRIVATE_NAMES)
 
 
 def _names():
