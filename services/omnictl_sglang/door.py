@@ -15,9 +15,10 @@ from sglang.srt.lora.lora_registry import LoRARef
 
 from omnictl.errors import Error, Reason
 from omnictl.shim import Replica, Ticket
+from omnictl.shim.http import http_status
 from omnictl_sglang import hooks, limits
 from omnictl_sglang.adapters import ID_PREFIX, lora_id
-from omnictl_sglang.front_end import bypass, http_status
+from omnictl_sglang.front_end import bypass
 
 #: The call that SGLang is working for, while it tokenizes and sends its requests.
 _current: contextvars.ContextVar[Call | None] = contextvars.ContextVar("omnictl_call", default=None)
@@ -27,7 +28,7 @@ class Refusal(Error, fastapi.HTTPException):
     def __init__(self, reason: Reason, message: str) -> None:
         Exception.__init__(self, reason, message)
         self.reason, self.message = reason, message
-        self.status_code, self.detail, self.headers = http_status(reason), message, None
+        self.status_code, self.detail, self.headers = int(http_status(reason)), message, None
 
 
 class NativeRefusal(Refusal, ValueError):

@@ -9,12 +9,6 @@ from typing import Any, Protocol
 from omnictl.errors import Error, Reason
 from omnictl.shim import Engine, Replica
 
-_STATUS = {Reason.INVALID_ARGUMENT: 400, Reason.UNKNOWN_ADAPTER: 404, Reason.USE_REPLICA: 409}
-
-
-def http_status(reason: Reason) -> int:
-    return _STATUS.get(reason, 503)
-
 
 def bypass(name: str, command: str) -> Error:
     """The refusal of one of the engine's own control calls."""

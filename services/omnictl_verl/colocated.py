@@ -41,12 +41,8 @@ class Rollout(BaseRollout):
         with torch.no_grad(), run_to_the_end(weights) as pairs:
             if wire_format == BACKEND or not self._ensure_server_handle():
                 return  # A standalone replica's weights come straight from the trainer.
-            if peft_config and base_sync_done:
-                name = await self.server_handle.adapter_name.remote()
-                (await self._connection()).add_lora(name, dict(pairs), config=peft_config)
-            else:
-                budget = staging_bytes(self.config.checkpoint_engine.update_weights_bucket_megabytes << 20)
-                (await self._connection()).update_weights(pairs, max_staging_bytes=budget)
+            budget = staging_bytes(self.config.checkpoint_engine.update_weights_bucket_megabytes << 20)
+            await self._send(pairs, budget, peft_config, base_sync_done)
         if global_steps is not None:
             await self.server_handle.set_global_steps.remote(global_steps)
 
@@ -57,6 +53,15 @@ class Rollout(BaseRollout):
     async def release(self) -> None:
         if self.config.free_cache_engine and self._ensure_server_handle():
             await self.server_handle.sleep.remote()
+
+    async def _send(
+        self, pairs: Iterable[tuple[str, torch.Tensor]], budget: int, peft_config: dict[str, Any] | None, has_base: bool
+    ) -> None:
+        fleet = await self._connection()
+        if peft_config and has_base:
+            fleet.add_lora(await self.server_handle.adapter_name.remote(), dict(pairs), config=peft_config)
+        else:
+            fleet.update_weights(pairs, max_staging_bytes=budget)
 
     def _ensure_server_handle(self) -> bool:
         """False on the ranks that do not send. The servers start after the workers, so this looks late."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from omnictl_verl.checks import refuse
 from omnictl_verl.replica import Attached, Attaching
 
 _ALL, _CACHE = ("weights", "kv_cache"), ("kv_cache",)
+_HTTP_START_SECONDS = 300
 
 
 class Replica(Attaching, SGLangReplica):
@@ -131,8 +133,10 @@ class Server(Attached, SGLangHttpServer):
         app.warmup_thread_kwargs = {"server_args": engine.server_args}
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
         self._server_task = asyncio.create_task(server.serve([socket]))
-        while not (server.started or self._server_task.done()):
+        deadline = time.monotonic() + _HTTP_START_SECONDS
+        while not (server.started or self._server_task.done()) and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
         if not server.started:
-            await self._server_task
+            if not self._server_task.cancel():
+                await self._server_task
             raise RuntimeError("SGLang's HTTP server did not start; its error is in this actor's log")

@@ -7,7 +7,6 @@ import functools
 import os
 import uuid
 from collections.abc import Awaitable, Callable
-from http import HTTPStatus
 from typing import Any
 
 from vllm.exceptions import GracefulHTTPError
@@ -15,17 +14,13 @@ from vllm.lora.request import LoRARequest
 
 from omnictl.errors import Error, Reason
 from omnictl.shim import Engine, Replica, Settings, Ticket
+from omnictl.shim.http import http_status
 
 #: Added to our adapter ids. vLLM numbers its own adapters from 1, and keeps ids in 32 bits.
 ID_BASE = 1 << 30
 #: As a `LoRARequest`'s path, says that the name is one of omnictl's adapters.
 BY_NAME = "omnictl"
 
-_STATUS = {
-    Reason.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
-    Reason.UNKNOWN_ADAPTER: HTTPStatus.NOT_FOUND,
-    Reason.USE_REPLICA: HTTPStatus.CONFLICT,
-}
 #: The engine's own calls, on its front end or its workers, that would change it behind the replica's back.
 _INSTEAD = {
     **dict.fromkeys(("sleep", "handle_sleep_task", "release_kv_cache_memory", "discard"), "sleep"),
@@ -44,7 +39,7 @@ class Refused(Error, GracefulHTTPError):
     def __init__(self, reason: Reason, message: str) -> None:
         Exception.__init__(self, reason, message)
         self.reason, self.message = reason, message
-        self.http_status = _STATUS.get(reason, HTTPStatus.SERVICE_UNAVAILABLE)
+        self.http_status = http_status(reason)
 
 
 def lora_request(name: str, adapter_id: int, issuer: str = "") -> LoRARequest:

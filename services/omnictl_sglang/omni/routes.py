@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse
 
 from omnictl.errors import Error
 from omnictl.replica.gate import unknown_adapter
-from omnictl_sglang.front_end import http_status
+from omnictl.shim.http import http_status
 from omnictl_sglang.omni.door import Door, lora_path
 
 #: Each module that turns a failed generation into a status has its own reference to this function.
@@ -25,7 +25,7 @@ def install() -> None:
     stock = getattr(openai_api, CLASSIFIER)
 
     def status_of(error: BaseException) -> int:
-        return http_status(error.reason) if isinstance(error, Error) else stock(error)
+        return int(http_status(error.reason)) if isinstance(error, Error) else stock(error)
 
     for name, module in list(sys.modules.items()):
         if name.startswith("sglang_omni.") and vars(module).get(CLASSIFIER) is stock:

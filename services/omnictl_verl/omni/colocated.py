@@ -17,8 +17,7 @@ import zmq
 from verl.workers.rollout.vllm_rollout.bucketed_weight_transfer import BucketedWeightReceiver
 
 from omnictl.errors import Error, Reason
-from omnictl_verl import BACKEND, colocated
-from omnictl_verl.sending import run_to_the_end, staging_bytes
+from omnictl_verl import colocated
 
 #: The sender is in this process and already has its tensors, so it is silent for this long only if it has failed.
 _PATIENCE_MS = 60_000
@@ -32,23 +31,12 @@ class Rollout(colocated.Rollout):
         super().__init__(*args, **kwargs)
         self.zmq_handle = _new_handle()
 
-    async def update_weights(
-        self,
-        weights: Iterable[tuple[str, torch.Tensor]],
-        global_steps: int | None = None,
-        wire_format: str = "named_tensors",
-        peft_config: dict[str, Any] | None = None,
-        base_sync_done: bool = False,
+    async def _send(
+        self, pairs: Iterable[tuple[str, torch.Tensor]], budget: int, peft_config: dict[str, Any] | None, has_base: bool
     ) -> None:
-        with torch.no_grad(), run_to_the_end(weights) as pairs:
-            if wire_format == BACKEND or not self._ensure_server_handle():
-                return  # A standalone replica's weights come straight from the trainer.
-            pipeline = await self.server_handle.endpoint_for.remote(peft_config if base_sync_done else None)
-            budget = staging_bytes(self.config.checkpoint_engine.update_weights_bucket_megabytes << 20)
-            # Of an adapter's frozen base, verl-omni gathers only the blocks. The engine has read the rest itself.
-            pipeline.send(await self._connection(), pairs, budget, partial=bool(peft_config))
-        if global_steps is not None:
-            await self.server_handle.set_global_steps.remote(global_steps)
+        pipeline = await self.server_handle.endpoint_for.remote(peft_config if has_base else None)
+        # Of an adapter's frozen base, verl-omni gathers only the blocks. The engine has read the rest itself.
+        pipeline.send(await self._connection(), pairs, budget, partial=bool(peft_config))
 
     async def _execute_method(self, method: str, non_block: bool, kwargs: dict[str, Any]) -> Awaitable[None]:
         """The worker awaits the result after it has sent everything. Only then does the replica hear of it."""
