@@ -47,9 +47,9 @@ async def attach_and_ask(host):
     return (await host.generate(models.PROMPT, 4))[0]
 
 
-async def block_the_loop(host):
+def block_the_loop(host):
     host.go_on = threading.Event()
-    host.loop.call_soon(host.go_on.wait, DEADLINE)
+    host.loop.call_soon_threadsafe(host.go_on.wait, DEADLINE)
 
 
 def go_on(host):
