@@ -1,189 +1,192 @@
-"""omnictl beside SGLang's own `update_weights_from_tensor`, on one `sglang.Engine` a model.
+"""omnictl beside SGLang's own ways to load weights and adapters, on one idle `sglang.Engine` a model.
 
-    python -m benchmarks.engines_sglang [MODEL ...] [--rounds N] [--out FILE]
+    python -m benchmarks.engines_sglang [smollm2 | moe | FOLDER]... [--rounds N] [--out FILE]
 
 Without a GPU it needs the test platform (tests/platforms/sglang/install.sh).
+
+SGLang's pause is its calls without the serialising, which can come before them. omnictl's is its closed gate or
+its messages to the scheduler, whichever is longer: an adapter is loaded with the gate open, but holds up a step.
+SGLang's figures leave out freeing the replaced adapter. Both sides' leave out filling a slot, at the first request.
 """
 
-import argparse
-import json
+import functools
+import itertools
 import os
-import platform
-import statistics
 import sys
-import tempfile
 import time
-from importlib.metadata import version
-from pathlib import Path
-
-import torch
-from safetensors.torch import load_file
 
 import omnictl
+from benchmarks.engines import DEVICE, LORA, RANK, Versions, figures, main, ratio, turns
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-CPU = {"device": "cpu", "attention_backend": "torch_native", "disable_cuda_graph": True, "sleep_on_idle": True}
-GPU = {"attention_backend": "triton", "sampling_backend": "pytorch", "disable_cuda_graph": True}
-
-
-def smollm2(_folder):
-    from huggingface_hub import snapshot_download
-
-    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
+CPU = {"device": "cpu", "attention_backend": "torch_native", "lora_backend": "torch_native", "sleep_on_idle": True}
+GPU = {"attention_backend": "triton", "sampling_backend": "pytorch", "lora_backend": "triton"}
+BUCKET = "flattened_bucket"
 
 
-def smollm2_shapes(folder):
-    """For a machine that cannot download it."""
-    from transformers import LlamaConfig
+class Own:
+    """SGLang's ways. Each takes the index of a version, and returns its pause."""
 
-    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
-    return random(LlamaConfig(vocab_size=49152, num_hidden_layers=30, tie_word_embeddings=True, **sizes), folder)
+    def __init__(self, engine, versions):
+        self.engine, self.folders, self.names = (
+            engine,
+            versions.adapter_folders,
+            map("own-{}".format, itertools.count()),
+        )
+        # Its serialiser moves CPU tensors into shared memory, so this side has its own.
+        self.weights, self.adapters = (
+            [{name: tensor.clone() for name, tensor in one.items()} for one in both]
+            for both in (versions.weights, versions.adapters)
+        )
+        self.adapter = self.loaded = None
+
+    def ways(self, case):
+        if case == "adapter_from_folder":
+            return {"load_lora_adapter": self.adapter_from_folder}
+        method = getattr(self, case)
+        return {"from_tensors": functools.partial(method, None), BUCKET: functools.partial(method, BUCKET)}
+
+    def weights_from_memory(self, load_format, index):
+        from sglang.srt.managers.io_struct import UpdateWeightsFromTensorReqInput
+
+        serialised = serialise(list(self.weights[index].items()), load_format)
+        request = UpdateWeightsFromTensorReqInput(serialized_named_tensors=serialised, load_format=load_format)
+        engine, start = self.engine, time.perf_counter()
+        engine.begin_weight_update()
+        done, message = engine.loop.run_until_complete(engine.tokenizer_manager.update_weights_from_tensor(request))
+        engine.end_weight_update()
+        assert done, message
+        return time.perf_counter() - start
+
+    def adapter_from_memory(self, load_format, index):
+        from sglang.srt.managers.io_struct import LoadLoRAAdapterFromTensorsReqInput
+
+        request = LoadLoRAAdapterFromTensorsReqInput(
+            lora_name=next(self.names),
+            config_dict=LORA,
+            serialized_named_tensors=serialise(self.adapters[index], load_format),
+            load_format=load_format,
+        )
+        load = self.engine.tokenizer_manager.load_lora_adapter_from_tensors(request)
+        return self._load(request.lora_name, lambda: self.engine.loop.run_until_complete(load))
+
+    def adapter_from_folder(self, index):
+        name = next(self.names)
+        return self._load(name, lambda: self.engine.load_lora_adapter(name, str(self.folders[index])))
+
+    def _load(self, name, call):
+        start = time.perf_counter()
+        result = call()
+        assert result.success, result.error_message
+        self.loaded = name
+        return time.perf_counter() - start
+
+    def tidy(self):
+        if self.adapter not in (None, self.loaded):
+            self.engine.unload_lora_adapter(self.adapter)
+        self.adapter = self.loaded
 
 
-def moe(folder):
-    from transformers import Qwen3MoeConfig
-
-    sizes = {"hidden_size": 256, "moe_intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = Qwen3MoeConfig(vocab_size=4096, num_hidden_layers=12, num_experts=128, head_dim=64, **sizes)
-    return random(config, folder)
-
-
-def random(config, folder):
-    from transformers import AutoModelForCausalLM
-
-    torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    return folder
-
-
-MODELS = {"smollm2": smollm2, "smollm2-shapes": smollm2_shapes, "moe": moe}
-
-
-def own_update(engine, tensors, load_format):
-    """Returns the pause: from `begin_weight_update` to the end, without the serialising, which can come before it."""
-    from sglang.srt.managers.io_struct import UpdateWeightsFromTensorReqInput
+def serialise(tensors, load_format):
     from sglang.srt.utils import MultiprocessingSerializer
     from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket
 
-    payload = list(tensors.items())
     if load_format:
-        bucket = FlattenedTensorBucket(payload)
-        payload = {"flattened_tensor": bucket.get_flattened_tensor(), "metadata": bucket.get_metadata()}
-    serialised = [MultiprocessingSerializer.serialize(payload)]
-    request = UpdateWeightsFromTensorReqInput(serialized_named_tensors=serialised, load_format=load_format)
-    start = time.perf_counter()
-    engine.begin_weight_update()
-    done, message = engine.loop.run_until_complete(engine.tokenizer_manager.update_weights_from_tensor(request))
-    engine.end_weight_update()
-    assert done, message
-    return time.perf_counter() - start
+        bucket = FlattenedTensorBucket(list(dict(tensors).items()))
+        tensors = {"flattened_tensor": bucket.get_flattened_tensor(), "metadata": bucket.get_metadata()}
+    return [MultiprocessingSerializer.serialize(tensors)]
 
 
-def answer(engine):
+class Ours:
+    """omnictl's ways, in the same form."""
+
+    adapter = "policy"
+
+    def __init__(self, fleet, versions, channel):
+        self.fleet, self.versions, self.report, self.busy = fleet, versions, None, 0.0
+        channel.call = functools.partial(self._timed, channel.call)
+
+    def weights_from_memory(self, index):
+        return self._pause(self.fleet.update_weights, self.versions.weights[index])
+
+    def adapter_from_memory(self, index):
+        return self._pause(self.fleet.add_lora, self.adapter, self.versions.adapters[index], config=LORA)
+
+    def adapter_from_folder(self, index):
+        folder = omnictl.OnEngine(str(self.versions.adapter_folders[index]))
+        return self._pause(self.fleet.add_lora, self.adapter, folder)
+
+    def _pause(self, call, *args, **kwargs):
+        self.busy = 0.0
+        self.report = call(*args, **kwargs)
+        return max(self.busy, self.report.pause_seconds)
+
+    def _timed(self, call, *args, **kwargs):
+        start = time.perf_counter()
+        try:
+            return call(*args, **kwargs)
+        finally:
+            self.busy += time.perf_counter() - start
+
+    def tidy(self):
+        """The replica frees a replaced adapter by itself."""
+
+
+def answer(engine, adapter):
     sampling = {"temperature": 0, "max_new_tokens": 2, "ignore_eos": True}
-    reply = engine.generate(input_ids=[5, 9, 17, 33], sampling_params=sampling, return_logprob=True)
+    reply = engine.generate(input_ids=[5, 9, 17, 33], sampling_params=sampling, return_logprob=True, lora_path=adapter)
     time.sleep(0.5)  # SGLang's own update fails while the overlap scheduler still holds the last step.
     return reply["meta_info"]["output_token_logprobs"]
 
 
-def measure(engine, update, versions, rounds):
-    """Changes the weights every round. Returns the figures, and the engine's answers with each version."""
-    calls, pauses = [], []
-    for turn in range(rounds + 2):
+def measure(engine, side, case, way, rounds):
+    """Changes the version every round. Returns the figures, and the engine's answers with each version."""
+    calls, pauses, answers = [], [], []
+    for turn in turns(rounds):
         start = time.perf_counter()
-        pauses.append(update(versions[turn % 2]))
+        pauses.append(way(turn % 2))
         calls.append(time.perf_counter() - start)
-    answers = []
-    for tensors in versions:
-        update(tensors)
-        answers.append(answer(engine))
-    figures = {"first_call_ms": round(calls[0] * 1e3, 1), "call_ms": spread(calls[2:]), "pause_ms": spread(pauses[2:])}
-    print(figures, file=sys.stderr, flush=True)
-    return figures, answers
+        side.tidy()
+    for index in range(2):
+        way(index)
+        side.tidy()
+        answers.append(answer(engine, side.adapter if case.startswith("adapter") else None))
+    found = figures(calls, pauses, getattr(side, "report", None) if case.startswith("weights") else None)
+    print(type(side).__name__, case, found, file=sys.stderr, flush=True)
+    return found, answers
 
 
-def spread(seconds):
-    return {
-        name: round(of(seconds) * 1e3, 1) for name, of in {"median": statistics.median, "min": min, "max": max}.items()
-    }
+def compare(path, root, rounds):
+    # torch's TCP rendezvous listens on every interface.
+    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{root}/rendezvous"
+    if DEVICE == "cpu":
+        from sglang_testcpu import environment
 
-
-def compare(path, rounds):
+        os.environ.update(environment(root))
     import sglang
 
-    def versions():  # SGLang's serialiser moves CPU tensors into shared memory, so each side gets its own.
-        old = {
-            name: tensor.to(DEVICE, copy=True) for name, tensor in load_file(Path(path, "model.safetensors")).items()
-        }
-        return [{name: tensor * 1.05 for name, tensor in old.items()}, old]
-
     sizes = {"context_length": 256, "max_total_tokens": 1024, "max_running_requests": 4}
-    options = {
-        "dtype": "bfloat16",
-        "skip_tokenizer_init": True,
-        "host": "127.0.0.1",
-        **(CPU if DEVICE == "cpu" else GPU),
-    }
-    with sglang.Engine(model_path=path, **sizes, **options) as engine:
-        ways, answers, reports = {}, [], []
-        for name, load_format in {"update_weights_from_tensor": None, "flattened_bucket": "flattened_bucket"}.items():
-            ways[name], seen = measure(
-                engine, lambda new, f=load_format: own_update(engine, new, f), versions(), rounds
-            )
-            answers.append(seen)
+    lora = {"enable_lora": True, "max_lora_rank": RANK, "lora_target_modules": LORA["target_modules"]}
+    options = {"dtype": "bfloat16", "skip_tokenizer_init": True, "host": "127.0.0.1", "disable_cuda_graph": True}
+    cases, versions = ("weights_from_memory", "adapter_from_memory", "adapter_from_folder"), Versions(path, root)
+    with sglang.Engine(model_path=path, **sizes, **lora, **options, **(CPU if DEVICE == "cpu" else GPU)) as engine:
+        # SGLang's ways come first, because an attached engine refuses its updates.
+        own = Own(engine, versions)
+        theirs = {
+            case: {name: measure(engine, own, case, way, rounds) for name, way in own.ways(case).items()}
+            for case in cases
+        }
         with omnictl.attach(engine, listen="127.0.0.1:0") as replica, omnictl.connect(replica.address) as fleet:
+            side = Ours(fleet, versions, replica._shim._channel)
+            ours = {case: measure(engine, side, case, getattr(side, case), rounds) for case in cases}
 
-            def update(tensors):
-                reports.append(fleet.update_weights(tensors))
-                return reports[-1].pause_seconds
-
-            ours, seen = measure(engine, update, versions(), rounds)
-    assert all(other == seen for other in answers) and seen[0] != seen[1], "the ways do not give the same answers"
-    last = reports[-1]
-    return {
-        "tensors": last.tensors,
-        "bytes": last.bytes,
-        "transport": last.transport,
-        "load_average": round(os.getloadavg()[0], 1),
-        "replayed_share": round(last.replayed_bytes / (last.replayed_bytes + last.reloaded_bytes), 4),
-        "sglang": ways,
-        "omnictl": ours,
-        # Against SGLang's better way for each figure.
-        "ratio": {
-            figure: round(ours[figure]["median"] / min(way[figure]["median"] for way in ways.values()), 2)
-            for figure in ("pause_ms", "call_ms")
-        },
-    }
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=["smollm2", "moe"], help=f"any of {', '.join(MODELS)}")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--out", type=Path)
-    arguments = parser.parse_args()
-    result = {
-        "hardware": torch.cuda.get_device_name()
-        if DEVICE == "cuda"
-        else f"{os.cpu_count()} {platform.machine()} cores",
-        "versions": {name: version(name) for name in ("sglang", "torch", "omnictl-rl")},
-        "rounds": arguments.rounds,
-    }
-    with tempfile.TemporaryDirectory() as root:
-        paths = {name: MODELS[name](f"{root}/{name}") for name in arguments.models}
-        for name, path in paths.items():
-            # torch's TCP rendezvous listens on every interface.
-            os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{root}/{name}.rendezvous"
-            if DEVICE == "cpu":
-                from sglang_testcpu import environment
-
-                os.environ.update(environment(tempfile.mkdtemp(dir=root)))
-            result[name] = compare(path, arguments.rounds)
-    text = json.dumps(result, indent=2)
-    print(text)
-    if arguments.out:
-        arguments.out.write_text(text + "\n")
+    result = versions.describe()
+    for case, (mine, answers) in ours.items():
+        for name, (_, expected) in theirs[case].items():
+            assert answers == expected and answers[0] != answers[1], f"{case}: {answers} against {name}'s {expected}"
+        ways = {name: found for name, (found, _) in theirs[case].items()}
+        result[case] = {"sglang": ways, "omnictl": mine, "ratio": ratio(mine, *ways.values())}
+    return result
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, "sglang", compare)
