@@ -13,13 +13,13 @@ import ray
 import torch
 from peft import get_peft_model_state_dict
 from verl.checkpoint_engine import CheckpointEngineRegistry
+from verl.utils.import_utils import import_external_libs
 from verl.workers.config import CheckpointEngineConfig, RolloutConfig
 from verl.workers.rollout.base import get_rollout_class
 from verl.workers.rollout.replica import RolloutMode
 from verl.workers.rollout.vllm_rollout.bucketed_weight_transfer import BucketedWeightSender
 
 import omnictl
-import omnictl_verl.standalone  # noqa: F401
 from omnictl_verl.omni.server import Controlled
 from tests.verl.omni import policies
 from tests.vllm_omni import checkpoints, host
@@ -48,10 +48,15 @@ class Server(Controlled):
         return [np.asarray(output.images[0]) async for output in outputs][-1]
 
 
+def checkpoint_engine(**options):
+    import_external_libs("omnictl_verl.standalone")  # as verl does with `custom_backend_module`, in each process
+    return CheckpointEngineRegistry.new("omnictl", bucket_size=1 << 20, **options)
+
+
 class Relay:
     def execute_checkpoint_engine(self, method, *args):
         if not hasattr(self, "engine"):
-            self.engine = CheckpointEngineRegistry.new("omnictl", bucket_size=1 << 20)
+            self.engine = checkpoint_engine()
         return getattr(self.engine, method)(*args)
 
 
@@ -120,7 +125,7 @@ async def main():
     )
     await server.abort_all_requests.remote()
     waiting = server.paint.remote()
-    sender = CheckpointEngineRegistry.new("omnictl", bucket_size=1 << 20, is_master=True)
+    sender = checkpoint_engine(is_master=True)
     topology, _ = sender.build_topology(1, 1, [await relay.execute_checkpoint_engine.remote("prepare")])
     sender.init_process_group(**{name: values[0] for name, values in topology.items()})
     await sender.send_weights(prefixed(adapter("y")))
