@@ -27,11 +27,8 @@ class Own:
     """SGLang's ways. Each takes the index of a version, and returns its pause."""
 
     def __init__(self, engine, versions):
-        self.engine, self.folders, self.names = (
-            engine,
-            versions.adapter_folders,
-            map("own-{}".format, itertools.count()),
-        )
+        self.engine, self.folders = engine, versions.adapter_folders
+        self.names = map("own-{}".format, itertools.count())
         # Its serialiser moves CPU tensors into shared memory, so this side has its own.
         self.weights, self.adapters = (
             [{name: tensor.clone() for name, tensor in one.items()} for one in both]
