@@ -7,7 +7,7 @@ import random
 import numpy as np
 import torch
 
-from omnictl.tensors.copy import NAN, TOO_BIG_FOR_HALF, Copier, Memory, Move, Region, Sums
+from omnictl.tensors.copy import INFINITE, NAN, TOO_BIG_FOR_HALF, Copier, Memory, Move, Region, Sums
 
 CASTABLE = [torch.float32, torch.bfloat16, torch.float16]
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
@@ -43,7 +43,7 @@ def reference_digest(tensor):
 def reference_flags(tensor):
     wide = tensor if tensor.is_complex() else tensor.double()
     too_big = tensor.dtype in CASTABLE and (tensor.isfinite() & tensor.half().isinf()).any()
-    return NAN * bool(wide.isnan().any()) | TOO_BIG_FOR_HALF * bool(too_big)
+    return NAN * bool(wide.isnan().any()) | TOO_BIG_FOR_HALF * bool(too_big) | INFINITE * bool(wide.isinf().any())
 
 
 def whole(slot, source, target=None, base=0, dtype=None):

@@ -32,11 +32,11 @@ def doctor(args: argparse.Namespace) -> int:
         from omnictl.sender.diagnosis import diagnose
 
         device = _device(args.device)
-        roster, deadline = fleet._roster, Deadline(args.timeout)
-        roster.refresh(deadline)
-        replicas = [status for statuses in roster.replicas.values() for status in statuses]
-        found = diagnose(replicas, args.transport, device, roster.token, roster.tls, deadline)
-        found.problems[:0] = [error.message for error in roster.absent.values()]
+        connections, deadline = fleet._connections, Deadline(args.timeout)
+        connections.refresh(deadline)
+        replicas = [status for statuses in connections.replicas.values() for status in statuses]
+        found = diagnose(replicas, args.transport, device, connections.token, connections.tls, deadline)
+        found.problems[:0] = [error.message for error in connections.absent.values()]
     if not found.workers and not found.problems:
         found.problems.append("the fleet has no workers")
     if args.json:

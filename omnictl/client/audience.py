@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 
 import torch
 
+from omnictl.client.connections import Connections
 from omnictl.client.plans import Plan, Plans
 from omnictl.client.requests import Order
-from omnictl.client.roster import Roster
 from omnictl.deadline import Deadline
 from omnictl.sender.carrier import Carrier
 from omnictl.sender.carriers import Carriers
@@ -20,10 +20,12 @@ from omnictl.v1.types_pb2 import TensorSpec
 class Audience:
     """Each step records its result in the update's `transfer`, and raises once too few replicas are left."""
 
-    def __init__(self, roster: Roster, plans: Plans, carriers: Carriers, order: Order, deadline: Deadline) -> None:
-        self._roster, self._plans, self._carriers, self._deadline = roster, plans, carriers, deadline
+    def __init__(
+        self, connections: Connections, plans: Plans, carriers: Carriers, order: Order, deadline: Deadline
+    ) -> None:
+        self._connections, self._plans, self._carriers, self._deadline = connections, plans, carriers, deadline
         self._update, self._transport, self._min_replicas = order.update, order.transport, order.min_replicas
-        self.absent = dict(roster.absent)
+        self.absent = dict(connections.absent)
         self._require_enough()
 
     def plan(self, specs: Sequence[TensorSpec], *, anew: bool = False) -> Plan:
@@ -36,7 +38,7 @@ class Audience:
     def reach(self, devices: Collection[torch.device]) -> list[Carrier]:
         """Links to every worker, for tensors that are on `devices`."""
         update = self._update
-        replicas = {peer: statuses for peer, statuses in self._roster.replicas.items() if peer not in self.absent}
+        replicas = {peer: statuses for peer, statuses in self._connections.replicas.items() if peer not in self.absent}
         statuses = [status for statuses in replicas.values() for status in statuses]
         lacking = [it for it in statuses if it.workers and all(a.update_id != update.update_id for a in it.loras)]
         targets = [Target(status.header, worker) for status in lacking or statuses for worker in status.workers]
@@ -52,5 +54,5 @@ class Audience:
         return carriers
 
     def _require_enough(self) -> None:
-        count = sum(len(statuses) for peer, statuses in self._roster.replicas.items() if peer not in self.absent)
+        count = sum(len(statuses) for peer, statuses in self._connections.replicas.items() if peer not in self.absent)
         require_enough(count, self._min_replicas, list(self.absent.values()))

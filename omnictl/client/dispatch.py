@@ -14,11 +14,10 @@ import numpy as np
 import torch
 
 from omnictl.client.audience import Audience
+from omnictl.client.connections import Connections
 from omnictl.client.plans import Plan, Plans
 from omnictl.client.requests import Order
-from omnictl.client.roster import Roster
 from omnictl.client.team import Round
-from omnictl.client.tensors import AtHand, OneByOne, Pairs, opened
 from omnictl.deadline import Deadline
 from omnictl.errors import Error
 from omnictl.fanout import Peer
@@ -30,6 +29,7 @@ from omnictl.sender.stream import StreamTransfer
 from omnictl.sender.transfer import Transfer
 from omnictl.sender.whole import WholeTransfer
 from omnictl.sources.shards import Shards, gathered
+from omnictl.sources.source import Pairs, Selection, TensorMap, TensorStream, opened
 from omnictl.tensors.copy import Memory, Sums
 from omnictl.tensors.dtypes import to_wire
 from omnictl.tensors.inspect import check_flags, reader
@@ -46,42 +46,44 @@ class Shipment(NamedTuple):
 
 
 class Dispatch:
-    def __init__(self, roster: Roster, plans: Plans, resident: bool) -> None:
-        self._roster, self._plans = roster, plans
-        self._carriers, self._sources = Carriers(resident, roster.token, roster.tls), Sources()
+    def __init__(self, connections: Connections, plans: Plans, resident: bool) -> None:
+        self._connections, self._plans = connections, plans
+        self._carriers, self._sources = Carriers(resident, connections.token, connections.tls), Sources()
         self._shards = Shards()
         self._base: Base | None = None
 
     @contextlib.contextmanager
     def open(
-        self, source: Any, update: pb.Update, merge: bool, team: Round | None, deadline: Deadline
-    ) -> Iterator[AtHand | OneByOne]:
+        self, source: Any, update: pb.Update, selection: Selection, team: Round | None, deadline: Deadline
+    ) -> Iterator[TensorMap | TensorStream]:
         if update.HasField("lora"):
-            yield AtHand({key: gathered(tensor) for key, tensor in source.items()})
+            yield TensorMap({key: gathered(tensor) for key, tensor in source.items()})
             return
         if team and team.rank and (source is None or isinstance(source, (str, os.PathLike))):
-            yield AtHand({})
+            yield TensorMap({})
             return
         known = functools.partial(self._plans.names, update.component, deadline)
-        with opened(source, update.component, merge, known, team is not None) as tensors:
-            if isinstance(tensors, OneByOne):  # an engine cannot list its tensors in the middle of a write
+        with opened(source, selection, known, team is not None) as tensors:
+            if isinstance(tensors, TensorStream):  # an engine cannot list its tensors in the middle of a write
                 known()
                 if team:
                     again = tensors.again and functools.partial(iter, team.in_step(tensors.again()))
-                    tensors = OneByOne(team.in_step(tensors.tensors), again)
+                    tensors = TensorStream(team.in_step(tensors.tensors), again)
             yield tensors
 
-    def ship(self, tensors: AtHand | OneByOne, order: Order, team: Round | None, deadline: Deadline) -> Shipment | None:
+    def ship(
+        self, tensors: TensorMap | TensorStream, order: Order, team: Round | None, deadline: Deadline
+    ) -> Shipment | None:
         """Fills in the update's `transfer`, and sends the workers nothing yet. None on a rank that sends nothing."""
         if team and team.rank and not tensors.unfuse:
             return None
         if not (order.delta or order.update.HasField("lora")):
             self._base = None
-        if self._roster.stale() or not tensors.repeatable:
-            self._roster.refresh(deadline)
+        if self._connections.stale() or not tensors.repeatable:
+            self._connections.refresh(deadline)
         order.update.transfer.CopyFrom(pb.Transfer(transfer_id=uuid.uuid4().hex))
-        audience = Audience(self._roster, self._plans, self._carriers, order, deadline)
-        if isinstance(tensors, AtHand):
+        audience = Audience(self._connections, self._plans, self._carriers, order, deadline)
+        if isinstance(tensors, TensorMap):
             return self._at_hand(tensors, order, team, audience)
         return self._one_by_one(tensors, order, audience)
 
@@ -89,7 +91,7 @@ class Dispatch:
         self._carriers.close()
         self._base = None
 
-    def _at_hand(self, tensors: AtHand, order: Order, team: Round | None, audience: Audience) -> Shipment:
+    def _at_hand(self, tensors: TensorMap, order: Order, team: Round | None, audience: Audience) -> Shipment:
         own, parts = tensors.tensors, None
         if team and tensors.unfuse:
             own, parts = self._shards.own(own, tensors.unfuse, not team.rank)
@@ -115,7 +117,7 @@ class Dispatch:
         )
 
     @staticmethod
-    def _one_by_one(tensors: OneByOne, order: Order, audience: Audience) -> Shipment:
+    def _one_by_one(tensors: TensorStream, order: Order, audience: Audience) -> Shipment:
         first = list(itertools.islice(tensors.tensors, 1))
         carriers = audience.reach({tensor.device for _, tensor in first if isinstance(tensor, torch.Tensor)})
         pairs = itertools.chain((first.pop() for _ in range(len(first))), tensors.tensors)

@@ -11,9 +11,9 @@ from typing import Any
 
 from omnictl import values
 from omnictl.client import requests, status
+from omnictl.client.connections import Connections
 from omnictl.client.requests import Order
 from omnictl.client.results import CallResult, OnEngine, Report, Status, Verdict
-from omnictl.client.roster import Roster
 from omnictl.client.update import PreparedUpdate
 from omnictl.client.writer import Writer
 from omnictl.credentials import Tls, with_defaults
@@ -42,16 +42,16 @@ def connect(
     if not addresses:
         raise Error(Reason.INVALID_ARGUMENT, 'give at least one address, such as "127.0.0.1:7700"')
     Deadline(timeout)
-    roster = Roster(addresses, *with_defaults(token, tls))
-    return Fleet(roster, Writer(roster, resident, process_group), timeout)
+    connections = Connections(addresses, *with_defaults(token, tls))
+    return Fleet(connections, Writer(connections, resident, process_group), timeout)
 
 
 class Fleet:
     """Get one from `omnictl.connect`. Any thread may call it. Every failure is an `omnictl.Error`."""
 
-    def __init__(self, roster: Roster, writer: Writer, timeout: float) -> None:
-        self._roster, self._writer, self._timeout = roster, writer, timeout
-        self._close = weakref.finalize(self, _close, roster, writer, os.getpid())
+    def __init__(self, connections: Connections, writer: Writer, timeout: float) -> None:
+        self._connections, self._writer, self._timeout = connections, writer, timeout
+        self._close = weakref.finalize(self, _close, connections, writer, os.getpid())
         self._close.atexit = False
 
     def update_weights(
@@ -62,7 +62,8 @@ class Fleet:
         update_id: str | None = None,
         rewind: bool = False,
         partial: bool = False,
-        merge: bool = False,
+        merge: bool | None = None,
+        ignore: Sequence[str] = (),
         component: str | None = None,
         in_flight: str = "drain",
         transport: str = "auto",
@@ -86,7 +87,7 @@ class Fleet:
             component=component,
             keep_previous=keep_previous,
         )
-        order = Order(update, source, merge, transport, delta, min_replicas or 0, max_staging_bytes, progress)
+        order = Order(update, source, merge, transport, delta, min_replicas or 0, max_staging_bytes, progress, ignore)
         return self._writer.run(order, self._deadline(timeout))
 
     def prepare(
@@ -97,7 +98,8 @@ class Fleet:
         update_id: str | None = None,
         rewind: bool = False,
         partial: bool = False,
-        merge: bool = False,
+        merge: bool | None = None,
+        ignore: Sequence[str] = (),
         component: str | None = None,
         in_flight: str = "drain",
         transport: str = "auto",
@@ -121,7 +123,7 @@ class Fleet:
             component=component,
             keep_previous=keep_previous,
         )
-        order = Order(update, source, merge, transport, delta, min_replicas or 0, max_staging_bytes, progress)
+        order = Order(update, source, merge, transport, delta, min_replicas or 0, max_staging_bytes, progress, ignore)
         return self._writer.prepare(order, self._seconds(timeout))
 
     def rollback(
@@ -163,21 +165,28 @@ class Fleet:
         """Requests that have begun finish with it. It is an error only if no replica has it."""
         with requests.checked("name"):
             request = RemoveLoraRequest(name=name)
-        self._roster.refresh(deadline := self._deadline(timeout))
-        replicas = self._roster.replicas
+        self._connections.refresh(deadline := self._deadline(timeout))
+        replicas = self._connections.replicas
         having = [peer for peer, its in replicas.items() if any(a.name == name for it in its for a in it.loras)]
         for peer in replicas.keys() - having if having else ():
             with contextlib.suppress(Error):  # it may be waiting for this adapter
                 peer.call("RemoveLora", request, deadline.left())
-        call_all([*(having or replicas), *self._roster.absent], "RemoveLora", request, deadline)
+        call_all([*(having or replicas), *self._connections.absent], "RemoveLora", request, deadline)
 
     def verify(
-        self, source: Any, *, component: str | None = None, merge: bool = False, timeout: float | None = None
+        self,
+        source: Any,
+        *,
+        component: str | None = None,
+        merge: bool | None = None,
+        ignore: Sequence[str] = (),
+        timeout: float | None = None,
     ) -> Verdict:
         """Compares a source with the engines' live memory."""
         from omnictl.client.verify import verify
+        from omnictl.sources.source import Selection
 
-        return verify(source, component or "", merge, self._described(component, True, timeout))
+        return verify(source, Selection(component or "", merge, ignore), self._described(component, True, timeout))
 
     def describe(
         self, *, component: str | None = None, digests: bool = False, timeout: float | None = None
@@ -192,7 +201,7 @@ class Fleet:
         with requests.checked("component"):
             request = weights.DescribeWeightsRequest(component=component, digests=digests)
         seconds = self._deadline(timeout).left()
-        streams = [channel.stream("DescribeWeights", request, seconds) for channel in self._roster.channels()]
+        streams = [channel.stream("DescribeWeights", request, seconds) for channel in self._connections.channels()]
         held: dict[str, weights.DescribeWeightsResponse] = {}
         for page in (page for stream in streams for page in stream):
             held.setdefault(page.header.replica, weights.DescribeWeightsResponse()).MergeFrom(page)
@@ -200,16 +209,16 @@ class Fleet:
 
     def status(self, *, timeout: float | None = None) -> Status:
         """A replica that does not answer is listed as unreachable. It is an error only if none does."""
-        return status.status(self._roster.channels(), self._deadline(timeout))
+        return status.status(self._connections.channels(), self._deadline(timeout))
 
     def watch(self, *, timeout: float | None = None) -> Iterator[Status]:
         """The status now, and again at each change. `timeout` is for the first."""
-        return status.watch(self._roster.channels(), self._deadline(timeout))
+        return status.watch(self._connections.channels(), self._deadline(timeout))
 
     def wait_ready(self, *, serving: bool = True, timeout: float | None = None) -> None:
         """Waits until every replica serves, or with `serving=False` only until each can take an update."""
         deadline = self._deadline(timeout)
-        status.wait_for(lambda: status.shortfall(self._roster.channels(), serving, deadline), deadline)
+        status.wait_for(lambda: status.shortfall(self._connections.channels(), serving, deadline), deadline)
 
     def call(
         self,
@@ -276,7 +285,7 @@ class Fleet:
         self.close()
 
     def _call(self, method: str, request: Any, timeout: float | None) -> list[Any]:
-        return call_all(self._roster.channels(), method, request, self._deadline(timeout))
+        return call_all(self._connections.channels(), method, request, self._deadline(timeout))
 
     def _seconds(self, timeout: float | None) -> float:
         return self._timeout if timeout is None else timeout
@@ -285,10 +294,10 @@ class Fleet:
         return Deadline(self._seconds(timeout))
 
 
-def _close(roster: Roster, writer: Writer, pid: int) -> None:
+def _close(connections: Connections, writer: Writer, pid: int) -> None:
     if os.getpid() == pid:
         writer.close()
-        roster.close()
+        connections.close()
 
 
 def _result(result: engines.RankResult) -> CallResult:

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from omnictl import manifest as manifests
-from omnictl.client.roster import Roster
+from omnictl.client.connections import Connections
 from omnictl.deadline import Deadline
 from omnictl.errors import Error
 from omnictl.fanout import Peer, call_each, combined
@@ -29,8 +29,8 @@ class Plan:
 
 
 class Plans:
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    def __init__(self, connections: Connections) -> None:
+        self._connections = connections
         self._plans: list[Plan] = []
         self._names: dict[str, set[str]] = {}
 
@@ -38,7 +38,7 @@ class Plans:
         self, specs: Sequence[TensorSpec], update: pb.Update, min_replicas: int, deadline: Deadline, anew: bool
     ) -> tuple[Plan, dict[Peer, Error]]:
         """Also returns the peers that refuse it. `anew` asks all again, in case one has forgotten it."""
-        plan, replicas = self._find(specs, update.component), self._roster.replicas
+        plan, replicas = self._find(specs, update.component), self._connections.replicas
         present = {peer: [it.header.incarnation for it in its if it.started] for peer, its in replicas.items()}
         new = [peer for peer, incarnations in present.items() if anew or not plan.dtypes.keys() >= set(incarnations)]
         if not new:
@@ -47,7 +47,7 @@ class Plans:
             tensors=specs,
             component=update.component,
             partial=update.partial,
-            min_replicas=share_of(min_replicas, self._roster.channels()),
+            min_replicas=share_of(min_replicas, self._connections.channels()),
         )
         replies, errors = call_each(new, "PlanUpdate", request, deadline)
         dtypes = plan.dtypes | {
@@ -63,7 +63,7 @@ class Plans:
     def names(self, component: str, deadline: Deadline) -> set[str]:
         """The tensors that the engines hold, as the first to answer lists them."""
         errors = []
-        for channel in () if component in self._names else self._roster.channels():
+        for channel in () if component in self._names else self._connections.channels():
             try:
                 request = pb.DescribeWeightsRequest(component=component)
                 pages = channel.stream("DescribeWeights", request, deadline.left())

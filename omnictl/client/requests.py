@@ -7,7 +7,7 @@ import dataclasses
 import json
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from omnictl.client.results import OnEngine
@@ -26,12 +26,13 @@ class Order:
     update: pb.Update
     #: Ignored if `update` names its own. For an adapter, a function that returns its config and tensors.
     source: Any = None
-    merge: bool = False
+    merge: bool | None = None
     transport: str = "auto"
     delta: bool = False
     min_replicas: int = 0
     max_staging_bytes: int | None = None
     progress: Callable[[int, int | None], None] | None = None
+    ignore: Sequence[str] = ()
     given: float = dataclasses.field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from omnictl import telemetry
+from omnictl.client.connections import Connections
 from omnictl.client.requests import Order
 from omnictl.client.results import Report
-from omnictl.client.roster import Roster
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, as_error
 from omnictl.transaction import Transaction
@@ -26,14 +26,14 @@ class Attempt:
     """One try at an update. Call `prepare` and `commit`, and `end` whatever happens."""
 
     def __init__(
-        self, roster: Roster, order: Order, shipment: Shipment | None, team: Round | None, deadline: Deadline
+        self, connections: Connections, order: Order, shipment: Shipment | None, team: Round | None, deadline: Deadline
     ) -> None:
         """It keeps nothing of the source past `end`, since the caller may keep the attempt and free the tensors."""
-        self._roster, self._team, self._given = roster, team, order.given
+        self._connections, self._team, self._given = connections, team, order.given
         self._transfer = shipment.transfer if shipment else None
         self._wanted = shipment.wanted if shipment else ()
         self._transaction = self._new_transaction(order, shipment, deadline)
-        self._behind = {peer: [it.header.incarnation for it in its] for peer, its in roster.replicas.items()}
+        self._behind = {peer: [it.header.incarnation for it in its] for peer, its in connections.replicas.items()}
         self.open = True
         self.report: Report | None = None
 
@@ -44,7 +44,7 @@ class Attempt:
     def prepare(self, deadline: Deadline, *, may_retry: bool) -> None:
         """With `may_retry`, it fails rather than go on without a replica that a second try would reach."""
         transaction, transfer = self._transaction, self._transfer
-        self._roster.begin(transaction)
+        self._connections.begin(transaction)
         transaction.agree(self._behind, deadline)
         if transfer:
             transfer.begin(transaction.update.transfer.transfer_id, deadline)
@@ -87,17 +87,22 @@ class Attempt:
                     transfer.end()
                 self._transaction.abort()
             finally:
-                self._roster.end(self._transaction)
+                self._connections.end(self._transaction)
 
     def _new_transaction(self, order: Order, shipment: Shipment | None, deadline: Deadline) -> Transaction:
-        roster, team = self._roster, self._team
+        connections, team = self._connections, self._team
         if team and team.rank:
             from omnictl.client.shared import Follower
 
             return Follower(team, order.update)
-        if shipment is None and roster.stale():
-            roster.refresh(deadline)
-        terms = roster.channels(), order.update, order.min_replicas, shipment.absent if shipment else roster.absent
+        if shipment is None and connections.stale():
+            connections.refresh(deadline)
+        terms = (
+            connections.channels(),
+            order.update,
+            order.min_replicas,
+            shipment.absent if shipment else connections.absent,
+        )
         if team:
             from omnictl.client.shared import Leader
 

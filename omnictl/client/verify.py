@@ -8,25 +8,25 @@ from typing import Any
 import torch
 
 from omnictl.client.results import Verdict
-from omnictl.client.tensors import AtHand, opened
 from omnictl.errors import Error, Reason
 from omnictl.sender.source import check_tensor
 from omnictl.sources.names import DERIVED
 from omnictl.sources.shards import gathering
+from omnictl.sources.source import Selection, TensorMap, opened
 from omnictl.tensors.dtypes import fits, from_wire
 from omnictl.tensors.inspect import digests_of
 from omnictl.v1 import weight_service_pb2 as pb
 
 
-def verify(source: Any, component: str, merge: bool, held: Mapping[str, pb.DescribeWeightsResponse]) -> Verdict:
+def verify(source: Any, selection: Selection, held: Mapping[str, pb.DescribeWeightsResponse]) -> Verdict:
     """`held` has each replica's tensors, with digests."""
     replicas = [{name: it for it in one.weights for name in (it.spec.name, *it.aliases)} for one in held.values()]
     comparison = _Comparison(replicas, {name for one in held.values() for name in one.skipped})
-    with opened(source, component, merge, lambda: replicas[0] if replicas else (), True) as tensors:
-        if isinstance(tensors, AtHand) and tensors.unfuse:
+    with opened(source, selection, lambda: replicas[0] if replicas else (), True) as tensors:
+        if isinstance(tensors, TensorMap) and tensors.unfuse:
             for pair in gathering(tensors.tensors.items(), tensors.unfuse):
                 comparison.add([pair])
-        elif isinstance(tensors, AtHand):
+        elif isinstance(tensors, TensorMap):
             comparison.add(list(tensors.tensors.items()))
         else:
             for pair in tensors.tensors:

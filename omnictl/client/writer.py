@@ -11,11 +11,11 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from omnictl import telemetry
+from omnictl.client.connections import Connections
 from omnictl.client.kept import KeptAdapters
 from omnictl.client.plans import Plans
 from omnictl.client.requests import Order
 from omnictl.client.results import Report
-from omnictl.client.roster import Roster
 from omnictl.client.update import Attempt, PreparedUpdate, only_errors
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason
@@ -24,15 +24,15 @@ from omnictl.transaction import OUTDATED
 if TYPE_CHECKING:
     from omnictl.client.dispatch import Dispatch
     from omnictl.client.team import Round
-    from omnictl.client.tensors import AtHand, OneByOne
+    from omnictl.sources.source import TensorMap, TensorStream
 
 _log = logging.getLogger("omnictl")
 
 
 class Writer:
-    def __init__(self, roster: Roster, resident: bool, group: Any) -> None:
-        self._roster, self._resident, self._group = roster, resident, group
-        self._plans = Plans(roster)
+    def __init__(self, connections: Connections, resident: bool, group: Any) -> None:
+        self._connections, self._resident, self._group = connections, resident, group
+        self._plans = Plans(connections)
         self._dispatch: Dispatch | None = None
         self._busy = threading.Lock()
         self._kept = KeptAdapters()
@@ -56,7 +56,7 @@ class Writer:
     def _attempt(self, order: Order, deadline: Deadline) -> Iterator[Attempt]:
         """A prepared one. The source stays open, and the connection busy, until the block ends."""
         seconds, update = deadline.left(), order.update
-        self._roster.channels()
+        self._connections.channels()
         if not self._busy.acquire(blocking=False):
             raise Error(Reason.BUSY, "this connection is in the middle of another update; wait for it to end")
         with contextlib.ExitStack() as stack:
@@ -70,37 +70,40 @@ class Writer:
                 attempt = self._prepare(order, tensors, deadline)
             stack.callback(attempt.end)
             yield attempt
-            if attempt.report and self._roster.gateway and not (self._team and self._team.rank):
+            if attempt.report and self._connections.gateway and not (self._team and self._team.rank):
                 if update.HasField("lora") and tensors:
                     self._kept.keep(update, attempt.report.version, dict(tensors.tensors))
                 self._leave()
                 self._send_kept(order.transport, Deadline(seconds))
 
-    def _open(self, order: Order, stack: contextlib.ExitStack, deadline: Deadline) -> AtHand | OneByOne:
+    def _open(self, order: Order, stack: contextlib.ExitStack, deadline: Deadline) -> TensorMap | TensorStream:
         update, source = order.update, order.source
         if update.HasField("lora"):
             update.lora.peft_config, source = source()
         if (order.merge or update.HasField("lora")) and self._team is None:
             self._join(_group_of(source))
-        tensors = stack.enter_context(self._dispatcher().open(source, update, order.merge, self._team, deadline))
+        from omnictl.sources.source import Selection
+
+        selection = Selection(update.component, order.merge, order.ignore)
+        tensors = stack.enter_context(self._dispatcher().open(source, update, selection, self._team, deadline))
         if self._team is None and tensors.unfuse:
             self._join(_group_of(tensors.tensors))
         return tensors
 
-    def _prepare(self, order: Order, tensors: AtHand | OneByOne | None, deadline: Deadline) -> Attempt:
+    def _prepare(self, order: Order, tensors: TensorMap | TensorStream | None, deadline: Deadline) -> Attempt:
         may_retry = tensors is not None and tensors.repeatable
         while True:
             attempt, team = None, self._team
             try:
                 with only_errors(team):
                     shipment = self._dispatcher().ship(tensors, order, team, deadline) if tensors else None
-                    attempt = Attempt(self._roster, order, shipment, team, deadline)
+                    attempt = Attempt(self._connections, order, shipment, team, deadline)
                     attempt.prepare(deadline, may_retry=may_retry)
                     return attempt
             except BaseException as exception:
                 if attempt:
                     attempt.end()
-                self._roster.replicas = {}
+                self._connections.replicas = {}
                 if not (may_retry and isinstance(exception, Error) and exception.reason in OUTDATED):
                     raise
             may_retry = False
@@ -124,11 +127,13 @@ class Writer:
         """Gives late joiners the adapters that they wait for. The update itself has succeeded, so this never raises."""
         if not self._kept:
             return
-        self._roster.refresh(deadline)
-        for update, source in self._kept.due(it for its in self._roster.replicas.values() for it in its):
+        from omnictl.sources.source import Selection
+
+        self._connections.refresh(deadline)
+        for update, source in self._kept.due(it for its in self._connections.replicas.values() for it in its):
             order = Order(copy.deepcopy(update), transport=transport, min_replicas=1)
             try:
-                with only_errors(), self._dispatcher().open(source, update, False, None, deadline) as tensors:
+                with only_errors(), self._dispatcher().open(source, update, Selection(), None, deadline) as tensors:
                     report = self._prepare(order, tensors, deadline).commit(deadline)
                 failures = [f"{replica}: {why}" for replica, why in report.dropped.items()]
             except Error as error:
@@ -140,7 +145,7 @@ class Writer:
         if self._dispatch is None:
             from omnictl.client.dispatch import Dispatch
 
-            self._dispatch = Dispatch(self._roster, self._plans, self._resident)
+            self._dispatch = Dispatch(self._connections, self._plans, self._resident)
         return self._dispatch
 
 

@@ -37,6 +37,9 @@ class Updates:
         self._machine.require_workers()
         manifests.check(request.tensors)
         check_component(request.component, self._state.needed)
+        if request.beginning:
+            plan = work.Plan(tensors=request.tensors, component=request.component, beginning=True)
+            return pb.UpdatePlan(header=self._state.header, dtypes=self._plan(plan, deadline).dtypes)
         fingerprint = manifests.fingerprint(request.tensors, request.component)
         plan = work.Plan(fingerprint=fingerprint, tensors=request.tensors, component=request.component)
         manifest = self._plan(plan, deadline)
@@ -276,7 +279,8 @@ class Updates:
                 self._manifests.clear()
             if needed := {name for _, share in shares for name in share.needed}:
                 state.need(needed)
-        return Manifest(planned.tensors if planned else shares[0][1].tensors, update.component, shares, state.needed)
+        tensors = shares[0][1].tensors or (planned.tensors if planned else [])
+        return Manifest(tensors, update.component, shares, state.needed)
 
     def _switch_adapter(self, attempt: Attempt) -> None:
         """On the lane. The adapter is loaded already; only its name moves."""

@@ -75,13 +75,13 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def layout_of(cuts: Sequence[Cut], buffer: int) -> pb.Layout:
-    return pb.Layout(pieces=[piece(it.tensor, it.shape, it.box, it.dtype, buffer, it.offset) for it in cuts])
+def layout_of(cuts: Sequence[Cut], buffer: int) -> pb.Offer:
+    return pb.Offer(shards=[piece(it.tensor, it.shape, it.box, it.dtype, buffer, it.offset) for it in cuts])
 
 
-def piece(tensor: int, shape: Shape, box: Box, dtype: torch.dtype, buffer: int, offset: int) -> pb.Piece:
+def piece(tensor: int, shape: Shape, box: Box, dtype: torch.dtype, buffer: int, offset: int) -> pb.Shard:
     origin, extent = ((), ()) if box.extent == shape else box
-    return pb.Piece(tensor=tensor, origin=origin, extent=extent, dtype=to_wire(dtype), buffer=buffer, offset=offset)
+    return pb.Shard(tensor=tensor, origin=origin, extent=extent, dtype=to_wire(dtype), buffer=buffer, offset=offset)
 
 
 def largest(box: Box, steps: Shape, done: int, room: int) -> Box:

@@ -35,7 +35,7 @@ class Target:
 class Parcel:
     """A bucket's description. A worker keeps one that has an `id`, with what it has compiled for it."""
 
-    layout: pb.Layout
+    layout: pb.Offer
     buffers: Sequence[Buffer]
     #: The bytes of an arena that it covers. Of borrowed memory, only their number counts.
     span: range
@@ -71,7 +71,7 @@ class Link(abc.ABC):
         if parcel.id:
             self._layouts.add(parcel.id)
         layout = None if known else parcel.layout
-        self.send(pb.Frame(bucket=pb.Bucket(layout_id=parcel.id, layout=layout, tensors=tensors, last=last)))
+        self.send(pb.Frame(bucket=pb.Bucket(offer_id=parcel.id, offer=layout, tensors=tensors, last=last)))
 
     def seal(self, digests: bytes) -> None:
         if not self.failure:
@@ -90,7 +90,7 @@ class Link(abc.ABC):
         if layouts or unused:
             self._layouts -= layouts
             self._buffers -= unused
-            self.send(pb.Frame(forget=pb.Forget(buffers=unused, layouts=layouts)))
+            self.send(pb.Frame(forget=pb.Forget(buffers=unused, offers=layouts)))
 
     def send(self, frame: pb.Frame, descriptor: int | None = None) -> None:
         frame.transfer_id = self._transfer_id

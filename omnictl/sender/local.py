@@ -51,7 +51,7 @@ class ShmCarrier(Carrier):
             if offset % dtype.itemsize:
                 return None
             pieces.append(piece(index, geometry.shapes[index], geometry.boxes[index], dtype, buffers[file].id, offset))
-        return Parcel(pb.Layout(pieces=pieces), buffers, range(geometry.size(geometry.dtypes)))
+        return Parcel(pb.Offer(shards=pieces), buffers, range(geometry.size(geometry.dtypes)))
 
 
 class _Loan(NamedTuple):
@@ -110,7 +110,7 @@ def _lent(geometry: Geometry, held: dict[int, int], segments: dict[int, cuda_ipc
             pieces[-1].strides.extend(geometry.strides[index])
         elif 0 in shape:
             pieces.append(piece(index, shape, box, dtype, buffers[0].id, 0))
-    return Parcel(pb.Layout(pieces=pieces), buffers, range(geometry.size(geometry.dtypes)), new_id())
+    return Parcel(pb.Offer(shards=pieces), buffers, range(geometry.size(geometry.dtypes)), new_id())
 
 
 def coarse(size: int) -> int:

@@ -50,7 +50,7 @@ class Relay:
                 cuts[leg].append(Cut(leg, index, shape, part, dtype, leg % 2 * slot + used))
                 done += part.size
             offset += aligned(box.size * dtype.itemsize)
-        self.parcel = Parcel(pb.Layout(pieces=pieces), [self.mirror], range(offset), new_id())
+        self.parcel = Parcel(pb.Offer(shards=pieces), [self.mirror], range(offset), new_id())
         copiers = [Copier(geometry.moves(its, digests=key.digests), source, slots) for its in cuts]
         self.legs = [
             Leg(copier, leg % 2 * slot, range(leg * slot, min(offset, (leg + 1) * slot)))

@@ -46,7 +46,7 @@ static void move_piece(const Matrix *m, int64_t piece, const char *source, char 
     const uint32_t magnitude = m->magnitude, nan_gap = m->nan_gap, big_gap = m->big_gap, inf_gap = m->inf_gap;
 
     uint64_t keys[COLUMNS], digest = 0;
-    uint32_t narrowed[COLUMNS / 2], nan = 0, big = 0;
+    uint32_t narrowed[COLUMNS / 2], nan = 0, big = 0, inf = 0;
     for (int64_t c = 0; c < words; c++) keys[c] = key(2 * ((m->first_byte + left * size) / 4 + c) + 1);
 
     for (int64_t r = top; r < top + BAND && r < m->height; r++) {
@@ -65,11 +65,13 @@ static void move_piece(const Matrix *m, int64_t piece, const char *source, char 
             uint32_t bits = old[c] & magnitude;
             nan |= bits + nan_gap;
             big |= (bits + big_gap) & ~(bits + inf_gap);
+            inf |= (bits + inf_gap) & ~(bits + nan_gap);
         }
     }
     if (m->slot < 0) return;
     __atomic_fetch_add(sums + 2 * m->slot, digest, __ATOMIC_RELAXED);
-    __atomic_fetch_or(sums + 2 * m->slot + 1, !!(nan & ~magnitude) | !!(big & ~magnitude) << 1, __ATOMIC_RELAXED);
+    const uint64_t flags = !!(nan & ~magnitude) | !!(big & ~magnitude) << 1 | !!(inf & ~magnitude) << 2;
+    __atomic_fetch_or(sums + 2 * m->slot + 1, flags, __ATOMIC_RELAXED);
 }
 
 void move(const int32_t *matrix_of, const Matrix *matrices, char *const *sources, char *const *targets, uint64_t *sums,

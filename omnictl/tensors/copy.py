@@ -9,11 +9,11 @@ import torch
 
 from omnictl.tensors import torch_path
 from omnictl.tensors.batches import Batch, batches_of
-from omnictl.tensors.digest import NAN, TOO_BIG_FOR_HALF
+from omnictl.tensors.digest import INFINITE, NAN, TOO_BIG_FOR_HALF
 from omnictl.tensors.kernel_path import KernelPath
 from omnictl.tensors.moves import Memory, Move, Region, Sums
 
-__all__ = ["NAN", "TOO_BIG_FOR_HALF", "Copier", "Memory", "Move", "Region", "Sums"]
+__all__ = ["INFINITE", "NAN", "TOO_BIG_FOR_HALF", "Copier", "Memory", "Move", "Region", "Sums"]
 
 _CPU = torch.device("cpu")
 

@@ -25,6 +25,7 @@ import torch
 
 NAN = 1
 TOO_BIG_FOR_HALF = 2
+INFINITE = 4
 
 
 def keys(numbers: np.ndarray) -> np.ndarray:
@@ -68,17 +69,19 @@ class Alarms(NamedTuple):
     ranges: tuple[tuple[int, int, int], ...]  # a flag, then the lowest and the highest masked bits that raise it
 
 
-_NAN_32 = (NAN, 0x7F800001, 0x7FFFFFFF)
-_NAN_64 = (NAN, 0x7FF0000000000001, 2**63 - 1)
+_NOT_FINITE_32 = ((NAN, 0x7F800001, 0x7FFFFFFF), (INFINITE, 0x7F800000, 0x7F800000))
+_NOT_FINITE_64 = ((NAN, 0x7FF0000000000001, 2**63 - 1), (INFINITE, 0x7FF0000000000000, 0x7FF0000000000000))
 _BY_NAME = {
-    "float32": Alarms(4, 0x7FFFFFFF, (_NAN_32, (TOO_BIG_FOR_HALF, 0x477FF000, 0x7F7FFFFF))),
-    "bfloat16": Alarms(2, 0x7FFF, ((NAN, 0x7F81, 0x7FFF), (TOO_BIG_FOR_HALF, 0x4780, 0x7F7F))),
-    "float16": Alarms(2, 0x7FFF, ((NAN, 0x7C01, 0x7FFF),)),
-    "float64": Alarms(8, 2**63 - 1, (_NAN_64,)),
-    "complex64": Alarms(4, 0x7FFFFFFF, (_NAN_32,)),
-    "complex128": Alarms(8, 2**63 - 1, (_NAN_64,)),
+    "float32": Alarms(4, 0x7FFFFFFF, (*_NOT_FINITE_32, (TOO_BIG_FOR_HALF, 0x477FF000, 0x7F7FFFFF))),
+    "bfloat16": Alarms(
+        2, 0x7FFF, ((NAN, 0x7F81, 0x7FFF), (INFINITE, 0x7F80, 0x7F80), (TOO_BIG_FOR_HALF, 0x4780, 0x7F7F))
+    ),
+    "float16": Alarms(2, 0x7FFF, ((NAN, 0x7C01, 0x7FFF), (INFINITE, 0x7C00, 0x7C00))),
+    "float64": Alarms(8, 2**63 - 1, _NOT_FINITE_64),
+    "complex64": Alarms(4, 0x7FFFFFFF, _NOT_FINITE_32),
+    "complex128": Alarms(8, 2**63 - 1, _NOT_FINITE_64),
     "float8_e4m3fn": Alarms(1, 0x7F, ((NAN, 0x7F, 0x7F),)),
-    "float8_e5m2": Alarms(1, 0x7F, ((NAN, 0x7D, 0x7F),)),
+    "float8_e5m2": Alarms(1, 0x7F, ((NAN, 0x7D, 0x7F), (INFINITE, 0x7C, 0x7C))),
     "float8_e4m3fnuz": Alarms(1, -1, ((NAN, -0x80, -0x80),)),
     "float8_e5m2fnuz": Alarms(1, -1, ((NAN, -0x80, -0x80),)),
     "float8_e8m0fnu": Alarms(1, -1, ((NAN, -1, -1),)),

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from omnictl.tensors.batches import Batch, Side
-from omnictl.tensors.digest import ALARMS, row_numbers
+from omnictl.tensors.digest import ALARMS, INFINITE, NAN, TOO_BIG_FOR_HALF, row_numbers
 from omnictl.tensors.moves import Memory
 
 _MOST_MATRICES = 1024  # for one box of more than two dimensions
@@ -153,6 +153,9 @@ def _gaps(dtype: torch.dtype) -> tuple[int, ...] | None:
     if alarms.size > 4 or alarms.mask < 0:
         return None
     sign = alarms.mask + 1
-    (_, nan, _), (_, big, largest) = (*alarms.ranges, (0, sign, alarms.mask))[:2]
+    lowest = {flag: low for flag, low, _ in alarms.ranges}
+    nan = lowest[NAN]
+    infinite = lowest.get(INFINITE, nan)
+    big = lowest.get(TOO_BIG_FOR_HALF, infinite)
     everywhere = 0xFFFFFFFF // (2 * sign - 1)
-    return tuple(everywhere * value for value in (alarms.mask, sign - nan, sign - big, alarms.mask - largest))
+    return tuple(everywhere * value for value in (alarms.mask, sign - nan, sign - big, sign - infinite))

@@ -108,6 +108,7 @@ def _move(  # type: ignore[no-untyped-def]
     total = tl.zeros((ROWS, COLUMNS), tl.uint64)
     nan = tl.zeros((ROWS, COLUMNS), tl.uint32)
     big = tl.zeros((ROWS, COLUMNS), tl.uint32)
+    inf = tl.zeros((ROWS, COLUMNS), tl.uint32)
     for down in tl.range(0, tl.minimum(BAND, height - top), ROWS, num_stages=STAGES):
         inside = (rows + down < height)[:, None] & (columns < width)[None, :]
         old = tl.load(source + down * source_stride, inside, other=0)
@@ -119,13 +120,16 @@ def _move(  # type: ignore[no-untyped-def]
         bits = old.to(tl.uint32) & magnitude
         nan |= bits + nan_gap
         big |= (bits + big_gap) & ((bits + inf_gap) ^ 0xFFFFFFFF)
+        inf |= (bits + inf_gap) & ((bits + nan_gap) ^ 0xFFFFFFFF)
 
     if slot >= 0:
         at = first_byte + columns.to(tl.int64) * DIGESTED_SIZE
         keys = _key(2 * (at >> 2) + 1) << (8 * (at & 3)).to(tl.uint64)
         tl.atomic_add(sums + 2 * slot, tl.sum(total * keys[None, :]).to(tl.int64), sem="relaxed")
         signs = magnitude ^ 0xFFFFFFFF
-        # Counts, in the two halves of one sum.
-        counts = tl.sum(((nan & signs) != 0).to(tl.int32) + (((big & signs) != 0).to(tl.int32) << 16))
-        flags = ((counts & 0xFFFF) != 0).to(tl.int64) + 2 * ((counts >> 16) != 0).to(tl.int64)
+        # Three counts of ten bits each, in one sum.
+        counts = ((nan & signs) != 0).to(tl.int32) + (((big & signs) != 0).to(tl.int32) << 10)
+        counts = tl.sum(counts + (((inf & signs) != 0).to(tl.int32) << 20))
+        flags = ((counts & 1023) != 0).to(tl.int64) + 2 * ((counts >> 10 & 1023) != 0).to(tl.int64)
+        flags += 4 * ((counts >> 20) != 0).to(tl.int64)
         tl.atomic_or(sums + 2 * slot + 1, flags, flags != 0, sem="relaxed")

@@ -144,16 +144,18 @@ class UpdateWeightsResponse(_message.Message):
     def __init__(self, replicas: _Optional[_Iterable[_Union[UpdateStatus, _Mapping]]] = ...) -> None: ...
 
 class PlanUpdateRequest(_message.Message):
-    __slots__ = ("tensors", "component", "partial", "min_replicas")
+    __slots__ = ("tensors", "component", "partial", "min_replicas", "beginning")
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     COMPONENT_FIELD_NUMBER: _ClassVar[int]
     PARTIAL_FIELD_NUMBER: _ClassVar[int]
     MIN_REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    BEGINNING_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.RepeatedCompositeFieldContainer[_types_pb2.TensorSpec]
     component: str
     partial: bool
     min_replicas: int
-    def __init__(self, tensors: _Optional[_Iterable[_Union[_types_pb2.TensorSpec, _Mapping]]] = ..., component: _Optional[str] = ..., partial: bool = ..., min_replicas: _Optional[int] = ...) -> None: ...
+    beginning: bool
+    def __init__(self, tensors: _Optional[_Iterable[_Union[_types_pb2.TensorSpec, _Mapping]]] = ..., component: _Optional[str] = ..., partial: bool = ..., min_replicas: _Optional[int] = ..., beginning: bool = ...) -> None: ...
 
 class UpdatePlan(_message.Message):
     __slots__ = ("header", "manifest_fingerprint", "dtypes", "patchable")

@@ -15,7 +15,7 @@ from omnictl.sources.adapter import read_adapter
 from omnictl.tensors.inspect import digests_of
 from omnictl.v1.types_pb2 import TensorSpec
 from omnictl.v1.weight_service_pb2 import Update
-from omnictl.worker.bucket import Assembly
+from omnictl.worker.offer import Assembly
 from omnictl.worker.supply import Supply
 
 
@@ -53,10 +53,10 @@ class Adapter:
         while bucket := supply.next(deadline):
             specs += bucket.tensors
             manifests.check(specs)
-            for piece in bucket.layout.pieces(specs):
-                tensor = assembly.add(piece, bucket.layout, tuple(specs[piece.tensor].shape))
+            for shard in bucket.offer.shards(specs):
+                tensor = assembly.add(shard, bucket.offer, tuple(specs[shard.tensor].shape))
                 if tensor is not None:
-                    whole[piece.tensor] = tensor.to("cpu", copy=True)
+                    whole[shard.tensor] = tensor.to("cpu", copy=True)
             bucket.release()
         tensors = [whole[index] for index in sorted(whole)]
         if len(tensors) != len(specs) or digests_of(tensors).astype("<u8").tobytes() != supply.expected(deadline):

@@ -7,41 +7,41 @@ from collections.abc import Iterator
 import torch
 
 from omnictl.manifest import no_base
+from omnictl.plan.plan import Share
 from omnictl.tensors import sparse
 from omnictl.tensors.copy import Copier, Move, Sums
-from omnictl.worker.bucket import Layout, Piece, malformed
-from omnictl.worker.plan import Share
+from omnictl.worker.offer import Offer, Shard, malformed
 from omnictl.worker.program import target
 
 _LARGEST_WINDOW = 1 << 30
 
 
 class Delta:
-    def __init__(self, layout: Layout, share: Share) -> None:
+    def __init__(self, offer: Offer, share: Share) -> None:
         """Raises MANIFEST_UNKNOWN if a tensor cannot be read back, so that the sender tries again with whole ones."""
-        assert layout.delta is not None
-        message, self._patches = layout.delta
+        assert offer.delta is not None
+        message, self._patches = offer.delta
         if not 0 < message.window_bytes <= _LARGEST_WINDOW or 24 * len(message.windows) > len(self._patches):
             raise malformed("its delta's windows are too large or too many")
         self._share, self._generation = share, share.plan.generation
         self._scratch = share.plan.scratch(message.window_bytes + message.window_bytes % 2)
-        self.windows = [Layout(window, {0: self._scratch}) for window in message.windows]
+        self.windows = [Offer(window, {0: self._scratch}) for window in message.windows]
         patchable, live = share.patchable(checked=True), share.plan.live.memory
         self._packers = []
         for window in self.windows:
-            pieces = window.pieces(share.specs)
-            if not all(patchable[piece.tensor] for piece in pieces):
+            shards = window.shards(share.specs)
+            if not all(patchable[shard.tensor] for shard in shards):
                 raise no_base()
-            self._packers.append(Copier([it for piece in pieces for it in self._moves(piece)], live, window.memory))
+            self._packers.append(Copier([it for shard in shards for it in self._moves(shard)], live, window.memory))
 
     @classmethod
-    def of(cls, layout: Layout, share: Share) -> Delta:
-        kept = layout.expansion
+    def of(cls, offer: Offer, share: Share) -> Delta:
+        kept = offer.expansion
         if kept is None or kept._share is not share or kept._generation != share.plan.generation:
-            layout.expansion = cls(layout, share)
-        return layout.expansion
+            offer.expansion = cls(offer, share)
+        return offer.expansion
 
-    def patched(self) -> Iterator[Layout]:
+    def patched(self) -> Iterator[Offer]:
         """Each window in turn, in the same memory. Where this rank holds no part of a tensor, it holds rubbish."""
         patches, device, unused = self._patches, self._scratch.device, Sums(0, flags=False)
         table = patches[: 24 * len(self.windows)].view(torch.int64).view(-1, 3).tolist()
@@ -54,9 +54,9 @@ class Delta:
                 raise malformed("a patch does not fit its window")
             yield window
 
-    def _moves(self, piece: Piece) -> Iterator[Move]:
+    def _moves(self, shard: Shard) -> Iterator[Move]:
         share = self._share
-        for copy in {copy.box: copy for route in share.routes[piece.tensor] for copy in route.copies}.values():
-            if part := copy.box.overlap(piece.box):
+        for copy in {copy.box: copy for route in share.routes[shard.tensor] for copy in route.copies}.values():
+            if part := copy.box.overlap(shard.box):
                 source = target(share.plan, copy, part)
-                yield Move(-1, share.shapes[piece.tensor], *part, source, piece.at(part), source.dtype)
+                yield Move(-1, share.shapes[shard.tensor], *part, source, shard.at(part), source.dtype)

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 
 from omnictl import manifest as manifests
+from omnictl.plan.plan import Plan, Share, boxes_of, part_id
+from omnictl.plan.routes import Route
 from omnictl.tensors.boxes import Box
 from omnictl.tensors.copy import Copier, Move, Sums
 from omnictl.tensors.dtypes import to_wire
 from omnictl.tensors.inspect import digestible, digests_of
 from omnictl.v1 import weight_service_pb2 as pb
 from omnictl.v1.types_pb2 import RankId, TensorSpec
-from omnictl.worker.plan import Plan, Share, boxes_of, part_id
 from omnictl.worker.program import target
-from omnictl.worker.routes import Route
 
 
 class _Sent(NamedTuple):

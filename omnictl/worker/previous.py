@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from omnictl.plan.plan import Plan, Share
 from omnictl.tensors.inspect import digestible, digests_of
-from omnictl.worker.plan import Plan, Share
 
 
 class _Kept(NamedTuple):

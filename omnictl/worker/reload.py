@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from omnictl.plan.plan import Share
+from omnictl.plan.routes import Route, Routes
 from omnictl.shim.engine import Options
-from omnictl.worker.bucket import Assembly, Layout, Piece
-from omnictl.worker.plan import Share
-from omnictl.worker.routes import Route, Routes
+from omnictl.worker.offer import Assembly, Offer, Shard
 
 _Group = tuple[Routes, str | None]
 
@@ -28,14 +28,14 @@ class Reloader:
         #: The tensors that have gone this way, by index, with the dtype that each came in.
         self.tensors: dict[int, torch.dtype] = {}
 
-    def take(self, pieces: Sequence[Piece], layout: Layout) -> None:
-        """Loads what these pieces complete, and copies the rest out of the bucket."""
+    def take(self, shards: Sequence[Shard], offer: Offer) -> None:
+        """Loads what these shards complete, and copies the rest out of the bucket."""
         arrived = []
-        for piece in pieces:
-            tensor = self._assembly.add(piece, layout, self._share.shapes[piece.tensor])
+        for shard in shards:
+            tensor = self._assembly.add(shard, offer, self._share.shapes[shard.tensor])
             if tensor is not None:
-                self.tensors[piece.tensor] = tensor.dtype
-                for route in self._share.routes[piece.tensor]:
+                self.tensors[shard.tensor] = tensor.dtype
+                for route in self._share.routes[shard.tensor]:
                     if not route.replayed:
                         self._held.setdefault(_group(route), {})[route] = tensor
                         arrived.append(route)

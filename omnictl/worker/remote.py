@@ -16,8 +16,8 @@ from omnictl.rpc import address as addresses
 from omnictl.transport import mirror, nccl
 from omnictl.transport.group import LARGEST_BROADCAST, Group
 from omnictl.transport.survey import GROUPS, survey
-from omnictl.worker.bucket import malformed
-from omnictl.worker.inbox import Delivery, Inbox, Link
+from omnictl.worker.offer import malformed
+from omnictl.worker.receive import Delivery, Inbox, Link
 
 _CPU = torch.device("cpu")
 _LARGEST_GROUP = 4096

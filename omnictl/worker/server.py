@@ -17,7 +17,7 @@ from omnictl.rpc.server import PUBLIC_SERVICES, Server
 from omnictl.shim.model import Model
 from omnictl.v1.engine_service_pb2 import GetStatusResponse, ReplicaStatus, WorkerStatus
 from omnictl.v1.types_pb2 import Header
-from omnictl.worker.inbox import Inbox
+from omnictl.worker.receive import Inbox
 from omnictl.worker.remote import RemoteService
 from omnictl.worker.staged import Staged
 from omnictl.worker.weights import Weights

@@ -10,15 +10,16 @@ import torch
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason
 from omnictl.manifest import no_base
+from omnictl.plan.plan import Share
 from omnictl.shim.engine import Options
 from omnictl.shim.model import Model
 from omnictl.v1.weight_service_pb2 import Update
 from omnictl.worker.adapters import Adapter
 from omnictl.worker.delta import Delta
-from omnictl.worker.inbox import Inbox
-from omnictl.worker.plan import Share
+from omnictl.worker.files import Files
 from omnictl.worker.program import Program
-from omnictl.worker.supply import Files, Supply
+from omnictl.worker.receive import Inbox
+from omnictl.worker.supply import Supply
 from omnictl.worker.write import check_complete
 
 
@@ -63,12 +64,12 @@ class Staged:
             return
         buckets, share = self.supply.first(deadline), self.share
         if share is not None:
-            layouts = [bucket.layout for bucket in buckets]
-            if deltas := [layout for layout in layouts if layout.delta]:
+            offers = [bucket.offer for bucket in buckets]
+            if deltas := [offer for offer in offers if offer.delta]:
                 if self.reload_all or not self.update.transfer.base_update_id:
                     raise no_base()
-                layouts += [window for layout in deltas for window in Delta.of(layout, share).windows]
-            programs = [Program.of(layout, share) for layout in layouts]
+                offers += [window for offer in deltas for window in Delta.of(offer, share).windows]
+            programs = [Program.of(offer, share) for offer in offers]
             if all(bucket.last for bucket in buckets):
                 check_complete(share, np.sum([program.reads for program in programs], axis=0))
             self.supply.check(share, deadline)

@@ -10,11 +10,11 @@ from omnictl import manifest as manifests
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason
 from omnictl.internal.v1 import worker_pb2 as pb
+from omnictl.plan.plan import Plan, Share
 from omnictl.shim.model import Model
 from omnictl.v1.types_pb2 import RankId, TensorSpec
 from omnictl.v1.weight_service_pb2 import DescribeWeightsRequest
 from omnictl.worker.describe import Ledger
-from omnictl.worker.plan import Plan, Share
 from omnictl.worker.previous import Previous
 from omnictl.worker.staged import Staged
 from omnictl.worker.write import Write

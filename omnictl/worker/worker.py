@@ -21,8 +21,8 @@ from omnictl.shim.model import Model
 from omnictl.transport import cuda_ipc
 from omnictl.v1.engine_service_pb2 import CollectiveRpcRequest, WorkerStatus
 from omnictl.v1.types_pb2 import RankId
+from omnictl.worker.files import Files
 from omnictl.worker.server import WorkerServer
-from omnictl.worker.supply import Files
 from omnictl.worker.weights import Weights
 
 _log = logging.getLogger("omnictl")

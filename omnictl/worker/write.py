@@ -12,15 +12,16 @@ import torch
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, listing
 from omnictl.internal.v1.worker_pb2 import Written
+from omnictl.plan.plan import Share
 from omnictl.shim.engine import Options
 from omnictl.tensors.copy import Copier, Move, Sums
 from omnictl.tensors.inspect import check_flags
-from omnictl.worker.bucket import Layout, malformed
 from omnictl.worker.delta import Delta
-from omnictl.worker.plan import Share
+from omnictl.worker.files import Files
+from omnictl.worker.offer import Offer, malformed
 from omnictl.worker.program import Program, target
 from omnictl.worker.reload import Reloader
-from omnictl.worker.supply import Files, Supply
+from omnictl.worker.supply import Supply
 
 _log = logging.getLogger("omnictl")
 
@@ -45,9 +46,9 @@ class Write:
                 while bucket := supply.next(deadline):
                     if bucket.tensors and not self._closed:
                         share.extend(bucket.tensors)
-                    windows = Delta.of(bucket.layout, share).patched() if bucket.layout.delta else ()
-                    for layout in itertools.chain([bucket.layout], windows):
-                        self._apply(layout)
+                    windows = Delta.of(bucket.offer, share).patched() if bucket.offer.delta else ()
+                    for offer in itertools.chain([bucket.offer], windows):
+                        self._apply(offer)
                     bucket.release()
                 check_complete(share, self._elements)
                 share.message()  # refuses a layer that a stream has left half-filled
@@ -71,16 +72,16 @@ class Write:
         if len(self._written.expected) != 8 * len(self._share.specs) and not isinstance(self._supply, Files):
             raise malformed("it has not one digest for each tensor")
 
-    def _apply(self, layout: Layout) -> None:
+    def _apply(self, offer: Offer) -> None:
         share, written = self._share, self._written
-        program, count = Program.of(layout, share), len(share.specs)
+        program, count = Program.of(offer, share), len(share.specs)
         written.touched = True
-        program.copier.run(layout.memory, share.plan.live.memory, self._read.sums(count))
+        program.copier.run(offer.memory, share.plan.live.memory, self._read.sums(count))
         if program.predictor:
-            program.predictor.run(layout.memory, None, self._predicted.sums(count))
+            program.predictor.run(offer.memory, None, self._predicted.sums(count))
         if program.reloaded:
             self._reloader = self._reloader or Reloader(share, self._options, closed=self._closed)
-            self._reloader.take(program.reloaded, layout)
+            self._reloader.take(program.reloaded, offer)
         written.replayed_bytes += program.replayed_bytes
         written.reloaded_bytes += program.reloaded_bytes
         self._elements = _padded(self._elements, count) + _padded(program.reads, count)
@@ -121,7 +122,7 @@ def check_complete(share: Share, elements: np.ndarray) -> None:
     short = np.flatnonzero(_padded(elements, len(share.specs)) != share.reads())
     if len(short):
         names = listing(share.names[index] for index in short)
-        raise Error(Reason.TRANSFER_FAILED, f"the pieces of {names} do not add up to whole tensors")
+        raise Error(Reason.TRANSFER_FAILED, f"the shards of {names} do not add up to whole tensors")
 
 
 class _Tally:

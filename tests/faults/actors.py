@@ -144,7 +144,7 @@ def relay(listen, target):
 
 def trainer(folder, address, pipe):
     """Sends each version that it is asked for, and answers with the error, if any."""
-    omnictl.transaction.LEASE_SECONDS = omnictl.client.roster.LEASE_SECONDS = LEASE_SECONDS
+    omnictl.transaction.LEASE_SECONDS = omnictl.client.connections.LEASE_SECONDS = LEASE_SECONDS
 
     def tensors(version):
         for index, (name, (shape, *_)) in enumerate(SPECS.items()):

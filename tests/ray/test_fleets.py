@@ -25,7 +25,7 @@ def output():
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # every node's address is then 127.0.0.1
             "RAY_memory_monitor_refresh_ms": "0",
             "PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin",
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "services")]),
         }
         command = [*ISOLATED, "sh", "-ec", 'ip link set lo up; "$@"', "sh", sys.executable, "-m", "tests.ray.jobs"]
         done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=540)

@@ -78,7 +78,7 @@ class Engine:
             assert error.reason not in ("INTERNAL", "ENGINE_FAILED", "TIMEOUT", "UNREACHABLE"), error
             return error
 
-    def deliver(self, pieces, size=ARENA, descriptor="arena", seal=None):
+    def deliver(self, shards, size=ARENA, descriptor="arena", seal=None):
         """Plays the sender of an update that makes every weight 2. Returns the refusal, if any."""
         [plan] = self.channel.call("PlanUpdate", pb.PlanUpdateRequest(tensors=MANIFEST), SECONDS).replicas
         transfer = pb.Transfer(
@@ -89,7 +89,7 @@ class Engine:
         digests = np.asarray(digests_of([torch.full(tuple(it.shape), 2.0) for it in MANIFEST]), "<u8").tobytes()
         frames = [
             link.Frame(buffer=link.Buffer(id=1, size=size, descriptor=True)),
-            link.Frame(bucket=link.Bucket(layout=link.Layout(pieces=pieces), last=True)),
+            link.Frame(bucket=link.Bucket(offer=link.Offer(shards=shards), last=True)),
             link.Frame(seal=link.Seal(digests=digests if seal is None else seal)),
         ]
         with wire.connect(self.status.workers[0].link) as connection:
@@ -139,10 +139,10 @@ def test_a_manifest_is_taken_only_if_it_is_the_models(engine, tensors, partial, 
 @seeded
 @given(st.lists(st.tuples(st.integers(0, 1), changes), min_size=1, max_size=3), st.sampled_from([0, 0, 0, 1, -1]))
 def test_a_descriptor_never_reaches_outside_its_buffer_or_tensor(engine, edits, extra):
-    pieces = good_pieces()
+    shards = good_pieces()
     for index, (field, value) in edits:
-        pieces[index][field] = value
-    engine.check_after(engine.deliver((pieces * 2)[: 2 + extra]))
+        shards[index][field] = value
+    engine.check_after(engine.deliver((shards * 2)[: 2 + extra]))
 
 
 @pytest.mark.parametrize("size", [0, 1, 260, ARENA + 1, 2**63, 2**64 - 1])

@@ -34,7 +34,7 @@ class CudaMemory(_message.Message):
     gpu_uuid: str
     def __init__(self, ipc_handle: _Optional[bytes] = ..., gpu_uuid: _Optional[str] = ...) -> None: ...
 
-class Piece(_message.Message):
+class Shard(_message.Message):
     __slots__ = ("tensor", "origin", "extent", "dtype", "buffer", "offset", "strides")
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
@@ -52,13 +52,13 @@ class Piece(_message.Message):
     strides: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, tensor: _Optional[int] = ..., origin: _Optional[_Iterable[int]] = ..., extent: _Optional[_Iterable[int]] = ..., dtype: _Optional[_Union[_types_pb2.Dtype, str]] = ..., buffer: _Optional[int] = ..., offset: _Optional[int] = ..., strides: _Optional[_Iterable[int]] = ...) -> None: ...
 
-class Layout(_message.Message):
-    __slots__ = ("pieces", "delta")
-    PIECES_FIELD_NUMBER: _ClassVar[int]
+class Offer(_message.Message):
+    __slots__ = ("shards", "delta")
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
     DELTA_FIELD_NUMBER: _ClassVar[int]
-    pieces: _containers.RepeatedCompositeFieldContainer[Piece]
+    shards: _containers.RepeatedCompositeFieldContainer[Shard]
     delta: Delta
-    def __init__(self, pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ..., delta: _Optional[_Union[Delta, _Mapping]] = ...) -> None: ...
+    def __init__(self, shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., delta: _Optional[_Union[Delta, _Mapping]] = ...) -> None: ...
 
 class Delta(_message.Message):
     __slots__ = ("buffer", "window_bytes", "windows")
@@ -67,20 +67,26 @@ class Delta(_message.Message):
     WINDOWS_FIELD_NUMBER: _ClassVar[int]
     buffer: int
     window_bytes: int
-    windows: _containers.RepeatedCompositeFieldContainer[Layout]
-    def __init__(self, buffer: _Optional[int] = ..., window_bytes: _Optional[int] = ..., windows: _Optional[_Iterable[_Union[Layout, _Mapping]]] = ...) -> None: ...
+    windows: _containers.RepeatedCompositeFieldContainer[Offer]
+    def __init__(self, buffer: _Optional[int] = ..., window_bytes: _Optional[int] = ..., windows: _Optional[_Iterable[_Union[Offer, _Mapping]]] = ...) -> None: ...
 
 class Bucket(_message.Message):
-    __slots__ = ("layout_id", "layout", "tensors", "last")
-    LAYOUT_ID_FIELD_NUMBER: _ClassVar[int]
-    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("offer_id", "offer", "tensors", "last", "departs_at", "streamed", "infinite")
+    OFFER_ID_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
-    layout_id: int
-    layout: Layout
+    DEPARTS_AT_FIELD_NUMBER: _ClassVar[int]
+    STREAMED_FIELD_NUMBER: _ClassVar[int]
+    INFINITE_FIELD_NUMBER: _ClassVar[int]
+    offer_id: int
+    offer: Offer
     tensors: _containers.RepeatedCompositeFieldContainer[_types_pb2.TensorSpec]
     last: bool
-    def __init__(self, layout_id: _Optional[int] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_types_pb2.TensorSpec, _Mapping]]] = ..., last: bool = ...) -> None: ...
+    departs_at: int
+    streamed: bool
+    infinite: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, offer_id: _Optional[int] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_types_pb2.TensorSpec, _Mapping]]] = ..., last: bool = ..., departs_at: _Optional[int] = ..., streamed: bool = ..., infinite: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Seal(_message.Message):
     __slots__ = ("digests",)
@@ -89,12 +95,12 @@ class Seal(_message.Message):
     def __init__(self, digests: _Optional[bytes] = ...) -> None: ...
 
 class Forget(_message.Message):
-    __slots__ = ("buffers", "layouts")
+    __slots__ = ("buffers", "offers")
     BUFFERS_FIELD_NUMBER: _ClassVar[int]
-    LAYOUTS_FIELD_NUMBER: _ClassVar[int]
+    OFFERS_FIELD_NUMBER: _ClassVar[int]
     buffers: _containers.RepeatedScalarFieldContainer[int]
-    layouts: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, buffers: _Optional[_Iterable[int]] = ..., layouts: _Optional[_Iterable[int]] = ...) -> None: ...
+    offers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, buffers: _Optional[_Iterable[int]] = ..., offers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Frame(_message.Message):
     __slots__ = ("transfer_id", "buffer", "bucket", "seal", "forget", "end")

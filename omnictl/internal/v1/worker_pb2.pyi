@@ -123,16 +123,18 @@ class Start(_message.Message):
     def __init__(self, replica: _Optional[str] = ..., secret: _Optional[str] = ..., token: _Optional[str] = ..., insecure: bool = ..., methods: _Optional[_Iterable[str]] = ..., tls: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("fingerprint", "tensors", "component", "key")
+    __slots__ = ("fingerprint", "tensors", "component", "key", "beginning")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     COMPONENT_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
+    BEGINNING_FIELD_NUMBER: _ClassVar[int]
     fingerprint: bytes
     tensors: _containers.RepeatedCompositeFieldContainer[_types_pb2.TensorSpec]
     component: str
     key: int
-    def __init__(self, fingerprint: _Optional[bytes] = ..., tensors: _Optional[_Iterable[_Union[_types_pb2.TensorSpec, _Mapping]]] = ..., component: _Optional[str] = ..., key: _Optional[int] = ...) -> None: ...
+    beginning: bool
+    def __init__(self, fingerprint: _Optional[bytes] = ..., tensors: _Optional[_Iterable[_Union[_types_pb2.TensorSpec, _Mapping]]] = ..., component: _Optional[str] = ..., key: _Optional[int] = ..., beginning: bool = ...) -> None: ...
 
 class Write(_message.Message):
     __slots__ = ("key", "version", "seconds")

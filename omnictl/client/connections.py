@@ -21,7 +21,7 @@ from omnictl.v1.weight_service_pb2 import AbortUpdateRequest
 _TELL_SECONDS = 10.0
 
 
-class Roster:
+class Connections:
     def __init__(self, addresses: Sequence[str], token: str | None, tls: Tls | None) -> None:
         self.token, self.tls = token, tls
         checked = [address if ray.fleet_name(address) else check(address) for address in addresses]

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Collection, Container, ItemsView, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, ItemsView, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,8 +26,17 @@ Pairs = Iterator[tuple[str, torch.Tensor]]
 Known = Callable[[], Container[str]]
 
 
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """What the caller has said about which of a source's tensors to send."""
+
+    component: str = ""
+    merge: bool | None = None
+    ignore: Sequence[str] = ()
+
+
 @dataclasses.dataclass
-class AtHand:
+class TensorMap:
     tensors: Mapping[str, torch.Tensor]
     checkpoint: Checkpoint | None = None
     #: Set if some are DTensors.
@@ -36,7 +45,7 @@ class AtHand:
 
 
 @dataclasses.dataclass
-class OneByOne:
+class TensorStream:
     tensors: Pairs
     #: Makes the same tensors anew, where that is possible.
     again: Callable[[], Pairs] | None = None
@@ -45,23 +54,24 @@ class OneByOne:
 
 
 @contextlib.contextmanager
-def opened(source: Any, component: str, merge: bool, known: Known, together: bool) -> Iterator[AtHand | OneByOne]:
+def opened(source: Any, selection: Selection, known: Known, together: bool) -> Iterator[TensorMap | TensorStream]:
     """`together` says that all the trainer's ranks go through an iterator in step, so that it can gather DTensors."""
+    component, merge = selection.component, selection.merge
     if merge and not isinstance(source, torch.nn.Module):
         raise Error(Reason.INVALID_ARGUMENT, f"merge=True needs a PEFT model, not a {type(source).__name__}")
     if isinstance(source, (str, os.PathLike)):
         with read_checkpoint(source, component=component) as checkpoint:
-            yield AtHand(_unpacked(checkpoint.tensors, known), checkpoint)
+            yield TensorMap(_unpacked(checkpoint.tensors, known), checkpoint)
     elif merge:
-        yield OneByOne(_merged(source), functools.partial(_merged, source))
+        yield TensorStream(_merged(source), functools.partial(_merged, source))
     elif isinstance(source, torch.nn.Module):
         tensors = module_tensors(source)
-        yield AtHand(tensors, unfuse=functools.partial(unfuse, source) if any_sharded(tensors) else None)
+        yield TensorMap(tensors, unfuse=functools.partial(unfuse, source) if any_sharded(tensors) else None)
     elif isinstance(source, (Mapping, list, tuple, ItemsView)):
         named = _unpacked(checkpoint_names(source if isinstance(source, Mapping) else _as_mapping(source)), known)
-        yield AtHand(named, unfuse=functools.partial(_parts, known=known) if any_sharded(named) else None)
+        yield TensorMap(named, unfuse=functools.partial(_parts, known=known) if any_sharded(named) else None)
     elif isinstance(source, Iterable) and not isinstance(source, (torch.Tensor, bytes)):
-        yield OneByOne(_renamed(source, known, together))
+        yield TensorStream(_renamed(source, known, together))
     else:
         raise Error(
             Reason.INVALID_ARGUMENT,

@@ -12,9 +12,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from omnictl.plan.holdings import Holdings, Slot, storage_of
 from omnictl.tensors.boxes import Box, Shape, row_major
 from omnictl.tensors.dtypes import fits
-from omnictl.worker.holdings import Holdings, Slot, storage_of
 
 aten = torch.ops.aten
 

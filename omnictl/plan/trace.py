@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 import torch
 
+from omnictl.plan.holdings import Holdings, Slot
+from omnictl.plan.recorder import Fill, Recorder, Trace
 from omnictl.shim.model import Model
-from omnictl.worker.holdings import Holdings, Slot
-from omnictl.worker.recorder import Fill, Recorder, Trace
 
 # A failure names no tensor, so the set is halved until it does. This bounds the search on an altogether wrong model.
 _MOST_RUNS = 200

@@ -15,12 +15,12 @@ import torch
 from omnictl import manifest as manifests
 from omnictl.errors import Error, Reason, listing
 from omnictl.internal.v1 import worker_pb2 as pb
+from omnictl.plan.holdings import LiveHoldings
+from omnictl.plan.routes import Route, Routes
 from omnictl.shim.model import Model
 from omnictl.tensors.boxes import Box, Shape
 from omnictl.tensors.dtypes import from_wire, to_wire
 from omnictl.v1.types_pb2 import DTYPE_UNSPECIFIED, TensorSpec
-from omnictl.worker.holdings import LiveHoldings
-from omnictl.worker.routes import Route, Routes
 
 
 class Plan:

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import torch
 
 from omnictl.errors import Error, Reason
+from omnictl.plan.holdings import LiveHoldings, Slot, storage_of
+from omnictl.plan.recorder import Copy, Fill, Landing, Trace
+from omnictl.plan.trace import Tracing, trace
 from omnictl.shim.model import Model
 from omnictl.tensors.boxes import Shape
 from omnictl.tensors.dtypes import CASTABLE, fits
-from omnictl.worker.holdings import LiveHoldings, Slot, storage_of
-from omnictl.worker.recorder import Copy, Fill, Landing, Trace
-from omnictl.worker.trace import Tracing, trace
 
 
 @dataclasses.dataclass(eq=False)

@@ -16,9 +16,9 @@ import torch
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, as_error, to_failure
 from omnictl.internal.v1 import link_pb2 as pb
+from omnictl.plan.plan import Share
 from omnictl.transport import cuda_ipc, shm, wire
-from omnictl.worker.bucket import Bucket, Layout, malformed
-from omnictl.worker.plan import Share
+from omnictl.worker.offer import Bucket, Offer, malformed
 from omnictl.worker.supply import Supply
 
 _REMEMBERED = 64
@@ -101,7 +101,7 @@ class Link(abc.ABC):
     def __init__(self, inbox: Inbox) -> None:
         self._inbox = inbox
         self._buffers: dict[int, torch.Tensor] = {}
-        self._layouts: dict[int, Layout] = {}
+        self._offers: dict[int, Offer] = {}
         self._transfer_id, self._received = "", 0
         self._delivery: Delivery | None = None
 
@@ -120,8 +120,8 @@ class Link(abc.ABC):
             if kind == "buffer":
                 self._buffers[frame.buffer.id] = self._open(frame.buffer, descriptor)
         if kind == "forget":
-            for layout in frame.forget.layouts:
-                self._layouts.pop(layout, None)
+            for offer in frame.forget.offers:
+                self._offers.pop(offer, None)
             for number in frame.forget.buffers:
                 self._buffers.pop(number, None)
         elif kind == "bucket" and self._delivery:
@@ -132,20 +132,16 @@ class Link(abc.ABC):
             self._delivery.receive(self, seal=frame.seal.digests)
 
     def _bucket(self, message: pb.Bucket) -> Bucket:
-        layout = (
-            Layout(message.layout, self._buffers)
-            if message.HasField("layout")
-            else self._layouts.get(message.layout_id)
-        )
-        if layout is None:
-            raise malformed(f"layout {message.layout_id} was not sent")
-        if message.layout_id:
-            self._layouts[message.layout_id] = layout
+        offer = Offer(message.offer, self._buffers) if message.HasField("offer") else self._offers.get(message.offer_id)
+        if offer is None:
+            raise malformed(f"offer {message.offer_id} was not sent")
+        if message.offer_id:
+            self._offers[message.offer_id] = offer
         self._received += 1
         if message.last:
-            return Bucket(layout, message.tensors)
+            return Bucket(offer, message.tensors)
         receipt = pb.Receipt(transfer_id=self._transfer_id, buckets=self._received)
-        return Bucket(layout, message.tensors, False, functools.partial(self._reply, receipt))
+        return Bucket(offer, message.tensors, False, functools.partial(self._reply, receipt))
 
     def _end_transfer(self, why: Error) -> None:
         delivery, self._delivery, self._transfer_id, self._received = self._delivery, None, "", 0
@@ -154,7 +150,7 @@ class Link(abc.ABC):
 
     def _release(self, why: Error) -> None:
         self._end_transfer(why)
-        self._layouts.clear()
+        self._offers.clear()
         self._buffers.clear()
 
     @abc.abstractmethod

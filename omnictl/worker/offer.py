@@ -1,0 +1,128 @@
+"""A bucket as a worker holds it: shards of tensors, in memory that it has mapped."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from omnictl.errors import Error, Reason
+from omnictl.internal.v1 import link_pb2 as pb
+from omnictl.tensors.boxes import Box, Shape, row_major
+from omnictl.tensors.copy import Memory, Region
+from omnictl.tensors.dtypes import fits, from_wire
+from omnictl.v1.types_pb2 import TensorSpec
+
+
+class Shard(NamedTuple):
+    tensor: int
+    box: Box
+    region: Region
+
+    def at(self, inner: Box) -> Region:
+        """Where a box within the shard starts."""
+        region = self.region
+        if inner == self.box:
+            return region
+        return region._replace(offset=region.offset + self.box.offset(inner, region.strides) * region.dtype.itemsize)
+
+
+class Offer:
+    """Where a bucket's shards lie. Senders repeat their offers, so what is compiled for one is kept with it."""
+
+    def __init__(self, message: pb.Offer, buffers: Mapping[int, torch.Tensor]) -> None:
+        self._message = message
+        self._bases = {it: base for base, it in enumerate(dict.fromkeys(shard.buffer for shard in message.shards))}
+        if not self._bases.keys() <= buffers.keys():
+            raise malformed("a shard lies in a buffer that was not sent")
+        self._buffers = [buffers[it] for it in self._bases]
+        self.memory = Memory(self._buffers)
+        self.program: Any = None
+        #: With the buffer that holds its patches.
+        self.delta: tuple[pb.Delta, torch.Tensor] | None = None
+        self.expansion: Any = None
+        if message.HasField("delta"):
+            if message.delta.buffer not in buffers:
+                raise malformed("its delta lies in a buffer that was not sent")
+            self.delta = message.delta, buffers[message.delta.buffer]
+
+    def shards(self, specs: Sequence[TensorSpec]) -> list[Shard]:
+        """Checks every number against the manifest and the buffers."""
+        return [self._shard(shard, specs) for shard in self._message.shards]
+
+    def view(self, shard: Shard) -> torch.Tensor:
+        region = shard.region
+        buffer = self._buffers[region.base]
+        start = (buffer.storage_offset() * buffer.element_size() + region.offset) // region.dtype.itemsize
+        empty = torch.empty(0, dtype=region.dtype, device=buffer.device)
+        return (
+            empty.set_(buffer.untyped_storage(), start, shard.box.extent, region.strides)
+            if shard.box.size
+            else (empty.view(shard.box.extent))
+        )
+
+    def _shard(self, shard: pb.Shard, specs: Sequence[TensorSpec]) -> Shard:
+        if shard.tensor >= len(specs):
+            raise malformed(f"a shard belongs to tensor {shard.tensor} of {len(specs)}")
+        spec = specs[shard.tensor]
+        shape: Shape = tuple(spec.shape)
+        box = Box(tuple(shard.origin), tuple(shard.extent)) if shard.origin or shard.extent else Box.whole(shape)
+        strides, dtype = tuple(shard.strides) or row_major(box.extent), from_wire(shard.dtype, spec.name)
+        if not len(box.origin) == len(box.extent) == len(strides) == len(shape):
+            raise malformed(f"a shard of {spec.name} does not have {len(shape)} dimensions")
+        if any(start + size > limit for start, size, limit in zip(*box, shape, strict=True)):
+            raise malformed(f"a shard of {spec.name} lies outside the tensor")
+        if not fits(from_wire(spec.dtype, spec.name), dtype) or shard.offset % dtype.itemsize:
+            raise malformed(f"a shard of {spec.name} has the wrong dtype or is not aligned to it")
+        base = self._bases[shard.buffer]
+        reach = 1 + sum((size - 1) * stride for size, stride in zip(box.extent, strides, strict=True))
+        if box.size and (
+            shard.offset + reach * dtype.itemsize > self._buffers[base].nbytes or max(strides, default=0) >> 48
+        ):
+            raise malformed(f"a shard of {spec.name} lies outside its buffer")
+        return Shard(shard.tensor, box, Region(base, shard.offset, strides, dtype))
+
+
+@dataclasses.dataclass
+class Bucket:
+    offer: Offer
+    #: Tensors that the manifest did not have yet.
+    tensors: Sequence[TensorSpec] = ()
+    last: bool = True
+    #: Gives the memory back to the owner.
+    release: Callable[[], None] = lambda: None
+    #: Set when a stream departs from the manifest that was planned for it: only so many of those tensors stand, and
+    #: `tensors` follow them.
+    departs_at: int | None = None
+    #: Whether the owner learns the digests only as it goes, so that they come after the last bucket.
+    streamed: bool = False
+    #: The tensors in which the owner has found an infinity, by index. A bucket may name those of later ones too.
+    infinite: Sequence[int] = ()
+
+
+class Assembly:
+    """Puts whole tensors together from their shards."""
+
+    def __init__(self) -> None:
+        self._parts: dict[int, tuple[torch.Tensor, int]] = {}
+
+    def add(self, shard: Shard, offer: Offer, shape: Shape) -> torch.Tensor | None:
+        """The tensor, once it is whole. It is a view of the bucket if it came in one shard."""
+        view = offer.view(shard)
+        if shard.box.extent == shape:
+            return view
+        # A tensor that is larger than a bucket may be more than the device has free.
+        if shard.tensor not in self._parts:
+            self._parts[shard.tensor] = torch.empty(shape, dtype=view.dtype, device="cpu"), 0
+        whole, count = self._parts.pop(shard.tensor)
+        whole[shard.box.slices()] = view
+        if (count := count + shard.box.size) >= whole.numel():
+            return whole
+        self._parts[shard.tensor] = whole, count
+        return None
+
+
+def malformed(cause: str) -> Error:
+    return Error(Reason.INVALID_ARGUMENT, f"the sender's description is wrong: {cause}")
