@@ -59,6 +59,12 @@ class LiveHoldings(Holdings):
         self._pointers, self.memory = pointers, Memory(self.tensors, pointers)
         return True
 
+    def view(self, landing: Any, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+        held = self.tensors[self.index[landing.slot]]
+        start = (held.storage_offset() * held.element_size() + landing.offset) // landing.dtype.itemsize
+        empty = torch.empty(0, dtype=landing.dtype, device=held.device)
+        return empty.set_(held.untyped_storage(), start, shape, strides)
+
     def device(self) -> torch.device:
         """Where most of the bytes are."""
         sizes: dict[torch.device, int] = {}

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import math
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 
 import numpy as np
 import torch
@@ -15,11 +15,13 @@ import torch
 from omnictl import manifest as manifests
 from omnictl.errors import Error, Reason, listing
 from omnictl.internal.v1 import worker_pb2 as pb
-from omnictl.plan.holdings import LiveHoldings
+from omnictl.plan.holdings import LiveHoldings, Slot
 from omnictl.plan.routes import Route, Routes
 from omnictl.shim.model import Model
 from omnictl.tensors.boxes import Box, Shape
+from omnictl.tensors.copy import INFINITE, Memory, Sums
 from omnictl.tensors.dtypes import from_wire, to_wire
+from omnictl.tensors.inspect import digestible, reader
 from omnictl.v1.types_pb2 import DTYPE_UNSPECIFIED, TensorSpec
 
 
@@ -37,6 +39,42 @@ class Plan:
 
     def needed(self) -> list[str]:
         return [routes.prefix + name for routes in self.models for name in routes.needs]
+
+    def infinite(self) -> list[str]:
+        """The tensors that hold an infinity now. A model without a catalog gives the names of its parameters."""
+        live, names = self.live, []
+        slots = {slot for routes in self.models for need in routes.needs.values() for slot in need.slots}
+        held = {slot: live.tensors[live.index[slot]] for slot in slots if slot in live.index}
+        held = {slot: tensor for slot, tensor in held.items() if digestible(tensor)}
+        found = set(itertools.compress(held, _have_infinity(list(held.values()))))
+        for routes in self.models if found else ():
+            for name, need in routes.needs.items():
+                route = routes.by_name.get(name)
+                if need.slots.isdisjoint(found):
+                    continue
+                if route and route.replayable:
+                    parts = [live.view(copy.landing, copy.box.extent, copy.strides) for copy in route.copies]
+                    if not _have_infinity(parts).any():
+                        continue
+                names.append(routes.prefix + name if routes.catalogued else _parameter(routes, *need.slots))
+        return names
+
+    def refuse_infinite(self, names: Sequence[str], allowed: Set[str]) -> None:
+        """Raises unless each of `names` that this rank is known to take is one that `infinite` gave, on any rank."""
+        refused = []
+        for name, routes in itertools.product(names, self.models):
+            own = name.removeprefix(routes.prefix)
+            route = routes.by_name.get(routes.aliases.get(own, own)) if name.startswith(routes.prefix) else None
+            if route and route.taken:
+                parameters = {_parameter(routes, landing.slot) for landing in route.landings}
+                if allowed.isdisjoint({routes.prefix + route.name, *parameters}):
+                    refused.append(name)
+        if refused:
+            raise Error(
+                Reason.NOT_FINITE,
+                f"infinity in {listing(dict.fromkeys(refused))}, where the engine started with none; "
+                "the training step may have diverged",
+            )
 
     def skipped(self, component: str) -> list[str]:
         """The component's tensors that this rank's loader passes over."""
@@ -133,14 +171,19 @@ class Share:
 
     def message(self) -> pb.Share:
         if self._message is None:
-            self._message = pb.Share(
-                elements=self.reads().astype("<u8").tobytes(),
-                parts=np.array([part_id(boxes) for boxes in self.boxes], "<u8").tobytes(),
-                dtypes=self.dtypes,  # type: ignore[arg-type]
-                missing=self.missing(),
-                beside=self._beside(),
-            )
+            message = self.reading()
+            message.missing.extend(self.missing())
+            message.beside.extend(self._beside())
+            self._message = message
         return self._message
+
+    def reading(self) -> pb.Share:
+        """The message without what the manifest lacks."""
+        return pb.Share(
+            elements=self.reads().astype("<u8").tobytes(),
+            parts=np.array([part_id(boxes) for boxes in self.boxes], "<u8").tobytes(),
+            dtypes=self.dtypes,  # type: ignore[arg-type]
+        )
 
     def _beside(self) -> list[str]:
         prefixes = {routes.prefix for routes in self.plan.models}
@@ -185,6 +228,18 @@ class Share:
             first = self._first_to_land.setdefault(frozenset(route.copies) or route, index)
             if first != index:
                 self.ties.append((first, index))
+
+
+def _have_infinity(tensors: Sequence[torch.Tensor]) -> np.ndarray:
+    memory, sums = Memory(tensors), Sums(len(tensors))
+    reader(tensors, memory).run(memory, None, sums)
+    return (sums.read()[1] & INFINITE).astype(bool)
+
+
+def _parameter(routes: Routes, slot: Slot) -> str:
+    """A name for a parameter that is the same on every rank, and is no checkpoint tensor's."""
+    live = routes.live
+    return f"{routes.prefix} {live.names[live.index[slot]] if slot in live.index else slot.key}"
 
 
 def boxes_of(routes: Sequence[Route], shape: Shape) -> list[Box]:

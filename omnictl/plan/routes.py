@@ -53,7 +53,7 @@ class Routes:
     def __init__(
         self, model: Model, prefix: str, live: LiveHoldings, learnt: Mapping[str, torch.Tensor] | None
     ) -> None:
-        self.model, self.prefix, self._live = model, prefix, live
+        self.model, self.prefix, self.live = model, prefix, live
         self.aliases = dict(model.aliases())
         self.by_name: dict[str, Route] = {}
         self.fills: set[Fill] = set()
@@ -177,11 +177,11 @@ class Routes:
 
     def _direct(self, slot: Slot, tracing: Tracing) -> bool:
         """Whether the loader's target is the very memory that the engine computes with."""
-        if slot in tracing.layers or slot in self._involved or slot not in self._live.index:
+        if slot in tracing.layers or slot in self._involved or slot not in self.live.index:
             return False
         traced, live = (
             tracing.holdings.tensors[tracing.holdings.index[slot]],
-            self._live.tensors[self._live.index[slot]],
+            self.live.tensors[self.live.index[slot]],
         )
         same = storage_of(traced) == storage_of(live) and traced.storage_offset() == live.storage_offset()
         return same and not live.is_meta and type(live.data) is torch.Tensor

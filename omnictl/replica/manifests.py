@@ -20,7 +20,7 @@ class Manifest:
     ) -> None:
         """`shares` has each rank's, with its stage. Raises if no rank knows one of the tensors."""
         prefix = manifests.prefix(component)
-        self.tensors, self.component = tensors, component
+        self.tensors, self.component, self.shares = tensors, component, shares
         self.bytes = manifests.size(tensors)
         self.missing = {name for _, share in shares for name in share.missing}
         self.written = {name for name in needed if name.startswith(prefix)} - self.missing
@@ -71,6 +71,16 @@ class Manifest:
         for stage, (_, ranks) in zip(self._stages, by_stage, strict=True):
             whole = np.maximum(whole, stage.totals(_numbers([it.written.digests for it in ranks])))
         return manifests.summary((spec.name, it) for spec, it in zip(self.tensors, whole.tolist(), strict=True) if it)
+
+
+def shares_written(planned: Manifest | None, outcomes: Sequence[Outcome]) -> list[tuple[int, Share]]:
+    """Each rank's share after a write, with its stage. A rank sends its share again only if that has changed."""
+    return [
+        planned.shares[index]
+        if planned and not outcome.written.changed
+        else (outcome.rank.stage, outcome.written.share)
+        for index, outcome in enumerate(outcomes)
+    ]
 
 
 class _Stage:

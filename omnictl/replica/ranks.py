@@ -44,6 +44,7 @@ class Ranks:
         self._engine, self._secret, self._connect = engine, secret, connect
         self._ranks: dict[tuple[int, int], _Rank] = {}
         self._needed: set[str] = set()
+        self._infinite: set[str] = set()
         self._refusal: Error | None = None
         self._joined = threading.Condition()
         self._commands = itertools.count(1)
@@ -74,6 +75,7 @@ class Ranks:
                 rank = _Rank(status, self._connect(status.address, name))
                 self._ranks = dict(sorted((self._ranks | {place: rank}).items()))
                 self._needed.update(request.needed)
+                self._infinite.update(request.infinite)
             self._joined.notify_all()
 
     def statuses(self) -> list[WorkerStatus]:
@@ -91,6 +93,7 @@ class Ranks:
 
     def stage(self, request: pb.StageRequest, deadline: Deadline) -> pb.StageResponse:
         request.secret = self._secret
+        request.infinite[:] = self._infinite
         return next(iter(self._call(self._peers(), "Stage", request, deadline).values()))
 
     def drop(self, key: int) -> None:

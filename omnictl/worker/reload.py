@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from omnictl.internal.v1.worker_pb2 import Written
 from omnictl.plan.plan import Share
 from omnictl.plan.routes import Route, Routes
 from omnictl.shim.engine import Options
@@ -15,18 +16,22 @@ _Group = tuple[Routes, str | None]
 
 
 class Reloader:
-    def __init__(self, share: Share, options: Options, *, closed: bool) -> None:
-        """`closed` says that the share has the whole manifest, so that it tells what each layer waits for."""
-        self._share, self._options = share, options
+    def __init__(self, share: Share, options: Options, written: Written, *, closed: bool) -> None:
+        self._options, self._written = options, written
         self._assembly = Assembly()
         self._held: dict[_Group, dict[Route, torch.Tensor]] = {}
+        #: The tensors that have gone this way, by index, with the dtype that each came in.
+        self.tensors: dict[int, torch.dtype] = {}
+        self.follow(share, closed=closed)
+
+    def follow(self, share: Share, *, closed: bool) -> None:
+        """`closed` says that the share has the whole manifest, so that it tells what each layer waits for."""
+        self._share = share
         self._awaited: dict[_Group, set[Route]] = {}
         catalogued = (it for routes in share.plan.models if routes.catalogued for it in routes.by_name.values())
         for route in (it for taking in share.routes for it in taking) if closed else catalogued:
             if route.group is not None:
                 self._awaited.setdefault(_group(route), set()).add(route)
-        #: The tensors that have gone this way, by index, with the dtype that each came in.
-        self.tensors: dict[int, torch.dtype] = {}
 
     def take(self, shards: Sequence[Shard], offer: Offer) -> None:
         """Loads what these shards complete, and copies the rest out of the bucket."""
@@ -57,6 +62,7 @@ class Reloader:
             batches.setdefault(group[0], {}).update(self._held.pop(group))
         for routes, batch in batches.items():
             layers = {layer for route in batch for layer in route.layers}
+            self._written.touched = True
             routes.model.reload(_as_expected(batch), layers, self._options)
 
 

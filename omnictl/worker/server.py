@@ -88,7 +88,7 @@ class WorkerServer:
             staged.reload_all = any([model.check(staged.options) for _, model in self._models])  # noqa: C419
             if fingerprint := request.update.transfer.manifest_fingerprint:
                 staged.share = self.weights.share_for(fingerprint)
-            staged.check(deadline)
+            staged.check(self.weights.plan, deadline)
             return pb.StageResponse()
         except Exception as exception:
             self._drop(request.key, as_error(exception))
@@ -134,7 +134,7 @@ class WorkerServer:
             return earlier
         if earlier and earlier.key < request.key:
             self._drop(earlier.key, Error(Reason.ABORTED, "a later update has replaced this one"))
-        staged = Staged(request.key, request.update, request.roots, self._inbox)
+        staged = Staged(request, self._inbox)
         with self._changed:
             if request.key > self._dropped and self._staged is None and not self._closed:
                 self._staged = staged

@@ -47,6 +47,11 @@ class Weights:
             self._shares = dict([*others[1 - manifests.REMEMBERED :], (fingerprint, share)])
         return share
 
+    def beginning(self, tensors: Sequence[TensorSpec], component: str) -> pb.Share:
+        """The share of a stream's first tensors, of which nothing counts as missing."""
+        self._follow()
+        return Share(self.plan, component, tensors).reading()
+
     def write(self, staged: Staged, command: pb.Write, written: pb.Written) -> None:
         if staged.update.previous:
             written.touched = True
@@ -55,7 +60,7 @@ class Weights:
         self._follow()
         if not staged.update.keep_previous:
             return self._write(staged, command, written)
-        current = staged.share and staged.share.plan is self.plan and not staged.reload_all
+        current = staged.share and staged.share.plan is self.plan and not staged.reload_all and not staged.streamed
         previous = Previous(self.plan, staged.share if current else None)
         self._previous = staged.key, previous, self._ledger.copy()
         try:
@@ -82,9 +87,10 @@ class Weights:
             share, written.changed = Share(self.plan, staged.update.component), True
         elif share.plan is not self.plan:
             share, written.changed = self.share(share.specs, share.component), True
-        write = Write(share, staged.supply, staged.options, written, closed=closed)
+        write = Write(share, staged.supply, staged.options, staged.infinite, written, closed=closed)
         with self.plan.replaying(not staged.reload_all):
             digests, reloaded = write.run(Deadline(command.seconds))
+        share, closed, written.touched = write.share, write.closed, True
         for _, model in self._models:
             model.finish(command.version, staged.options)
         if reloaded:

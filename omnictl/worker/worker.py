@@ -109,6 +109,7 @@ class Worker:
             self._server = WorkerServer(weights, self._models, self._status(weights.plan.device), start)
             join.worker.CopyFrom(self._server.status)
             join.needed.extend(weights.plan.needed())
+            join.infinite.extend(weights.plan.infinite())
         except Exception as exception:
             join.failure.CopyFrom(to_failure(as_error(exception, Reason.ENGINE_FAILED)))
             raise
@@ -133,7 +134,9 @@ class Worker:
 
     @staticmethod
     def _plan(server: WorkerServer, plan: pb.Plan, outcome: pb.Outcome) -> None:
-        if not plan.key:
+        if plan.beginning:
+            outcome.share.CopyFrom(server.weights.beginning(plan.tensors, plan.component))
+        elif not plan.key:
             share = server.weights.share(plan.tensors, plan.component, plan.fingerprint)
             outcome.share.CopyFrom(share.message())
             outcome.share.patchable.extend(share.patchable(checked=False))

@@ -9,32 +9,36 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class JoinRequest(_message.Message):
-    __slots__ = ("secret", "worker", "needed", "failure")
+    __slots__ = ("secret", "worker", "needed", "failure", "infinite")
     SECRET_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
     NEEDED_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    INFINITE_FIELD_NUMBER: _ClassVar[int]
     secret: str
     worker: _engine_service_pb2.WorkerStatus
     needed: _containers.RepeatedScalarFieldContainer[str]
     failure: _types_pb2.Failure
-    def __init__(self, secret: _Optional[str] = ..., worker: _Optional[_Union[_engine_service_pb2.WorkerStatus, _Mapping]] = ..., needed: _Optional[_Iterable[str]] = ..., failure: _Optional[_Union[_types_pb2.Failure, _Mapping]] = ...) -> None: ...
+    infinite: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, secret: _Optional[str] = ..., worker: _Optional[_Union[_engine_service_pb2.WorkerStatus, _Mapping]] = ..., needed: _Optional[_Iterable[str]] = ..., failure: _Optional[_Union[_types_pb2.Failure, _Mapping]] = ..., infinite: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class JoinResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class StageRequest(_message.Message):
-    __slots__ = ("secret", "key", "update", "roots")
+    __slots__ = ("secret", "key", "update", "roots", "infinite")
     SECRET_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     UPDATE_FIELD_NUMBER: _ClassVar[int]
     ROOTS_FIELD_NUMBER: _ClassVar[int]
+    INFINITE_FIELD_NUMBER: _ClassVar[int]
     secret: str
     key: int
     update: _weight_service_pb2.Update
     roots: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, secret: _Optional[str] = ..., key: _Optional[int] = ..., update: _Optional[_Union[_weight_service_pb2.Update, _Mapping]] = ..., roots: _Optional[_Iterable[str]] = ...) -> None: ...
+    infinite: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, secret: _Optional[str] = ..., key: _Optional[int] = ..., update: _Optional[_Union[_weight_service_pb2.Update, _Mapping]] = ..., roots: _Optional[_Iterable[str]] = ..., infinite: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StageResponse(_message.Message):
     __slots__ = ("tensors", "bytes", "digest")
