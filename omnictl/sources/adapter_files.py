@@ -13,7 +13,7 @@ import torch
 from omnictl.errors import Error, Reason, listing
 from omnictl.sources.files import Disk, StrPath, parse_object
 from omnictl.sources.folders import latest_step, snapshot_of
-from omnictl.sources.tensor_file import SafetensorsFile, open_tensors
+from omnictl.sources.tensor_file import TensorFile, open_tensors
 
 _CONFIG = "adapter_config.json"
 _STEMS = ("adapter_model", "pytorch_lora_weights")
@@ -30,16 +30,21 @@ class SavedAdapter(NamedTuple):
 def read_saved(disk: Disk, given: StrPath, adapter: str | None) -> SavedAdapter:
     path = _find(disk, disk.find(given), adapter)
     with contextlib.closing(open_tensors(disk, path)) as file:
-        tensors = file.copies()
-    metadata = file.metadata.get("lora_adapter_metadata") if isinstance(file, SafetensorsFile) else None
+        saved = SavedAdapter(path, {name: file.tensor(name) for name in file.entries}, _configs(disk, file))
+        file.check_current()
+    return saved
+
+
+def _configs(disk: Disk, file: TensorFile) -> dict[str, dict[str, Any]]:
+    path, metadata = file.path, file.metadata.get("lora_adapter_metadata")
     if isinstance(metadata, str):
         configs: dict[str, dict[str, Any]] = defaultdict(dict)
         for key, value in parse_object(metadata, f"the LoRA metadata of {path}", disk.reason).items():
             component, dot, field = key.rpartition(".")
             configs[component + dot][field] = value
-        return SavedAdapter(path, tensors, dict(configs))
+        return dict(configs)
     beside = path.with_name(_CONFIG)
-    return SavedAdapter(path, tensors, {"": disk.read_json(beside)} if os.path.lexists(beside) else {})
+    return {"": disk.read_json(beside)} if os.path.lexists(beside) else {}
 
 
 def _find(disk: Disk, path: Path, adapter: str | None) -> Path:

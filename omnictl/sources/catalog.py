@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from omnictl.sources.checkpoint import read_checkpoint
 from omnictl.sources.files import Disk, StrPath
 from omnictl.sources.folders import snapshot_of
 from omnictl.sources.module import module_tensors
+from omnictl.sources.tensor_file import Entry
 
 
 def catalog_of(path_or_hub_id: StrPath, config: Any = None) -> dict[str, torch.Tensor]:
@@ -23,8 +25,8 @@ def catalog_of(path_or_hub_id: StrPath, config: Any = None) -> dict[str, torch.T
     """
     path = _local(os.fspath(path_or_hub_id))
     try:
-        with read_checkpoint(path, on_engine=True) as checkpoint:
-            return _on_meta(checkpoint.tensors)
+        with read_checkpoint(path, on_engine=True, names_only=True) as checkpoint:
+            return _on_meta(checkpoint.entries)
     except Error as error:
         unread = error
     try:
@@ -36,7 +38,7 @@ def catalog_of(path_or_hub_id: StrPath, config: Any = None) -> dict[str, torch.T
         ) from error
 
 
-def _on_meta(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def _on_meta(tensors: Mapping[str, torch.Tensor | Entry]) -> dict[str, torch.Tensor]:
     return {name: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for name, tensor in tensors.items()}
 
 

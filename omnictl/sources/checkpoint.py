@@ -2,41 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import itertools
+import os
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
+import numpy as np
 import torch
 
 from omnictl.errors import Error, Reason, listing
 from omnictl.sources.files import Disk, StrPath
 from omnictl.sources.folders import Shard, find_shards
 from omnictl.sources.names import renames
-from omnictl.sources.tensor_file import OpenFile, SafetensorsFile, open_tensors
+from omnictl.sources.tensor_file import Entry, SafetensorsFile, TensorFile, open_tensors, stamp
+from omnictl.tensors.boxes import Box
+
+#: How long a folder must have been still, if the times of its files could be those of a save that is under way.
+_QUIET_SECONDS = 1.0
+#: Times that are closer than this may be in either order: file systems round them, and a copy writes files in any.
+_SAME_TIME_SECONDS = 0.02
+_REMEMBERED_SAVES = 64
+#: The stamps that each set of shards had when this process last opened it.
+_saves: dict[tuple[Path, ...], list[tuple[int, int, int]]] = {}
 
 
 class Checkpoint:
-    """Open files and the tensors in them. A tensor that is still referred to stays valid after `close`."""
+    """Open files, and where each tensor lies in them."""
 
     def __init__(self) -> None:
-        #: CPU views of private mappings. Call `check_unchanged` before reading them: a truncated mapping is SIGBUS.
-        self.tensors: dict[str, torch.Tensor] = {}
-        #: Each tensor's index in `files` and its byte offset there. Empty if any file is a pickle.
-        self.places: dict[str, tuple[int, int]] = {}
-        self._open: list[OpenFile] = []
+        self.entries: dict[str, Entry] = {}
+        #: Each tensor's file, and its name there.
+        self._places: dict[str, tuple[TensorFile, str]] = {}
+        self._files: list[TensorFile] = []
+        self._read_once = False
 
-    @property
-    def files(self) -> list[tuple[int, int]]:
-        """The descriptor and size of each file that `places` points into."""
-        return [(file.fd, file.size) for file in self._open] if self.places else []
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Reads each tensor in turn into one buffer, so it is valid only until the next is asked for."""
+        largest = max(entry.nbytes for entry in self.entries.values())
+        buffer = torch.empty(largest, dtype=torch.uint8, device="cpu")
+        for name, (file, saved_as) in self._places.items():
+            tensor = file.tensor(saved_as, buffer)
+            file.check_unchanged()
+            yield name, tensor
+        self.end_reading()
+
+    def read_box(self, name: str, box: Box, into: np.ndarray) -> None:
+        """For safetensors only. Call `check_unchanged` before trusting the bytes."""
+        file, saved_as = self._places[name]
+        assert isinstance(file, SafetensorsFile)
+        file.read_box(saved_as, box, into)
 
     def check_unchanged(self) -> None:
-        """Raises SOURCE_CHANGED if a file has been rewritten or truncated in place."""
-        for file in self._open:
+        for file in self._files:
             file.check_unchanged()
 
+    def end_reading(self) -> None:
+        """Raises if a file was replaced before its first reading ended: other ranks may have opened the new one."""
+        if not self._read_once:
+            for file in self._files:
+                file.check_current()
+        self._read_once = True
+
     def close(self) -> None:
-        for file in self._open:
+        for file in self._files:
             file.close()
-        self.tensors, self.places, self._open = {}, {}, []
 
     def __enter__(self) -> Checkpoint:
         return self
@@ -44,50 +74,54 @@ class Checkpoint:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _read(self, disk: Disk, shards: list[Shard]) -> None:
-        held_in: dict[str, Shard] = {}
+    def _open(self, disk: Disk, shards: list[Shard]) -> None:
         for shard in shards:
-            self._open.append(file := open_tensors(disk, shard.path))
-            tensors = file.tensors()
-            if absent := [name for name in shard.promised if name not in tensors]:
+            self._files.append(file := open_tensors(disk, shard.path))
+            if absent := [name for name in shard.promised if name not in file.entries]:
                 raise disk.fault(f"{shard.path} lacks {listing(absent)}, which the index puts there; save it again")
-            for name, tensor in tensors.items():
-                whole = shard.prefix + name
-                if (first := held_in.setdefault(whole, shard)) is not shard:
+            for name, entry in file.entries.items():
+                first, _ = self._places.setdefault(shard.prefix + name, (file, name))
+                if first is not file:
                     raise disk.fault(f"{name} is in both {first.path} and {shard.path}; remove the stale file")
-                self.tensors[whole] = tensor
-                if isinstance(file, SafetensorsFile):
-                    self.places[whole] = len(self._open) - 1, file.entries[name].offset
-        if len(self.places) < len(self.tensors):
-            self.places = {}
+                self.entries[shard.prefix + name] = entry
 
     def _select(self, prefix: str) -> None:
         """Keeps one sub-model, if these files hold several, as Qwen3-Omni's do."""
-        if names := {name: name.removeprefix(prefix) for name in self.tensors if name.startswith(prefix)}:
+        if names := {name: name.removeprefix(prefix) for name in self.entries if name.startswith(prefix)}:
             self._rename(names)
 
     def _rename(self, names: dict[str, str]) -> None:
-        self.tensors = {new: self.tensors[old] for old, new in names.items()}
-        self.places = {new: self.places[old] for old, new in names.items() if self.places}
+        self.entries = {new: self.entries[old] for old, new in names.items()}
+        self._places = {new: self._places[old] for old, new in names.items()}
 
 
 def read_checkpoint(
-    path: StrPath, *, component: str = "", on_engine: bool = False, roots: Iterable[StrPath] = ()
+    path: StrPath,
+    *,
+    component: str = "",
+    on_engine: bool = False,
+    roots: Iterable[StrPath] = (),
+    names_only: bool = False,
 ) -> Checkpoint:
     """Opens a file, an index, a model's folder, a hub cache's folder or a diffusers pipeline.
 
     A pipeline's names are "COMPONENT.NAME"; with `component`, only that one is read, and its names have no prefix.
-    `on_engine` refuses pickles. With `roots`, nothing outside those folders is read.
+    `on_engine` refuses pickles. With `roots`, nothing outside those folders is read. With `names_only`, the shards
+    may be of different saves.
     """
     disk = Disk(Reason.BAD_CHECKPOINT, roots, on_engine)
     shards = find_shards(disk, path, component)
     checkpoint = Checkpoint()
     try:
-        checkpoint._read(disk, shards)
-        if not checkpoint.tensors:
+        checkpoint._open(disk, shards)
+        if not checkpoint.entries:
             raise disk.fault(f"{path} holds no tensors")
+        if not names_only:
+            opened = zip(shards, checkpoint._files, strict=True)
+            for (_, index), model in itertools.groupby(opened, lambda pair: (pair[0].prefix, pair[0].listed_in)):
+                _check_one_save([file for _, file in model], index)
         try:
-            names = renames(tuple(checkpoint.tensors))
+            names = renames(tuple(checkpoint.entries))
         except Error as error:
             raise disk.fault(f"{path}: {error}") from None
         if names is not None:
@@ -98,3 +132,43 @@ def read_checkpoint(
         checkpoint.close()
         raise
     return checkpoint
+
+
+def _check_one_save(files: Sequence[TensorFile], index: Path | None) -> None:
+    """Refuses one model's shards if a save has replaced only some of them.
+
+    No field of the format tells which save a shard is of, so this goes by what has changed since the last reading,
+    and by the files' times.
+    """
+    if len(files) < 2 or files[0].path.is_symlink():  # a hub snapshot's links never change
+        return
+    paths, stamps = tuple(file.path for file in files), [stamp(file.status) for file in files]
+    before = _saves.get(paths)
+    stale = [file for file, old in zip(files, before or (), strict=False) if stamp(file.status) == old]
+    if index and not stale:
+        stale = _left_behind(files, os.stat(index))
+    if 0 < len(stale) < len(files):
+        raise Error(
+            Reason.SOURCE_CHANGED,
+            f"{paths[0].parent} holds parts of two saves: some shards were saved again, but not "
+            f"{listing(file.path.name for file in stale)}; wait until the save has ended, or touch every file in "
+            "the folder if they do belong together",
+        )
+    for file in files:
+        file.check_current()
+    _saves.pop(paths, None)
+    _saves[paths] = stamps
+    for oldest in list(_saves)[:-_REMEMBERED_SAVES]:
+        _saves.pop(oldest, None)
+
+
+def _left_behind(files: Sequence[TensorFile], index: os.stat_result) -> list[TensorFile]:
+    """A save writes its shards in order and then the index, so one under way has its first shards newer than that."""
+    first, last = files[0].status, files[-1].status
+    if last.st_mtime <= index.st_mtime < first.st_mtime and first.st_ctime - index.st_ctime > _SAME_TIME_SECONDS:
+        return [file for file in files if file.status.st_mtime <= index.st_mtime]
+    # Downloads and renames come in any order. If they are still coming, another will be seen shortly.
+    changes = [file.status.st_ctime for file in files]
+    if min(changes) <= index.st_ctime < max(changes):
+        time.sleep(min(max(max(changes) + _QUIET_SECONDS - time.time(), 0), _QUIET_SECONDS))
+    return []

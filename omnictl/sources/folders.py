@@ -27,6 +27,8 @@ class Shard(NamedTuple):
     promised: tuple[str, ...] = ()
     #: "COMPONENT." in a pipeline.
     prefix: str = ""
+    #: The index that lists it.
+    listed_in: Path | None = None
 
 
 def find_shards(disk: Disk, given: StrPath, component: str = "") -> list[Shard]:
@@ -147,7 +149,7 @@ def _indexed(disk: Disk, index: Path) -> list[Shard]:
             missing.append(os.path.relpath(path, index.parent))
     if missing:
         raise disk.fault(f"{index} lists shards that are missing: {listing(missing)}; is it still being saved?")
-    return [Shard(path, tuple(names)) for path, names in sorted(shards.items())]
+    return [Shard(path, tuple(names), listed_in=index) for path, names in sorted(shards.items())]
 
 
 def _unindexed(disk: Disk, folder: Path, names: list[str]) -> list[Shard]:

@@ -38,7 +38,7 @@ class Selection:
 @dataclasses.dataclass
 class TensorMap:
     tensors: Mapping[str, torch.Tensor]
-    checkpoint: Checkpoint | None = None
+    checkpoint: Any = None
     #: Set if some are DTensors.
     unfuse: Unfuse | None = None
     repeatable = True
@@ -61,7 +61,8 @@ def opened(source: Any, selection: Selection, known: Known, together: bool) -> I
         raise Error(Reason.INVALID_ARGUMENT, f"merge=True needs a PEFT model, not a {type(source).__name__}")
     if isinstance(source, (str, os.PathLike)):
         with read_checkpoint(source, component=component) as checkpoint:
-            yield TensorMap(_unpacked(checkpoint.tensors, known), checkpoint)
+            read = functools.partial(_read, checkpoint, known)
+            yield TensorStream(read(), read)
     elif merge:
         yield TensorStream(_merged(source), functools.partial(_merged, source))
     elif isinstance(source, torch.nn.Module):
@@ -77,6 +78,12 @@ def opened(source: Any, selection: Selection, known: Known, together: bool) -> I
             Reason.INVALID_ARGUMENT,
             f"cannot send a {type(source).__name__}; pass a module, a mapping, (name, tensor) pairs or a path",
         )
+
+
+def _read(checkpoint: Checkpoint, known: Known) -> Pairs:
+    packed = packed_among(tuple(checkpoint.entries))
+    for name, tensor in checkpoint.tensors():
+        yield from _parts(name, tensor, known) if name in packed else [(name, tensor)]
 
 
 def _merged(module: torch.nn.Module) -> Pairs:

@@ -1,24 +1,24 @@
 """One file of tensors: safetensors, or torch's own format.
 
-The safetensors library opens by name and tells no offsets. Workers borrow our descriptor and read by offset.
+Files are read with pread and never mapped, as the safetensors library would: touching the mapping of a file that
+someone has truncated kills the process.
 """
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import math
-import mmap
 import os
-import sys
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from omnictl.errors import Error, Reason, listing
 from omnictl.sources.files import MAX_JSON_BYTES, Disk, parse_object
+from omnictl.tensors.boxes import Box, Shape
 
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
@@ -37,40 +37,76 @@ _DTYPE_NAMES = {
 }
 _DTYPES = {label: getattr(torch, name) for label, name in _DTYPE_NAMES.items() if hasattr(torch, name)}
 
-# Without it Linux refuses a private mapping that is larger than its memory. Python names it only from 3.13.
-_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+#: How much is read at a time where only some columns of each row are wanted.
+_BAND_BYTES = 1 << 20
 
 
 class Entry(NamedTuple):
     dtype: torch.dtype
-    shape: tuple[int, ...]
+    shape: Shape
     #: From the start of the file.
     offset: int
     nbytes: int
 
 
-class OpenFile:
+class TensorFile:
+    """An open file. It goes on reading the same bytes if its path is deleted or given to another file."""
+
     def __init__(self, disk: Disk, path: Path) -> None:
         self.path = path
+        self.entries: dict[str, Entry] = {}
+        self.metadata: dict[str, Any] = {}
         self._disk = disk
         self._file = open(disk.open(path), "rb")  # noqa: SIM115
-        self.fd = self._file.fileno()
-        self._stamp = _stamp(self.fd)
-        self.size = self._stamp[0]
+        self.status = os.fstat(self._file.fileno())
+        self.size = self.status.st_size
+
+    def tensor(self, name: str, buffer: torch.Tensor | None = None) -> torch.Tensor:
+        """A whole tensor, read into the start of `buffer` or into memory of its own."""
+        dtype, shape, offset, nbytes = self.entries[name]
+        if not nbytes:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        data = torch.empty(nbytes, dtype=torch.uint8, device="cpu") if buffer is None else buffer[:nbytes]
+        self._read(data.numpy(), offset)
+        return data.view(dtype).view(shape)
 
     def check_unchanged(self) -> None:
-        """A file that was renamed, replaced or deleted is unchanged: the descriptor still reads the old one."""
-        if _stamp(self._file.fileno()) != self._stamp:
-            raise Error(
-                Reason.SOURCE_CHANGED,
-                f"{self.path} was written to while it was being read; wait until it is saved, then send it again",
-            )
+        """Raises if the file has been written to since it was opened."""
+        if stamp(os.fstat(self._file.fileno())) != stamp(self.status):
+            raise self._changed()
+
+    def check_current(self) -> None:
+        """Also raises if another file has taken its path."""
+        self.check_unchanged()
+        try:
+            current = os.path.samestat(os.stat(self.path), self.status)
+        except OSError:  # trainers delete their old checkpoints
+            return
+        if not current:
+            raise self._changed()
 
     def close(self) -> None:
         self._file.close()
 
+    def _read(self, into: np.ndarray, offset: int) -> None:
+        rest = into.reshape(-1).data
+        while rest:
+            try:
+                count = os.preadv(self._file.fileno(), [rest], offset)
+            except OSError as error:
+                raise self._disk.fault(f"cannot read {self.path}: {error.strerror}") from None
+            if not count:
+                raise self._changed()
+            rest, offset = rest[count:], offset + count
 
-class SafetensorsFile(OpenFile):
+    def _changed(self) -> Error:
+        return Error(
+            Reason.SOURCE_CHANGED,
+            f"{self.path} was overwritten while it was being read; wait until it is saved, then send it again",
+        )
+
+
+class SafetensorsFile(TensorFile):
     """Its header has been checked against its size."""
 
     def __init__(self, disk: Disk, path: Path) -> None:
@@ -78,48 +114,39 @@ class SafetensorsFile(OpenFile):
         try:
             header, start = self._read_header()
             metadata = header.pop("__metadata__", None)
-            self.metadata: dict[str, Any] = metadata if isinstance(metadata, dict) else {}
+            self.metadata = metadata if isinstance(metadata, dict) else {}
             entries = {name: self._entry(name, fields, start) for name, fields in header.items()}
             self.entries = dict(sorted(entries.items(), key=lambda item: (item[1].offset, item[1].nbytes)))
             self._check_coverage(start)
         except BaseException:
-            self.close()
+            with contextlib.closing(self):
+                self.check_unchanged()  # a file that is being overwritten is not corrupt
             raise
 
-    def tensors(self) -> dict[str, torch.Tensor]:
-        """Views of a private mapping, which lasts as long as any of them does."""
-        try:
-            mapping = mmap.mmap(self.fd, self.size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
-        except (OSError, ValueError) as error:
-            raise self._disk.fault(f"cannot map {self.path}: {error}") from None
-        whole = {
-            dtype: torch.frombuffer(mapping, dtype=dtype, count=self.size // dtype.itemsize)
-            for dtype in {torch.uint8, *(entry.dtype for entry in self.entries.values())}
-        }
-        tensors = {}
-        for name, (dtype, shape, offset, nbytes) in self.entries.items():
-            if not nbytes:
-                tensors[name] = torch.empty(shape, dtype=dtype, device="cpu")
-            elif offset % dtype.itemsize:
-                tensors[name] = whole[torch.uint8][offset : offset + nbytes].clone().view(dtype).view(shape)
-            else:
-                tensors[name] = whole[dtype].as_strided(shape, _strides(shape), offset // dtype.itemsize)
-        return tensors
+    def read_box(self, name: str, box: Box, into: np.ndarray) -> None:
+        """Reads a box of a tensor, row-major, into as many bytes."""
+        dtype, shape, offset, _ = self.entries[name]
+        if box.size:
+            in_bytes = Box((*box.origin, 0), (*box.extent, dtype.itemsize))
+            self._read_box(offset, (*shape, dtype.itemsize), in_bytes, into.reshape(in_bytes.extent))
 
-    def copies(self) -> dict[str, torch.Tensor]:
-        """Tensors in memory of their own, which a later write to the file cannot reach."""
-        tensors = {}
-        for name, (dtype, shape, offset, nbytes) in self.entries.items():
-            data = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-            rest = data.numpy().data
-            while rest and (count := os.preadv(self.fd, [rest], offset + nbytes - len(rest))):
-                rest = rest[count:]
-            tensors[name] = data.view(dtype).view(shape) if nbytes else data.new_empty(shape, dtype=dtype)
-        self.check_unchanged()
-        return tensors
+    def _read_box(self, offset: int, shape: Shape, box: Box, into: np.ndarray) -> None:
+        row_bytes, inner = math.prod(shape[1:]), Box(box.origin[1:], box.extent[1:])
+        offset += box.origin[0] * row_bytes
+        if inner.extent == shape[1:]:
+            self._read(into, offset)
+        elif row_bytes > _BAND_BYTES or len(into) == 1:
+            for row in range(len(into)):
+                self._read_box(offset + row * row_bytes, shape[1:], inner, into[row])
+        else:
+            band = np.empty((min(_BAND_BYTES // row_bytes, len(into)), *shape[1:]), np.uint8)
+            for row in range(0, len(into), len(band)):
+                rows = band[: len(into) - row]
+                self._read(rows, offset + row * row_bytes)
+                into[row : row + len(rows)] = rows[(slice(None), *inner.slices())]
 
     def _read_header(self) -> tuple[dict[str, Any], int]:
-        head = os.pread(self.fd, 9, 0)
+        head = os.pread(self._file.fileno(), 9, 0)
         if len(head) < 9:
             raise self._cut_short(9)
         length = int.from_bytes(head[:8], "little")
@@ -127,7 +154,7 @@ class SafetensorsFile(OpenFile):
             raise self._disk.fault(f"{self.path} is not a safetensors file{_what_else(head)}")
         if 8 + length > self.size:
             raise self._cut_short(8 + length)
-        text = os.pread(self.fd, length, 8)
+        text = os.pread(self._file.fileno(), length, 8)
         return parse_object(text, f"the header of {self.path}", self._disk.reason), 8 + length
 
     def _entry(self, name: str, fields: Any, start: int) -> Entry:
@@ -165,7 +192,7 @@ class SafetensorsFile(OpenFile):
         )
 
 
-class PickledFile(OpenFile):
+class PickledFile(TensorFile):
     """What `torch.save` wrote. Only torch's weights-only loader reads it, and only on the client."""
 
     def __init__(self, disk: Disk, path: Path) -> None:
@@ -175,19 +202,26 @@ class PickledFile(OpenFile):
                 "send it from the client (without --on-engine or OnEngine), or save it as safetensors"
             )
         super().__init__(disk, path)
-
-    def tensors(self) -> dict[str, torch.Tensor]:
-        # torch maps only its zip format, and only by name.
-        return self._load(self.path, mmap=True) if zipfile.is_zipfile(self._file) else self.copies()
-
-    def copies(self) -> dict[str, torch.Tensor]:
-        self._file.seek(0)
-        return self._load(self._file, mmap=False)
-
-    def _load(self, file: Any, mmap: bool) -> dict[str, torch.Tensor]:
+        self._loaded: dict[str, torch.Tensor] = {}
         try:
-            loaded = torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)
+            self.entries = {name: _placed(tensor) for name, tensor in self._load("meta").items()}
+        except BaseException:
+            self.close()
+            raise
+
+    def tensor(self, name: str, buffer: torch.Tensor | None = None) -> torch.Tensor:
+        if self.entries[name].offset:
+            return super().tensor(name, buffer)
+        if name not in self._loaded:
+            self._loaded = {key: tensor for key, tensor in self._load("cpu").items() if not self.entries[key].offset}
+        return self._loaded.pop(name)
+
+    def _load(self, device: str) -> dict[str, torch.Tensor]:
+        self._file.seek(0)
+        try:
+            loaded = torch.load(self._file, map_location=device, weights_only=True, mmap=False)
         except Exception as error:  # a damaged pickle raises nearly anything
+            self.check_unchanged()
             raise self._disk.fault(
                 f"torch's weights-only loader cannot read {self.path} ({type(error).__name__}): "
                 "it is truncated or corrupt, or it holds objects other than tensors"
@@ -199,21 +233,29 @@ class PickledFile(OpenFile):
             raise self._disk.fault(f"{self.path} holds a {type(loaded).__name__}, not tensors by name")
         if others := [str(k) for k, v in loaded.items() if not (isinstance(k, str) and isinstance(v, torch.Tensor))]:
             raise self._disk.fault(f"{self.path} is not a model's weights: these are not tensors: {listing(others)}")
+        for name, tensor in loaded.items():
+            if type(tensor.data) is not torch.Tensor or tensor.layout != torch.strided:
+                raise self._disk.fault(
+                    f"{name} in {self.path} is sharded, sparse or quantised, and not a whole, dense tensor; "
+                    "export the model as a Hugging Face checkpoint"
+                )
         return dict(loaded)
 
 
-def open_tensors(disk: Disk, path: Path) -> SafetensorsFile | PickledFile:
+def open_tensors(disk: Disk, path: Path) -> TensorFile:
     return PickledFile(disk, path) if path.suffix in _PICKLE_SUFFIXES else SafetensorsFile(disk, path)
 
 
-def _stamp(fd: int) -> tuple[int, int]:
-    status = os.fstat(fd)
-    return status.st_size, status.st_mtime_ns
+def stamp(status: os.stat_result) -> tuple[int, int, int]:
+    """What differs once a file has been overwritten or replaced."""
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-@functools.lru_cache(maxsize=1024)
-def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+def _placed(meta: torch.Tensor) -> Entry:
+    """The offset is 0 where torch must read the tensor: it is strided, or the loader does not tell where it lies."""
+    start = getattr(meta.untyped_storage(), "_checkpoint_offset", None) if meta.is_contiguous() else None
+    offset = start + meta.storage_offset() * meta.element_size() if start else 0
+    return Entry(meta.dtype, tuple(meta.shape), offset, meta.nbytes)
 
 
 def _what_else(head: bytes) -> str:

@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from safetensors.torch import save, save_file
 
 from omnictl.errors import Error
 from omnictl.sources.checkpoint import read_checkpoint
+from omnictl.tensors.boxes import Box
 
 WEIGHTS = {
     "embed.weight": torch.arange(12.0).view(4, 3),
@@ -72,7 +75,11 @@ def raw(path, header, data=b"", padding=0):
 
 def assert_reads(path, expected=WEIGHTS, **options):
     with read_checkpoint(path, **options) as checkpoint:
-        torch.testing.assert_close(checkpoint.tensors, expected, rtol=0, atol=0)
+        torch.testing.assert_close(copies(checkpoint), expected, rtol=0, atol=0)
+
+
+def copies(checkpoint):
+    return {name: tensor.clone() for name, tensor in checkpoint.tensors()}
 
 
 def refusal(path, reason="BAD_CHECKPOINT", **options):
@@ -140,14 +147,30 @@ def test_every_layout_gives_the_same_tensors(tmp_path, layout):
     assert_reads(str(path), roots=[tmp_path])
 
 
-@pytest.mark.parametrize("layout", ["shards", "wrapped"])
-def test_places_point_at_each_tensors_bytes(tmp_path, layout):
-    with read_checkpoint(LAYOUTS[layout](tmp_path)) as checkpoint:
-        assert checkpoint.places.keys() == WEIGHTS.keys()
-        for name, (file, offset) in checkpoint.places.items():
-            expected = WEIGHTS[name].reshape(-1).view(torch.uint8).numpy().tobytes()
-            assert os.pread(checkpoint.files[file][0], len(expected), offset) == expected
-        assert all(os.fstat(fd).st_size == size for fd, size in checkpoint.files)
+@pytest.mark.parametrize(
+    ("shape", "origin", "extent"),
+    [
+        ((), (), ()),
+        ((6, 4), (2, 0), (3, 4)),
+        ((700, 1000), (5, 500), (690, 250)),
+        ((3, 600, 500), (1, 100, 7), (2, 300, 11)),
+        ((3, 4, 5), (2, 1, 0), (1, 2, 5)),
+    ],
+)
+def test_any_box_of_a_tensor_is_read_exactly(tmp_path, shape, origin, extent):
+    tensor, box = torch.randn(shape), Box(origin, extent)
+    into = torch.empty(extent)
+    with read_checkpoint(write(tmp_path / "model.safetensors", {"module.a": tensor})) as checkpoint:
+        checkpoint.read_box("a", box, into.view(-1).view(torch.uint8).numpy())
+    assert torch.equal(into, tensor[box.slices()])
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pickles_views_are_read_exactly(tmp_path, zipped):
+    whole = torch.randn(6, 4)
+    views = {"whole": whole, "rows": whole[2:4], "transposed": whole.T, "columns": whole[:, 1:3]}
+    torch.save(views, tmp_path / "model.bin", _use_new_zipfile_serialization=zipped)
+    assert_reads(tmp_path, views)
 
 
 def test_a_tilde_means_home(tmp_path, monkeypatch):
@@ -190,35 +213,75 @@ def test_odd_types_and_shapes_are_exact_at_any_alignment(tmp_path, padding):
     assert_reads(raw(tmp_path / "odd.safetensors", data[8:end].decode(), data[end:], padding), tensors)
 
 
-def test_tensors_outlive_the_checkpoint_and_never_write_to_its_file(tmp_path):
+def test_a_checkpoint_is_never_mapped_and_leaves_no_descriptor(tmp_path):
     before = len(os.listdir("/dev/fd"))
-    with read_checkpoint(write(tmp_path / "model.safetensors")) as checkpoint:
-        kept = checkpoint.tensors["embed.weight"]
-    assert torch.equal(kept.add_(1), OTHER["embed.weight"])
-    del kept
+    for name in ("model.safetensors", "model.bin"):
+        with read_checkpoint(write(tmp_path / name)) as checkpoint:
+            for _ in checkpoint.tensors():
+                assert str(tmp_path) not in Path("/proc/self/maps").read_text()
     assert len(os.listdir("/dev/fd")) <= before
-    assert_reads(tmp_path)
 
 
-@pytest.mark.parametrize("change", [lambda path: os.truncate(path, 16), lambda path: path.write_bytes(save(OTHER))])
+CHANGES = {
+    "truncated": lambda path: os.truncate(path, 16),
+    "rewritten": lambda path: path.write_bytes(save(OTHER)),
+    "replaced": lambda path: os.replace(write(path.with_name("next"), OTHER), path),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("name", ["model.safetensors", "model.bin"])
-def test_a_file_changed_in_place_is_noticed(tmp_path, name, change):
+def test_a_file_that_is_overwritten_while_it_is_read_is_refused(tmp_path, name, change):
     path = write(tmp_path / name)
     os.utime(path, (0, 0))
     with read_checkpoint(path) as checkpoint:
-        checkpoint.check_unchanged()
-        change(path)
+        tensors = checkpoint.tensors()
+        next(tensors)
+        CHANGES[change](path)
         with pytest.raises(Error, match=name) as caught:
-            checkpoint.check_unchanged()
+            list(tensors)
     assert caught.value.reason == "SOURCE_CHANGED"
 
 
-def test_a_file_replaced_whole_still_gives_the_old_tensors(tmp_path):
+def test_a_file_that_is_replaced_after_its_first_reading_gives_the_same_tensors_again(tmp_path):
     path = write(tmp_path / "model.safetensors")
     with read_checkpoint(path) as checkpoint:
-        os.replace(write(tmp_path / "next", OTHER), path)
-        checkpoint.check_unchanged()
-        torch.testing.assert_close(checkpoint.tensors, WEIGHTS)
+        copies(checkpoint)
+        CHANGES["replaced"](path)
+        torch.testing.assert_close(copies(checkpoint), WEIGHTS)
+
+
+def save_shard_again(folder, number):
+    name = list(OTHER)[number - 1]
+    time.sleep(0.03)
+    os.replace(write(folder / "next", {name: OTHER[name]}), folder / SHARD.format(number))
+
+
+def test_a_save_that_has_replaced_only_its_first_shards_is_refused(tmp_path):
+    save_shard_again(shard(tmp_path), 1)
+    assert "two saves" in refusal(tmp_path, "SOURCE_CHANGED")
+    save_shard_again(tmp_path, 2)
+    assert "two saves" in refusal(tmp_path, "SOURCE_CHANGED")
+    save_shard_again(tmp_path, 3)
+    assert_reads(tmp_path, OTHER)
+
+
+@pytest.mark.parametrize("layout", [shard, no_index])
+def test_a_folder_in_which_only_some_shards_changed_since_it_was_last_read_is_refused(tmp_path, layout):
+    assert_reads(layout(tmp_path))
+    save_shard_again(tmp_path, 3)
+    assert "two saves" in refusal(tmp_path, "SOURCE_CHANGED")
+    for file in sorted(tmp_path.iterdir()):
+        file.touch()
+    assert_reads(tmp_path, {**WEIGHTS, "layer.steps": OTHER["layer.steps"]})
+
+
+def test_shards_that_are_being_renamed_in_any_order_are_refused(tmp_path):
+    save_shard_again(shard(tmp_path), 3)
+    rest = threading.Timer(0.1, save_shard_again, (tmp_path, 1))
+    rest.start()
+    refusal(tmp_path, "SOURCE_CHANGED")
+    rest.join()
 
 
 DAMAGE = {
@@ -318,8 +381,6 @@ def test_a_pipe_or_a_device_is_refused_and_not_waited_for(tmp_path, name):
 def test_engines_read_no_pickles_and_clients_run_none(tmp_path):
     path = write(tmp_path / "pytorch_model.bin")
     assert "safetensors" in refusal(tmp_path, on_engine=True)
-    with read_checkpoint(path) as checkpoint:
-        assert not checkpoint.places and not checkpoint.files
     assert "weights-only" in refusal(write(path, {"a": Path("an object")}))
     assert "not tensors: state" in refusal(write(path, {"state": {}, "param_groups": []}))
     os.truncate(write(path), 100)
