@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,10 @@ from torch import nn
 from omnictl.errors import Error, Reason, listing
 from omnictl.sources.adapter_files import read_saved
 from omnictl.sources.files import Disk, StrPath
-from omnictl.sources.layout import layout_of
+from omnictl.sources.layout import Layout, Scan, layout_of
 from omnictl.sources.lora_config import MERGE, Scale, Scales, as_config, with_scales
 from omnictl.sources.merge import active_adapters
-from omnictl.sources.names import PEFT_PREFIX, strip_torch_wrappers
+from omnictl.sources.names import PEFT_PREFIX, Patterns, is_ignored, patterns_of, strip_torch_wrappers, strip_wrappers
 
 Tensors = dict[str, torch.Tensor]
 Adapter = tuple[dict[str, Any], Tensors, dict[str, Scale]]
@@ -35,6 +35,7 @@ def read_adapter(
     config: Any = None,
     adapter: str | None = None,
     component: str = "",
+    ignore: Sequence[str] = (),
     on_engine: bool = False,
     roots: Iterable[StrPath] = (),
 ) -> tuple[str, Tensors]:
@@ -42,78 +43,104 @@ def read_adapter(
 
     `source` is a model with PEFT layers, a PEFT or diffusers folder or file, or tensors with a `config`. Modules
     come without `component`'s prefix, and the config gives them the same scales with it. Keys that are not halves
-    of pairs are passed on, for `omnictl.lora.fold` to refuse.
+    of pairs are passed on, for `omnictl.lora.fold` to refuse, unless `ignore` matches them.
     """
+    patterns = patterns_of(ignore)
     configs = {} if config is None else {"": as_config(config)}
     if isinstance(source, nn.Module):
         if configs:
             raise Error(Reason.INVALID_ARGUMENT, "a PEFT model brings its own config; pass `config` only with tensors")
-        settings, tensors, scales = _from_model(source, adapter)
+        settings, tensors, scales = _from_model(source, adapter, patterns)
     elif isinstance(source, str | os.PathLike):
         settings, tensors, scales = _from_disk(
-            Disk(Reason.BAD_ADAPTER, roots, on_engine), source, configs, adapter, component
+            Disk(Reason.BAD_ADAPTER, roots, on_engine), source, configs, adapter, component, patterns
         )
     else:
-        tensors = _canonical(_collect(source), adapter)
+        tensors = _canonical(_collect(source), adapter, patterns)
         if not configs and not all(f"{module}.alpha" in tensors for module in _ranks(tensors)):
             raise _bad("an adapter's tensors do not tell its scale; pass its LoraConfig as `config`")
-        settings, tensors, scales = _scaled(tensors, configs)
+        settings, tensors, scales = _scaled(tensors, configs, patterns)
     if not scales:
         among = listing(tensors, 3) or "no tensors"
         raise _bad(f"no lora_A tensor among {among}; send weights with update_weights or `omnictl push`")
     return json.dumps(with_scales(settings, scales, f"{component}." if component else "")), tensors
 
 
-def _from_model(model: nn.Module, adapter: str | None) -> Adapter:
+def _from_model(model: nn.Module, adapter: str | None, ignore: Patterns) -> Adapter:
     layout, scan = layout_of(model)
     configs = layout.peft_configs(scan)
     if not configs:
         raise _bad(f"this {type(model).__name__} has no PEFT adapter; send its weights with update_weights")
     if adapter is None:
-        active = active_adapters(layout, scan) or list(configs)
+        active = (len(configs) > 1 and active_adapters(layout, scan)) or list(configs)
         if len(active) > 1:
             raise _bad(f"the adapters {listing(active)} are all active; pick one with `adapter`, or {MERGE}")
         adapter = active[0]
     if adapter not in configs:
         raise Error(Reason.UNKNOWN_ADAPTER, f"the model has no adapter {adapter!r}; it has {listing(configs)}")
-    config = as_config(configs[adapter])
+    config = _without_copies(as_config(configs[adapter]), ignore)
     Scales(config)
+    _check_frozen(layout, scan, ignore)
     tensors, scales = {}, {}
+    # Looking an attribute up on a module is slow, so this reads the tables behind them.
     for prefix, positions in layout.adapted.items():
-        layer: Any = scan.modules[positions[0]]
-        if adapter in getattr(layer, "modules_to_save", ()):
-            raise _bad(f"{prefix[:-1]} is trained whole (modules_to_save), which no adapter can hold; {MERGE}")
-        if adapter not in getattr(layer, "scaling", ()):
+        layer = vars(scan.modules[positions[0]])
+        children = layer["_modules"]
+        if "modules_to_save" in children and adapter in children["modules_to_save"]:
+            copied = [name for name in layout.slots if name.startswith(prefix)]
+            if not all(is_ignored(ignore, layout.renamed.get(name, name)) for name in copied):
+                raise _bad(f"{prefix[:-1]} is trained whole (modules_to_save), which no adapter can hold; {MERGE}")
+        if adapter not in layer.get("scaling", ()):
             continue
         weight = layout.renamed.get(f"{prefix}weight", "")
         if not weight.endswith(".weight"):
             raise _bad(f"{prefix[:-1]} has no weight of its own in the model's checkpoint; {MERGE}")
         module = weight.removesuffix(".weight")
-        scales[module] = Scale(layer.r[adapter], float(layer.scaling[adapter]))
-        for half in "AB":
-            if adapter in layer.lora_A:
-                tensors[f"{module}.lora_{half}.weight"] = getattr(layer, f"lora_{half}")[adapter].weight.detach()
+        if ignore and is_ignored(ignore, f"{module}.lora_A.weight"):
+            continue
+        scales[module] = Scale(layer["r"][adapter], float(layer["scaling"][adapter]))
+        for half in ("A", "B"):
+            if (linear := children[f"lora_{half}"]._modules.get(adapter)) is not None:
+                matrix = linear._parameters.get("weight")
+                tensors[f"{module}.lora_{half}.weight"] = linear.weight if matrix is None else matrix
             else:
-                tensors[f"{module}.lora_embedding_{half}"] = getattr(layer, f"lora_embedding_{half}")[adapter].detach()
-    return config, tensors, scales
+                tensors[f"{module}.lora_embedding_{half}"] = children[f"lora_embedding_{half}"][adapter]
+    return config, dict(zip(tensors, map(torch.Tensor.detach, tensors.values()), strict=True)), scales
+
+
+def _check_frozen(layout: Layout, scan: Scan, ignore: Patterns) -> None:
+    """An adapter stands for the model only while the rest of the model is not being trained."""
+    trained = [
+        layout.renamed.get(name, name) for name, slot in layout.slots.items() if scan.tensors[slot].requires_grad
+    ]
+    if left_out := [name for name in trained if not is_ignored(ignore, name, layout.aliases.get(name, name))]:
+        raise _bad(
+            f"{listing(left_out, 3)} are not frozen, and an adapter cannot hold their training; {MERGE}, "
+            "or send them with update_weights(model, merge=False) and name them in add_lora's `ignore`"
+        )
+
+
+def _without_copies(config: dict[str, Any], ignore: Patterns) -> dict[str, Any]:
+    """With `ignore`, the tensors alone tell whether a module that is trained whole is left."""
+    return {**config, "modules_to_save": None} if ignore and config.get("modules_to_save") else config
 
 
 def _from_disk(
-    disk: Disk, path: StrPath, configs: dict[str, dict[str, Any]], adapter: str | None, component: str
+    disk: Disk, path: StrPath, configs: dict[str, dict[str, Any]], adapter: str | None, component: str, ignore: Patterns
 ) -> Adapter:
     saved = read_saved(disk, path, adapter)
     configs = configs or saved.configs
     by_peft = saved.path.stem == "adapter_model" or any(key.startswith(PEFT_PREFIX) for key in saved.tensors)
     if by_peft and not configs:
         raise _bad(f"there is no adapter_config.json beside {saved.path}; put it there, or pass `config`")
-    tensors = _canonical(saved.tensors, None if by_peft else adapter)
+    tensors = _canonical(saved.tensors, None if by_peft else adapter, ignore)
     prefix = f"{component}."
     if component and not by_peft and any(key.startswith(prefix) for key in tensors):
         tensors = {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
         configs = {key.removeprefix(prefix): config for key, config in configs.items() if key in ("", prefix)}
     elif component and configs and "" not in configs:
         raise _bad(f"{saved.path} has no adapter for {component}, only for {listing(key[:-1] for key in configs)}")
-    return _scaled(tensors, configs)
+    return _scaled(tensors, configs, ignore)
 
 
 def _collect(source: Any) -> Tensors:
@@ -133,7 +160,7 @@ def _collect(source: Any) -> Tensors:
     return tensors
 
 
-def _canonical(tensors: Tensors, adapter: str | None) -> Tensors:
+def _canonical(tensors: Tensors, adapter: str | None, ignore: Patterns) -> Tensors:
     """Keys as on the wire, for one adapter. `base_layer` stays: without it, two packed experts' keys would collide."""
     ddp = all(strip_torch_wrappers(key).startswith("module.") for key in tensors)
     parsed = [_parse(strip_torch_wrappers(key).removeprefix("module." if ddp else "")) for key in tensors]
@@ -144,6 +171,8 @@ def _canonical(tensors: Tensors, adapter: str | None) -> Tensors:
         raise Error(Reason.UNKNOWN_ADAPTER, f"no tensor is of the adapter {adapter!r}, only of {listing(owners)}")
     found = {}
     for (key, owner), tensor in zip(parsed, tensors.values(), strict=True):
+        if ignore and is_ignored(ignore, key, strip_wrappers(key)):
+            continue
         if adapter is None or owner in (None, adapter):
             if key in found:
                 raise Error(Reason.DUPLICATE_TENSOR, f"two of the adapter's keys mean {key}")
@@ -182,8 +211,9 @@ def _ranks(tensors: Tensors) -> dict[str, int]:
     }
 
 
-def _scaled(tensors: Tensors, configs: dict[str, dict[str, Any]]) -> Adapter:
+def _scaled(tensors: Tensors, configs: dict[str, dict[str, Any]], ignore: Patterns) -> Adapter:
     """Each module's scale: by its `.alpha` tensor, else by its component's config, else 1, as diffusers has it."""
+    configs = {prefix: _without_copies(config, ignore) for prefix, config in configs.items()}
     rules = {prefix: Scales(config) for prefix, config in configs.items()}
     scales = {}
     for module, rank in _ranks(tensors).items():

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from omnictl.errors import Error, Reason, listing
+from omnictl.errors import Error, Reason
 from omnictl.sources.files import Disk, StrPath, parse_object
 from omnictl.sources.folders import latest_step, snapshot_of
 from omnictl.sources.tensor_file import TensorFile, open_tensors
@@ -60,16 +60,18 @@ def _find(disk: Disk, path: Path, adapter: str | None) -> Path:
         return _find(disk, folder / adapter, None)
     if adapter not in (None, "default", folder.name):
         held = ["default"] * (_CONFIG in names) + inner
-        raise Error(Reason.UNKNOWN_ADAPTER, f"{folder} has no adapter {adapter!r}; it has {listing(held) or 'none'}")
+        raise Error(
+            Reason.UNKNOWN_ADAPTER, f"{folder} has no adapter {adapter!r}; it has {disk.listing(held) or 'none'}"
+        )
     files = [name for name in _NAMES if name in names][:1] or [name for name in names if name.endswith(".safetensors")]
     if len(files) == 1:
         return folder / files[0]
     if files:
-        raise disk.fault(f"{folder} holds no {_NAMES[0]}; give the file that you mean: {listing(files)}")
+        raise disk.fault(f"{folder} holds no {_NAMES[0]}; give the file that you mean: {disk.listing(files)}")
     if step := latest_step(inner):
         raise disk.fault(f"{folder} holds no adapter; give a checkpoint inside it, such as the latest, {folder / step}")
     if len(inner) == 1 and adapter is None:
         return _find(disk, folder / inner[0], None)
     if inner:
-        raise disk.fault(f"{folder} holds the adapters {listing(inner)}; pick one with `adapter`")
+        raise disk.fault(f"{folder} holds the adapters {disk.listing(inner)}; pick one with `adapter`")
     raise disk.fault(f"{folder} holds no adapter: it has neither {_NAMES[0]} nor {_NAMES[1]}")

@@ -25,7 +25,7 @@ def catalog_of(path_or_hub_id: StrPath, config: Any = None) -> dict[str, torch.T
     """
     path = _local(os.fspath(path_or_hub_id))
     try:
-        with read_checkpoint(path, on_engine=True, names_only=True) as checkpoint:
+        with read_checkpoint(path, merge=False, on_engine=True, names_only=True) as checkpoint:
             return _on_meta(checkpoint.entries)
     except Error as error:
         unread = error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import time
@@ -13,15 +14,22 @@ import torch
 
 from omnictl.errors import Error, Reason, listing
 from omnictl.sources.files import Disk, StrPath
-from omnictl.sources.folders import Shard, find_shards
-from omnictl.sources.names import renames
+from omnictl.sources.folders import Shard, adapter_beside, find_shards, per_rank_shards
+from omnictl.sources.names import Patterns, names_of
 from omnictl.sources.tensor_file import Entry, SafetensorsFile, TensorFile, open_tensors, stamp
+from omnictl.sources.unsent import Unsent
 from omnictl.tensors.boxes import Box
 
 #: How long a folder must have been still, if the times of its files could be those of a save that is under way.
 _QUIET_SECONDS = 1.0
 #: Times that are closer than this may be in either order: file systems round them, and a copy writes files in any.
 _SAME_TIME_SECONDS = 0.02
+#: What torch.distributed.checkpoint writes into the header of each rank's safetensors file.
+_RANK_METADATA = "DCP_SHARDING_INFO"
+_WAY_OUT = (
+    "merge it into the base and save that, or send the base from the client with merge=False (--no-merge) "
+    "and the adapter with add_lora"
+)
 _REMEMBERED_SAVES = 64
 #: The stamps that each set of shards had when this process last opened it.
 _saves: dict[tuple[Path, ...], list[tuple[int, int, int]]] = {}
@@ -32,6 +40,8 @@ class Checkpoint:
 
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
+        #: The tensors that may be transformers' packed experts.
+        self.packed: frozenset[str] = frozenset()
         #: Each tensor's file, and its name there.
         self._places: dict[str, tuple[TensorFile, str]] = {}
         self._files: list[TensorFile] = []
@@ -39,7 +49,7 @@ class Checkpoint:
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Reads each tensor in turn into one buffer, so it is valid only until the next is asked for."""
-        largest = max(entry.nbytes for entry in self.entries.values())
+        largest = max((entry.nbytes for entry in self.entries.values()), default=0)
         buffer = torch.empty(largest, dtype=torch.uint8, device="cpu")
         for name, (file, saved_as) in self._places.items():
             tensor = file.tensor(saved_as, buffer)
@@ -82,8 +92,20 @@ class Checkpoint:
             for name, entry in file.entries.items():
                 first, _ = self._places.setdefault(shard.prefix + name, (file, name))
                 if first is not file:
-                    raise disk.fault(f"{name} is in both {first.path} and {shard.path}; remove the stale file")
+                    if _RANK_METADATA in file.metadata:
+                        raise per_rank_shards(disk, shard.path.parent)
+                    raise disk.fault(
+                        f"{name} is in both {first.path} and {shard.path}, so they are not one checkpoint; give the "
+                        "file or the index that you mean, or merge them first if each is one trainer rank's"
+                    )
                 self.entries[shard.prefix + name] = entry
+
+    def _choose(self, merge: bool | None, ignore: Patterns) -> None:
+        names = names_of(tuple(self.entries), ignore)
+        if merge is None:
+            _check_untrained([self._places[name] for name in names.audited])
+        if names.sent is not None:
+            self._rename(names.sent)
 
     def _select(self, prefix: str) -> None:
         """Keeps one sub-model, if these files hold several, as Qwen3-Omni's do."""
@@ -99,6 +121,8 @@ def read_checkpoint(
     path: StrPath,
     *,
     component: str = "",
+    merge: bool | None = None,
+    ignore: Patterns = (),
     on_engine: bool = False,
     roots: Iterable[StrPath] = (),
     names_only: bool = False,
@@ -106,8 +130,8 @@ def read_checkpoint(
     """Opens a file, an index, a model's folder, a hub cache's folder or a diffusers pipeline.
 
     A pipeline's names are "COMPONENT.NAME"; with `component`, only that one is read, and its names have no prefix.
-    `on_engine` refuses pickles. With `roots`, nothing outside those folders is read. With `names_only`, the shards
-    may be of different saves.
+    Unless `merge` is False, a trained adapter in or beside the files is refused. `on_engine` refuses pickles. With
+    `roots`, nothing outside those folders is read. With `names_only`, the shards may be of different saves.
     """
     disk = Disk(Reason.BAD_CHECKPOINT, roots, on_engine)
     shards = find_shards(disk, path, component)
@@ -121,17 +145,29 @@ def read_checkpoint(
             for (_, index), model in itertools.groupby(opened, lambda pair: (pair[0].prefix, pair[0].listed_in)):
                 _check_one_save([file for _, file in model], index)
         try:
-            names = renames(tuple(checkpoint.entries))
+            checkpoint._choose(merge, ignore)
+            if merge is None and (adapter := adapter_beside(disk, disk.find(path))):
+                with contextlib.closing(open_tensors(disk, adapter)) as file:
+                    _check_untrained([(file, name) for name in file.entries if ".base_layer." not in name])
         except Error as error:
+            if error.reason not in (Reason.INVALID_ARGUMENT, Reason.DUPLICATE_TENSOR):
+                raise
             raise disk.fault(f"{path}: {error}") from None
-        if names is not None:
-            checkpoint._rename(names)
         if component and shards[0].path.parent.name != component:
             checkpoint._select(f"{component}.")
+            checkpoint._choose(False, ignore)
+        checkpoint.packed = names_of(tuple(checkpoint.entries)).packed
     except BaseException:
         checkpoint.close()
         raise
     return checkpoint
+
+
+def _check_untrained(places: Sequence[tuple[TensorFile, str]]) -> None:
+    unsent = Unsent(_WAY_OUT)
+    for file, name in places:
+        unsent.add(name, file.tensor(name))
+    unsent.finish()
 
 
 def _check_one_save(files: Sequence[TensorFile], index: Path | None) -> None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from omnictl.errors import Error, Reason
+from omnictl.errors import Error, Reason, listing
 
 StrPath = str | os.PathLike[str]
 
@@ -27,6 +27,10 @@ class Disk:
 
     def fault(self, message: str) -> Error:
         return Error(self.reason, message)
+
+    def listing(self, names: Sequence[str]) -> str:
+        """A folder's files, for a message. Whoever calls an engine may have no right to list its folders."""
+        return f"{len(names)}, which an engine does not list" if self.on_engine and names else listing(names)
 
     def find(self, given: StrPath) -> Path:
         """The absolute path of something that exists and may be read."""
@@ -81,7 +85,7 @@ class Disk:
     def _unreadable(self, path: Path, error: OSError) -> Error:
         if not isinstance(error, FileNotFoundError):
             return self.fault(f"cannot read {path}: {error.strerror}")
-        if path.is_symlink():
+        if path.is_symlink() and not self.on_engine:
             return self.fault(f"{path} links to {os.readlink(path)}, which does not exist; download or copy it again")
         return self.fault(f"{path} does not exist" + (" on the engine's disk" if self.on_engine else ""))
 

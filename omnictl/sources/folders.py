@@ -18,6 +18,8 @@ _WEIGHTS = re.compile(rf"{_STEM}(\.\w+)?(?:-\d+-of-\d+)?(\.\w+)?\.(safetensors|b
 _SHARD = re.compile(r".*-(\d+)-of-(\d+)\..+")
 _NOT_WEIGHTS = re.compile(r"adapter_|pytorch_lora_|optim|scheduler|scaler|rng_|random_states|training_|trainer_")
 _STEP = re.compile(r"(?:checkpoint|global_step|step|epoch)[-_]?(\d+)")
+# As NeMo Automodel and torch.distributed.checkpoint name each rank's file.
+_RANK_SHARD = re.compile(r"shard-(\d+)-.*\.safetensors")
 _PIPELINE_INDEXES = ("model_index.json", "modular_model_index.json")
 
 
@@ -49,6 +51,23 @@ def find_shards(disk: Disk, given: StrPath, component: str = "") -> list[Shard]:
     return shards
 
 
+def adapter_beside(disk: Disk, path: Path) -> Path | None:
+    """An adapter in a model's folder, which transformers would load on top of it, or where verl's merger puts one."""
+    if not path.is_dir():
+        return None
+    folder = snapshot_of(disk, path)
+    places = (
+        folder / inner / f"adapter_model.{kind}" for inner in ("", "lora_adapter") for kind in ("safetensors", "bin")
+    )
+    return next(filter(os.path.exists, places), None)
+
+
+def per_rank_shards(disk: Disk, folder: Path) -> Error:
+    merged = folder / "consolidated"
+    advice = f"give {merged}" if os.path.isdir(merged) else "merge them into a Hugging Face checkpoint first"
+    return disk.fault(f"{folder} holds a trainer's per-rank shards, each with a part of the same tensors; {advice}")
+
+
 def snapshot_of(disk: Disk, folder: Path) -> Path:
     """The current snapshot of a hub cache's `models--ORG--NAME` folder. Any other folder is itself."""
     if not (
@@ -62,7 +81,9 @@ def snapshot_of(disk: Disk, folder: Path) -> Path:
             raise disk.fault(f"{folder}/refs/main names a snapshot that is not there; download the model again")
         return folder / "snapshots" / revision
     if len(snapshots) != 1:
-        raise disk.fault(f"{folder} has no refs/main; give one of its snapshots: {listing(snapshots) or 'it has none'}")
+        raise disk.fault(
+            f"{folder} has no refs/main; give one of its snapshots: {disk.listing(snapshots) or 'it has none'}"
+        )
     return folder / "snapshots" / snapshots[0]
 
 
@@ -94,6 +115,10 @@ def _pipeline(disk: Disk, index: Path, component: str) -> list[Shard]:
 def _model(disk: Disk, folder: Path) -> list[Shard]:
     """One model's files. As in transformers, safetensors win over `.bin`, and plain names over variants."""
     names = disk.names(folder)
+    if len({match[1] for name in names if (match := _RANK_SHARD.fullmatch(name))}) > 1 and not any(
+        map(_WEIGHTS.fullmatch, names)
+    ):
+        raise per_rank_shards(disk, folder)
     sets: dict[str, dict[str, list[str]]] = {"safetensors": defaultdict(list), "bin": defaultdict(list)}
     for name in names:
         if match := _INDEX.fullmatch(name):
@@ -169,9 +194,13 @@ def _no_weights(disk: Disk, folder: Path) -> Error:
     elif step := latest_step(names):
         advice = f"give one of the checkpoints inside it, such as the latest, {folder / step}"
     elif any(name.endswith((".distcp", "_model_states.pt")) or "_rank_" in name for name in names):
-        advice = "it holds a trainer's per-rank shards; merge them into a Hugging Face checkpoint first"
+        return per_rank_shards(disk, folder)
+    elif inner := next((name for name in ("model", "actor") if name in names and os.path.isdir(folder / name)), None):
+        advice = f"it looks like a trainer's checkpoint; try {folder / inner}"
     else:
         advice = (
-            f"it has no safetensors file and no pytorch_model.bin, only: {listing(names)}" if names else "it is empty"
+            f"it has no safetensors file and no pytorch_model.bin, only: {disk.listing(names)}"
+            if names
+            else "it is empty"
         )
     return disk.fault(f"{folder} holds no model weights: {advice}")

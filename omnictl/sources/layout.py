@@ -48,6 +48,7 @@ class Scan:
             addresses = [tensor is not None and (tensor.data_ptr() or -id(tensor)) for tensor in self.tensors]
         except RuntimeError:  # sparse tensors and some subclasses have no address
             addresses = [tensor is not None and -id(tensor) for tensor in self.tensors]
+        self.has_empty = min(addresses, default=0) < 0
         last = dict(zip(addresses, range(len(addresses)), strict=True))
         #: Tensors with the same number here start at the same address. Moving a model leaves these as they were.
         self.sharing = list(map(last.__getitem__, addresses))
@@ -68,6 +69,14 @@ class Layout:
         self._signature = scan.signature
         nodes = list(walk(scan.modules[0]))
         number = {id(module): index for index, module in enumerate(scan.modules)}
+        #: Positions in `Scan.modules` of the layers whose matrix FSDP1 manages under its own name (use_orig_params).
+        self._flattened = [
+            index
+            for index, module in enumerate(scan.modules)
+            if isinstance(module, nn.Linear | nn.Embedding)
+            and hasattr(module._parameters.get("weight"), "_fsdp_flattened")
+        ]
+        self._check_whole(scan)
         #: Each tensor's position in `Scan.tensors`.
         self.slots = _slots(scan, nodes)
         #: Positions in `Scan.modules` of PEFT's layers, by the prefix of the module that they wrap, outermost first.
@@ -81,6 +90,7 @@ class Layout:
             for node in nodes
             if not node.prefix or peft_configs(node)
         ]
+        self.has_adapters = bool(self.adapted or self.peft_configs(scan))
         models = _outermost_models(nodes)
         #: Each tied name that is dropped, with the one that is kept.
         self.tied = _ties(scan, self.slots, models)
@@ -98,6 +108,8 @@ class Layout:
             if conversion.computed:
                 self.computed.append((number[id(node.module)], conversion))
 
+        #: As `tied`, by checkpoint name.
+        self.aliases = {self.renamed.get(name, name): self.renamed.get(kept, kept) for name, kept in self.tied.items()}
         whole = {new: self.slots[name] for name, new in self.renamed.items() if name not in self.tied}
         self._whole_names, self._whole_slots = list(whole), list(whole.values())
         self._order: dict[str, Any] = dict.fromkeys(
@@ -105,9 +117,11 @@ class Layout:
         )
 
     def fits(self, scan: Scan) -> bool:
-        return scan.signature == self._signature and all(
-            geometry_of(scan.tensors[self.slots[name]]) == split.geometry for name, split in self.split.items()
-        )
+        if scan.signature != self._signature:
+            return False
+        if self._flattened or scan.has_empty:
+            self._check_whole(scan)
+        return all(geometry_of(scan.tensors[self.slots[name]]) == split.geometry for name, split in self.split.items())
 
     def peft_configs(self, scan: Scan) -> dict[str, Any]:
         found = {}
@@ -144,6 +158,22 @@ class Layout:
             own = {name: tensors[name] for name in conversion.computed if name not in self.tied}
             yield from conversion.revert(scan.modules[model], own).items()
 
+    def _check_whole(self, scan: Scan) -> None:
+        """FSDP1 and ZeRO-3 leave a module its parameters' names, but only a flat part of their values, or none."""
+        flat = any(scan.modules[index].weight.ndim == 1 for index in self._flattened)
+        if flat or any("_flat_param" in table for table in scan.tables):
+            raise Error(
+                Reason.INVALID_ARGUMENT,
+                "FSDP1 keeps this model's parameters flattened; send its full state_dict(), "
+                "or call this inside FSDP.summon_full_params",
+            )
+        if any(tensor is not None and getattr(tensor, "ds_numel", 0) > tensor.numel() for tensor in scan.tensors):
+            raise Error(
+                Reason.INVALID_ARGUMENT,
+                "DeepSpeed's ZeRO-3 has partitioned this model's parameters, so they are empty here; "
+                "call this inside deepspeed.zero.GatheredParameters, or send a generator that gathers each in turn",
+            )
+
     def _names_for(self, name: str) -> list[str]:
         if name in self.split:
             return [part for run in self.split[name].runs for part in run.names]
@@ -162,6 +192,10 @@ def is_sharded(tensor: torch.Tensor) -> bool:
     return is_a(tensor, "torch.distributed.tensor", "DTensor")
 
 
+def local_part(tensor: Any) -> Any:
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor
+
+
 def _slots(scan: Scan, nodes: list[Node]) -> dict[str, int]:
     starts, position = {}, 0
     for table in scan.tables:
@@ -169,12 +203,6 @@ def _slots(scan: Scan, nodes: list[Node]) -> dict[str, int]:
         position += len(table)
     slots = {}
     for prefix, module, _ in nodes:
-        if "_flat_param" in module._parameters:
-            raise Error(
-                Reason.INVALID_ARGUMENT,
-                "FSDP1 keeps this model's parameters flattened; send its full state_dict(), "
-                "or call this inside FSDP.summon_full_params",
-            )
         for table in (module._parameters, module._buffers):
             for index, (name, tensor) in enumerate(table.items()):
                 if tensor is not None and name not in module._non_persistent_buffers_set:

@@ -70,6 +70,9 @@ class Scales:
         self._ranks = _patterns(config, "rank_pattern", _rank), _rank("r", config.get("r", 8))
         self._alphas = _patterns(config, "alpha_pattern", _alpha), _alpha("lora_alpha", config.get("lora_alpha", 8))
 
+        #: The scale of every module, if the config has no patterns.
+        self.only = None if self._ranks[0] or self._alphas[0] else self.of("")
+
     def of(self, module: str) -> Scale:
         rank, alpha = (
             next((value for pattern, value in patterns if pattern.match(module)), default)
@@ -96,6 +99,8 @@ def with_scales(config: dict[str, Any], scales: Mapping[str, Scale], prefix: str
     Patterns can stop matching when modules are renamed, and a live layer's scale may have been changed.
     """
     given = Scales(config)
+    if given.only and all(_close(given.only, scale) for scale in set(scales.values())):
+        return config
     if all(_close(given.of(start + module), scale) for module, scale in scales.items() for start in {"", prefix}):
         return config
     usual = Counter(scales.values()).most_common(1)[0][0]

@@ -14,8 +14,10 @@ import torch
 from torch import nn
 
 from omnictl.errors import Error, Reason, listing
-from omnictl.sources.layout import Layout, Scan, is_sharded, layout_of
-from omnictl.sources.tree import is_adapter_layer, is_trained_copy, walk
+from omnictl.sources.layout import Layout, Scan, is_sharded, layout_of, local_part
+from omnictl.sources.lora_config import changes_base
+from omnictl.sources.tree import is_a, is_adapter_layer, is_trained_copy, walk
+from omnictl.sources.unsent import is_zero
 
 
 def merged_tensors(peft_model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
@@ -33,6 +35,40 @@ def merged_tensors(peft_model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
         raise Error(Reason.BAD_ADAPTER, f"{listing(others)} is merged into the base; call unmerge_adapter() first")
     merger.check_ties()
     return merger.tensors()
+
+
+def check_base(layout: Layout, scan: Scan, merge: bool | None) -> None:
+    """Raises unless the base is at hand, and either was asked for or computes what the whole model does."""
+    configs = layout.peft_configs(scan)
+    if merged := merged_adapters(layout, scan):
+        raise Error(
+            Reason.INVALID_ARGUMENT,
+            f"the adapter {listing(merged)} is merged into the model, so its base is not at hand; "
+            "pass merge=True to send base plus adapter, or call unmerge_adapter() first",
+        )
+    for name, config in configs.items():
+        if cause := changes_base(vars(config)):
+            raise Error(
+                Reason.INVALID_ARGUMENT,
+                f"the adapter {name} has {cause}, which took part of the weights out of the base; "
+                "pass merge=True to send base plus adapter",
+            )
+    if merge is not None:
+        return
+    if prompts := [name for name, config in configs.items() if config.is_prompt_learning]:
+        raise Error(
+            Reason.INVALID_ARGUMENT,
+            f"the adapter {listing(prompts)} is a trained prompt or prefix, which no weights can stand for; "
+            "pass merge=False to send the base without it",
+        )
+    merger = _Merger(layout, scan, active_adapters(layout, scan))
+    for prefix in layout.adapted:
+        if merger.changes(prefix):
+            raise Error(
+                Reason.INVALID_ARGUMENT,
+                f"the model has a trained adapter (on {prefix[:-1]}, for one), which would be left out; "
+                "pass merge=True for base plus adapter or merge=False for the base alone, or send it with add_lora",
+            )
 
 
 def active_adapters(layout: Layout, scan: Scan) -> list[str]:
@@ -67,6 +103,27 @@ class _Merger:
                     f"the adapter makes {name} differ from {kept}, but they are tied, and an engine holds one tensor "
                     "for both; train with ensure_weight_tying=True, or untie the model (tie_word_embeddings=False)",
                 )
+
+    def changes(self, prefix: str) -> bool:
+        """Whether the active adapters change what one adapted module computes."""
+        layers: list[Any] = [self._scan.modules[index] for index in self._layout.adapted[prefix]]
+        if all(layer.disable_adapters for layer in layers):
+            return False
+        variant = any(vars(layer).get("lora_variant") for layer in layers)
+        if not variant and all(is_a(layer, "peft.tuners.lora.layer", "LoraLayer") for layer in layers):
+            return any(_adds_something(layer, adapter) for layer in layers for adapter in self.adapters)
+        try:
+            merged = self._merge(prefix)
+        except Error:
+            return True
+        for name, tensor in merged.items():
+            if name in self._layout.slots:
+                base = _whole(self._scan.tensors[self._layout.slots[name]])
+                # An untrained DoRA layer divides each row by its norm and multiplies it back.
+                rounding = 4 * torch.finfo(base.dtype).eps if variant else 0
+                if base.shape != tensor.shape or not torch.allclose(base, tensor.to(base), rtol=rounding, atol=0):
+                    return True
+        return False
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         layout, inputs = self._layout, {}
@@ -105,6 +162,17 @@ class _Merger:
             for name, tensor in (*node.module._parameters.items(), *node.module._buffers.items())
             if tensor is not None
         }
+
+
+def _adds_something(layer: Any, adapter: str) -> bool:
+    """For plain LoRA. A change too small to show in a merged weight still shows in the trainer's outputs."""
+    if adapter in layer.lora_A:
+        halves, bias = (layer.lora_B[adapter].weight, layer.lora_A[adapter].weight), layer.lora_B[adapter].bias
+    elif adapter in layer.lora_embedding_A:
+        halves, bias = (layer.lora_embedding_A[adapter], layer.lora_embedding_B[adapter]), None
+    else:
+        return False
+    return not any(is_zero(local_part(half)) for half in halves) or not (bias is None or is_zero(local_part(bias)))
 
 
 def _unload(layer: Any, adapters: list[str]) -> nn.Module:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import fnmatch
 import functools
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable
+from typing import Any, NamedTuple
 
 import torch
 
 from omnictl.errors import Error, Reason, listing
+
+#: Names with wildcards, as `fnmatch` reads them.
+Patterns = tuple[str, ...]
 
 #: The attributes under which torch.compile, activation checkpointing and FSDP keep the module that they wrap.
 TORCH_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -30,52 +35,78 @@ def strip_torch_wrappers(name: str) -> str:
     return _TORCH_WRAPPER.sub("", name)
 
 
-@functools.lru_cache(maxsize=1 << 17)
-def strip_wrappers(name: str) -> str:
+def strip_wrappers(name: str, ddp: bool = True) -> str:
     """The name without what compile, DDP, FSDP, activation checkpointing and PEFT add to it."""
-    return _strip(name, ddp=True)
+    name = strip_torch_wrappers(name)
+    while ddp and name.startswith("module."):
+        name = name.removeprefix("module.")
+    return _PEFT_WRAPPER.sub("", name.removeprefix(PEFT_PREFIX))
 
 
-def is_adapter_key(name: str) -> bool:
-    return _ADAPTER_KEY.search(name) is not None
+def patterns_of(ignore: Any) -> Patterns:
+    patterns = tuple(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else (ignore,)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise Error(Reason.INVALID_ARGUMENT, f'ignore takes patterns of names, such as ["v_head.*"], not {ignore!r}')
+    return patterns
 
 
-def checkpoint_names(tensors: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
-    """A `state_dict()` without its wrappers' names and its adapters. It is `tensors` itself if it has neither."""
-    names = renames(tuple(tensors))
-    return tensors if names is None else {new: tensors[old] for old, new in names.items()}
+def is_ignored(ignore: Patterns, *names: str) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in ignore for name in names)
+
+
+class Fate(NamedTuple):
+    """What becomes of one of a source's tensors."""
+
+    #: Its checkpoint name. None if it is ignored, or an adapter's.
+    name: str | None
+    #: Whether it tells if an adapter is trained: it is an adapter's, or the original of a trained copy.
+    audited: bool = False
+    #: Whether `unpack_experts` may have parts for it.
+    packed: bool = False
+
+
+def fate_of(name: str, ignore: Patterns, ddp: bool = True) -> Fate:
+    new = strip_wrappers(name, ddp)
+    if is_ignored(ignore, name, new):
+        return Fate(None)
+    if _ADAPTER_KEY.search(new):
+        return Fate(None, audited=True)
+    return Fate(new, ".original_module." in f".{name}", _PACKED.fullmatch(new) is not None)
+
+
+class Names(NamedTuple):
+    """The fates of all of a mapping's or a checkpoint's tensors."""
+
+    #: The checkpoint name of each tensor that is sent, or None if all are sent as they are.
+    sent: dict[str, str] | None
+    audited: list[str]
+    #: By checkpoint name.
+    packed: frozenset[str]
 
 
 @functools.lru_cache(maxsize=8)
-def renames(names: tuple[str, ...]) -> dict[str, str] | None:
-    """The checkpoint name of each of `names` that is to be sent, or None if all are sent as they are."""
+def names_of(names: tuple[str, ...], ignore: Patterns = ()) -> Names:
     if odd := [repr(name) for name in names if not isinstance(name, str)]:
         raise Error(Reason.INVALID_ARGUMENT, f"tensor names must be strings, not {listing(odd)}")
     # A model may have a child of its own called "module"; DDP's is in front of every name.
     ddp = all(strip_torch_wrappers(name).startswith("module.") for name in names)
+    fates = {name: fate_of(name, ignore, ddp) for name in names}
     sources: dict[str, str] = {}
-    adapted = {}
-    for name in names:
-        new = _strip(name, ddp)
-        if match := _ADAPTER_KEY.search(new):
-            adapted[new[: match.start()]] = name
-        elif sources.setdefault(new, name) != name:
-            raise Error(Reason.DUPLICATE_TENSOR, f"{sources[new]} and {name} are both {new}; send one of them")
-    owners = {new.rpartition(".")[0] for new in sources} if adapted else set()
-    if alone := [name for module, name in adapted.items() if module not in owners]:
+    for name, fate in fates.items():
+        if fate.name is not None and sources.setdefault(fate.name, name) != name:
+            raise Error(
+                Reason.DUPLICATE_TENSOR, f"{sources[fate.name]} and {name} are both {fate.name}; send one of them"
+            )
+    audited = [name for name, fate in fates.items() if fate.audited]
+    if audited and not sources:
         raise Error(
             Reason.INVALID_ARGUMENT,
-            f"these are an adapter's tensors, not the model's: {listing(alone, 3)}; "
+            f"these are an adapter's tensors, not the model's: {listing(audited, 3)}; "
             "send an adapter with add_lora, or pass the PEFT model itself with merge=True",
         )
-    changed = adapted or any(new != old for new, old in sources.items())
-    return {old: new for new, old in sources.items()} if changed else None
-
-
-@functools.lru_cache(maxsize=8)
-def packed_among(names: tuple[str, ...]) -> frozenset[str]:
-    """The names that `unpack_experts` may have parts for."""
-    return frozenset(filter(_PACKED.fullmatch, names))
+    same = all(fate.name == name for name, fate in fates.items())
+    sent = None if same else {old: new for new, old in sources.items()}
+    return Names(sent, audited, frozenset(new for new, old in sources.items() if fates[old].packed))
 
 
 def unpack_experts(name: str, tensor: torch.Tensor, known: Container[str]) -> list[tuple[str, torch.Tensor]] | None:
@@ -99,10 +130,3 @@ def unpack_experts(name: str, tensor: torch.Tensor, known: Container[str]) -> li
                     for part, views in zip(parts, stacks, strict=True)
                 ]
     return None
-
-
-def _strip(name: str, ddp: bool) -> str:
-    name = strip_torch_wrappers(name)
-    while ddp and name.startswith("module."):
-        name = name.removeprefix("module.")
-    return _PEFT_WRAPPER.sub("", name.removeprefix(PEFT_PREFIX))

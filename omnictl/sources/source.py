@@ -15,15 +15,20 @@ import torch
 from omnictl import manifest as manifests
 from omnictl.errors import Error, Reason, as_error
 from omnictl.sources.checkpoint import Checkpoint, read_checkpoint
-from omnictl.sources.layout import is_sharded
-from omnictl.sources.merge import merged_tensors
-from omnictl.sources.module import module_tensors, unfuse
-from omnictl.sources.names import checkpoint_names, is_adapter_key, packed_among, strip_wrappers, unpack_experts
+from omnictl.sources.layout import is_sharded, layout_of
+from omnictl.sources.merge import check_base, merged_tensors
+from omnictl.sources.module import module_aliases, unfuse
+from omnictl.sources.names import Fate, Patterns, fate_of, is_ignored, names_of, patterns_of, unpack_experts
 from omnictl.sources.shards import Unfuse, any_sharded, gathered, gathering
+from omnictl.sources.unsent import Unsent
 
-Pairs = Iterator[tuple[str, torch.Tensor]]
-#: The names that the engines hold. It costs a call, so it is asked only when a name may need unpacking.
+Pair = tuple[str, torch.Tensor]
+Pairs = Iterator[Pair]
+#: The names that the engines hold. It may cost a call, so it is asked only about packed experts and tied weights.
 Known = Callable[[], Container[str]]
+
+_PLAIN = {torch.Tensor, torch.nn.Parameter}
+_REMEMBERED_NAMES = 1 << 18
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,24 +60,26 @@ class TensorStream:
 
 @contextlib.contextmanager
 def opened(source: Any, selection: Selection, known: Known, together: bool) -> Iterator[TensorMap | TensorStream]:
-    """`together` says that all the trainer's ranks go through an iterator in step, so that it can gather DTensors."""
-    component, merge = selection.component, selection.merge
+    """Gives all that the source holds, or raises, unless `selection` asks for less.
+
+    `together` says that all the trainer's ranks go through an iterator in step, so that it can gather DTensors.
+    """
+    merge, ignore = selection.merge, () if selection.ignore == () else patterns_of(selection.ignore)
     if merge and not isinstance(source, torch.nn.Module):
         raise Error(Reason.INVALID_ARGUMENT, f"merge=True needs a PEFT model, not a {type(source).__name__}")
     if isinstance(source, (str, os.PathLike)):
-        with read_checkpoint(source, component=component) as checkpoint:
-            read = functools.partial(_read, checkpoint, known)
+        with read_checkpoint(source, component=selection.component, merge=merge, ignore=ignore) as checkpoint:
+            read = functools.partial(_read, checkpoint, known, ignore)
             yield TensorStream(read(), read)
     elif merge:
-        yield TensorStream(_merged(source), functools.partial(_merged, source))
+        merged = functools.partial(_merged, source, known, ignore)
+        yield TensorStream(merged(), merged)
     elif isinstance(source, torch.nn.Module):
-        tensors = module_tensors(source)
-        yield TensorMap(tensors, unfuse=functools.partial(unfuse, source) if any_sharded(tensors) else None)
+        yield _from_module(source, merge, known, ignore)
     elif isinstance(source, (Mapping, list, tuple, ItemsView)):
-        named = _unpacked(checkpoint_names(source if isinstance(source, Mapping) else _as_mapping(source)), known)
-        yield TensorMap(named, unfuse=functools.partial(_parts, known=known) if any_sharded(named) else None)
+        yield _from_mapping(source if isinstance(source, Mapping) else _as_mapping(source), merge, known, ignore)
     elif isinstance(source, Iterable) and not isinstance(source, (torch.Tensor, bytes)):
-        yield TensorStream(_renamed(source, known, together))
+        yield TensorStream(_from_iterable(source, merge, known, ignore, together))
     else:
         raise Error(
             Reason.INVALID_ARGUMENT,
@@ -80,20 +87,68 @@ def opened(source: Any, selection: Selection, known: Known, together: bool) -> I
         )
 
 
-def _read(checkpoint: Checkpoint, known: Known) -> Pairs:
-    packed = packed_among(tuple(checkpoint.entries))
+def _read(checkpoint: Checkpoint, known: Known, ignore: Patterns) -> Pairs:
     for name, tensor in checkpoint.tensors():
-        yield from _parts(name, tensor, known) if name in packed else [(name, tensor)]
+        yield from _parts(name, tensor, known, ignore) if name in checkpoint.packed else [(name, tensor)]
 
 
-def _merged(module: torch.nn.Module) -> Pairs:
-    return gathering(merged_tensors(module), functools.partial(unfuse, module))
+def _from_module(module: torch.nn.Module, merge: bool | None, known: Known, ignore: Patterns) -> TensorMap:
+    layout, scan = layout_of(module)
+    if layout.has_adapters:
+        check_base(layout, scan, merge)
+    tensors = layout.tensors(scan)
+    for alias, kept in layout.aliases.items():
+        if kept in tensors and alias in known():  # the engine keeps apart what the trainer ties
+            tensors[alias] = tensors[kept]
+    for name in _ignored(tuple(tensors), ignore) if ignore else ():
+        del tensors[name]
+    return TensorMap(tensors, unfuse=functools.partial(_unfused, module, ignore) if _any_sharded(tensors) else None)
+
+
+def _merged(module: torch.nn.Module, known: Known, ignore: Patterns) -> Pairs:
+    tensors, aliases = merged_tensors(module), module_aliases(module)
+    apart = [(alias, kept) for alias, kept in aliases.items() if alias in known()]
+    return (
+        (sent_as, tensor)
+        for name, tensor in gathering(tensors, functools.partial(unfuse, module))
+        for sent_as in (name, *(alias for alias, kept in apart if kept == name))
+        if not is_ignored(ignore, sent_as)
+    )
+
+
+def _unfused(module: torch.nn.Module, ignore: Patterns, name: str, whole: torch.Tensor) -> list[Pair]:
+    return [(part, view) for part, view in unfuse(module, name, whole) if not is_ignored(ignore, part)]
+
+
+@functools.lru_cache(maxsize=8)
+def _ignored(names: tuple[str, ...], ignore: Patterns) -> list[str]:
+    return [name for name in names if is_ignored(ignore, name)]
+
+
+def _any_sharded(tensors: Mapping[str, Any]) -> bool:
+    kinds = set(map(type, tensors.values()))
+    return not kinds <= _PLAIN and any_sharded(tensors)
+
+
+def _from_mapping(tensors: Mapping[str, Any], merge: bool | None, known: Known, ignore: Patterns) -> TensorMap:
+    names = names_of(tuple(tensors), ignore)
+    if names.audited and merge is None:
+        unsent = Unsent()
+        for name in names.audited:
+            unsent.add(name, tensors[name])
+        unsent.finish()
+    if names.sent is not None:
+        tensors = dict(zip(names.sent.values(), map(tensors.__getitem__, names.sent), strict=True))
+    if names.packed:
+        tensors = _unpacked(tensors, names.packed, known, ignore)
+    parts = functools.partial(_parts, known=known, ignore=ignore)
+    return TensorMap(tensors, unfuse=parts if _any_sharded(tensors) else None)
 
 
 def _as_mapping(items: Collection[Any]) -> dict[str, torch.Tensor]:
     tensors = dict(map(_pair, items))
     if len(tensors) < len(items):
-        raise manifests.duplicates(it for it, count in collections.Counter(it[0] for it in items).items() if count > 1)
+        raise _duplicates(name for name, _ in items)
     return tensors
 
 
@@ -103,34 +158,57 @@ def _pair(item: Any) -> tuple[str, torch.Tensor]:
     return item[0], item[1]
 
 
-def _unpacked(tensors: Mapping[str, torch.Tensor], known: Known) -> Mapping[str, torch.Tensor]:
-    packed = packed_among(tuple(tensors))
-    if not packed:
-        return tensors
-    unpacked: dict[str, torch.Tensor] = {}
+def _unpacked(tensors: Mapping[str, Any], packed: frozenset[str], known: Known, ignore: Patterns) -> dict[str, Any]:
+    unpacked: dict[str, Any] = {}
+    names: list[str] = []
     for name, tensor in tensors.items():
-        parts = _parts(name, tensor, known) if name in packed else [(name, tensor)]
-        if twice := [part for part, _ in parts if part in unpacked]:
-            raise manifests.duplicates(twice)
+        parts = dict(_parts(name, tensor, known, ignore)) if name in packed else {name: tensor}
         unpacked.update(parts)
+        names += parts
+    if len(unpacked) < len(names):
+        raise _duplicates(names)
     return unpacked
 
 
-def _parts(name: str, tensor: torch.Tensor, known: Known) -> list[tuple[str, torch.Tensor]]:
+def _duplicates(names: Iterable[str]) -> Error:
+    return manifests.duplicates(name for name, count in collections.Counter(names).items() if count > 1)
+
+
+def _parts(name: str, tensor: Any, known: Known, ignore: Patterns) -> list[Pair]:
     plain = isinstance(tensor, torch.Tensor) and type(tensor.data) is torch.Tensor
-    return (unpack_experts(name, tensor, known()) if plain else None) or [(name, tensor)]
+    parts = (unpack_experts(name, tensor, known()) if plain else None) or [(name, tensor)]
+    return [(part, view) for part, view in parts if not is_ignored(ignore, part)] if ignore else parts
 
 
-def _renamed(items: Iterable[Any], known: Known, together: bool) -> Pairs:
+def _from_iterable(items: Iterable[Any], merge: bool | None, known: Known, ignore: Patterns, together: bool) -> Pairs:
+    """An ordinary tensor under a name that has been seen before costs no call here."""
+    fates, unsent = _fates(ignore), Unsent()
+    if len(fates) > _REMEMBERED_NAMES:
+        fates.clear()
     try:
-        for name, tensor in map(_pair, items):
-            if not is_adapter_key(name := strip_wrappers(name)):
-                if is_sharded(tensor) and not together:
+        for item in items:
+            name, tensor = item if type(item) is tuple and len(item) == 2 and type(item[0]) is str else _pair(item)
+            sent_as, audited, packed = fates.get(name) or fates.setdefault(name, fate_of(name, ignore))
+            if type(tensor) not in _PLAIN and is_sharded(tensor) and (sent_as or (audited and merge is None)):
+                if not together:
                     raise Error(Reason.INVALID_ARGUMENT, f"{name} is a DTensor; pass connect() its process_group")
                 tensor = gathered(tensor)
-                yield from _parts(name, tensor, known) if ".experts." in f".{name}" else [(name, tensor)]
+            if audited and merge is None:
+                unsent.add(name, tensor)
+            if sent_as is None:
+                continue
+            if packed:
+                yield from _parts(sent_as, tensor, known, ignore)
+            else:
+                yield sent_as, tensor
+        unsent.finish()
     except Error:
         raise
     except Exception as exception:
         error = as_error(exception, Reason.TRANSFER_FAILED)
         raise Error(error.reason, f"the source raised {error.message}") from exception
+
+
+@functools.lru_cache(maxsize=8)
+def _fates(ignore: Patterns) -> dict[str, Fate]:
+    return {}

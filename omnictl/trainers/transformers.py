@@ -44,7 +44,7 @@ class SyncCallback(TrainerCallback):
         self._fleet = connect(*self._addresses, process_group=group, timeout=self._timeout)
         self._fleet.wait_ready(serving=False)
         if self._lora is not None and self._base:
-            self._fleet.update_weights(model, in_flight=self._in_flight)
+            self._fleet.update_weights(model, merge=False, in_flight=self._in_flight)
         self._send(model)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

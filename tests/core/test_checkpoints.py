@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import save, save_file
 
 from omnictl.errors import Error
+from omnictl.sources.adapter import read_adapter
 from omnictl.sources.checkpoint import read_checkpoint
 from omnictl.tensors.boxes import Box
 
@@ -343,6 +344,9 @@ def test_a_lying_header_is_refused(tmp_path, header, cause):
         (["adapter_model.safetensors"], "add_lora"),
         (["model_world_size_2_rank_0.pt"], "per-rank"),
         (["model.fp16.safetensors", "model.bf16.safetensors"], ".bf16, .fp16"),
+        (["model/shard-00001-model-00001-of-00001.safetensors"], "/model"),
+        ([f"shard-0000{rank}-model-00001-of-00001.safetensors" for rank in (1, 2)], "merge them"),
+        (["a_rank_0.pt", "consolidated/model.safetensors"], "/consolidated"),
         (["optimizer.pt"], "optimizer.pt"),
         ([], "empty"),
     ],
@@ -351,6 +355,18 @@ def test_a_folder_without_one_model_says_what_it_holds(tmp_path, files, cause):
     for name in files:
         write(tmp_path / name)
     assert cause in refusal(tmp_path)
+
+
+def test_an_engine_never_lists_a_folder_to_its_caller(tmp_path):
+    (tmp_path / "secret-plans.txt").touch()
+    (tmp_path / "link").symlink_to("secret-target")
+    for path in (tmp_path, tmp_path / "link"):
+        assert "secret" in refusal(path) and "secret" not in refusal(path, on_engine=True)
+    for name in ("secret-1", "secret-2"):
+        write(tmp_path / f"{name}.safetensors")
+    with pytest.raises(Error) as caught:
+        read_adapter(tmp_path, on_engine=True)
+    assert "secret" not in str(caught.value)
 
 
 def test_an_adapters_file_is_not_taken_for_weights(tmp_path):

@@ -21,8 +21,8 @@ from omnictl.errors import Error
 from omnictl.sources.catalog import catalog_of
 from omnictl.sources.merge import merged_tensors
 from omnictl.sources.module import module_aliases, module_tensors, unfuse
-from omnictl.sources.names import checkpoint_names, strip_wrappers, unpack_experts
-from tests.core.trainers import KINDS, adapted, model, train
+from omnictl.sources.names import strip_wrappers, unpack_experts
+from tests.core.trainers import KINDS, adapted, model, sent, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -101,7 +101,7 @@ def test_wrappers_leave_no_trace(process_group):
     layers[0], layers[1] = checkpoint_wrapper(layers[0]), torch.compile(layers[1], backend="eager")
     wrapped = torch.compile(nn.parallel.DistributedDataParallel(module), backend="eager")
     assert_same(module_tensors(wrapped), expected)
-    assert_same(checkpoint_names(wrapped.state_dict()), model("mixtral").state_dict())
+    assert_same(sent(wrapped.state_dict(), merge=False), model("mixtral").state_dict())
 
 
 def test_sharded_tensors_pass_through_and_are_unfused_once_gathered(process_group):
@@ -220,13 +220,13 @@ def test_an_adapter_that_unties_the_head_is_refused_before_any_tensor(config):
 
 def test_a_base_that_an_adapter_has_changed_is_never_sent_as_the_base():
     with pytest.raises(Error, match=r"pissa.*merge=True"):
-        module_tensors(adapted(init_lora_weights="pissa"))
+        sent(adapted(init_lora_weights="pissa"), merge=False)
     module = adapted()
     module_tensors(module)
     merged = copies(dict(merged_tensors(module)))
     module.merge_adapter()
     with pytest.raises(Error, match="unmerge_adapter"):
-        module_tensors(module)
+        sent(module, merge=False)
     assert_same(dict(merged_tensors(module)), merged)
 
 
@@ -254,12 +254,12 @@ def test_only_whole_wrapper_names_are_stripped(name, stripped):
 def test_a_mapping_is_refused_if_names_collide_or_it_is_an_adapter():
     one = torch.ones(1)
     plain = {"module.weight": one, "other.weight": one}
-    assert checkpoint_names(plain) is plain
+    assert_same(sent(plain), plain)
     with pytest.raises(Error, match=r"_orig_mod\.a") as caught:
-        checkpoint_names({"a": one, "_orig_mod.a": one})
+        sent({"a": one, "_orig_mod.a": one})
     assert caught.value.reason == "DUPLICATE_TENSOR"
     with pytest.raises(Error, match="add_lora"):
-        checkpoint_names(peft.get_peft_model_state_dict(adapted(modules_to_save=["lm_head"])))
+        sent(peft.get_peft_model_state_dict(adapted(modules_to_save=["lm_head"])))
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "qwen3-moe"])

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from omnictl.sources.module import module_tensors
+from omnictl.sources.source import Selection, TensorMap, opened
 
 _SIZES = {
     "vocab_size": 32,
@@ -41,6 +42,13 @@ def model(kind="llama"):
 def adapted(base=None, **config):
     config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": ["q_proj", "v_proj"], **config})
     return train(peft.get_peft_model(model() if base is None else base, config)).eval()
+
+
+def sent(source, known=(), **selection):
+    """Copies of the tensors that an update would send to an engine that has the names in `known`."""
+    with opened(source, Selection(**selection), lambda: known, False) as tensors:
+        pairs = tensors.tensors.items() if isinstance(tensors, TensorMap) else tensors.tensors
+        return {name: tensor.detach().clone() for name, tensor in pairs}
 
 
 @torch.no_grad()

@@ -1,22 +1,21 @@
-"""Reads docker/compose.yaml as Docker Compose does."""
+"""Reads docker/compose.yaml as Docker Compose does, as far as that file needs."""
 
-import json
-import os
-import shutil
-import subprocess
+import re
+import shlex
 from pathlib import Path
 
-import pytest
+import yaml
 
 DOCKER = Path(__file__).parents[2] / "docker"
 
 
 def services(**variables):
-    if not (shutil.which("docker-compose") or shutil.which("docker")):
-        pytest.skip("needs Docker Compose, such as conda-forge's docker-compose")
-    compose = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
-    command = [*compose, "--file", DOCKER / "compose.yaml", "config", "--format", "json"]
-    env = os.environ | {"OMNICTL_TOKEN": "s3cret"} | variables
-    return json.loads(subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True, timeout=120).stdout)[
-        "services"
-    ]
+    variables = {"OMNICTL_TOKEN": "s3cret", **variables}
+
+    def value(match):
+        name, kind, default = match.groups()
+        return variables[name] if kind == "?" else variables.get(name, default)
+
+    text = re.sub(r"\$\{(\w+):([-?])(.*?)\}", value, (DOCKER / "compose.yaml").read_text())
+    found = yaml.safe_load(text)["services"]
+    return {name: service | {"command": shlex.split(service.get("command", ""))} for name, service in found.items()}
