@@ -11,24 +11,21 @@ from torch import nn
 from benchmarks.shapes import Shapes
 
 _EXPERT = re.compile(r"\.experts\.(\d+)\.")
-_SPLIT_BY_COLUMN = {"o_proj", "down_proj"}
-_SPLIT_BY_ROW = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "embed_tokens", "lm_head"}
 _FUSED = {"q_proj": "qkv_proj", "k_proj": "qkv_proj", "v_proj": "qkv_proj"}
 _FUSED |= {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"}
 
 
 class FusedModel(nn.Module):
-    """The last of `ranks` tensor-parallel ranks, with fused QKV and gate-up matrices, and experts packed into one."""
+    """Has fused QKV and gate-up matrices, and experts packed into one."""
 
-    def __init__(self, shapes: Shapes, device: str, ranks: int = 1) -> None:
+    def __init__(self, shapes: Shapes, device: str) -> None:
         super().__init__()
-        self._ranks = ranks
-        queries, keys = (heads * shapes.head_size // ranks for heads in (shapes.heads, shapes.kv_heads))
-        self._first_row = {"k_proj": queries, "v_proj": queries + keys, "up_proj": shapes.inner // ranks}
+        queries, keys = (heads * shapes.head_size for heads in (shapes.heads, shapes.kv_heads))
+        self._first_row = {"k_proj": queries, "v_proj": queries + keys, "up_proj": shapes.inner}
         sizes: dict[str, tuple[int, ...]] = {}
         for name, shape in shapes.tensors().items():
             parameter, kind, expert = _place(name)
-            rows, *columns = self._share(kind, torch.empty(shape, device="meta")).shape
+            rows, *columns = shape
             packed = () if expert is None else (shapes.experts,)
             sizes[parameter] = (*packed, self._first_row.get(kind, 0) + rows, *columns)
         for name, size in sizes.items():
@@ -45,15 +42,7 @@ class FusedModel(nn.Module):
         for name, tensor in weights:
             parameter, kind, expert = _place(name)
             target = parameters[parameter].data if expert is None else parameters[parameter].data[expert]
-            share = self._share(kind, tensor)
-            target.narrow(0, self._first_row.get(kind, 0), share.shape[0]).copy_(share)
-
-    def _share(self, kind: str, tensor: torch.Tensor) -> torch.Tensor:
-        if kind not in _SPLIT_BY_ROW and kind not in _SPLIT_BY_COLUMN:
-            return tensor
-        dim = int(kind in _SPLIT_BY_COLUMN)
-        size = tensor.shape[dim] // self._ranks
-        return tensor.narrow(dim, (self._ranks - 1) * size, size)
+            target.narrow(0, self._first_row.get(kind, 0), tensor.shape[0]).copy_(tensor)
 
 
 def _place(name: str) -> tuple[str, str, int | None]:

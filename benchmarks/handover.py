@@ -1,6 +1,16 @@
-"""Times the hand-over of a trainer's weights to an engine: the hardware's limit, the peers, then omnictl.
+"""Times the hand-over of a trainer's weights to an engine: the hardware's floor, the peers, then omnictl.
 
-python -m benchmarks.handover cpu | cuda | vllm | CASE... [--tiny] [--rounds N] [--out FILE]
+    python -m benchmarks.handover vllm                      every row into vLLM on a GPU
+    python -m benchmarks.handover sglang                    the same for SGLang
+    python -m benchmarks.handover cpu/embedded cpu/vllm     on a CPU; cpu/sglang needs SGLang's environment
+    python -m benchmarks.handover memory scale              on the GPU if there is one; memory/hook needs vLLM
+    python -m benchmarks.handover 'vllm/*/generator' vllm/dense/verl --profile
+
+The peers need `pip install --no-deps verl==0.9.1 pyzmq`. Without a GPU, vLLM and SGLang need tests/platforms.
+
+A time runs from the call until the engine serves again. Each row has a new connection, whose first update is "First".
+The row that notes "attach" has the engine's first. "Extra MiB" is the peak of the first two updates: on the whole GPU,
+in shared memory, and in each side's private host memory. A row fails unless the engine ends as after a cold load.
 """
 
 from __future__ import annotations
@@ -10,120 +20,53 @@ import contextlib
 import dataclasses
 import importlib.metadata
 import json
-import math
-import multiprocessing
 import os
 import platform
-import signal
-import statistics
 import sys
-import time
-from collections.abc import Callable, Iterator
-from multiprocessing import connection, resource_tracker
+from collections.abc import Iterable
+from fnmatch import fnmatch
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
 
-from benchmarks import methods, receivers
-from benchmarks.cases import CASES, GROUPS, Case
+from benchmarks import processes
+from benchmarks.cases import Case, Row, all_cases
+from benchmarks.measure import Options, Result
 
-# Forking saves every case two imports of torch. It is safe because this process never touches CUDA or gRPC.
-_FORK = multiprocessing.get_context("fork")
-_QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
-_PACKAGES = ("omnictl-rl", "torch", "triton", "grpcio", "verl", "vllm", "transformers")
-_COLUMNS = ("Case", "Method", "Median ms", "Range", "Speed / verl", "Pause ms", "First ms", "Extra MiB", "Setting")
-
-
-class Pair:
-    """One case's trainer and engine, each in a process of its own."""
-
-    def __init__(self, case: Case, rounds: int) -> None:
-        self.case, self._turn = case, _FORK.Event()
-        self._to_engine, to_trainer = _FORK.Pipe()
-        self._results, report = _FORK.Pipe(duplex=False)
-        self._engine = _start(receivers.main, case, to_trainer)
-        self._trainer = _start(methods.main, case, rounds, self._to_engine, self._turn, report)
-        self._running = [self._engine, self._trainer]
-
-    def wait_for_engine(self, deadline: float) -> None:
-        connection.wait([self._to_engine, self._engine.sentinel], max(0, deadline - time.monotonic()))
-
-    def results(self, seconds: float) -> Iterator[tuple[str, methods.Result]]:
-        deadline = time.monotonic() + seconds
-        if self._trainer.is_alive():
-            self._turn.set()
-        while time.monotonic() < deadline:
-            # A process's sentinel stays open while any of its children lives, so ask rather than wait on it.
-            ended = self._trainer.exitcode is not None or self._engine.exitcode
-            with contextlib.suppress(EOFError):
-                if self._results.poll(0.1):
-                    yield self._results.recv()
-                    continue
-            if ended:
-                if self._trainer.exitcode != 0:
-                    codes = f"trainer {self._trainer.exitcode}, engine {self._engine.exitcode}"
-                    yield "rest", {"error": f"a process failed (exit codes: {codes})"}
-                return
-        yield "rest", {"error": f"not done after {seconds:.0f} s"}
-
-    def close(self) -> None:
-        if self._trainer.exitcode == 0:
-            self._engine.join(10)
-        while self._running:
-            process = self._running.pop()
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.kill()
-            process.join()
+_PACKAGES = ("omnictl-rl", "torch", "triton", "grpcio", "verl", "vllm", "sglang", "transformers")
+_COLUMNS = ("Row", "Median ms", "Range", "Speed / peer", "Pause ms", "First ms", "Extra MiB", "Notes")
+_IN_COLUMNS = ("pause_ms", "first_ms", "second_ms")
 
 
-def _start(function: Callable[..., None], *args: object) -> Any:
-    def in_own_group() -> None:
-        os.setpgrp()  # so that vLLM's processes can be ended with it
-        function(*args)
-
-    process = _FORK.Process(target=in_own_group)
-    process.start()
-    return process
-
-
-def run(cases: list[Case], rounds: int, seconds: float) -> Iterator[tuple[Case, str, methods.Result]]:
-    # vLLM is slow to start, so its engines start side by side. Nothing is timed until all are idle.
-    slow = [case for case in cases if case.engine == "vllm"]
-    for together in [slow, *([case] for case in cases if case not in slow)]:
-        with contextlib.ExitStack() as stack:
-            pairs = [stack.enter_context(contextlib.closing(Pair(case, rounds))) for case in together]
-            deadline = time.monotonic() + seconds
-            for pair in pairs if together is slow else []:
-                pair.wait_for_engine(deadline)
-            for pair in pairs:
-                for method, result in pair.results(seconds):
-                    yield pair.case, method, result
-                pair.close()
-
-
-def row(name: str, method: str, results: dict[str, methods.Result]) -> str:
-    result = results[method]
+def table_line(case: Case, row: Row, results: dict[str, Result]) -> str:
+    name = f"{case.name}/{row.name}"
+    result = results[name]
     if "error" in result:
-        return _line([name, method, f"FAILED: {result['error']}"])
-    median, verl = statistics.median(result["ms"]), results.get("verl", {}).get("ms")
+        return _line([name, f"FAILED: {result['error']}"])
+    peers = [results.get(f"{case.name}/{peer}", {}) for peer in row.peers]
+    best_peer = min((median(peer["ms"]) for peer in peers if "ms" in peer), default=None)
+    notes = [result.get("setting"), result.get("transport")]
+    for figure, value in result.items():
+        if figure.endswith(("_ms", "layer_mib")) and figure not in _IN_COLUMNS:
+            label = figure.rpartition("_")[0].replace("_", " ")
+            notes.append(f"{label} {median(value) if isinstance(value, list) else value:.0f}")
     return _line(
         [
             name,
-            method,
-            f"{median:.1f}",
+            f"{median(result['ms']):.1f}",
             f"{min(result['ms']):.1f} to {max(result['ms']):.1f}",
-            f"{statistics.median(verl) / median:.1f}x" if verl and method != "limit" else "",
-            f"{statistics.median(result['pause_ms']):.1f}" if "pause_ms" in result else "",
+            f"{best_peer / median(result['ms']):.2f}x" if best_peer else "",
+            f"{median(result['pause_ms']):.1f}" if "pause_ms" in result else "",
             f"{result['first_ms']:.0f}" if "first_ms" in result else "",
-            str(result["extra_bytes"] >> 20) if "extra_bytes" in result else "",
-            result.get("setting", ""),
+            ", ".join(f"{kind} {mib}" for kind, mib in result.get("extra_mib", {}).items() if mib),
+            ", ".join(filter(None, notes)),
         ]
     )
 
 
-def _line(cells: Any) -> str:
+def _line(cells: Iterable[str]) -> str:
     return "| " + " | ".join(cells) + " |"
 
 
@@ -137,42 +80,50 @@ def machine() -> dict[str, Any]:
     return {"cpu": cpu, "cores": len(os.sched_getaffinity(0)), "python": platform.python_version(), **versions}
 
 
+def _matches(case: Case, row: Row, patterns: list[str]) -> bool:
+    return any(fnmatch(f"{case.name}/{row.name}/", f"{pattern}/*") for pattern in patterns)
+
+
+def _chosen(parser: argparse.ArgumentParser, args: argparse.Namespace) -> list[Case]:
+    # Unlike is_available(), device_count() leaves CUDA fit to be forked.
+    device = "cuda" if torch.cuda.device_count() else "cpu"
+    known, chosen = all_cases(device), []
+    for pattern in args.rows:
+        if not any(_matches(case, row, [pattern]) for case in known for row in case.rows):
+            listing = "".join(f"\n  {case.name}/ {' '.join(row.name for row in case.rows)}" for case in known)
+            parser.error(f"no row matches {pattern}. The rows are:{listing}")
+    for case in known:
+        if args.tiny:
+            case = case.tiny(case.device if device == "cuda" else "cpu")
+        rows = [row for row in case.rows if _matches(case, row, args.rows) and (row.ours or not args.no_peers)]
+        if rows:
+            chosen.append(dataclasses.replace(case, rows=tuple(rows)))
+    if device == "cpu" and any(case.device == "cuda" for case in chosen):
+        parser.error("these rows need a GPU; without one, add --tiny")
+    return chosen
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    names = [*GROUPS, *CASES]
-    parser.add_argument("cases", nargs="+", choices=names, metavar="CASE", help=", ".join(names))
-    parser.add_argument(
-        "--tiny", action="store_true", help="try the cases on tiny models, on the CPU if there is no GPU"
-    )
-    parser.add_argument("--rounds", type=int, default=5, help="timed updates for each method")
-    parser.add_argument("--timeout", type=float, default=300, help="seconds for each case")
-    parser.add_argument("--out", type=Path, default=Path("handover.json"), help="rewritten after every result")
+    parser.add_argument("rows", nargs="+", metavar="ROW", help="a row's name, its first parts, or a pattern")
+    parser.add_argument("--no-peers", action="store_true", help="leave out the peers and the floors")
+    parser.add_argument("--tiny", action="store_true", help="try the rows on tiny models, on a CPU if there is no GPU")
+    parser.add_argument("--rounds", type=int, default=5, help="timed updates for each row; a slow row runs fewer")
+    parser.add_argument("--profile", action="store_true", help="trace one more update of each row, into the JSON")
+    parser.add_argument("--timeout", type=float, default=300, help="seconds for each row, and for an engine's start")
+    parser.add_argument("--out", type=Path, default=Path("handover.json"), help="rewritten after every row")
     args = parser.parse_args()
 
-    cases = [case for name in args.cases for case in GROUPS.get(name) or [CASES[name]]]
-    has_gpu = torch.cuda.device_count() > 0  # unlike is_available(), this leaves CUDA fit to be forked
-    if args.tiny:
-        cases = [dataclasses.replace(c, shapes=c.shapes.tiny(), device=c.device if has_gpu else "cpu") for c in cases]
-    elif not has_gpu and any(case.device == "cuda" for case in cases):
-        parser.error("these cases need a GPU; without one, run cpu or add --tiny")
-
-    os.environ.update(_QUIET)
-    resource_tracker.ensure_running()  # one for all, or a receiver's reports verl's shared memory as leaked
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    report: dict[str, Any] = {"machine": machine(), "tiny": args.tiny, "cases": {}}
+    results: dict[str, Result] = {}
+    report = {"machine": machine(), "tiny": args.tiny, "rows": results}
     table = [_line(_COLUMNS), _line(["---"] * len(_COLUMNS))]
-    failed = False
-    for case, method, result in run(cases, args.rounds, args.timeout):
-        shapes = case.shapes.tensors().values()
-        sizes = {"tensors": len(shapes), "bytes": 2 * sum(map(math.prod, shapes))}
-        results = report["cases"].setdefault(case.name, {**sizes, "results": {}})["results"]
-        results[method] = result
-        failed |= "error" in result
+    for case, row, result in processes.run(_chosen(parser, args), Options(args.rounds, args.timeout, args.profile)):
+        results[f"{case.name}/{row.name}"] = result
         args.out.write_text(json.dumps(report, indent=1) + "\n")
-        table.append(row(case.name, method, results))
+        table.append(table_line(case, row, results))
         print(table[-1], file=sys.stderr, flush=True)
     print("\n".join(table))
-    return int(failed)
+    return int(any("error" in result for result in results.values()))
 
 
 if __name__ == "__main__":

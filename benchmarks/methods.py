@@ -1,165 +1,133 @@
-"""The trainer's process: times each way of handing the weights over, in turn."""
+"""The ways to hand weights over: omnictl's, and the peers'."""
 
 from __future__ import annotations
 
 import base64
-import contextlib
 import functools
-import importlib
-import math
 import pickle
-import tempfile
 import time
-import traceback
-from collections.abc import Callable
-from multiprocessing.connection import Connection
-from multiprocessing.synchronize import Event
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
-
-import torch
 
 from benchmarks import verl_transfer
 from benchmarks.cases import Case
-from benchmarks.memory import MemoryMeter
-from benchmarks.receivers import Remote, trim
-from benchmarks.trainer import Trainer
+from benchmarks.engines.base import POLICY, save_adapter
+from benchmarks.remote import Remote
+from benchmarks.shapes import lora_config
+from benchmarks.trainer import Trainer, synchronize
 
-Result = dict[str, Any]
-_VLLM_IPC = "vllm.distributed.weight_transfer.ipc_engine"
-
-
-def main(case: Case, rounds: int, engine: Connection, turn: Event, results: Connection) -> None:
-    """Sends (method, result) as each is known."""
-    methods = {"verl": Bench.verl} if case.peers else {}
-    methods["omnictl"] = Bench.omnictl
-    if (case.engine, case.device) == ("vllm", "cuda"):
-        methods["vllm-ipc"] = Bench.vllm_ipc  # last, since a failure would leave the model half unloaded
-        with contextlib.suppress(ImportError):
-            importlib.import_module(_VLLM_IPC)  # while the engine starts
-    turn.wait()
-    results.send(("limit", flat_copy(case, rounds)))
-    bench = Bench(case, rounds, Remote(engine))
-    for name, method in methods.items():
-        try:
-            results.send((name, method(bench)))
-        except Exception as error:
-            traceback.print_exc()
-            results.send((name, {"error": repr(error)}))
-    engine.send(("exit", ()))
+#: Hands the weights over once. It may return figures of its own; "ms" among them replaces the time of the whole call.
+Send = Callable[[], dict[str, Any] | None]
+_BUCKET = "flattened_bucket"
 
 
-def flat_copy(case: Case, rounds: int) -> Result:
-    """The hardware's limit: one copy of as many bytes as the engine takes."""
-    elements = sum(math.prod(shape) for shape in case.shapes.tensors().values()) // case.ranks
-    source, target = (torch.ones(elements, dtype=torch.bfloat16, device=case.device) for _ in range(2))
-
-    def copy() -> None:
-        target.copy_(source)
-        if case.device == "cuda":
-            torch.cuda.synchronize()
-
-    copy()
-    device = torch.cuda.get_device_name() if case.device == "cuda" else "cpu"
-    return {"ms": [_timed(copy)[0] for _ in range(rounds)], "device": device}
-
-
-class Bench:
-    def __init__(self, case: Case, rounds: int, engine: Remote) -> None:
-        trim()
-        self._case, self._rounds, self._engine, self._trainer = case, rounds, engine, Trainer(case)
-        self._engine_pid = engine.result()
-
-    def omnictl(self) -> Result:
-        import omnictl
-
-        case, meter = self._case, self._meter()
-        options = {"max_staging_bytes": case.max_staging_bytes} if case.max_staging_bytes else {}
-        with contextlib.ExitStack() as stack:
-            address = self._engine("open")
-            stack.callback(self._engine, "close")
-            fleet = stack.enter_context(omnictl.connect(address, resident=not case.reallocates))
-            fleet.wait_ready()
-
-            def update() -> Any:
-                return fleet.update_weights(self._trainer.source(), **options)
-
-            self._trainer.step()
-            first = _timed(update)[0]
-            self._trainer.step()
-            second = _timed(update)[0]
-            result, reports = self._measure(update, meter)
-        return result | {
-            "first_ms": first,
-            "second_ms": second,
-            "pause_ms": [report.pause_seconds * 1e3 for report in reports],
-            "setting": reports[-1].transport,
-            "replayed_bytes": reports[-1].replayed_bytes,
-            "reloaded_bytes": reports[-1].reloaded_bytes,
-        }
-
-    def verl(self) -> Result:
-        def update(socket: str, bucket_mib: int) -> None:
-            weights: Any = self._trainer.tensors()
-            if self._case.fp32:  # as verl's FSDP trainer does
-                weights = ((name, tensor.to(torch.bfloat16, non_blocking=True)) for name, tensor in weights)
-            call_receiver = functools.partial(self._engine.start, "receive_from_verl", socket)
-            verl_transfer.send(weights, socket, bucket_mib, self._case.device, call_receiver)
-            self._engine.result()
-
-        with tempfile.TemporaryDirectory() as folder:
-            sizes = verl_transfer.BUCKETS[self._case.device]
-            return self._best({f"{mib} MiB": functools.partial(update, f"ipc://{folder}/verl", mib) for mib in sizes})
-
-    def vllm_ipc(self) -> Result:
-        ipc = importlib.import_module(_VLLM_IPC)
-        client = _VllmClient(self._engine)
-
-        def update(packed: bool) -> None:
-            if client.packed != packed:
-                client.init_weight_transfer_engine({"packed": packed})
-            ipc.IPCTrainerWeightTransferEngine(
-                client=client, source=self._trainer.tensors(), packed=packed, packed_buffer_size_bytes=2 << 30
-            ).send_weights()
-            self._engine("call_llm", "reset_prefix_cache")
-
-        return self._best({"unpacked": lambda: update(False), "packed, 2048 MiB": lambda: update(True)})
-
-    def _best(self, settings: dict[str, Callable[[], None]]) -> Result:
-        """Measures a peer at the setting that does best in two trials."""
-        first = _timed(next(iter(settings.values())))[0]
-        trials = {name: min(_timed(update)[0] for _ in range(2)) for name, update in settings.items()}
-        best = min(trials, key=trials.__getitem__)
-        return self._measure(settings[best], self._meter())[0] | {"first_ms": first, "setting": best, "trials": trials}
-
-    def _measure(self, update: Callable[[], Any], meter: MemoryMeter) -> tuple[Result, list[Any]]:
-        timed = []
-        for _ in range(self._rounds):
-            self._trainer.step()
-            timed.append(_timed(update))
-        # In a round of its own, since watching memory takes time.
-        self._trainer.step()
-        extra = meter.peak_during(update)
-        if wrong := self._engine("wrong_parameters", self._trainer.steps):
-            raise AssertionError(f"{len(wrong)} of the engine's parameters are wrong, such as {wrong[0]}")
-        return {"ms": [ms for ms, _ in timed], "extra_bytes": extra}, [value for _, value in timed]
-
-    def _meter(self) -> MemoryMeter:
-        self._engine("trim")
-        trim()
-        return MemoryMeter(self._case.device, self._engine_pid)
-
-
-def _timed(function: Callable[[], Any]) -> tuple[float, Any]:
+def milliseconds(function: Callable[..., object], *args: object, **kwargs: object) -> float:
     start = time.perf_counter()
-    value = function()
-    return (time.perf_counter() - start) * 1e3, value
+    function(*args, **kwargs)
+    return (time.perf_counter() - start) * 1e3
+
+
+@dataclass
+class Sides:
+    """The two ends of one row."""
+
+    case: Case
+    engine: Remote
+    trainer: Trainer
+    #: The trainer's other ranks.
+    others: list[Remote]
+    folder: Path
+    #: The step whose values the trainer has.
+    step: int = 0
+
+    def on_every_rank(self, method: str, *args: object) -> Any:
+        for other in self.others:
+            other.start(method, *args)
+        value = getattr(self.trainer, method)(*args)
+        for other in self.others:
+            other.result()
+        return value
+
+
+def _figures(report: Any) -> dict[str, Any]:
+    written = {"replayed_bytes": report.replayed_bytes, "reloaded_bytes": report.reloaded_bytes}
+    return {"pause_ms": report.pause_seconds * 1e3, "transport": report.transport, **written}
+
+
+def update(sides: Sides) -> dict[str, Send]:
+    return {"": lambda: _figures(sides.on_every_rank("update"))}
+
+
+def add_lora(sides: Sides) -> dict[str, Send]:
+    trainer, config = sides.trainer, lora_config(sides.case.lora_rank)
+    return {"": lambda: _figures(trainer.fleet.add_lora(POLICY, trainer.weights, config=config))}
+
+
+def sleep(sides: Sides) -> dict[str, Send]:
+    fleet = sides.trainer.fleet
+    return {"": lambda: _cycle(functools.partial(fleet.sleep, level=2), fleet.wake, sides.trainer.update)}
+
+
+def own_sleep(sides: Sides) -> dict[str, Send]:
+    def wake(tags: list[str] | None = None) -> None:
+        sides.engine("call", "wake_up", tags)
+
+    def load() -> None:
+        sides.engine("in_worker", "load", sides.step)
+
+    return {"": lambda: _cycle(lambda: sides.engine("call", "sleep", 2), wake, load)}
+
+
+def _cycle(sleep: Callable[[], object], wake: Callable[..., object], load: Callable[[], object]) -> dict[str, Any]:
+    """The colocated cycle. Its time leaves out the update between the two wakes."""
+    times = {"sleep_ms": milliseconds(sleep), "wake_weights_ms": milliseconds(wake, tags=["weights"])}
+    update_ms = milliseconds(load)
+    times["wake_ms"] = milliseconds(wake)
+    return {"ms": sum(times.values()), **times, "update_ms": update_ms}
+
+
+def save_and_load(sides: Sides) -> dict[str, Send]:
+    def send() -> None:
+        save_adapter(sides.trainer.weights, sides.case.lora_rank, sides.folder / "adapter")
+        sides.engine("load_adapter", sides.folder / "adapter")
+
+    return {"": send}
+
+
+def verl(sides: Sides) -> dict[str, Send]:
+    socket, device = f"ipc://{sides.folder}/verl", sides.case.device
+
+    def send(bucket_mib: int) -> None:
+        call_receiver = functools.partial(sides.engine.start, "receive_from_verl", socket)
+        verl_transfer.send(sides.trainer.tensors(), socket, bucket_mib, device, call_receiver)
+        sides.engine.result()
+
+    return {f"{mib} MiB": functools.partial(send, mib) for mib in verl_transfer.BUCKETS[device]}
+
+
+def vllm_ipc(sides: Sides) -> dict[str, Send]:
+    from vllm.distributed.weight_transfer.ipc_engine import IPCTrainerWeightTransferEngine
+
+    client = _VllmClient(sides.engine)
+
+    def send(packed: bool) -> None:
+        if client.packed != packed:
+            client.init_weight_transfer_engine({"packed": packed})
+        IPCTrainerWeightTransferEngine(
+            client=client, source=sides.trainer.tensors(), packed=packed, packed_buffer_size_bytes=2 << 30
+        ).send_weights()
+        sides.engine("call", "reset_prefix_cache")
+
+    return {"packed, 2048 MiB": lambda: send(True), "unpacked": lambda: send(False)}
 
 
 class _VllmClient:
     """What vLLM's sender calls. It encodes handles as vLLM's HTTP client does, and sends them down our pipe."""
 
     def __init__(self, engine: Remote) -> None:
-        self._call = functools.partial(engine, "call_llm")
+        self._call = functools.partial(engine, "call")
         self.packed: bool | None = None
 
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
@@ -175,3 +143,71 @@ class _VllmClient:
 
     def finish_weight_update(self) -> None:
         self._call("finish_weight_update")
+
+
+def sglang_tensors(sides: Sides) -> dict[str, Send]:
+    def send(load_format: str | None, bucket_mib: int) -> None:
+        sides.engine("call", "begin_weight_update")
+        for bucket, last in _buckets(sides.trainer.tensors(), bucket_mib << 20):
+            payload = _flattened(bucket) if load_format else bucket
+            synchronize(sides.case.device)
+            sides.engine("update_tensors", _serialised(payload), load_format, last)
+        sides.engine("call", "end_weight_update")
+
+    settings = {f"{_BUCKET}, {mib} MiB": functools.partial(send, _BUCKET, mib) for mib in (4096, 2048, 512)}
+    return settings | {"all tensors in one call": functools.partial(send, None, 1 << 20)}
+
+
+def sglang_adapter(sides: Sides) -> dict[str, Send]:
+    def send(load_format: str | None) -> None:
+        weights = sides.trainer.weights
+        payload = _flattened(list(weights.items())) if load_format else weights
+        sides.engine("load_adapter_tensors", _serialised(payload), load_format)
+
+    return {_BUCKET: lambda: send(_BUCKET), "tensors": lambda: send(None)}
+
+
+def _buckets(tensors: Iterable[Any], limit: int) -> Iterator[tuple[list[Any], bool]]:
+    """Yields each bucket, and whether it is the last."""
+    bucket, size = [], 0
+    for name, tensor in tensors:
+        if bucket and size + tensor.nbytes > limit:
+            yield bucket, False
+            bucket, size = [], 0
+        bucket.append((name, tensor))
+        size += tensor.nbytes
+    yield bucket, True
+
+
+def _flattened(tensors: list[Any]) -> dict[str, Any]:
+    from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket
+
+    bucket = FlattenedTensorBucket(tensors)
+    return {"flattened_tensor": bucket.get_flattened_tensor(), "metadata": bucket.get_metadata()}
+
+
+def _serialised(payload: object) -> bytes:
+    from sglang.srt.utils import MultiprocessingSerializer
+
+    return MultiprocessingSerializer.serialize(payload)
+
+
+#: Each gives its settings by name.
+METHODS: dict[str, Callable[[Sides], dict[str, Send]]] = {
+    "update": update,
+    "add_lora": add_lora,
+    "sleep": sleep,
+    "own-sleep": own_sleep,
+    "save-and-load": save_and_load,
+    "verl": verl,
+    "vllm-ipc": vllm_ipc,
+    "sglang-tensors": sglang_tensors,
+    "sglang-adapter": sglang_adapter,
+}
+#: What a method or a source needs that is slow to import, so the trainer does it while the engine starts.
+IMPORTS = {
+    "vllm-ipc": "vllm.distributed.weight_transfer.ipc_engine",
+    "sglang-tensors": "sglang.srt.utils",
+    "sglang-adapter": "sglang.srt.utils",
+    "module": "transformers.models.qwen3_moe.modeling_qwen3_moe",
+}

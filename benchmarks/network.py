@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import json
 import math
+import os
 import statistics
 import sys
 import tempfile
@@ -27,7 +28,7 @@ import omnictl
 from benchmarks.fused_model import FusedModel
 from benchmarks.handover import machine
 from benchmarks.memory import MemoryMeter
-from benchmarks.shapes import QWEN3_06B, Shapes, blank, fill, wrong_parameters
+from benchmarks.shapes import QWEN3_06B, Shapes, fill, seeded, wrong_parameters
 from tests.network.hosts import Actor, Host, nccl_host, network
 
 QWEN3_17B_UNTIED = Shapes(layers=28, hidden=2048, inner=6144, heads=16, kv_heads=8)
@@ -77,7 +78,7 @@ class Engine(Member):
 
 class Trainer(Member):
     def connect(self, addresses: list[str], methods: list[str]) -> None:
-        self._weights, self._steps = dict(blank(self.shapes, torch.bfloat16, self.device)), 0
+        self._weights, self._steps = dict(seeded(self.shapes.tensors(), 0, self.device)), 0
         self._fleets = {method: omnictl.connect(*addresses, token=_TOKEN) for method in methods}
         self._fleets[methods[0]].wait_ready()
 
@@ -89,7 +90,11 @@ class Trainer(Member):
 
     def extra_bytes(self, method: str, **options: Any) -> int:
         """At the peak of a connection's first update."""
-        return _OwnMemory(self.device, 0).peak_during(lambda: self._timed(method, **options))
+        meter = MemoryMeter(self.device, {"trainer": [os.getpid()]})
+        with meter.watching():
+            self._timed(method, **options)
+        # A GPU's count is of all its processes, so there it includes the engines' buffers and NCCL's own.
+        return meter.peaks["device" if self.device == "cuda" else "trainer"]
 
     def delta(self, share: float, **options: Any) -> tuple[float, float, float]:
         """The seconds, the pause, and the bytes on the wire for each element that changed."""
@@ -112,15 +117,6 @@ class Trainer(Member):
         start = time.perf_counter()
         report = self._fleets[method].update_weights(self._weights, **options)
         return time.perf_counter() - start, report.pause_seconds, report.wire_bytes
-
-
-class _OwnMemory(MemoryMeter):
-    """A GPU's count is of all its processes, so there it includes the engines' buffers and NCCL's own."""
-
-    def _used(self) -> int:
-        if self._device == "cuda":
-            return super()._used()
-        return int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]) << 10
 
 
 @contextlib.contextmanager

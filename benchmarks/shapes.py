@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -52,6 +53,18 @@ class Shapes:
             shapes["lm_head.weight"] = (self.vocabulary, hidden)
         return shapes
 
+    def adapter(self, rank: int) -> dict[str, tuple[int, ...]]:
+        """An adapter on every projection, by PEFT's names."""
+        shapes: dict[str, tuple[int, ...]] = {}
+        for name, shape in self.tensors().items():
+            if name.endswith("_proj.weight"):
+                stem = f"base_model.model.{name.removesuffix('.weight')}"
+                shapes |= {f"{stem}.lora_A.weight": (rank, shape[1]), f"{stem}.lora_B.weight": (shape[0], rank)}
+        return shapes
+
+    def layer_bytes(self) -> int:
+        return bf16_bytes({name: shape for name, shape in self.tensors().items() if ".layers.0." in name})
+
     def config(self) -> Any:
         import transformers
 
@@ -81,7 +94,18 @@ QWEN3_8B = Shapes(layers=36, hidden=4096, inner=12288, heads=32, kv_heads=8)
 QWEN3_30B_A3B_PART = Shapes(layers=12, hidden=2048, inner=768, heads=32, kv_heads=4, experts=128)
 QWEN3_06B = Shapes(layers=28, hidden=1024, inner=3072, heads=16, kv_heads=8, tied=True)
 
+#: The step whose values an engine starts with.
+COLD = 0
+PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _PERIOD = 2_097_169  # a prime, so that no two rows of a matrix are alike
+
+
+def bf16_bytes(shapes: dict[str, tuple[int, ...]]) -> int:
+    return 2 * sum(map(math.prod, shapes.values()))
+
+
+def lora_config(rank: int) -> dict[str, Any]:
+    return {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": PROJECTIONS}
 
 
 def fill(tensors: Iterable[tuple[str, torch.Tensor]], step: int) -> Iterator[tuple[str, torch.Tensor]]:
@@ -93,18 +117,31 @@ def fill(tensors: Iterable[tuple[str, torch.Tensor]], step: int) -> Iterator[tup
         if repeats:
             flat[: repeats * _PERIOD].view(repeats, _PERIOD).copy_(values)
         flat[repeats * _PERIOD :].copy_(values[:rest])
+        if tensor.dim() == 1:  # A norm's weights are near 1, or its layer would hardly show in the outputs.
+            flat.add_(1)
         yield name, tensor
 
 
-def blank(shapes: Shapes, dtype: torch.dtype, device: str) -> Iterator[tuple[str, torch.Tensor]]:
-    return ((name, torch.empty(shape, dtype=dtype, device=device)) for name, shape in shapes.tensors().items())
+def seeded(shapes: dict[str, tuple[int, ...]], step: int, device: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """New bf16 tensors with a step's values, made one at a time."""
+    blank = ((name, torch.empty(shape, dtype=torch.bfloat16, device=device)) for name, shape in shapes.items())
+    return fill(blank, step)
+
+
+def checksums(model: Any) -> list[int]:
+    """Of every parameter's bits, for what one prompt does not reach: most experts, and most of the embedding."""
+    sums = []
+    for parameter in model.parameters():
+        words = parameter.detach().view({1: torch.int8, 2: torch.int16, 4: torch.int32}[parameter.element_size()])
+        sums += [piece.sum() for piece in words.reshape(-1).split(1 << 22)]
+    return torch.stack(sums).tolist()
 
 
 @torch.no_grad()
 def wrong_parameters(model: Any, shapes: Shapes, step: int) -> list[str]:
     """The parameters whose bytes differ from what the model's loader makes of a step's values. It loads those."""
     held = {name: parameter.clone() for name, parameter in model.named_parameters()}
-    model.load_weights(fill(blank(shapes, torch.bfloat16, str(next(model.parameters()).device)), step))
+    model.load_weights(seeded(shapes.tensors(), step, next(model.parameters()).device))
     return [name for name, new in model.named_parameters() if not torch.equal(_bytes(new), _bytes(held[name]))]
 
 
@@ -114,4 +151,6 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 @lru_cache
 def _sequence(device: torch.device) -> torch.Tensor:
-    return torch.randn(_PERIOD, generator=torch.Generator().manual_seed(0)).mul_(0.02).repeat(2).to(device)
+    # An engine that is loading has changed the default dtype and device.
+    values = torch.randn(_PERIOD, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    return values.mul_(0.02).repeat(2).to(device)

@@ -28,10 +28,9 @@ def send(weights: Iterable[Any], socket: str, bucket_mib: int, device: str, call
 
 
 @torch.no_grad()
-def receive(model: Any, socket: str) -> None:
-    device = next(model.parameters()).device
+def receive(load: Callable[[Any], object], socket: str, device: torch.device) -> None:
     receiver = _module(device.type).BucketedWeightReceiver(socket, device, use_shm=device.type == "cpu")
-    receiver.receive_weights(lambda weights, is_last: model.load_weights(weights))
+    receiver.receive_weights(lambda weights, is_last: load(weights))
 
 
 async def _asynchronously(items: Iterable[Any]) -> AsyncIterator[Any]:

@@ -1,0 +1,80 @@
+"""What runs in vLLM's worker: a load format that needs no checkpoint, and the benchmark's calls."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader, reload
+
+from benchmarks import memory, tracer, verl_transfer
+from benchmarks.shapes import COLD, Shapes, checksums, seeded
+from omnictl_vllm import WorkerExtension
+
+tracer.install()
+
+
+@register_model_loader("seeded")
+class SeededLoader(BaseModelLoader):
+    """A cold load through the model's own loader and processing, of tensors that are made on the spot."""
+
+    def download_model(self, model_config: Any) -> None:
+        """There are no files."""
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        if self.load_config.model_loader_extra_config["post_load_hook"]:
+            model.__class__ = type(type(model).__name__, (PostLoadHook, type(model)), {})
+        _load(model, self.load_config, COLD)
+
+
+class PostLoadHook:
+    """Gives a model a hook of its own, which derives state from the weights."""
+
+    def process_weights_after_loading(self: Any) -> None:
+        self.derived = self.model.norm.weight.detach().float().sum()
+
+
+def _load(model: Any, load_config: Any, step: int) -> None:
+    shapes = Shapes(**load_config.model_loader_extra_config["shapes"])
+    model.load_weights(seeded(shapes.tensors(), step, model.model.norm.weight.device))
+
+
+class Extension(WorkerExtension):
+    device: torch.device
+    model_runner: Any
+    vllm_config: Any
+
+    def benchmark_receive_from_verl(self, socket: str) -> None:
+        model, config = self.model_runner.get_model(), self.vllm_config
+        if not config.model_config.quantization:
+            verl_transfer.receive(model.load_weights, socket, self.device)
+            return
+
+        def load(weights: Any) -> None:
+            # The reload keeps a layer's tensors until it has all of them, and by then the bucket may be refilled.
+            model.load_weights((name, tensor.clone()) for name, tensor in weights)
+
+        with set_current_vllm_config(config), torch.no_grad():
+            reload.initialize_layerwise_reload(model)
+            verl_transfer.receive(load, socket, self.device)
+            reload.finalize_layerwise_reload(model, config.model_config)
+
+    @torch.no_grad()
+    def benchmark_load(self, step: int) -> None:
+        _load(self.model_runner.get_model(), self.vllm_config.load_config, step)
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def benchmark_checksums(self) -> list[float]:
+        model = self.model_runner.get_model()
+        return [*checksums(model), float(getattr(model, "derived", 0))]
+
+    def benchmark_trim(self) -> None:
+        memory.trim()
+
+    def benchmark_start_trace(self) -> None:
+        tracer.start()
+
+    def benchmark_stop_trace(self) -> dict[str, Any]:
+        return tracer.stop()
