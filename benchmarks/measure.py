@@ -164,7 +164,7 @@ class Bench:
         self._engine("trim")
         sides.on_every_rank("trim")
         processes = {"trainer": [sides.trainer.pid()], "engine": self._engine("pids")}
-        processes |= {f"trainer {rank}": [other("pid")] for rank, other in enumerate(sides.others, 1)}
+        processes |= {f"trainer-{rank}": [other("pid")] for rank, other in enumerate(sides.others, 1)}
         return memory.MemoryMeter(self._case.device, processes)
 
     def _profile(self, sides: Sides, send: Send) -> Result:
