@@ -43,11 +43,12 @@ _IN_COLUMNS = ("pause_ms", "first_ms", "second_ms")
 def table_line(case: Case, row: Row, results: dict[str, Result]) -> str:
     name = f"{case.name}/{row.name}"
     result = results[name]
-    if "error" in result:
-        return _line([name, f"FAILED: {result['error']}"])
+    failure = f"FAILED: {result['error']}" if "error" in result else ""
+    if "ms" not in result:
+        return _line([name, failure])
     peers = [results.get(f"{case.name}/{peer}", {}) for peer in row.peers]
-    best_peer = min((median(peer["ms"]) for peer in peers if "ms" in peer), default=None)
-    notes = [result.get("setting"), result.get("transport")]
+    best_peer = min((median(peer["ms"]) for peer in peers if peer and "error" not in peer), default=None)
+    notes = [failure, result.get("setting"), result.get("transport")]
     for figure, value in result.items():
         if figure.endswith(("_ms", "layer_mib")) and figure not in _IN_COLUMNS:
             label = figure.rpartition("_")[0].replace("_", " ")

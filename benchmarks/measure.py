@@ -125,20 +125,31 @@ class Bench:
         with meter.watching():
             result["second_ms"] = self._send(row, send)["ms"]
         result["extra_mib"] = {kind: peak >> 20 for kind, peak in meter.peaks.items()}
-        if not self._engine("differences"):
-            raise AssertionError("other values left the engine as it was after its cold load")
+        other = self._engine("compare_with_cold")
 
         count = min(self._options.rounds, max(2, int(_MS_FOR_ROUNDS / result["second_ms"])))
         rounds = []
         for left in reversed(range(count)):
             self._step(sides, None if left else COLD)
             rounds.append(self._send(row, send))
-        if differences := self._engine("differences"):
-            raise AssertionError(f"the engine's {' and '.join(differences)} differ from a cold load's")
+        result |= self._verdict(other, self._engine("compare_with_cold"))
         for figure, last in rounds[-1].items():
             result[figure] = [each[figure] for each in rounds] if figure.endswith("ms") else last
         if row.ours and self._options.profile:
             result["profile"] = self._profile(sides, send)
+        return result
+
+    def _verdict(self, other: tuple[float, bool], final: tuple[float, bool]) -> Result:
+        """Judges the engine's comparisons with its cold load: after other values, and after the same ones."""
+        result: Result = {"output_distance": final[0], "output_distance_of_other_values": other[0]}
+        # vLLM's GPU kernels for adapters add with atomics, so even a repeated request differs in its last bits.
+        allowed = other[0] / 3 if self._case.lora_rank and self._case.device == "cuda" else 0
+        if not any(other):
+            result["error"] = "other values left the engine as it was after its cold load"
+        elif final[1]:
+            result["error"] = "the engine's parameters differ from a cold load's"
+        elif not final[0] <= allowed:  # also true of NaN
+            result["error"] = "the engine's outputs differ from a cold load's"
         return result
 
     def _best(self, sides: Sides, settings: dict[str, Send]) -> Result:

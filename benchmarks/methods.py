@@ -104,7 +104,13 @@ def verl(sides: Sides) -> dict[str, Send]:
         verl_transfer.send(sides.trainer.tensors(), socket, bucket_mib, device, call_receiver)
         sides.engine.result()
 
-    return {f"{mib} MiB": functools.partial(send, mib) for mib in verl_transfer.BUCKETS[device]}
+    sizes = verl_transfer.BUCKETS[device]
+    if next(sides.trainer.tensors())[
+        1
+    ].is_cpu:  # A tensor that is larger than the bucket goes by CUDA IPC or not at all.
+        largest = max(tensor.nbytes for _, tensor in sides.trainer.tensors())
+        sizes = tuple(mib for mib in sizes if mib << 20 >= largest)
+    return {f"{mib} MiB": functools.partial(send, mib) for mib in sizes}
 
 
 def vllm_ipc(sides: Sides) -> dict[str, Send]:

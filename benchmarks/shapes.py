@@ -110,9 +110,12 @@ def lora_config(rank: int) -> dict[str, Any]:
 
 def fill(tensors: Iterable[tuple[str, torch.Tensor]], step: int) -> Iterator[tuple[str, torch.Tensor]]:
     """Gives each tensor in turn its values after `step` steps: a stretch of one random sequence, chosen by both."""
+    # A device's copy is not kept: one made while an engine loads lies among the weights, which a sleep discards.
+    sequence = _sequence()
     for name, tensor in tensors:
+        sequence = sequence.to(tensor.device)
         start = (zlib.crc32(name.encode()) + 7919 * step) % _PERIOD
-        values, flat = _sequence(tensor.device)[start : start + _PERIOD], tensor.detach().view(-1)
+        values, flat = sequence[start : start + _PERIOD], tensor.detach().view(-1)
         repeats, rest = divmod(len(flat), _PERIOD)
         if repeats:
             flat[: repeats * _PERIOD].view(repeats, _PERIOD).copy_(values)
@@ -128,10 +131,10 @@ def seeded(shapes: dict[str, tuple[int, ...]], step: int, device: Any) -> Iterat
     return fill(blank, step)
 
 
-def checksums(model: Any) -> list[int]:
+def checksums(parameters: Iterable[torch.Tensor]) -> list[int]:
     """Of every parameter's bits, for what one prompt does not reach: most experts, and most of the embedding."""
     sums = []
-    for parameter in model.parameters():
+    for parameter in parameters:
         words = parameter.detach().view({1: torch.int8, 2: torch.int16, 4: torch.int32}[parameter.element_size()])
         sums += [piece.sum() for piece in words.reshape(-1).split(1 << 22)]
     return torch.stack(sums).tolist()
@@ -150,7 +153,7 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @lru_cache
-def _sequence(device: torch.device) -> torch.Tensor:
+def _sequence() -> torch.Tensor:
     # An engine that is loading has changed the default dtype and device.
     values = torch.randn(_PERIOD, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
-    return values.mul_(0.02).repeat(2).to(device)
+    return values.mul_(0.02).repeat(2)

@@ -13,8 +13,10 @@ from typing import Any
 
 import torch
 
-#: The sizes that are tried, in MiB. Through shared memory, a bucket must hold the largest tensor.
+#: The sizes that are tried, in MiB.
 BUCKETS = {"cuda": (512, 2048, 4096), "cpu": (304, 512, 2048)}
+#: When one end fails, the other would wait for ever.
+_TIMEOUT_MS = 20_000
 
 
 def send(weights: Iterable[Any], socket: str, bucket_mib: int, device: str, call_receiver: Callable[[], None]) -> None:
@@ -22,6 +24,7 @@ def send(weights: Iterable[Any], socket: str, bucket_mib: int, device: str, call
         def _init_socket(self) -> None:
             # A receiver that comes before the socket is bound waits 100 ms to try again, which would be unfair.
             super()._init_socket()
+            self.socket.rcvtimeo = _TIMEOUT_MS
             call_receiver()
 
     asyncio.run(Sender(socket, bucket_mib, use_shm=device == "cpu").async_send_weights(weights))
@@ -29,7 +32,12 @@ def send(weights: Iterable[Any], socket: str, bucket_mib: int, device: str, call
 
 @torch.no_grad()
 def receive(load: Callable[[Any], object], socket: str, device: torch.device) -> None:
-    receiver = _module(device.type).BucketedWeightReceiver(socket, device, use_shm=device.type == "cpu")
+    class Receiver(_module(device.type).BucketedWeightReceiver):  # type: ignore[misc]
+        def _init_socket(self) -> None:
+            super()._init_socket()
+            self.socket.rcvtimeo = _TIMEOUT_MS
+
+    receiver = Receiver(socket, device, use_shm=device.type == "cpu")
     receiver.receive_weights(lambda weights, is_last: load(weights))
 
 

@@ -32,7 +32,7 @@ def start(case: Case, folder: Path) -> Engine:
         adapter = dict(seeded(case.shapes.adapter(case.lora_rank), COLD, "cpu"))
         save_adapter(adapter, case.lora_rank, folder / "cold")
         engine.load_adapter(folder / "cold")
-    engine.cold = engine.state()
+    engine.remember_cold()
     return engine
 
 
@@ -44,16 +44,23 @@ def save_adapter(tensors: Mapping[str, torch.Tensor], rank: int, folder: Path) -
 
 class Engine:
     engine: Any
-    cold: dict[str, Any]
     replica: Any = None
 
-    def state(self) -> dict[str, Any]:
-        """Its outputs, and its parameters' checksums where they can be reached."""
-        raise NotImplementedError
+    def outputs(self) -> list[float]:
+        """Log-probabilities for `PROMPT`, if the model can be run."""
+        return []
 
-    def differences(self) -> list[str]:
-        """The parts of `state` that are not as after the cold load."""
-        return [part for part, value in self.state().items() if value != self.cold[part]]
+    def checksums(self) -> list[Any]:
+        """Of the parameters, if they can be reached."""
+        return []
+
+    def remember_cold(self) -> None:
+        self._cold_outputs, self._cold_checksums = self.outputs(), self.checksums()
+
+    def compare_with_cold(self) -> tuple[float, bool]:
+        """How far the outputs are from those after the cold load, and whether any parameter differs."""
+        distance = sum(abs(new - old) for new, old in zip(self.outputs(), self._cold_outputs, strict=True))
+        return distance, self.checksums() != self._cold_checksums
 
     def attach(self) -> str:
         self.replica = omnictl.attach(self.engine, listen="127.0.0.1:0")

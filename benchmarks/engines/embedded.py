@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -20,8 +19,8 @@ class Embedded(Engine):
         self.engine, self._device = FusedModel(case.shapes, case.device), torch.device(case.device)
         self.engine.load_weights(seeded(case.shapes.tensors(), COLD, case.device))
 
-    def state(self) -> dict[str, Any]:
-        return {"parameters": checksums(self.engine)}
+    def checksums(self) -> list[int]:
+        return checksums(self.engine.parameters())
 
     def attach(self) -> str:
         self.replica = omnictl.serve(self.engine, listen="127.0.0.1:0")

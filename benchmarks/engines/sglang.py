@@ -72,12 +72,12 @@ class Sglang(Engine):
         )
         return reply["meta_info"]["output_token_logprobs"]
 
-    def state(self) -> dict[str, Any]:
+    def outputs(self) -> list[float]:
         self._idle()
         self.engine.flush_cache()  # A cached prefix would change the kernels' shapes, and so the last bits.
         outputs = self.answer(4)
         self._idle()
-        return {"outputs": outputs}
+        return [logprob for logprob, *_ in outputs]
 
     def _idle(self) -> None:
         """SGLang refuses a flush, and so its own update, while the overlap scheduler still holds the last step."""

@@ -42,14 +42,19 @@ class Vllm(Engine):
             **options,
         )
 
-    def answer(self, tokens: int = 1) -> Any:
-        sampling = vllm.SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=0, detokenize=False)
-        prompt = {"prompt_token_ids": PROMPT}
-        [output] = self.engine.generate(prompt, sampling, lora_request=self._adapter, use_tqdm=False)[0].outputs
-        return list(output.token_ids), output.cumulative_logprob
+    def answer(self) -> None:
+        self._generate()
 
-    def state(self) -> dict[str, Any]:
-        return {"outputs": self.answer(4), "parameters": self.in_worker("checksums")}
+    def _generate(self, **options: Any) -> Any:
+        sampling = vllm.SamplingParams(temperature=0, max_tokens=1, detokenize=False, **options)
+        return self.engine.generate({"prompt_token_ids": PROMPT}, sampling, lora_request=self._adapter, use_tqdm=False)
+
+    def outputs(self) -> list[float]:
+        [reply] = self._generate(prompt_logprobs=0)
+        return [found[token].logprob for token, found in zip(PROMPT[1:], reply.prompt_logprobs[1:], strict=True)]
+
+    def checksums(self) -> list[float]:
+        return self.in_worker("checksums")
 
     def attach(self) -> str:
         if self._adapter:

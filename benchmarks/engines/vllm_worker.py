@@ -68,7 +68,11 @@ class Extension(WorkerExtension):
 
     def benchmark_checksums(self) -> list[float]:
         model = self.model_runner.get_model()
-        return [*checksums(model), float(getattr(model, "derived", 0))]
+        tensors = list(model.parameters())
+        for module in model.modules():
+            if isinstance(getattr(module, "lora_a_stacked", None), tuple):  # the one slot of adapters
+                tensors += [*module.lora_a_stacked, *module.lora_b_stacked]
+        return [*checksums(tensors), float(getattr(model, "derived", 0))]
 
     def benchmark_trim(self) -> None:
         memory.trim()
