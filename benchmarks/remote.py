@@ -38,7 +38,12 @@ class Remote:
 
 def serve(pipe: Connection, make: Callable[..., Any], *args: object) -> None:
     """Answers calls to `make(*args)` until its `close` has been called."""
-    target, method = make(*args), None
+    try:
+        target, method = make(*args), None
+    except Exception:
+        # Raising would wait for the processes that it has started before it showed anything.
+        pipe.send((traceback.format_exc(), None))
+        return
     pipe.send((None, None))
     while method != "close":
         method, args = pipe.recv()

@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import save_file
+
 from benchmarks.cases import Case
 from benchmarks.engines.base import POLICY, PROMPT, Engine
 from benchmarks.shapes import COLD, PROJECTIONS, Shapes, lora_config, seeded
@@ -50,11 +52,13 @@ class Sglang(Engine):
         options = _OPTIONS[case.device]
         if case.lora_rank:
             options |= {"enable_lora": True, "max_lora_rank": case.lora_rank, "lora_target_modules": PROJECTIONS}
+            # Under the dummy format SGLang cannot read an adapter's folder, so this model needs a checkpoint.
+            save_file(dict(seeded(case.shapes.tensors(), COLD, "cpu")), folder / "model.safetensors")
         self._rank, self._adapter, self._names = case.lora_rank, None, map("own-{}".format, itertools.count())
         case.shapes.config().save_pretrained(folder)
         self.engine = engine.Engine(
             model_path=str(folder),
-            load_format="dummy",
+            load_format="auto" if case.lora_rank else "dummy",
             dtype="bfloat16",
             host="127.0.0.1",
             skip_tokenizer_init=True,
