@@ -18,6 +18,7 @@ from torch import nn
 
 from omnictl.errors import Error, Reason
 from omnictl.sources.conversion import Conversion, Split, geometry_of
+from omnictl.sources.names import fused_among
 from omnictl.sources.tree import Node, is_a, is_adapter_layer, is_trained_copy, peft_configs, walk
 
 _MAX_DEPTH = 100
@@ -115,6 +116,7 @@ class Layout:
         self._order: dict[str, Any] = dict.fromkeys(
             new for name in self.slots if name not in self.tied for new in self._names_for(name)
         )
+        self.fused = fused_among(self._order)
 
     def fits(self, scan: Scan) -> bool:
         if scan.signature != self._signature:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import functools
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,13 @@ TORCH_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_modu
 PEFT_PREFIX = "base_model.model."
 #: How the names end of tensors that old checkpoints hold, and that engines compute.
 DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+#: The copies that diffusers' `fuse_qkv_projections()` adds beside the layers that it makes them from.
+FUSED = {
+    "to_qkv": ("to_q", "to_k", "to_v"),
+    "to_kv": ("to_k", "to_v"),
+    "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
+    "to_added_kv": ("add_k_proj", "add_v_proj"),
+}
 
 _TORCH_WRAPPER = re.compile(rf"(?<![^.])(?:{'|'.join(TORCH_WRAPPERS)})\.")
 _PEFT_WRAPPER = re.compile(r"(?<![^.])(?:token_adapter\.base_layer|base_layer|original_module)\.")
@@ -28,6 +35,7 @@ _ADAPTER_KEY = re.compile(
     r"|modules_to_save\.|token_adapter\.trainable_tokens_)"
 )
 _PACKED = re.compile(r"((?:.*\.)?)experts\.(gate_up_proj|down_proj)(?:\.weight)?")
+_FUSED = re.compile(rf"((?:.*\.)?)({'|'.join(FUSED)})\.(weight|bias)")
 _EXPERT_NAMINGS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 
 
@@ -82,6 +90,7 @@ class Names(NamedTuple):
     audited: list[str]
     #: By checkpoint name.
     packed: frozenset[str]
+    fused: dict[str, list[str]]
 
 
 @functools.lru_cache(maxsize=8)
@@ -106,7 +115,20 @@ def names_of(names: tuple[str, ...], ignore: Patterns = ()) -> Names:
         )
     same = all(fate.name == name for name, fate in fates.items())
     sent = None if same else {old: new for new, old in sources.items()}
-    return Names(sent, audited, frozenset(new for new, old in sources.items() if fates[old].packed))
+    return Names(
+        sent, audited, frozenset(new for new, old in sources.items() if fates[old].packed), fused_among(sources)
+    )
+
+
+def fused_among(names: Collection[str]) -> dict[str, list[str]]:
+    """The tensors that may be fused copies, each with those that it would be made from."""
+    found = {}
+    for name in names:
+        if match := _FUSED.fullmatch(name):
+            parts = [f"{match[1]}{part}.{match[3]}" for part in FUSED[match[2]]]
+            if all(part in names for part in parts):
+                found[name] = parts
+    return found
 
 
 def unpack_experts(name: str, tensor: torch.Tensor, known: Container[str]) -> list[tuple[str, torch.Tensor]] | None:

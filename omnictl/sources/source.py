@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from omnictl import manifest as manifests
-from omnictl.errors import Error, Reason, as_error
+from omnictl.errors import Error, Reason, as_error, listing
 from omnictl.sources.checkpoint import Checkpoint, read_checkpoint
 from omnictl.sources.layout import is_sharded, layout_of
 from omnictl.sources.merge import check_base, merged_tensors
@@ -102,6 +102,8 @@ def _from_module(module: torch.nn.Module, merge: bool | None, known: Known, igno
             tensors[alias] = tensors[kept]
     for name in _ignored(tuple(tensors), ignore) if ignore else ():
         del tensors[name]
+    if layout.fused:
+        tensors = _without_fused(tensors, layout.fused, known)
     return TensorMap(tensors, unfuse=functools.partial(_unfused, module, ignore) if _any_sharded(tensors) else None)
 
 
@@ -139,10 +141,27 @@ def _from_mapping(tensors: Mapping[str, Any], merge: bool | None, known: Known, 
         unsent.finish()
     if names.sent is not None:
         tensors = dict(zip(names.sent.values(), map(tensors.__getitem__, names.sent), strict=True))
+    if names.fused:
+        tensors = _without_fused(tensors, names.fused, known)
     if names.packed:
         tensors = _unpacked(tensors, names.packed, known, ignore)
     parts = functools.partial(_parts, known=known, ignore=ignore)
     return TensorMap(tensors, unfuse=parts if _any_sharded(tensors) else None)
+
+
+def _without_fused(tensors: Mapping[str, Any], fused: Mapping[str, list[str]], known: Known) -> dict[str, Any]:
+    """Engines fuse for themselves, from the separate layers. A copy that still equals those adds nothing."""
+    kept = dict(tensors)
+    for name, parts in fused.items():
+        if name in known() or not all(type(kept.get(key)) in _PLAIN for key in (name, *parts)):
+            continue
+        if not torch.equal(kept.pop(name), torch.cat([kept[part].detach() for part in parts])):
+            raise Error(
+                Reason.INVALID_ARGUMENT,
+                f"{name} differs from the {listing(parts)} that it was fused from, and engines take only those; "
+                "train without fuse_qkv_projections(), or leave a stale copy out with `ignore`",
+            )
+    return kept
 
 
 def _as_mapping(items: Collection[Any]) -> dict[str, torch.Tensor]:

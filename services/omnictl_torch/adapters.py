@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-import contextvars
+import functools
+import threading
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,17 +14,24 @@ from torch.nn import functional
 from omnictl.errors import Error, Reason, listing
 from omnictl.shim import LoraPair
 from omnictl.sources.module import module_tensors
+from omnictl.sources.names import FUSED
+from omnictl_torch.blocks import Blocks
 
 Adapter = Mapping[torch.nn.Module, LoraPair]
 
 
 class Adapters:
     def __init__(self, module: torch.nn.Module) -> None:
-        #: The adapter of the caller's request.
-        self.chosen: contextvars.ContextVar[Adapter | None] = contextvars.ContextVar("adapter", default=None)
+        self.blocks = Blocks()
         self.by_id: dict[int, Adapter] = {}
         self._module = module
         self._hooks: dict[torch.nn.Module, torch.utils.hooks.RemovableHandle] = {}
+        #: On the attention modules whose projections diffusers may fuse, at any time.
+        self._watches: dict[torch.nn.Module, torch.utils.hooks.RemovableHandle] = {}
+        self._fused: weakref.WeakKeyDictionary[torch.nn.Module, torch.utils.hooks.RemovableHandle] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._fusing = threading.Lock()
 
     def add(self, adapter_id: int, pairs: Mapping[str, LoraPair]) -> None:
         layers = _find_layers(self._module, list(pairs))
@@ -38,6 +47,14 @@ class Adapters:
         for layer in new:
             # First, so that the user's own hooks see the adapted output, as they would under PEFT.
             self._hooks[layer] = layer.register_forward_hook(self._adapt, prepend=True, with_kwargs=True)
+        for parent in self._module.modules() if new else ():
+            parts = (parent._modules.get(part) for parts in FUSED.values() for part in parts)
+            if (
+                hasattr(parent, "fuse_projections")
+                and parent not in self._watches
+                and any(part in held for part in parts)
+            ):
+                self._watches[parent] = parent.register_forward_pre_hook(self._follow_fusion)
         if new and any(_is_compiled(part) for part in self._module.modules()):
             torch.compiler.reset()  # Compiled code does not notice a new hook, and would ignore the adapter.
 
@@ -45,14 +62,16 @@ class Adapters:
         self.by_id.pop(adapter_id, None)
 
     def close(self) -> None:
-        for hook in self._hooks.values():
+        for hook in (*self._hooks.values(), *self._watches.values(), *self._fused.values()):
             hook.remove()
+        self._watches.clear()
+        self._fused.clear()
         self._hooks.clear()
         self.by_id.clear()
 
     @torch.compiler.disable
     def _adapt(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: torch.Tensor) -> torch.Tensor:
-        pair = (self.chosen.get() or {}).get(layer)
+        pair = (self.blocks.adapter() or {}).get(layer)
         if pair is None:
             return output
         inputs = args[0] if args else next(iter(kwargs.values()))
@@ -60,8 +79,41 @@ class Adapters:
             # Some embeddings, such as Gemma's, scale what they look up.
             change = (pair.b[inputs] @ pair.a) * getattr(layer, "embed_scale", 1)
         else:
-            change = functional.linear(functional.linear(inputs.to(pair.a.dtype), pair.a), pair.b)
+            change = _change(inputs, pair)
         return (output + change).to(output.dtype)
+
+    @torch.compiler.disable
+    def _follow_fusion(self, attention: torch.nn.Module, _: object) -> None:
+        """After `fuse_qkv_projections()`, a fused copy is called in place of the adapted layers."""
+        with self._fusing:
+            for fused, parts in fused_layers(attention):
+                if fused not in self._fused:
+                    self._fused[fused] = fused.register_forward_hook(
+                        functools.partial(self._adapt_fused, parts), prepend=True
+                    )
+
+    @torch.compiler.disable
+    def _adapt_fused(self, parts: list[Any], _: object, args: tuple[Any, ...], output: torch.Tensor) -> torch.Tensor:
+        adapter = self.blocks.adapter() or {}
+        if not any(part in adapter for part in parts):
+            return output
+        pieces = zip(parts, output.split([part.out_features for part in parts], -1), strict=True)
+        adapted = [piece + _change(args[0], adapter[part]) if part in adapter else piece for part, piece in pieces]
+        return torch.cat(adapted, -1).to(output.dtype)
+
+
+def fused_layers(attention: torch.nn.Module) -> list[tuple[Any, list[Any]]]:
+    """Each copy that diffusers has fused in this module, with the layers that it was made from."""
+    children = attention._modules
+    return [
+        (children[name], [children[part] for part in parts])
+        for name, parts in FUSED.items()
+        if hasattr(attention, "fuse_projections") and all(children.get(key) is not None for key in (name, *parts))
+    ]
+
+
+def _change(inputs: torch.Tensor, pair: LoraPair) -> torch.Tensor:
+    return functional.linear(functional.linear(inputs.to(pair.a.dtype), pair.a), pair.b)
 
 
 def _is_compiled(module: torch.nn.Module) -> bool:

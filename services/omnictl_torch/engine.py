@@ -32,6 +32,7 @@ class EmbeddedEngine(Engine):
         self._model = ModuleModel(module)
         self.adapters = self._model.adapters
         self._memory = Memory(module)
+        self._memory.leave_files()
         self._worker = Worker({"": self._model}, methods_of=module)
         self._commander: int | None = None
 

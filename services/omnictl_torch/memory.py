@@ -34,6 +34,16 @@ class Memory:
     def discarded(self) -> bool:
         return any(block.saved is None for block in self._asleep)
 
+    def leave_files(self) -> None:
+        """Copies the weights that a loader left mapped from its checkpoint. Saving over that would kill the process."""
+        mapped = _private_mappings()
+        for block in self._blocks():
+            if block.storage.device.type == "cpu" and any(block.storage.data_ptr() in span for span in mapped):
+                own = block.storage.clone()
+                for tensor, view in block.views:
+                    with torch.inference_mode(tensor.is_inference()):
+                        tensor.data = _same_view(view, own)
+
     def sleep(self, discard: bool) -> None:
         devices = accelerators(self._module)
         blocks = []
@@ -65,6 +75,14 @@ class Memory:
                 block.views.append((tensor, tensor.data))
                 block.holds_buffer |= not isinstance(tensor, torch.nn.Parameter)
         return list(blocks.values())
+
+
+def _private_mappings() -> list[range]:
+    """The addresses at which this process has its own view of a file."""
+    with open("/proc/self/maps", "rb") as maps:
+        lines = [line.split() for line in maps]
+    spans = (fields[0].split(b"-") for fields in lines if fields[1].endswith(b"p") and fields[4] != b"0")
+    return [range(int(start, 16), int(end, 16)) for start, end in spans]
 
 
 def _free(block: _Block) -> None:

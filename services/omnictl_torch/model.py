@@ -13,7 +13,7 @@ from omnictl.shim import LoraPair, Model
 from omnictl.shim.engine import Options
 from omnictl.shim.model import Tensors
 from omnictl.sources.module import module_aliases, module_tensors
-from omnictl_torch.adapters import Adapters
+from omnictl_torch.adapters import Adapters, fused_layers
 from omnictl_torch.memory import accelerators
 
 
@@ -29,6 +29,8 @@ class ModuleModel(Model):
         self.module = module
         self.adapters = Adapters(module)
         self._loader = getattr(module, "load_weights", None)
+        #: The copies that diffusers has fused, with their parts. No checkpoint has them, so `finish` makes them anew.
+        self._fused: list[tuple[Any, list[Any]]] = []
         self._devices = accelerators(module)
         self._processed: dict[str, Any] = {
             name: layer for name, layer in module.named_modules() if hasattr(layer, "process_weights_after_loading")
@@ -48,7 +50,13 @@ class ModuleModel(Model):
             return None
         with self.tracing():
             tensors = module_tensors(self.module)
-        return {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in tensors.items()}
+        self._fused = [pair for layer in self.module.modules() for pair in fused_layers(layer)]
+        copies = {id(tensor) for fused, _ in self._fused for tensor in fused.parameters()}
+        return {
+            name: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            for name, tensor in tensors.items()
+            if id(tensor) not in copies
+        }
 
     def aliases(self) -> Mapping[str, str]:
         return module_aliases(self.module)
@@ -89,6 +97,9 @@ class ModuleModel(Model):
                     layer._parameters[name] = new
 
     def finish(self, version: int, options: Options) -> None:
+        for fused, parts in self._fused:
+            for name, tensor in fused.named_parameters():
+                tensor.data.copy_(torch.cat([getattr(part, name) for part in parts]))
         self.synchronize()
 
     def add_adapter(self, adapter_id: int, pairs: Mapping[str, LoraPair]) -> None:

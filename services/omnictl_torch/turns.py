@@ -5,6 +5,12 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+
+from omnictl.errors import Error
+
+#: Gives the reason why a step may not begin any more, if there is one.
+Refusal = Callable[[], Error | None]
 
 
 class Turns:
@@ -12,23 +18,29 @@ class Turns:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._steps = 0
+        self._steps: set[Future[None]] = set()
+        self._waiting: dict[Future[None], Refusal] = {}
         self._commands = 0
         self._commanding = False
         self._paused = False
 
-    def begin_step(self, check: Callable[[], None]) -> None:
-        """Waits for a turn. `check` may raise to give up; it runs first, and again after each `notify`."""
+    def begin_step(self, refusal: Refusal, *, nested: bool) -> Future[None]:
+        """The future ends when the step may run. A `nested` one never waits: a command may be waiting for the outer."""
+        turn: Future[None] = Future()
         with self._changed:
-            check()
-            while self._paused or self._commands:
-                self._changed.wait()
-                check()
-            self._steps += 1
+            if nested and self._steps:
+                self._steps.add(turn)
+                turn.set_result(None)
+            else:
+                self._waiting[turn] = refusal
+                self.notify()
+        return turn
 
-    def end_step(self) -> None:
+    def end_step(self, turn: Future[None]) -> None:
+        """Also for a step that has given up waiting."""
         with self._changed:
-            self._steps -= 1
+            self._waiting.pop(turn, None)
+            self._steps.discard(turn)
             self._changed.notify_all()
 
     @contextlib.contextmanager
@@ -43,14 +55,27 @@ class Turns:
             with self._changed:
                 self._commands -= 1
                 self._commanding = False
-                self._changed.notify_all()
+                self.notify()
 
     def hold(self, paused: bool) -> None:
         """While paused, no step begins, not even between two commands."""
         with self._changed:
             self._paused = paused
-            self._changed.notify_all()
+            self.notify()
 
     def notify(self) -> None:
+        """Looks at the waiting steps again."""
         with self._changed:
+            for turn, refusal in list(self._waiting.items()):
+                error = refusal()
+                if error is None and (self._paused or self._commands):
+                    continue
+                del self._waiting[turn]
+                if not turn.set_running_or_notify_cancel():
+                    continue
+                if error is None:
+                    self._steps.add(turn)
+                    turn.set_result(None)
+                else:
+                    turn.set_exception(error)
             self._changed.notify_all()
