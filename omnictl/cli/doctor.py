@@ -29,7 +29,7 @@ def doctor(args: argparse.Namespace) -> int:
     """
     with arguments.connect(args) as fleet:
         fleet.status()  # A wrong address should not have to wait for torch to be imported.
-        from omnictl.sender.diagnosis import diagnose
+        from omnictl.client.doctor import diagnose
 
         device = _device(args.device)
         connections, deadline = fleet._connections, Deadline(args.timeout)

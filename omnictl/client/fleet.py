@@ -14,8 +14,7 @@ from omnictl.client import requests, status
 from omnictl.client.connections import Connections
 from omnictl.client.requests import Order
 from omnictl.client.results import CallResult, OnEngine, Report, Status, Verdict
-from omnictl.client.update import PreparedUpdate
-from omnictl.client.writer import Writer
+from omnictl.client.update import PreparedUpdate, Updater
 from omnictl.credentials import Tls, with_defaults
 from omnictl.deadline import DEFAULT_SECONDS, Deadline
 from omnictl.errors import Error, Reason, from_failure, located
@@ -43,15 +42,15 @@ def connect(
         raise Error(Reason.INVALID_ARGUMENT, 'give at least one address, such as "127.0.0.1:7700"')
     Deadline(timeout)
     connections = Connections(addresses, *with_defaults(token, tls))
-    return Fleet(connections, Writer(connections, resident, process_group), timeout)
+    return Fleet(connections, Updater(connections, resident, process_group), timeout)
 
 
 class Fleet:
     """Get one from `omnictl.connect`. Any thread may call it. Every failure is an `omnictl.Error`."""
 
-    def __init__(self, connections: Connections, writer: Writer, timeout: float) -> None:
-        self._connections, self._writer, self._timeout = connections, writer, timeout
-        self._close = weakref.finalize(self, _close, connections, writer, os.getpid())
+    def __init__(self, connections: Connections, updater: Updater, timeout: float) -> None:
+        self._connections, self._updater, self._timeout = connections, updater, timeout
+        self._close = weakref.finalize(self, _close, connections, updater, os.getpid())
         self._close.atexit = False
 
     def update_weights(
@@ -88,7 +87,7 @@ class Fleet:
             keep_previous=keep_previous,
         )
         order = Order(update, source, merge, transport, delta, min_replicas or 0, max_staging_bytes, progress, ignore)
-        return self._writer.run(order, self._deadline(timeout))
+        return self._updater.run(order, self._deadline(timeout))
 
     def prepare(
         self,
@@ -124,14 +123,14 @@ class Fleet:
             keep_previous=keep_previous,
         )
         order = Order(update, source, merge, transport, delta, min_replicas or 0, max_staging_bytes, progress, ignore)
-        return self._writer.prepare(order, self._seconds(timeout))
+        return self._updater.prepare(order, self._seconds(timeout))
 
     def rollback(
         self, *, update_id: str | None = None, in_flight: str = "drain", timeout: float | None = None
     ) -> Report:
         """Returns to the weights that the last update kept with `keep_previous`, as a new version."""
         update = requests.update(None, in_flight, None, update_id=update_id, previous=True)
-        return self._writer.run(Order(update), self._deadline(timeout))
+        return self._updater.run(Order(update), self._deadline(timeout))
 
     def add_lora(
         self,
@@ -159,7 +158,7 @@ class Fleet:
 
             source = functools.partial(read_adapter, source, config=config, adapter=adapter, component=update.component)
         order = Order(update, source, transport=transport, min_replicas=min_replicas or 0)
-        return self._writer.run(order, self._deadline(timeout))
+        return self._updater.run(order, self._deadline(timeout))
 
     def remove_lora(self, name: str, *, timeout: float | None = None) -> None:
         """Requests that have begun finish with it. It is an error only if no replica has it."""
@@ -268,6 +267,7 @@ class Fleet:
                 level=level, tags=requests.listed(tags, "tags"), in_flight=requests.in_flight(in_flight)
             )
         self._call("Sleep", request, timeout)
+        self._updater.release_staging()
 
     def wake(self, tags: Sequence[str] | None = None, *, timeout: float | None = None) -> None:
         with requests.checked("tags"):
@@ -294,9 +294,9 @@ class Fleet:
         return Deadline(self._seconds(timeout))
 
 
-def _close(connections: Connections, writer: Writer, pid: int) -> None:
+def _close(connections: Connections, updater: Updater, pid: int) -> None:
     if os.getpid() == pid:
-        writer.close()
+        updater.close()
         connections.close()
 
 

@@ -1,158 +1,500 @@
-"""An update from the trainer's side: the transaction with the replicas, and beside it the transfer to the workers."""
+"""One update from the trainer's side: the transaction with the replicas, and beside it the transfer to the workers."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
+import logging
+import os
+import sys
 import time
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+import uuid
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 from omnictl import telemetry
 from omnictl.client.connections import Connections
+from omnictl.client.kept import KeptAdapters
+from omnictl.client.manifests import Manifests
 from omnictl.client.requests import Order
 from omnictl.client.results import Report
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, as_error
-from omnictl.transaction import Transaction
-from omnictl.v1.weight_service_pb2 import UpdateStatus
+from omnictl.fanout import Peer
+from omnictl.transaction import OUTDATED, Transaction, require_enough
+from omnictl.v1 import weight_service_pb2 as pb
 
 if TYPE_CHECKING:
-    from omnictl.client.dispatch import Shipment
-    from omnictl.client.team import Round
-    from omnictl.sender.transfer import Transfer
+    from omnictl.client.agreement import SharedTransaction
+    from omnictl.client.ranks import Ranks
+    from omnictl.owner.base import Manifest, Terms, Transfer
+    from omnictl.owner.owner import Owner
+    from omnictl.sources.source import TensorMap, TensorStream
+    from omnictl.transport.link import Destination
+
+_log = logging.getLogger("omnictl")
 
 
-class Attempt:
-    """One try at an update. Call `prepare` and `commit`, and `end` whatever happens."""
+class Updater:
+    """Runs a connection's updates, one at a time, and keeps what they have in common."""
 
-    def __init__(
-        self, connections: Connections, order: Order, shipment: Shipment | None, team: Round | None, deadline: Deadline
-    ) -> None:
-        """It keeps nothing of the source past `end`, since the caller may keep the attempt and free the tensors."""
-        self._connections, self._team, self._given = connections, team, order.given
-        self._transfer = shipment.transfer if shipment else None
-        self._wanted = shipment.wanted if shipment else ()
-        self._transaction = self._new_transaction(order, shipment, deadline)
-        self._behind = {peer: [it.header.incarnation for it in its] for peer, its in connections.replicas.items()}
-        self.open = True
+    def __init__(self, connections: Connections, resident: bool, group: Any) -> None:
+        self.connections, self.group = connections, group
+        self.manifests = Manifests(connections)
+        self._resident = resident
+        self._kept = KeptAdapters()
+        #: Has the running update, if there is one. Unlike a lock, it can say whose it is after a Ctrl-C.
+        self._running: dict[None, object] = {}
+
+    @functools.cached_property
+    def owner(self) -> Owner:
+        """It imports torch, which a command that sends no tensors does without."""
+        from omnictl.owner.owner import Owner
+
+        return Owner(self.connections.token, self.connections.tls, self._resident)
+
+    def run(self, order: Order, deadline: Deadline) -> Report:
+        with self._prepared(order, deadline) as update:
+            return update.commit(deadline, recheck=False)
+
+    @contextlib.contextmanager
+    def prepare(self, order: Order, seconds: float) -> Iterator[PreparedUpdate]:
+        with self._prepared(order, Deadline(seconds)) as update:
+            yield PreparedUpdate(update, seconds)
+
+    def release_staging(self) -> None:
+        """Gives the staging memory back, unless an update is using it."""
+        with contextlib.suppress(Error), self._alone():
+            if "owner" in vars(self):
+                self.owner.staging.release()
+
+    def close(self) -> None:
+        if owner := vars(self).pop("owner", None):
+            owner.close()
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        turn = object()
+        try:
+            try:
+                if self._running.setdefault(None, turn) is not turn:
+                    raise Error(Reason.BUSY, "this connection is in the middle of another update; wait for it to end")
+                yield
+            finally:
+                if self._running.get(None) is turn:
+                    self._running.clear()
+        finally:  # a Ctrl-C can cut the first clean-up short
+            if self._running.get(None) is turn:
+                self._running.clear()
+
+    @contextlib.contextmanager
+    def _prepared(self, order: Order, deadline: Deadline) -> Iterator[Update]:
+        """Prepares an update, and aborts it unless the block commits it."""
+        seconds = deadline.left()
+        self.connections.channels()
+        with self._alone(), telemetry.span("update", adapter=order.update.lora.name or None):
+            update = Update(self, order, self.group)
+            try:
+                with contextlib.closing(update):
+                    update.prepare(deadline)
+                    adapter = update.adapter_to_keep()
+                    yield update
+            except (KeyboardInterrupt, SystemExit):  # it may have struck anywhere, even in the clean-up
+                update.close()
+                self.close()
+                raise
+            if update.report and self.connections.gateway and update.leads:
+                if adapter:
+                    self._kept.keep(order.update, update.report.version, adapter)
+                self._send_kept(order.transport, Deadline(seconds))
+
+    def _send_kept(self, transport: str, deadline: Deadline) -> None:
+        """Gives late joiners the adapters that they wait for. The update itself has succeeded, so this never raises."""
+        if not self._kept:
+            return
+        self.connections.refresh(deadline)
+        statuses = (status for statuses in self.connections.replicas.values() for status in statuses)
+        for message, tensors in self._kept.due(statuses):
+            read = functools.partial(tuple, (message.lora.peft_config, tensors))
+            try:
+                order = Order(copy.deepcopy(message), read, transport=transport, min_replicas=1)
+                with contextlib.closing(Update(self, order, None)) as update:
+                    update.prepare(deadline)
+                    dropped = update.commit(deadline, recheck=False).dropped
+                failures = [f"{replica}: {why}" for replica, why in dropped.items()]
+            except Error as error:
+                failures = [error.message]
+            for failure in failures:
+                _log.warning("adapter %r has not reached %s", message.lora.name, failure)
+
+
+class Update:
+    """Call `prepare`, then `commit`, and `close` whatever happens.
+
+    In a trainer of several ranks, every rank takes these steps. Rank 0 leads: it alone calls the replicas.
+    """
+
+    def __init__(self, updater: Updater, order: Order, group: Any) -> None:
+        self._updater, self._connections, self._group = updater, updater.connections, group
+        self._order: Order | None = order
+        self.message, self._min_replicas, self._given = order.update, order.min_replicas, order.given
         self.report: Report | None = None
+        self.leads = True
+        self._closing = contextlib.ExitStack()
+        self._ranks: Ranks | None = None
+        self._source: TensorMap | TensorStream | None = None
+        self._transfer: Transfer | None = None
+        self._transaction: Transaction | None = None
+        self._shared: SharedTransaction | None = None
+        #: The workers that this process sends to, and the replicas that any rank cannot reach.
+        self._destinations: list[Destination] = []
+        self._unreached: dict[str, Error] = {}
+        #: The incarnations of the replicas behind each peer.
+        self._replicas: dict[Peer, list[str]] = {}
 
     @property
-    def update_id(self) -> str:
-        return self._transaction.update.update_id
+    def open(self) -> bool:
+        return self._order is not None
 
-    def prepare(self, deadline: Deadline, *, may_retry: bool) -> None:
-        """With `may_retry`, it fails rather than go on without a replica that a second try would reach."""
-        transaction, transfer = self._transaction, self._transfer
-        self._connections.begin(transaction)
-        transaction.agree(self._behind, deadline)
-        if transfer:
-            transfer.begin(transaction.update.transfer.transfer_id, deadline)
-        transaction.start_prepare(deadline)
-        if transfer:
-            with telemetry.span("transfer"):
-                transfer.stage(self._wanted, self._awaiting, deadline)
-                if transaction.update.HasField("lora"):  # an adapter is loaded in full before the commit
-                    transfer.finish(self._awaiting, deadline)
-        transaction.prepared()
-        if may_retry and transaction.outdated():
-            raise Error(Reason.MANIFEST_UNKNOWN, "a replica has changed")
-        transaction.proceed()
+    def prepare(self, deadline: Deadline) -> None:
+        """Checks and stages the update. It tries once more if a replica is not as the client knew it."""
+        assert self._order is not None
+        if self.message.path and (self._order.merge is not None or self._order.ignore):
+            cause = "the engines read an OnEngine path as it is, so it takes no `merge` or `ignore`"
+            raise Error(Reason.INVALID_ARGUMENT, f"{cause}; pass the path itself, to be read here")
+        with telemetry.span("prepare"):
+            self._join(self._group, deadline)
+            with self._as_errors():
+                self._source = None if self.message.WhichOneof("source") else self._open(self._order, deadline)
+            for last in (self._source is None, True):
+                try:
+                    with self._as_errors():
+                        return self._try(self._order, deadline, last)
+                except Error as error:
+                    self._end_try()
+                    self._connections.replicas = {}
+                    if last or error.reason not in OUTDATED:
+                        raise
+                self._updater.manifests.forget()
+                if self._ranks:
+                    self._ranks.try_again()
 
-    def commit(self, deadline: Deadline, *, recheck: bool = False) -> Report:
+    def commit(self, deadline: Deadline, *, recheck: bool) -> Report:
         """`recheck` is for a caller whose own code has run since `prepare`, and may have changed the tensors."""
-        transaction, transfer = self._transaction, self._transfer
+        transaction, shared, transfer = self._transaction, self._shared, self._transfer
+        self._set_deadline(deadline)
         try:
-            with telemetry.span("commit", update_id=self.update_id), only_errors(self._team):
+            with telemetry.span("commit", update_id=self.message.update_id), self._as_errors():
                 if transfer and recheck:
-                    transfer.check_unchanged()
-                transaction.start_commit(deadline)
+                    transfer.check_unchanged(thoroughly=True)
+                if shared:
+                    shared.start_commit(self._replicas, deadline)
+                elif transaction:
+                    transaction.start_commit(deadline)
                 if transfer:
                     with telemetry.span("transfer"):
-                        transfer.finish(self._awaiting, deadline)
-                statuses = transaction.committed()
+                        transfer.finish()
+                if shared:
+                    statuses, dropped = shared.committed(self._replicas)
+                elif transaction:
+                    statuses, dropped = transaction.committed(), transaction.left_out()
+            if transfer:
+                transfer.applied(self.message.update_id)
+            staging = self._updater.owner.staging if transfer else None
+            wire_bytes, ways = (staging.wire_bytes, staging.transports) if staging else (0, [])
         finally:
-            self.end()
-        if transfer:
-            transfer.applied(self.update_id)
-        self.report = self._summary(statuses, transfer)
-        return self.report
-
-    def end(self) -> None:
-        """Takes the memory back, and aborts the update unless it was committed."""
-        if self.open:
-            transfer, self.open, self._transfer = self._transfer, False, None
-            try:
-                if transfer:
-                    transfer.end()
-                self._transaction.abort()
-            finally:
-                self._connections.end(self._transaction)
-
-    def _new_transaction(self, order: Order, shipment: Shipment | None, deadline: Deadline) -> Transaction:
-        connections, team = self._connections, self._team
-        if team and team.rank:
-            from omnictl.client.shared import Follower
-
-            return Follower(team, order.update)
-        if shipment is None and connections.stale():
-            connections.refresh(deadline)
-        terms = (
-            connections.channels(),
-            order.update,
-            order.min_replicas,
-            shipment.absent if shipment else connections.absent,
-        )
-        if team:
-            from omnictl.client.shared import Leader
-
-            return Leader(team, *terms)
-        return Transaction(*terms)
-
-    def _awaiting(self) -> set[str]:
-        return self._transaction.awaiting(self._behind)
-
-    def _summary(self, statuses: list[UpdateStatus], transfer: Transfer | None) -> Report:
-        dropped = self._transaction.left_out()
-        return Report(
+            self.close()
+        self.report = Report(
             version=statuses[0].version,
-            update_id=self.update_id,
+            update_id=self.message.update_id,
             tensors=statuses[0].tensors,
             bytes=statuses[0].bytes,
-            wire_bytes=transfer.wire_bytes if transfer else 0,
-            transport="+".join(sorted({carrier.name for carrier in transfer.carriers})) if transfer else "",
+            wire_bytes=wire_bytes,
+            transport="+".join(sorted({way.name for way in ways})),
             seconds=time.monotonic() - self._given,
-            pause_seconds=max(it.pause_seconds for it in statuses),
-            replayed_bytes=sum(it.replayed_bytes for it in statuses),
-            reloaded_bytes=sum(it.reloaded_bytes for it in statuses),
-            replicas=[it.header.replica for it in statuses],
+            pause_seconds=max(status.pause_seconds for status in statuses),
+            replayed_bytes=sum(status.replayed_bytes for status in statuses),
+            reloaded_bytes=sum(status.reloaded_bytes for status in statuses),
+            replicas=[status.header.replica for status in statuses],
             dropped={name: error.message.removeprefix(f"{name}: ") for name, error in dropped.items()},
         )
+        return self.report
+
+    def close(self) -> None:
+        """Aborts the update unless it was committed. It keeps nothing of the source, which the caller may now free."""
+        with self._closing:
+            self._end_try()
+            self._order = self._source = self._transfer = None
+
+    def adapter_to_keep(self) -> Mapping[str, Any] | None:
+        """The tensors that a gateway's late joiners will need."""
+        keeps = self._source and self.message.HasField("lora") and self._connections.gateway
+        return self._source.tensors if self._source and keeps else None  # type: ignore[return-value]
+
+    def _open(self, order: Order, deadline: Deadline) -> TensorMap | TensorStream:
+        from omnictl.sources.shards import gathered
+        from omnictl.sources.source import Selection, TensorMap, TensorStream, opened
+
+        message, source, manifests = self.message, order.source, self._updater.manifests
+        if message.HasField("lora"):
+            message.lora.peft_config, source = source()
+        if order.merge or message.HasField("lora"):
+            self._join(_group_of(source), deadline)
+        if message.HasField("lora"):
+            return TensorMap({key: gathered(tensor) for key, tensor in source.items()} if self._ranks else source)
+        if not self.leads and (source is None or isinstance(source, (str, os.PathLike))):
+            return TensorMap({})
+
+        def known() -> dict[str, tuple[int, ...]]:
+            return manifests.names.get(message.component) or manifests.list_names(message.component, deadline)
+
+        selection = Selection(message.component, order.merge, order.ignore)
+        tensors = self._closing.enter_context(opened(source, selection, known, self._ranks is not None))
+        if isinstance(tensors, TensorMap):
+            if tensors.unfuse:
+                self._join(_group_of(tensors.tensors), deadline)
+            return tensors
+        known()  # an engine cannot list its tensors in the middle of a write
+        if not self._ranks:
+            return tensors
+        again = tensors.again and functools.partial(iter, self._ranks.in_step(tensors.again()))
+        return TensorStream(self._ranks.in_step(tensors.tensors), again)
+
+    def _try(self, order: Order, deadline: Deadline, last: bool) -> None:
+        connections, message = self._connections, self.message
+        absent: dict[Peer, Error] = {}
+        if self.leads:
+            if connections.stale() or self._needs_news():
+                connections.refresh(deadline)
+            absent = dict(connections.absent)
+            self._replicas = {
+                peer: [status.header.incarnation for status in statuses]
+                for peer, statuses in connections.replicas.items()
+            }
+        manifest = self._reach(order, absent, deadline) if self._source or self._ranks else None
+        terms = self._plan(manifest, absent, deadline) if manifest and self.leads else None
+
+        transaction = transfer = None
+        if self.leads:
+            transaction = self._transaction = Transaction(connections.channels(), message, self._min_replicas, absent)
+            connections.begin(transaction)
+            transaction.start_prepare(deadline)
+        if self._ranks:
+            terms = self._share(self._ranks, terms)
+        if terms and (transfer := self._transfer):
+            with telemetry.span("transfer"):
+                transfer.stage(terms)
+                if message.HasField("lora"):  # an adapter is loaded in full before the commit
+                    transfer.finish()
+        if self._shared:
+            self._shared.staged(self._replicas)
+        if transaction:
+            transaction.prepared()
+            if not last and transaction.outdated():
+                raise Error(Reason.MANIFEST_UNKNOWN, "a replica has changed")
+        if self._shared:
+            self._shared.proceed("prepared")
+        if transfer:
+            transfer.check_unchanged(thoroughly=False)
+
+    def _needs_news(self) -> bool:
+        """A stream cannot be sent twice, so it has to know beforehand of a replica that has joined or restarted."""
+        streams = self._source is not None and not self._source.repeatable
+        return streams and (self._connections.gateway or self._updater.owner.staging.lost_a_worker())
+
+    def _reach(self, order: Order, absent: dict[Peer, Error], deadline: Deadline) -> Manifest | None:
+        """Links to the workers, and starts the transfer. Replicas that cannot be reached are added to `absent`."""
+        message, source, ranks = self.message, self._source, self._ranks
+        # The buckets that a stream staged in its first try are still where its workers can read them.
+        resumes = self._transfer is not None and not self._transfer.repeatable
+        if source:
+            message.transfer.CopyFrom(pb.Transfer(transfer_id=uuid.uuid4().hex))
+        destinations = self._workers(absent) if source and self.leads else []
+        if ranks:
+            from omnictl.client import agreement
+
+            destinations = agreement.divide(ranks, message, self._role(order), destinations)
+        manifest, unreached = None, {}
+        if source and (self.leads or destinations or resumes):
+            owner = self._updater.owner
+            if self._transfer is None:
+                owner.staging.configure(order.max_staging_bytes, order.progress, self._awaiting, deadline)
+                self._closing.callback(owner.staging.end_update)
+                self._transfer = owner.transfer(
+                    source, message, delta=order.delta, leads=self.leads, side_by_side=order.side_by_side
+                )
+            if not resumes:
+                self._destinations, device = destinations, self._transfer.device
+                self._unreached = owner.staging.reach(
+                    destinations, order.transport, device, message.transfer.senders or 1
+                )
+            unreached = self._unreached
+            self._leave_out(unreached, absent)
+            owner.staging.begin(message.transfer.transfer_id)
+            manifest = self._transfer.start()
+        if ranks:
+            unreached = self._compare(ranks, manifest, unreached)
+            self._leave_out(unreached, absent)
+        if source and self.leads:
+            reached = self._reached(resumes)
+            message.transfer.incarnations.extend(replica for replica in reached if replica not in unreached)
+        return manifest
+
+    def _workers(self, absent: Mapping[Peer, Error]) -> list[Destination]:
+        """All workers, or for an adapter that is sent again those of the replicas that lack it."""
+        from omnictl.transport.link import Destination
+
+        self._require_enough(absent)
+        statuses = [status for statuses in self._connections.replicas.values() for status in statuses]
+        update_id = self.message.update_id
+        lacking = [
+            status
+            for status in statuses
+            if status.workers and all(lora.update_id != update_id for lora in status.loras)
+        ]
+        return [Destination(status.header, worker) for status in lacking or statuses for worker in status.workers]
+
+    def _reached(self, resumes: bool) -> list[str]:
+        if not resumes:
+            statuses = (status for statuses in self._connections.replicas.values() for status in statuses)
+            self._started = [status.header.incarnation for status in statuses if status.started]
+        return self._started
+
+    def _leave_out(self, unreached: Mapping[str, Error], absent: dict[Peer, Error]) -> None:
+        if not (unreached and self.leads):
+            return
+        for peer, replicas in self._replicas.items():
+            errors = [unreached[replica] for replica in replicas if replica in unreached]
+            if errors and (len(errors) == len(replicas) or not self._min_replicas):
+                absent[peer] = errors[0]
+        self._require_enough(absent)
+
+    def _plan(self, manifest: Manifest, absent: dict[Peer, Error], deadline: Deadline) -> Terms:
+        """Replicas that refuse the manifest are added to `absent`. An adapter's tensors are named as they arrive."""
+        from omnictl.owner.base import Terms
+
+        manifests, message = self._updater.manifests, self.message
+        if message.HasField("lora"):
+            return Terms()
+        accepted, terms = manifests.accepted.get(manifest.fingerprint, (frozenset(), None))
+        if terms is None or not accepted.issuperset(message.transfer.incarnations):
+            peers = [peer for peer in self._replicas if peer not in absent]
+            terms, refusals = manifests.plan(manifest, message, peers, self._min_replicas, deadline)
+            absent |= refusals
+            self._require_enough(absent)
+        message.transfer.manifest_fingerprint = terms.fingerprint
+        return terms
+
+    def _require_enough(self, absent: Mapping[Peer, Error]) -> None:
+        count = sum(len(replicas) for peer, replicas in self._replicas.items() if peer not in absent)
+        require_enough(count, self._min_replicas, list(absent.values()))
+
+    def _awaiting(self) -> set[str]:
+        """The replicas that still want tensors. Before the transaction has begun, that is all of them."""
+        if transaction := self._shared or self._transaction:
+            return transaction.awaiting(self._replicas)
+        if self._ranks:
+            self._ranks.check()
+        return {destination.replica.incarnation for destination in self._destinations}
+
+    def _end_try(self) -> None:
+        transaction, self._shared = self._transaction, None
+        try:
+            if self._transfer:
+                self._updater.owner.staging.end()
+        finally:
+            if transaction:
+                try:
+                    transaction.abort()
+                finally:
+                    self._connections.end(transaction)
+                    self._transaction = None
+
+    @contextlib.contextmanager
+    def _as_errors(self) -> Iterator[None]:
+        """Every failure leaves as an `Error`, and as the same one on every rank of a trainer."""
+        try:
+            yield
+        except BaseException as exception:
+            error = as_error(exception, Reason.TRANSFER_FAILED)
+            error = self._ranks.fail(error) if self._ranks else error
+            if error is exception or not isinstance(exception, Exception):
+                raise
+            raise error from exception
+
+    # In a trainer of several ranks
+
+    def _join(self, group: Any, deadline: Deadline) -> None:
+        if group is not None and self._ranks is None:
+            from omnictl.client.ranks import Ranks
+
+            self._ranks = Ranks(group, deadline)
+            self._closing.callback(self._ranks.leave)
+            self.leads = not self._ranks.rank
+            self._set_deadline(deadline)
+
+    def _set_deadline(self, deadline: Deadline) -> None:
+        if self._transfer:
+            self._updater.owner.staging.deadline = deadline
+        if self._ranks:
+            from omnictl.client.agreement import GRACE_SECONDS
+
+            self._ranks.deadline = deadline if self.leads else Deadline(deadline.left() + GRACE_SECONDS)
+
+    def _role(self, order: Order) -> str:
+        from omnictl.client import agreement
+
+        source = self._source
+        if source is None or not source.tensors:
+            return agreement.NOTHING
+        if not source.repeatable:
+            return agreement.OWN_STREAM if order.side_by_side else agreement.STREAM
+        return agreement.SHARDS if source.unfuse else agreement.WHOLE
+
+    def _compare(self, ranks: Ranks, manifest: Manifest | None, unreached: Mapping[str, Error]) -> dict[str, Error]:
+        from omnictl.client import agreement
+        from omnictl.sources.source import TensorMap
+
+        fingerprint, values = b"", None
+        if isinstance(self._source, TensorMap) and self._source.tensors:
+            fingerprint, values = self._updater.owner.unsharded(self._source.tensors)
+            if self._source.unfuse and manifest:
+                fingerprint += manifest.fingerprint
+        return agreement.compare(ranks, fingerprint, values, unreached)
+
+    def _share(self, ranks: Ranks, terms: Terms | None) -> Terms:
+        from omnictl.client import agreement
+        from omnictl.owner.base import Terms
+
+        transfer = self._transfer
+        terms, casts = agreement.share_terms(ranks, self.message, terms or Terms(), bool(transfer and transfer.casts))
+        if transfer:
+            transfer.casts = casts
+        self._shared = agreement.SharedTransaction(ranks, self.message, self._transaction)
+        return terms
 
 
 class PreparedUpdate:
     """Checked and staged on every replica, which goes on serving the old weights until `commit`."""
 
-    def __init__(self, attempt: Attempt, seconds: float) -> None:
-        self._attempt, self._seconds = attempt, seconds
-        self.update_id = attempt.update_id
+    def __init__(self, update: Update, seconds: float) -> None:
+        self._update, self._seconds = update, seconds
+        self.update_id = update.message.update_id
 
     def commit(self, timeout: float | None = None) -> Report:
         """Switches every replica to the new weights."""
-        if self._attempt.report:
-            return self._attempt.report
-        if not self._attempt.open:
+        if self._update.report:
+            return self._update.report
+        if not self._update.open:
             raise Error(Reason.WRONG_STATE, "this update has failed or its block has ended; prepare it again")
-        return self._attempt.commit(Deadline(self._seconds if timeout is None else timeout), recheck=True)
+        return self._update.commit(Deadline(self._seconds if timeout is None else timeout), recheck=True)
 
 
-@contextlib.contextmanager
-def only_errors(team: Round | None = None) -> Iterator[None]:
-    """Every failure leaves as an `Error`, and as the same one on every rank of a trainer."""
-    try:
-        yield
-    except BaseException as exception:
-        shared = team.fail(as_error(exception, Reason.TRANSFER_FAILED)) if team else None
-        if not isinstance(exception, Exception) or (isinstance(exception, Error) and not shared):
-            raise
-        raise shared or as_error(exception, Reason.TRANSFER_FAILED) from exception
+def _group_of(source: Any) -> Any:
+    """DTensors can only be sent by all ranks together, so they need no `process_group` to say so."""
+    from omnictl.sources.shards import any_sharded
+
+    tensors = dict(source.named_parameters()) if hasattr(source, "named_parameters") else source
+    sharded = isinstance(tensors, Mapping) and any_sharded(tensors)
+    return sys.modules["torch.distributed"].group.WORLD if sharded else None

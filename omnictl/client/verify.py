@@ -9,7 +9,7 @@ import torch
 
 from omnictl.client.results import Verdict
 from omnictl.errors import Error, Reason
-from omnictl.sender.source import check_tensor
+from omnictl.owner.base import check_tensor
 from omnictl.sources.names import DERIVED
 from omnictl.sources.shards import gathering
 from omnictl.sources.source import Selection, TensorMap, opened

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -75,15 +75,30 @@ class Sums:
 
     def read(self) -> tuple[np.ndarray, np.ndarray]:
         """The digests (uint64) and the flags (uint8). Waits for the devices."""
+        return self.fetch()()
+
+    def fetch(self) -> Callable[[], tuple[np.ndarray, np.ndarray]]:
+        """Starts to `read`. The result waits only for the work that has been queued so far, on any thread."""
         with self._lock:
             digests, flags, partial = self._digests.copy(), self._flags.copy(), dict(self._partial)
+        arriving: list[tuple[torch.Tensor, Any]] = []
         for stream, tensor in partial.items():
-            if stream is not None:
-                stream.synchronize()
-            values = tensor.cpu().numpy()[:-1]
-            digests += values[:, 0].view(np.uint64)
-            flags |= values[:, 1].astype(np.uint8)
-        return digests, flags
+            if stream is None:
+                arriving.append((tensor, None))
+                continue
+            with torch.get_device_module(tensor.device).stream(stream):
+                arriving.append((tensor.to("cpu", non_blocking=True), stream.record_event()))
+
+        def result() -> tuple[np.ndarray, np.ndarray]:
+            for tensor, event in arriving:
+                if event is not None:
+                    event.synchronize()
+                values = tensor.numpy()[:-1]
+                digests[:] += values[:, 0].view(np.uint64)
+                flags[:] |= values[:, 1].astype(np.uint8)
+            return digests, flags
+
+        return result
 
     def add(self, slots: np.ndarray, digests: np.ndarray, flags: np.ndarray) -> None:
         with self._lock:

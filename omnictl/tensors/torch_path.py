@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from omnictl.tensors.batches import Batch, Shape, Side
+from omnictl.tensors.boxes import row_major
 from omnictl.tensors.digest import ALARMS, column_keys, row_keys
 from omnictl.tensors.moves import Memory, Sums
 
@@ -24,7 +25,8 @@ def working_device(batch: Batch) -> torch.device:
 def run(batch: Batch, sources: Memory, targets: Memory | None, sums: Sums, stream: Any) -> None:
     device, cast_to = working_device(batch), batch.cast_to
     bare = batch.slots is None and cast_to == batch.source.dtype
-    for start, extent in batch.pieces(_PIECE_BYTES):
+    dense = bare and all(side and side.strides == _row_major(batch) for side in (batch.source, batch.target))
+    for start, extent in [((0,) * len(batch.extent), batch.extent)] if dense else batch.pieces(_PIECE_BYTES):
         origin = [outer + inner for outer, inner in zip(batch.origin, start, strict=True)]
         first_word, lead = divmod(origin[-1] * batch.dtype.itemsize, 4)
         if batch.slots is not None:
@@ -35,7 +37,7 @@ def run(batch: Batch, sources: Memory, targets: Memory | None, sums: Sums, strea
             source = _view(batch.source, sources, move, start, extent)
             target = _view(batch.target, targets, move, start, extent) if batch.target and targets else None
             if bare and target is not None and target.dtype == source.dtype:
-                target.copy_(source)
+                target.copy_(source, non_blocking=True)
                 continue
             values = torch.empty(source.shape, dtype=source.dtype, device=device).copy_(source).view(-1)
             cast = values if cast_to == batch.source.dtype else values.view(batch.source.dtype).to(cast_to)
@@ -48,6 +50,15 @@ def run(batch: Batch, sources: Memory, targets: Memory | None, sums: Sums, strea
                     bits = values.view(_INTEGERS[alarms.size]) & alarms.mask
                     for flag, low, high in alarms.ranges:
                         total[1] |= ((bits >= low) & (bits <= high)).any() * flag
+
+
+def _row_major(batch: Batch) -> Shape:
+    """The strides of a side that is one run of bytes, which a device copies with no memory of its own."""
+    size = batch.source.dtype.itemsize
+    strides = [
+        step * size if count > 1 else 0 for step, count in zip(row_major(batch.extent), batch.extent, strict=True)
+    ]
+    return (*strides[:-1], size)
 
 
 def _upload(keys: np.ndarray, device: torch.device) -> torch.Tensor:

@@ -1,176 +1,118 @@
-"""CUDA IPC, with the driver's own handles. A handle covers a whole allocation, and GPUs are paired by UUID."""
+"""CUDA IPC: a worker maps memory of the owner's GPU, which is its own GPU or one that it has peer access to."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import functools
 import threading
-import uuid
 import weakref
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason
 from omnictl.internal.v1 import link_pb2 as pb
-from omnictl.transport.buffer import Arena, Buffer
+from omnictl.transport import cuda
+from omnictl.transport.base import STAGING, Buffer, Transport, coarse, new_id
+
+#: The most that is staged by default, and kept. A GPU takes long to switch between processes, so buckets are large.
+LARGEST_BUFFER = 2 << 30
 
 _HANDLE_BYTES = 64
 
-
-class _Span:
-    """Device memory that torch can wrap. A tensor made from it keeps it alive."""
-
-    def __init__(self, pointer: int, size: int) -> None:
-        self.pointer, self.size = pointer, size
-        self.__cuda_array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (pointer, False), "version": 2}
-
-
 # By handle: a process cannot open its own, and may open another's only once.
-_spans: weakref.WeakValueDictionary[bytes, _Span] = weakref.WeakValueDictionary()
+_allocations: weakref.WeakValueDictionary[bytes, cuda.Allocation] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
 
 
-def gpu_uuid(device: torch.device) -> str:
-    """Empty where CUDA IPC cannot be used."""
-    if device.type != "cuda" or _driver() is None:
-        return ""
-    return _uuid(torch.cuda.current_device() if device.index is None else device.index)
-
-
-def device_of(wanted: str) -> torch.device | None:
-    """This process's number for a GPU, whatever CUDA_VISIBLE_DEVICES says."""
-    count = torch.cuda.device_count() if wanted and _driver() and torch.cuda.is_available() else 0
-    return next((torch.device("cuda", index) for index in range(count) if _uuid(index) == wanted), None)
-
-
-class DeviceArena(Arena):
-    """It comes straight from the driver, since torch's expandable segments cannot be exported."""
-
-    def __init__(self, size: int, device: torch.device) -> None:
-        with _context(device):
-            pointer = int(_call("cuMemAlloc", size))
-            self._span = _Span(pointer, size)
-            weakref.finalize(self._span, _release, "cuMemFree", pointer, device).atexit = False
-            super().__init__(size, cuda=_export(self._span, device))
-        self.tensor = torch.as_tensor(self._span, device=device)
-
-
-class Segment(Buffer):
-    """One of the trainer's own allocations."""
-
-    def __init__(self, pointer: int, size: int, device: torch.device) -> None:
-        self.pointer, self._span = pointer, _Span(pointer, size)
-        super().__init__(size, cuda=_export(self._span, device))
-
-
-class Segments:
-    """Exports each allocation once."""
+class CudaIpc(Transport):
+    name = "cuda-ipc"
+    largest_bucket = 2 << 30
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._exported: weakref.WeakValueDictionary[int, Segment] = weakref.WeakValueDictionary()
+        super().__init__(device)
+        #: The owner's own allocations that have been exported, by the driver's id for each.
+        self._exported: weakref.WeakValueDictionary[int, _Exported] = weakref.WeakValueDictionary()
 
-    def epoch(self) -> int:
-        """While this stays the same, an address lies in the allocation that it lay in before."""
-        return torch.cuda.memory_stats_as_nested_dict(self._device)["segment"]["all"]["freed"]
+    def budget(self, size: int | None, source: torch.device) -> int:
+        half = torch.cuda.mem_get_info(self.device)[0] // 2
+        if size and size <= half and source.type == "cpu":  # or the engine would be paused while it crosses the bus
+            return half
+        return min(LARGEST_BUFFER, coarse(half))
 
-    def holding(self, pointers: list[int]) -> dict[int, Segment] | None:
-        """The allocation of each address. None if one cannot be exported."""
+    def allocate(self, size: int, *, lazily: bool) -> Buffer:
+        allocation = cuda.allocate(size, self.device)
+        buffer = _Exported(STAGING, allocation)
+        buffer.tensor, buffer.temporary = allocation.tensor(self.device), size > LARGEST_BUFFER and not lazily
+        return buffer
+
+    def carry(self, data: torch.Tensor, buffer: Buffer, offset: int, deadline: Deadline) -> None:
+        assert buffer.tensor is not None
+        cuda.copy_aside(buffer.tensor[offset : offset + len(data)], data)
+
+    def lend(self, pointers: Sequence[int]) -> list[tuple[Buffer, int]] | None:
         if torch.cuda.get_allocator_backend() != "native":
             return None
-        found, segment = {}, None
-        attribute = _driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID
+        places: dict[int, tuple[Buffer, int]] = {}
+        segment = None
         try:
-            with _context(self._device):
+            with cuda.context(self.device):
                 for pointer in sorted(pointers):
-                    if segment is None or pointer >= segment.pointer + segment.size:
-                        number = int(_call("cuPointerGetAttribute", attribute, pointer))
-                        if (segment := self._exported.get(number)) is None:
-                            start, size = _call("cuMemGetAddressRange", pointer)
-                            segment = self._exported[number] = Segment(int(start), size, self._device)
-                    found[pointer] = segment
-        except Error:
+                    if segment is None or pointer >= segment.allocation.pointer + segment.size:
+                        segment = self._segment(pointer)
+                    places[pointer] = segment, pointer - segment.allocation.pointer
+        except Error:  # torch's expandable segments cannot be exported
             return None
-        return found
+        return [places[pointer] for pointer in pointers]
+
+    def _segment(self, pointer: int) -> _Exported:
+        attribute = cuda.driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID
+        number = int(cuda.call("cuPointerGetAttribute", attribute, pointer))
+        segment = self._exported.get(number)
+        if segment is None:
+            start, size = cuda.call("cuMemGetAddressRange", pointer)
+            segment = self._exported[number] = _Exported(new_id(), cuda.Allocation(int(start), size, self.device))
+        return segment
 
 
-def open_buffer(buffer: pb.Buffer) -> torch.Tensor:
-    """The worker's view. It is unmapped when the last tensor that uses it is gone."""
-    device, handle = device_of(buffer.cuda.gpu_uuid), buffer.cuda.ipc_handle
-    if device is None or len(handle) != _HANDLE_BYTES:
-        raise Error(Reason.INVALID_ARGUMENT, f"buffer {buffer.id} is no CUDA memory on a GPU that this worker sees")
-    with _lock, _context(device):
-        span = _spans.get(handle)
-        if span is None:
-            raw = _driver().CUipcMemHandle()
+class _Exported(Buffer):
+    def __init__(self, number: int, allocation: cuda.Allocation) -> None:
+        handle = export(allocation)
+        super().__init__(pb.Buffer(id=number, size=allocation.size, cuda=pb.CudaMemory(ipc_handle=handle)))
+        self.allocation = _allocations[handle] = allocation
+
+
+def export(allocation: cuda.Allocation) -> bytes:
+    with cuda.context(allocation.device):
+        handle = cuda.call("cuIpcGetMemHandle", allocation.pointer)
+    return bytes(_bytes_of(handle))
+
+
+def open_buffer(buffer: pb.Buffer, device: torch.device) -> torch.Tensor:
+    """The view that a worker on `device` has of an owner's buffer. It is unmapped when its last view is gone."""
+    handle = buffer.cuda.ipc_handle
+    if not cuda.usable(device) or len(handle) != _HANDLE_BYTES:
+        raise Error(Reason.INVALID_ARGUMENT, f"buffer {buffer.id} is no CUDA memory that this worker can map")
+    driver = cuda.driver()
+    with _lock, cuda.context(device):
+        allocation = _allocations.get(handle)
+        if allocation is None:
+            raw = driver.CUipcMemHandle()
             _bytes_of(raw)[:] = handle
-            lazily = _driver().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
-            pointer = int(_call("cuIpcOpenMemHandle", raw, lazily))
-            span = _spans[handle] = _Span(pointer, _call("cuMemGetAddressRange", pointer)[1])
-            weakref.finalize(span, _release, "cuIpcCloseMemHandle", pointer, device).atexit = False
-    if not 0 < buffer.size <= span.size:
-        raise Error(Reason.INVALID_ARGUMENT, f"buffer {buffer.id} has {span.size:,} bytes, not {buffer.size:,}")
-    return torch.as_tensor(span, device=device)[: buffer.size]
-
-
-def _export(span: _Span, device: torch.device) -> pb.CudaMemory:
-    raw = _call("cuIpcGetMemHandle", span.pointer)
-    handle = bytes(_bytes_of(raw))
-    _spans[handle] = span
-    return pb.CudaMemory(ipc_handle=handle, gpu_uuid=gpu_uuid(device))
+            pointer = int(
+                cuda.call("cuIpcOpenMemHandle", raw, driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+            )
+            size = cuda.call("cuMemGetAddressRange", pointer)[1]
+            allocation = _allocations[handle] = cuda.Allocation(pointer, size, device, "cuIpcCloseMemHandle")
+        # This fails for memory that the device's kernels cannot reach, where a kernel would end the whole process.
+        reachable = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_POINTER
+        cuda.call("cuPointerGetAttribute", reachable, allocation.pointer)
+    if not 0 < buffer.size <= allocation.size:
+        raise Error(Reason.INVALID_ARGUMENT, f"buffer {buffer.id} has {allocation.size:,} bytes, not {buffer.size:,}")
+    return allocation.tensor(device)[: buffer.size]
 
 
 def _bytes_of(handle: Any) -> memoryview:
     """Releases of the bindings differ in what they call the handle's one field, and in its type."""
     return memoryview((ctypes.c_char * _HANDLE_BYTES).from_address(handle.getPtr())).cast("B")
-
-
-def _release(function: str, pointer: int, device: torch.device) -> None:
-    with contextlib.suppress(Error), _context(device):
-        _call(function, pointer)
-
-
-@contextlib.contextmanager
-def _context(device: torch.device) -> Iterator[None]:
-    """The driver's calls need torch's context on this thread, which may never have used CUDA."""
-    _call("cuCtxPushCurrent", _primary_context(device.index))
-    try:
-        yield
-    finally:
-        _call("cuCtxPopCurrent")
-
-
-@functools.cache
-def _primary_context(index: int) -> Any:
-    return _call("cuDevicePrimaryCtxRetain", _device(index))
-
-
-@functools.cache
-def _uuid(index: int) -> str:
-    return str(uuid.UUID(bytes=bytes(_call("cuDeviceGetUuid", _device(index)).bytes)))
-
-
-def _device(index: int) -> Any:
-    _call("cuInit", 0)
-    return _call("cuDeviceGet", index)
-
-
-def _call(function: str, *args: Any) -> Any:
-    status, *results = getattr(_driver(), function)(*args)
-    if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
-        raise Error(Reason.OUT_OF_MEMORY, "the GPU has no room for the transfer's buffer; lower max_staging_bytes")
-    if status.name != "CUDA_SUCCESS":
-        raise Error(Reason.TRANSFER_FAILED, f'{function} failed with {status.name}; try transport="shm"')
-    return results[0] if len(results) == 1 else results
-
-
-@functools.cache
-def _driver() -> Any:
-    try:
-        from cuda.bindings import driver
-    except ImportError:
-        return None
-    return driver if torch.version.cuda else None

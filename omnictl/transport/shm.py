@@ -1,107 +1,109 @@
-"""Shared memory: anonymous files, passed by descriptor. They have no name to leak, and /dev/shm does not limit them."""
+"""Shared memory: anonymous files, passed by descriptor. They have no name to leak, and /dev/shm does not limit them.
+
+Between GPUs the memory is pinned at both ends. The owner's copy engine then fills one bucket while the worker's kernel
+reads its slices of another.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
-import mmap
 import os
 import stat
 import weakref
-from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
+from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason
 from omnictl.internal.v1 import link_pb2 as pb
-from omnictl.transport.buffer import Arena
+from omnictl.transport import cuda, host_memory
+from omnictl.transport.base import STAGING, Buffer, Transport, coarse
 
-# Without it Linux refuses a private mapping that is larger than its memory. Python names it only from 3.13.
-_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 _RESERVED_AT_ONCE = 4 << 20
-_CGROUPS = (
-    ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
-    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-)
+#: The default budget of a source on a GPU. Pinning is slow, and staging more would only take away the overlap.
+_PINNED_BYTES = 512 << 20
+
+_buffers: weakref.WeakSet[SharedBuffer] = weakref.WeakSet()
 
 
-class SharedArena(Arena):
+def _close_in_child() -> None:
+    for buffer in list(_buffers):
+        buffer.close_file()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
+
+
+class SharedMemory(Transport):
+    name = "shm"
+    largest_bucket = 128 << 20
+
+    def budget(self, size: int | None, source: torch.device) -> int:
+        budget = coarse(host_memory.available() // 4)
+        return budget if self.device.type == "cpu" else min(budget, _PINNED_BYTES)
+
+    def allocate(self, size: int, *, lazily: bool) -> Buffer:
+        buffer = SharedBuffer(size)
+        if not lazily or (self.device.type != "cpu" and size <= _PINNED_BYTES):
+            buffer.reserve(size)
+            buffer.message.shared.reserved = True
+            assert buffer.tensor is not None
+            buffer.pinned = cuda.pin(buffer.tensor, self.device)
+        return buffer
+
+    def carry(self, data: torch.Tensor, buffer: Buffer, offset: int, deadline: Deadline) -> None:
+        assert buffer.tensor is not None
+        buffer.reserve(offset + len(data))
+        cuda.copy_aside(buffer.tensor[offset : offset + len(data)], data)
+
+
+class SharedBuffer(Buffer):
     """It takes memory only as far as it has been reserved."""
 
     def __init__(self, size: int) -> None:
-        descriptor = os.memfd_create("omnictl", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        weakref.finalize(self, os.close, descriptor)
-        super().__init__(size, descriptor=descriptor)
-        self._file, self._reserved = descriptor, 0
+        self._file = os.memfd_create("omnictl", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self.close_file = weakref.finalize(self, os.close, self._file)
+        self._reserved = 0
+        #: Keeps the memory pinned.
+        self.pinned: torch.Tensor | None = None
         try:
-            os.fchmod(descriptor, 0o600)
-            os.ftruncate(descriptor, size)
-            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-            self.tensor = torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)
+            os.fchmod(self._file, 0o600)
+            os.ftruncate(self._file, size)
+            fcntl.fcntl(self._file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            tensor = host_memory.shared(self._file, size)
         except OSError as cause:
-            raise _too_little(size, cause.strerror) from None
+            raise host_memory.too_little(size, cause.strerror) from None
+        super().__init__(pb.Buffer(id=STAGING, size=size, shared=pb.SharedMemory()), tensor, self._file)
+        _buffers.add(self)
 
-    def reserve(self, start: int, end: int) -> None:
+    def reserve(self, end: int) -> None:
         """A write to a page that the system cannot supply would be SIGBUS, or the end by the OOM killer."""
         if end <= self._reserved:
             return
         end = min(self.size, max(end, self._reserved + _RESERVED_AT_ONCE))
-        if end - self._reserved > (free := available()):
-            raise _too_little(end, f"{free:,} are free")
+        if end - self._reserved > (free := host_memory.available()):
+            raise host_memory.too_little(end, f"{free:,} are free")
         try:
             os.posix_fallocate(self._file, self._reserved, end - self._reserved)
         except OSError as cause:
-            raise _too_little(end, cause.strerror) from None
+            raise host_memory.too_little(end, cause.strerror) from None
         self._reserved = end
 
 
-def available() -> int:
-    """How much more memory this process may use, within its container's limit."""
-    free = _field(Path("/proc/meminfo"), "MemAvailable:") * 1024
-    for folder, limit, used, reclaimable in _CGROUPS:
-        with contextlib.suppress(OSError, ValueError):
-            left = int(Path(folder, limit).read_text()) - int(Path(folder, used).read_text())
-            free = min(free, left + _field(Path(folder, "memory.stat"), reclaimable))
-    return max(free, 0)
-
-
-def open_buffer(buffer: pb.Buffer, descriptor: int | None) -> torch.Tensor:
-    """The worker's view of an arena or of a checkpoint's file."""
+def open_buffer(buffer: pb.Buffer, descriptor: int | None, device: torch.device) -> torch.Tensor:
+    """The view that a worker on `device` has of an owner's buffer."""
     status = None if descriptor is None else os.fstat(descriptor)
-    if (
-        descriptor is None
-        or status is None
-        or not stat.S_ISREG(status.st_mode)
-        or not 0 < buffer.size <= status.st_size
-    ):
+    if descriptor is None or status is None or not (stat.S_ISREG(status.st_mode) and 0 < buffer.size <= status.st_size):
         raise Error(Reason.INVALID_ARGUMENT, f"buffer {buffer.id} came without a file of {buffer.size:,} bytes")
-    writable = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDWR
-    if writable and not _cannot_shrink(descriptor):
+    if not _cannot_shrink(descriptor):
         raise Error(Reason.INVALID_ARGUMENT, f"buffer {buffer.id} is not sealed, so it could shrink while it is read")
-    mapping = mmap.mmap(descriptor, buffer.size, mmap.MAP_SHARED if writable else mmap.MAP_PRIVATE | _MAP_NORESERVE)
-    return torch.frombuffer(mapping, dtype=torch.uint8)
-
-
-@contextlib.contextmanager
-def closing(descriptor: int | None) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        if descriptor is not None:
-            os.close(descriptor)
+    tensor = host_memory.shared(descriptor, buffer.size)
+    pinned = cuda.pin(tensor, device) if buffer.shared.reserved else None
+    return tensor if pinned is None else pinned
 
 
 def _cannot_shrink(descriptor: int) -> bool:
-    try:
+    with contextlib.suppress(OSError):
         return bool(fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK)
-    except OSError:
-        return False
-
-
-def _field(path: Path, name: str) -> int:
-    return next((int(line.split()[1]) for line in path.read_text().splitlines() if line.startswith(f"{name} ")), 0)
-
-
-def _too_little(size: int, cause: str | None) -> Error:
-    return Error(Reason.OUT_OF_MEMORY, f"no {size:,} bytes of shared memory ({cause}); lower max_staging_bytes")
+    return False

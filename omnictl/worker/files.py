@@ -16,7 +16,7 @@ from omnictl.tensors.boxes import Box
 from omnictl.tensors.copy import INFINITE, Sums
 from omnictl.tensors.dtypes import to_wire
 from omnictl.tensors.inspect import check_flags
-from omnictl.transport.shm import available
+from omnictl.transport.host_memory import available
 from omnictl.v1.types_pb2 import TensorSpec
 from omnictl.worker.offer import Bucket, Offer
 from omnictl.worker.program import Program

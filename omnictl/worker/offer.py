@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -30,23 +31,41 @@ class Shard(NamedTuple):
 
 
 class Offer:
-    """Where a bucket's shards lie. Senders repeat their offers, so what is compiled for one is kept with it."""
+    """Where a bucket's shards lie. Owners repeat their offers, so what is compiled for one is kept with it."""
 
     def __init__(self, message: pb.Offer, buffers: Mapping[int, torch.Tensor]) -> None:
         self._message = message
-        self._bases = {it: base for base, it in enumerate(dict.fromkeys(shard.buffer for shard in message.shards))}
-        if not self._bases.keys() <= buffers.keys():
-            raise malformed("a shard lies in a buffer that was not sent")
-        self._buffers = [buffers[it] for it in self._bases]
-        self.memory = Memory(self._buffers)
+        numbers = dict.fromkeys(shard.buffer for shard in message.shards)
+        self._bases = {number: base for base, number in enumerate(numbers)}
+        #: The ids of the buffers that it needs.
+        self.needs = {*numbers, message.delta.buffer} if message.HasField("delta") else set(numbers)
+        #: The writer's compiled copy, which holds for any buffers of the same sizes on the same devices.
         self.program: Any = None
-        #: With the buffer that holds its patches.
+        self._compiled_for: object = None
+        self._bind(buffers)
+
+    def bound(self, buffers: Mapping[int, torch.Tensor] | None) -> Offer:
+        """The same offer in other buffers, or with None in none. A write that is under way keeps this one."""
+        twin = copy.copy(self)
+        twin._bind(buffers)
+        return twin
+
+    def _bind(self, buffers: Mapping[int, torch.Tensor] | None) -> None:
+        if buffers is not None and not self.needs <= buffers.keys():
+            raise malformed("a shard or a delta lies in a buffer that was not sent")
+        self.is_bound = buffers is not None
+        self._buffers = [buffers[number] for number in self._bases] if buffers else []
+        self.memory = Memory(self._buffers)
+        #: The delta, with the buffer that holds its patches, and what the writer has made of it.
         self.delta: tuple[pb.Delta, torch.Tensor] | None = None
         self.expansion: Any = None
-        if message.HasField("delta"):
-            if message.delta.buffer not in buffers:
-                raise malformed("its delta lies in a buffer that was not sent")
-            self.delta = message.delta, buffers[message.delta.buffer]
+        if buffers is None:
+            return
+        if self._message.HasField("delta"):
+            self.delta = self._message.delta, buffers[self._message.delta.buffer]
+        form = [(buffer.nbytes, buffer.device) for buffer in self._buffers]
+        if form != self._compiled_for:
+            self.program, self._compiled_for = None, form
 
     def shards(self, specs: Sequence[TensorSpec]) -> list[Shard]:
         """Checks every number against the manifest and the buffers."""
@@ -100,6 +119,8 @@ class Bucket:
     streamed: bool = False
     #: The tensors in which the owner has found an infinity, by index. A bucket may name those of later ones too.
     infinite: Sequence[int] = ()
+    #: Whether the same owner stages another bucket before the commit.
+    more_staged: bool = False
 
 
 class Assembly:

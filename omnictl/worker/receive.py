@@ -6,9 +6,10 @@ import abc
 import collections
 import contextlib
 import functools
+import os
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -17,7 +18,9 @@ from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, as_error, to_failure
 from omnictl.internal.v1 import link_pb2 as pb
 from omnictl.plan.plan import Share
+from omnictl.tensors.inspect import digests_of
 from omnictl.transport import cuda_ipc, shm, wire
+from omnictl.transport.base import STAGING, use_device
 from omnictl.worker.offer import Bucket, Offer, malformed
 from omnictl.worker.supply import Supply
 
@@ -81,7 +84,8 @@ class Delivery(Supply):
                 raise Error(Reason.LIMIT_EXCEEDED, "the sender does not wait for its receipts")
             self._links.add(link)
             if bucket:
-                self._begun.add(link)
+                if not bucket.more_staged:
+                    self._begun.add(link)
                 self._buckets.append(bucket)
                 self._finished += bucket.last
             if seal is not None:
@@ -116,16 +120,19 @@ class Link(abc.ABC):
             self._end_transfer(Error(Reason.ABORTED, "the sender has taken its memory back"))
             if frame.transfer_id and kind != "end":
                 self._transfer_id, self._delivery = frame.transfer_id, self._inbox.delivery(frame.transfer_id)
-        with shm.closing(descriptor):
-            if kind == "buffer":
-                self._buffers[frame.buffer.id] = self._open(frame.buffer, descriptor)
-        if kind == "forget":
+        if kind == "buffer":
+            self._forget([frame.buffer.id])
+            self._buffers[frame.buffer.id] = self._open(frame.buffer, descriptor)
+        elif kind == "forget":
             for offer in frame.forget.offers:
                 self._offers.pop(offer, None)
-            for number in frame.forget.buffers:
-                self._buffers.pop(number, None)
-        elif kind == "bucket" and self._delivery:
-            self._delivery.receive(self, bucket=self._bucket(frame.bucket))
+            self._forget(frame.forget.buffers)
+        elif kind == "probe":
+            self._answer(frame.probe)
+        elif kind == "bucket":
+            bucket = self._bucket(frame.bucket)
+            if self._delivery:
+                self._delivery.receive(self, bucket=bucket)
         elif kind == "seal" and self._delivery:
             if len(frame.seal.digests) % 8:
                 raise malformed("digests have 8 bytes each")
@@ -135,13 +142,41 @@ class Link(abc.ABC):
         offer = Offer(message.offer, self._buffers) if message.HasField("offer") else self._offers.get(message.offer_id)
         if offer is None:
             raise malformed(f"offer {message.offer_id} was not sent")
-        if message.offer_id:
-            self._offers[message.offer_id] = offer
+        if not offer.is_bound:
+            offer = offer.bound(self._buffers)
+        self._offers[message.offer_id] = offer
         self._received += 1
-        if message.last:
-            return Bucket(offer, message.tensors)
-        receipt = pb.Receipt(transfer_id=self._transfer_id, buckets=self._received)
-        return Bucket(offer, message.tensors, False, functools.partial(self._reply, receipt))
+        bucket = Bucket(
+            offer,
+            message.tensors,
+            message.last,
+            departs_at=message.departs_at if message.HasField("departs_at") else None,
+            streamed=message.streamed,
+            infinite=message.infinite,
+            more_staged=message.more_staged,
+        )
+        if not message.last:
+            receipt = pb.Receipt(transfer_id=self._transfer_id, buckets=self._received)
+            bucket.release = functools.partial(self._reply, receipt)
+        return bucket
+
+    def _forget(self, buffers: Iterable[int]) -> None:
+        """Lets go of buffers. The offers that lay in them are kept for the buffers that take their place."""
+        gone = {number for number in buffers if self._buffers.pop(number, None) is not None}
+        for number, offer in self._offers.items() if gone else ():
+            if offer.is_bound and offer.needs & gone:
+                self._offers[number] = offer.bound(None)
+
+    def _answer(self, probe: pb.Probe) -> None:
+        receipt = pb.Receipt(transfer_id=self._transfer_id, answers_probe=True)
+        if probe.size:
+            if STAGING not in self._buffers:
+                raise malformed("there is no buffer to probe")
+            if int(digests_of([self._buffers[STAGING][: probe.size]])[0]) != probe.digest:
+                receipt.failure.CopyFrom(
+                    to_failure(Error(Reason.DIGEST_MISMATCH, "other bytes arrived than were sent"))
+                )
+        self._reply(receipt)
 
     def _end_transfer(self, why: Error) -> None:
         delivery, self._delivery, self._transfer_id, self._received = self._delivery, None, "", 0
@@ -168,8 +203,13 @@ class LocalLink(Link):
     def serve(self) -> None:
         why = Error(Reason.TRANSFER_FAILED, "the sender has died or hung up")
         try:
+            use_device(self._inbox.device)
             while received := wire.receive(self._connection, pb.Frame, patient=True):
-                self._handle(*received)
+                try:
+                    self._handle(*received)
+                finally:
+                    if received[1] is not None:
+                        os.close(received[1])
         except Exception as exception:  # what the sender thinks is mapped no longer holds, so the link ends
             why = as_error(exception, Reason.TRANSFER_FAILED)
             self._reply(pb.Receipt(transfer_id=self._transfer_id, failure=to_failure(why)))
@@ -183,7 +223,9 @@ class LocalLink(Link):
             self._connection.shutdown(socket.SHUT_RDWR)
 
     def _open(self, buffer: pb.Buffer, descriptor: int | None) -> torch.Tensor:
-        return cuda_ipc.open_buffer(buffer) if buffer.HasField("cuda") else shm.open_buffer(buffer, descriptor)
+        if buffer.HasField("cuda"):
+            return cuda_ipc.open_buffer(buffer, self._inbox.device)
+        return shm.open_buffer(buffer, descriptor, self._inbox.device)
 
     def _reply(self, receipt: pb.Receipt) -> None:
         with self._sending:
@@ -194,7 +236,9 @@ class LocalLink(Link):
 
 
 class Inbox:
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        #: Where the worker's model is.
+        self.device = device
         self._listener, self.name = wire.listen()
         self._lock = threading.Lock()
         self._links: set[LocalLink] = set()

@@ -13,7 +13,8 @@ from omnictl.errors import Error, Reason, as_error, from_failure
 from omnictl.internal.v1 import link_pb2
 from omnictl.internal.v1 import remote_pb2 as pb
 from omnictl.rpc import address as addresses
-from omnictl.transport import mirror, nccl
+from omnictl.transport import cuda, nccl
+from omnictl.transport.base import allocate, use_device
 from omnictl.transport.group import LARGEST_BROADCAST, Group
 from omnictl.transport.survey import GROUPS, survey
 from omnictl.worker.offer import malformed
@@ -99,10 +100,9 @@ class RemoteLink(Link):
             else:  # the update is staged in host memory, which NCCL cannot write
                 bounce = self._bounce
                 if bounce is None or len(bounce) < len(target):
-                    bounce = self._bounce = mirror.allocate(len(target), group.device)
+                    bounce = self._bounce = allocate(len(target), group.device)
                 group.broadcast(bounce[: len(target)], deadline)
-                with torch.cuda.stream(torch.cuda.Stream(group.device)):  # not behind the engine's work
-                    target.copy_(bounce[: len(target)])
+                cuda.copy_aside(target, bounce[: len(target)])
         finally:
             self._landing = False
 
@@ -124,7 +124,7 @@ class RemoteLink(Link):
     def _open(self, buffer: link_pb2.Buffer, descriptor: int | None) -> torch.Tensor:
         if not buffer.HasField("mirror") or not buffer.size:
             raise malformed(f"buffer {buffer.id} is on another host, or empty")
-        return mirror.allocate(buffer.size, _CPU if buffer.mirror.on_host else self._device)
+        return allocate(buffer.size, _CPU if buffer.mirror.on_host else self._device)
 
     def _reply(self, receipt: link_pb2.Receipt) -> None:
         self.receipts.put(receipt)
@@ -146,6 +146,7 @@ class RemoteService:
         self._turn = Turn()
 
     def Survey(self, request: pb.SurveyRequest, _: Deadline) -> pb.SurveyResponse:
+        use_device(self._device)
         found = survey(self._device, request.details)
         found.incarnation = self._incarnation
         return found
@@ -164,6 +165,7 @@ class RemoteService:
                 yield pb.OpenLinkResponse(receipt=receipt) if receipt else None
         finally:
             del self._links[request.link]
+            use_device(self._device)
             link.close()
             self._turn.give_up(link)
 
@@ -202,6 +204,7 @@ class RemoteService:
     def _link(self, name: str) -> RemoteLink:
         if (link := self._links.get(name)) is None:
             raise _closed()
+        use_device(self._device)
         return link
 
 

@@ -40,7 +40,7 @@ class WorkerServer:
         self._closed = False
         tls = Tls(*start.tls) if start.tls else None
         self._server = Server(addresses.facing(start.replica), start.token, start.insecure, tls)
-        self._inbox = Inbox()
+        self._inbox = Inbox(weights.plan.device)
         status.address, status.link = self._server.address, self._inbox.name
         remote = RemoteService(self._inbox, weights.plan.device, status.incarnation)
         self._server.add(remote_pb2.DESCRIPTOR.services_by_name["RemoteService"], remote)

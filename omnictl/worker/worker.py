@@ -18,7 +18,7 @@ from omnictl.errors import Error, Reason, as_error, to_failure
 from omnictl.internal.v1 import worker_pb2 as pb
 from omnictl.rpc.channel import Channel
 from omnictl.shim.model import Model
-from omnictl.transport import cuda_ipc
+from omnictl.transport import cuda
 from omnictl.v1.engine_service_pb2 import CollectiveRpcRequest, WorkerStatus
 from omnictl.v1.types_pb2 import RankId
 from omnictl.worker.files import Files
@@ -127,7 +127,7 @@ class Worker:
             host=socket.gethostname(),
             pid=os.getpid(),
             device=str(device),
-            gpu_uuid=cuda_ipc.gpu_uuid(device),
+            gpu_uuid=cuda.gpu_uuid(device),
             components=list(dict.fromkeys(component for component, _ in self._models if component)),
             methods=list(self._methods),
         )

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 import omnictl
-from omnictl.transport import shm
+from omnictl.transport import host_memory
 from tests.conformance.base import refusal
 from tests.toy import Toy, assert_holds, random_like
 from tests.transfers import MIXED, TransferTests
@@ -54,7 +54,7 @@ def test_values_that_would_overflow_float16_are_refused(budget):
 
 def test_too_little_memory_is_an_error(monkeypatch):
     with Toy(MIXED) as toy, omnictl.connect(toy.address) as fleet:
-        monkeypatch.setattr(shm, "available", lambda: 100)
+        monkeypatch.setattr(host_memory, "available", lambda: 100)
         with refusal("OUT_OF_MEMORY", "max_staging_bytes"):
             fleet.update_weights(random_like(MIXED, 0))
         fleet.update_weights(tensors := random_like(MIXED, 0), max_staging_bytes=64)

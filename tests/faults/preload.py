@@ -3,8 +3,6 @@
 import contextlib
 import gc
 
-import omnictl.client.dispatch
-import omnictl.client.fleet  # noqa: F401
 import omnictl_torch.server  # noqa: F401
 import tests.faults.actors  # noqa: F401
 from omnictl.tensors import c_kernel

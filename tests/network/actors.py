@@ -11,8 +11,7 @@ import torch
 
 import omnictl
 from omnictl import cli
-from omnictl.sender import broadcast
-from omnictl.transport import shm
+from omnictl.transport import broadcast, host_memory
 from omnictl.transport.gloo import Gloo
 from omnictl.transport.group import Group
 from tests.network.hosts import DEADLINE, Host
@@ -72,7 +71,7 @@ class Engine:
         torch.cuda.mem_get_info = lambda _device: (size, size)
 
     def pretend(self, host_free, release):
-        shm.available = lambda: host_free
+        host_memory.available = lambda: host_free
         torch.__version__ = self._server._engine.version = release
 
     def refuse_writes(self):
@@ -101,8 +100,8 @@ class Trainer:
         self._addresses, self._device = addresses, device
         self._fleet = omnictl.connect(*addresses, token=TOKEN, timeout=DEADLINE)
         self._formed, self._mesh = [], None
-        for kind in broadcast._RELAYED_SLOT:  # so that a small update has a middle
-            broadcast._RELAYED_SLOT[kind] = SIZE // 16
+        for kind in broadcast.LARGEST_BUCKET:  # so that a small update has a middle
+            broadcast.LARGEST_BUCKET[kind] = SIZE // 16
         form = Group.form
 
         def noting(group, *arguments):

@@ -24,7 +24,9 @@ _HOLD = ["sh", "-c", "echo; exec cat"]  # ends with its input, so also when the 
 
 # A fork of a process that has imported torch starts in milliseconds.
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["torch._dynamo", "omnictl.client.dispatch", "omnictl_torch.server", "pytest"])
+_forks.set_forkserver_preload(
+    ["torch._dynamo", "omnictl.client.fleet", "omnictl.owner.owner", "omnictl_torch.server", "pytest"]
+)
 
 
 class Host:

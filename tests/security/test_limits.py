@@ -90,7 +90,7 @@ def test_a_unix_socket_and_shared_memory_are_their_users_alone(tmp_path_factory)
     path = tmp_path_factory.mktemp("s") / "socket"
     with Toy(SPECS, listen=f"unix:{path}"):
         assert stat.S_IMODE(path.stat().st_mode) == 0o600
-    arena = shm.SharedArena(4096)
+    arena = shm.SharedBuffer(4096)
     status = os.fstat(arena.descriptor)
     assert (stat.S_IMODE(status.st_mode), status.st_nlink) == (0o600, 0)
     assert not os.get_inheritable(arena.descriptor)

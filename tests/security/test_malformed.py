@@ -59,7 +59,7 @@ class Engine:
         self.fleet = stack.enter_context(omnictl.connect(self.server.address))
         self.channel = stack.enter_context(contextlib.closing(Channel(self.server.address)))
         self.status = self.channel.call("GetStatus", GetStatusRequest(), SECONDS).replicas[0]
-        self.arena = shm.SharedArena(ARENA)
+        self.arena = shm.SharedBuffer(ARENA)
         self.arena.tensor.view(torch.float32).fill_(2.0)
         self.restore()
 
@@ -88,7 +88,7 @@ class Engine:
         )
         digests = np.asarray(digests_of([torch.full(tuple(it.shape), 2.0) for it in MANIFEST]), "<u8").tobytes()
         frames = [
-            link.Frame(buffer=link.Buffer(id=1, size=size, descriptor=True)),
+            link.Frame(buffer=link.Buffer(id=1, size=size, shared={})),
             link.Frame(bucket=link.Bucket(offer=link.Offer(shards=shards), last=True)),
             link.Frame(seal=link.Seal(digests=digests if seal is None else seal)),
         ]

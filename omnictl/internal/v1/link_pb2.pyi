@@ -7,18 +7,24 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Buffer(_message.Message):
-    __slots__ = ("id", "size", "descriptor", "cuda", "mirror")
+    __slots__ = ("id", "size", "shared", "cuda", "mirror")
     ID_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
-    DESCRIPTOR_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
     CUDA_FIELD_NUMBER: _ClassVar[int]
     MIRROR_FIELD_NUMBER: _ClassVar[int]
     id: int
     size: int
-    descriptor: bool
+    shared: SharedMemory
     cuda: CudaMemory
     mirror: Mirror
-    def __init__(self, id: _Optional[int] = ..., size: _Optional[int] = ..., descriptor: bool = ..., cuda: _Optional[_Union[CudaMemory, _Mapping]] = ..., mirror: _Optional[_Union[Mirror, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., size: _Optional[int] = ..., shared: _Optional[_Union[SharedMemory, _Mapping]] = ..., cuda: _Optional[_Union[CudaMemory, _Mapping]] = ..., mirror: _Optional[_Union[Mirror, _Mapping]] = ...) -> None: ...
+
+class SharedMemory(_message.Message):
+    __slots__ = ("reserved",)
+    RESERVED_FIELD_NUMBER: _ClassVar[int]
+    reserved: bool
+    def __init__(self, reserved: bool = ...) -> None: ...
 
 class Mirror(_message.Message):
     __slots__ = ("on_host",)
@@ -27,12 +33,10 @@ class Mirror(_message.Message):
     def __init__(self, on_host: bool = ...) -> None: ...
 
 class CudaMemory(_message.Message):
-    __slots__ = ("ipc_handle", "gpu_uuid")
+    __slots__ = ("ipc_handle",)
     IPC_HANDLE_FIELD_NUMBER: _ClassVar[int]
-    GPU_UUID_FIELD_NUMBER: _ClassVar[int]
     ipc_handle: bytes
-    gpu_uuid: str
-    def __init__(self, ipc_handle: _Optional[bytes] = ..., gpu_uuid: _Optional[str] = ...) -> None: ...
+    def __init__(self, ipc_handle: _Optional[bytes] = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ("tensor", "origin", "extent", "dtype", "buffer", "offset", "strides")
@@ -71,7 +75,7 @@ class Delta(_message.Message):
     def __init__(self, buffer: _Optional[int] = ..., window_bytes: _Optional[int] = ..., windows: _Optional[_Iterable[_Union[Offer, _Mapping]]] = ...) -> None: ...
 
 class Bucket(_message.Message):
-    __slots__ = ("offer_id", "offer", "tensors", "last", "departs_at", "streamed", "infinite")
+    __slots__ = ("offer_id", "offer", "tensors", "last", "departs_at", "streamed", "infinite", "more_staged")
     OFFER_ID_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
@@ -79,6 +83,7 @@ class Bucket(_message.Message):
     DEPARTS_AT_FIELD_NUMBER: _ClassVar[int]
     STREAMED_FIELD_NUMBER: _ClassVar[int]
     INFINITE_FIELD_NUMBER: _ClassVar[int]
+    MORE_STAGED_FIELD_NUMBER: _ClassVar[int]
     offer_id: int
     offer: Offer
     tensors: _containers.RepeatedCompositeFieldContainer[_types_pb2.TensorSpec]
@@ -86,7 +91,8 @@ class Bucket(_message.Message):
     departs_at: int
     streamed: bool
     infinite: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, offer_id: _Optional[int] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_types_pb2.TensorSpec, _Mapping]]] = ..., last: bool = ..., departs_at: _Optional[int] = ..., streamed: bool = ..., infinite: _Optional[_Iterable[int]] = ...) -> None: ...
+    more_staged: bool
+    def __init__(self, offer_id: _Optional[int] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_types_pb2.TensorSpec, _Mapping]]] = ..., last: bool = ..., departs_at: _Optional[int] = ..., streamed: bool = ..., infinite: _Optional[_Iterable[int]] = ..., more_staged: bool = ...) -> None: ...
 
 class Seal(_message.Message):
     __slots__ = ("digests",)
@@ -102,28 +108,40 @@ class Forget(_message.Message):
     offers: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, buffers: _Optional[_Iterable[int]] = ..., offers: _Optional[_Iterable[int]] = ...) -> None: ...
 
+class Probe(_message.Message):
+    __slots__ = ("size", "digest")
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    size: int
+    digest: int
+    def __init__(self, size: _Optional[int] = ..., digest: _Optional[int] = ...) -> None: ...
+
 class Frame(_message.Message):
-    __slots__ = ("transfer_id", "buffer", "bucket", "seal", "forget", "end")
+    __slots__ = ("transfer_id", "buffer", "bucket", "seal", "forget", "end", "probe")
     TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
     BUFFER_FIELD_NUMBER: _ClassVar[int]
     BUCKET_FIELD_NUMBER: _ClassVar[int]
     SEAL_FIELD_NUMBER: _ClassVar[int]
     FORGET_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
+    PROBE_FIELD_NUMBER: _ClassVar[int]
     transfer_id: str
     buffer: Buffer
     bucket: Bucket
     seal: Seal
     forget: Forget
     end: bool
-    def __init__(self, transfer_id: _Optional[str] = ..., buffer: _Optional[_Union[Buffer, _Mapping]] = ..., bucket: _Optional[_Union[Bucket, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ..., forget: _Optional[_Union[Forget, _Mapping]] = ..., end: bool = ...) -> None: ...
+    probe: Probe
+    def __init__(self, transfer_id: _Optional[str] = ..., buffer: _Optional[_Union[Buffer, _Mapping]] = ..., bucket: _Optional[_Union[Bucket, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ..., forget: _Optional[_Union[Forget, _Mapping]] = ..., end: bool = ..., probe: _Optional[_Union[Probe, _Mapping]] = ...) -> None: ...
 
 class Receipt(_message.Message):
-    __slots__ = ("transfer_id", "buckets", "failure")
+    __slots__ = ("transfer_id", "buckets", "failure", "answers_probe")
     TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
     BUCKETS_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    ANSWERS_PROBE_FIELD_NUMBER: _ClassVar[int]
     transfer_id: str
     buckets: int
     failure: _types_pb2.Failure
-    def __init__(self, transfer_id: _Optional[str] = ..., buckets: _Optional[int] = ..., failure: _Optional[_Union[_types_pb2.Failure, _Mapping]] = ...) -> None: ...
+    answers_probe: bool
+    def __init__(self, transfer_id: _Optional[str] = ..., buckets: _Optional[int] = ..., failure: _Optional[_Union[_types_pb2.Failure, _Mapping]] = ..., answers_probe: bool = ...) -> None: ...

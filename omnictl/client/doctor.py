@@ -11,22 +11,19 @@ from omnictl.credentials import Tls
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, listing, located
 from omnictl.internal.v1.remote_pb2 import SurveyRequest, SurveyResponse
-from omnictl.sender.carrier import Carrier
-from omnictl.sender.carriers import Carriers
-from omnictl.sender.link import Target
-from omnictl.sender.remote import Remote
-from omnictl.transport import cuda_ipc
+from omnictl.transport.choose import PROOF_SECONDS, Chooser, prove
+from omnictl.transport.link import Destination
+from omnictl.transport.remote_link import Remote
 from omnictl.transport.survey import GROUPS, survey
 from omnictl.v1.engine_service_pb2 import ReplicaStatus
 
-_TRIAL_SECONDS = 20.0
 _LITTLE_MEMORY = 256 << 20
 #: These name one host's own devices or files, or only log.
 _MAY_DIFFER = ("NCCL_HOSTID", "NCCL_SOCKET_IFNAME", "NCCL_IB_HCA", "NCCL_DEBUG", "NCCL_TOPO_", "NCCL_VERSION")
 
 
 @dataclasses.dataclass
-class Route:
+class WorkerRoute:
     replica: str
     stage: int
     rank: int
@@ -41,7 +38,7 @@ class Route:
 
 @dataclasses.dataclass
 class Diagnosis:
-    workers: list[Route] = dataclasses.field(default_factory=list)
+    workers: list[WorkerRoute] = dataclasses.field(default_factory=list)
     #: What would fail an update, and what would slow it or might fail it.
     problems: list[str] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
@@ -56,27 +53,28 @@ def diagnose(
     deadline: Deadline,
 ) -> Diagnosis:
     """`device` is where the trainer's tensors would be."""
-    found, carriers = Diagnosis(), Carriers(False, token, tls)
-    targets = [Target(replica.header, worker) for replica in replicas for worker in replica.workers]
-    own, surveys = survey(device, details=True), _surveys(targets, token, tls, deadline)
+    found, chooser = Diagnosis(), Chooser(token, tls)
+    destinations = [Destination(replica.header, worker) for replica in replicas for worker in replica.workers]
+    own, surveys = survey(device, details=True), _surveys(destinations, token, tls, deadline)
     try:
-        chosen, unreached = carriers.choose(targets, transport, [device], deadline)
-        found.problems += [error.message for error in unreached.values()]
-        ways = {link.target.worker.incarnation: carrier for carrier in chosen for link in carrier.links}
-        for target in targets:
-            worker, rank = target.worker, target.worker.rank
+        chosen = chooser.choose(destinations, transport, device, deadline)
+        found.problems += [error.message for error in chooser.unreached.values()]
+        ways = {link.destination.worker.incarnation: way for way in chosen for link in way.links}
+        for destination in destinations:
+            worker, rank = destination.worker, destination.worker.rank
             found.workers.append(
-                route := Route(target.replica.replica, rank.stage, rank.rank, worker.host, worker.device)
+                route := WorkerRoute(destination.replica.replica, rank.stage, rank.rank, worker.host, worker.device)
             )
-            if carrier := ways.get(worker.incarnation):
-                route.transport, route.why = carrier.name, carriers.reasons[worker.incarnation]
-                route.staging_bytes = carrier.stages()
+            if way := ways.get(worker.incarnation):
+                route.transport, route.why = way.name, chooser.reasons[worker.incarnation]
+                route.staging_bytes = way.budget(0, device)
             if theirs := surveys.get(worker.incarnation):
-                found.warnings += [f"{target.name}: {it}" for it in _differences(own, theirs, target, route)]
-        for carrier in chosen:
-            found.problems += _trial(carrier, deadline)
+                found.warnings += [f"{destination.name}: {it}" for it in _differences(own, theirs, route)]
+        for way in chosen:
+            failures = prove(way, deadline).items()
+            found.problems += [located(error, link.destination.name).message for link, error in failures]
     finally:
-        carriers.close()
+        chooser.close()
     found.warnings += _about_replicas(replicas)
     if own.host_free < _LITTLE_MEMORY:
         found.warnings.append(f"this host has {own.host_free:,} bytes free for buffers, so buckets will be small")
@@ -84,45 +82,30 @@ def diagnose(
 
 
 def _surveys(
-    targets: Sequence[Target], token: str | None, tls: Tls | None, deadline: Deadline
+    destinations: Sequence[Destination], token: str | None, tls: Tls | None, deadline: Deadline
 ) -> dict[str, SurveyResponse]:
     """Of those that answer. Choosing their transports explains the others."""
     calls = {}
-    for target in targets:
+    for destination in destinations:
         try:
-            remote = Remote(target, token, tls)
+            remote = Remote(destination, token, tls)
         except Error:
             continue
-        calls[remote] = remote.channel.start("Survey", SurveyRequest(details=True), deadline.left(_TRIAL_SECONDS))
+        calls[remote] = remote.channel.start("Survey", SurveyRequest(details=True), deadline.left(PROOF_SECONDS))
     answers = [call.result() for call in calls.values() if not call.exception()]
     for remote in calls:
         remote.channel.close()
     return {answer.incarnation: answer for answer in answers}
 
 
-def _trial(carrier: Carrier, deadline: Deadline) -> list[str]:
-    try:
-        carrier.rehearse(Deadline(deadline.left(_TRIAL_SECONDS)))
-    except Error as error:
-        return [f"{carrier.name}: {error}"]
-    return [located(link.failure, link.target.name).message for link in carrier.links if link.failure]
-
-
-def _differences(own: SurveyResponse, theirs: SurveyResponse, target: Target, route: Route) -> Iterator[str]:
+def _differences(own: SurveyResponse, theirs: SurveyResponse, route: WorkerRoute) -> Iterator[str]:
     for package in ("omnictl", "torch") if route.transport == "gloo" else ("omnictl",):
         if (here := own.versions[package]) != (there := theirs.versions[package]):
             yield f"it has {package} {there} and this process {here}; if an update fails, install the same in both"
     if route.transport in GROUPS:
         yield from _nccl_differences(own, theirs, route.transport)
-    elif route.transport == "shm" and route.device.startswith("cuda"):
-        if not target.worker.gpu_uuid:
-            yield "it cannot use cuda-ipc, which is faster, until it has omnictl's `cuda` extra"
-        elif cuda_ipc.device_of(target.worker.gpu_uuid) is None:
-            here, there = (it.settings.get("CUDA_VISIBLE_DEVICES", "unset") for it in (own, theirs))
-            yield (
-                f"cuda-ipc is faster, but this process does not see its GPU, or lacks the `cuda` extra "
-                f"(CUDA_VISIBLE_DEVICES is {here} here and {there} there)"
-            )
+    elif route.transport == "shm" and route.device.startswith("cuda") and own.device_free:
+        yield f"its updates go through host memory, which is slow: {route.why}"
     if theirs.host_free < _LITTLE_MEMORY:
         yield f"it has {theirs.host_free:,} bytes free for buffers, so buckets will be small"
 

@@ -1,4 +1,4 @@
-"""The sender's end of a link to a worker on another host, over that worker's gRPC server."""
+"""The owner's end of a link to a worker that shares no memory with it, over that worker's gRPC server."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import queue
 import secrets
 import socket
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -17,56 +17,58 @@ from omnictl.internal.v1 import link_pb2
 from omnictl.internal.v1 import remote_pb2 as pb
 from omnictl.rpc import address as addresses
 from omnictl.rpc.channel import Channel
-from omnictl.sender.link import Link, Parcel, Target
-from omnictl.transport.buffer import Buffer
-from omnictl.v1.types_pb2 import TensorSpec
+from omnictl.transport.link import Destination, Link
 
 
 class Remote:
     """A worker that shares no memory with the sender. It is kept from one update to the next."""
 
-    def __init__(self, target: Target, token: str | None, tls: Tls | None) -> None:
-        worker = target.worker
+    def __init__(self, destination: Destination, token: str | None, tls: Tls | None) -> None:
+        worker = destination.worker
         if addresses.is_local(worker.address) and worker.host != socket.gethostname():
             raise Error(
                 Reason.NO_TRANSPORT,
-                f"{target.name}: the worker is on {worker.host}, and listens only on {worker.address}; give its "
+                f"{destination.name}: the worker is on {worker.host}, and listens only on {worker.address}; give its "
                 "replica's --listen that host's own IP address",
             )
-        self.target = target
-        self.channel = Channel(worker.address, token, target.name, tls)
+        self.destination = destination
+        self.channel = Channel(worker.address, token, destination.name, tls)
         #: Its latest.
         self.survey = pb.SurveyResponse()
         #: The sender's own address, as the worker sees it.
         self.sender_host = ""
 
     def surveyed(self, call: Future[pb.SurveyResponse]) -> None:
-        target = self.target
+        destination = self.destination
         try:
             self.survey = call.result()
-            self.sender_host = self.sender_host or addresses.split(addresses.facing(target.worker.address))[0]
+            self.sender_host = self.sender_host or addresses.split(addresses.facing(destination.worker.address))[0]
         except (OSError, Error) as cause:
             if isinstance(cause, Error) and cause.reason != Reason.UNREACHABLE:
                 raise
             raise Error(
                 Reason.NO_TRANSPORT,
-                f"{target.name}: the worker does not answer on {target.worker.address}. It has died or frozen, or "
-                "the trainer cannot reach that port; `omnictl doctor` tells more",
+                f"{destination.name}: the worker does not answer on {destination.worker.address}. It has died or "
+                "frozen, or the trainer cannot reach that port; `omnictl doctor` tells more",
             ) from None
-        if self.survey.incarnation != target.worker.incarnation:
-            raise Error(Reason.NO_TRANSPORT, f"{target.name}: another worker answers on {target.worker.address}")
+        if self.survey.incarnation != destination.worker.incarnation:
+            raise Error(
+                Reason.NO_TRANSPORT, f"{destination.name}: another worker answers on {destination.worker.address}"
+            )
 
 
 class RemoteLink(Link):
-    """Frames are posted in the background, in order. The carrier's thread may ship while the caller's ends it."""
+    """Frames are posted in the background, in order."""
 
     def __init__(self, remote: Remote, lost: Callable[[], None]) -> None:
         """`lost` is called when the connection is, on any thread."""
-        super().__init__(remote.target)
+        super().__init__(remote.destination)
         self.remote, self._lost, self._name = remote, lost, secrets.token_hex(16)
-        self._changed = threading.Condition()
+        self._changed = threading.Condition(self._lock)
         self._waiting = pb.PostFramesRequest()
         self._opened = self._posting = False
+        #: Whether a frame is under way that a broadcast must not overtake: a new buffer, or a transfer's first.
+        self.unsettled = True
         self._inbox: queue.SimpleQueue[link_pb2.Receipt] = queue.SimpleQueue()
         self._stream = remote.channel.stream("OpenLink", pb.OpenLinkRequest(link=self._name), LONGEST_SECONDS)
         threading.Thread(target=self._read, name="omnictl-receipts", daemon=True).start()
@@ -74,26 +76,8 @@ class RemoteLink(Link):
     def begin(self, transfer_id: str) -> None:
         with self._changed:
             super().begin(transfer_id)
-            self.send(link_pb2.Frame())  # from here on, the worker gives the update up if the sender dies
-
-    def ship(self, parcel: Parcel, last: bool, tensors: Sequence[TensorSpec] = ()) -> None:
-        with self._changed:
-            super().ship(parcel, last, tensors)
-
-    def end(self) -> None:
-        with self._changed:
-            super().end()
-
-    def show(self, buffer: Buffer) -> bool:
-        """Has the worker allocate a mirror. False if it has this one."""
-        with self._changed:
-            if new := buffer.id not in self._buffers:
-                self._buffers.add(buffer.id)
-                self.send(link_pb2.Frame(buffer=buffer.message))
-            return new
-
-    def holds(self, buffer: Buffer) -> bool:
-        return buffer.id in self._buffers
+            self.unsettled = True
+            self._send(link_pb2.Frame())  # from here on, the worker gives the update up if the owner dies
 
     def call(self, method: str, request: Any, deadline: Deadline) -> Future[Any]:
         request.link = self._name
@@ -103,7 +87,7 @@ class RemoteLink(Link):
         """Takes the worker out of this transfer, and has its replica report why."""
         with self._changed:
             if not self.failure:
-                self.failure = Error(error.reason, error.message.removeprefix(f"{self.target.name}: "))
+                self.failure = Error(error.reason, error.message.removeprefix(f"{self.destination.name}: "))
                 self._waiting.failure.CopyFrom(to_failure(self.failure))
                 self._flush()
 
@@ -116,15 +100,15 @@ class RemoteLink(Link):
         if not self.settle(deadline.left()):
             self._lose(Error(Reason.TIMEOUT, "timed out waiting for the worker; is it frozen?"))
         if self.broken and self.failure:
-            raise located(self.failure, self.target.name)
+            raise located(self.failure, self.destination.name)
 
     def close(self) -> None:
         self._lose(Error(Reason.ABORTED, "the link is closed"))
 
-    def _send(self, frame: link_pb2.Frame, descriptor: int | None) -> None:
-        with self._changed:
-            self._waiting.frames.append(frame)
-            self._flush()
+    def _write(self, frame: link_pb2.Frame, descriptor: int | None) -> None:
+        self.unsettled |= frame.HasField("buffer")
+        self._waiting.frames.append(frame)
+        self._flush()
 
     def _receive(self, seconds: float) -> link_pb2.Receipt | None:
         try:

@@ -1,0 +1,184 @@
+"""What the ranks of a trainer settle in one update. Only rank 0 calls the replicas, and it tells the others."""
+
+from __future__ import annotations
+
+import base64
+import collections
+import itertools
+import socket
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from omnictl.client.ranks import Ranks, other_tensors
+from omnictl.deadline import Deadline
+from omnictl.errors import Error, Reason, listing
+from omnictl.fanout import Peer
+from omnictl.owner.base import Terms
+from omnictl.transaction import Transaction
+from omnictl.transport import cuda
+from omnictl.transport.link import Destination
+from omnictl.v1 import weight_service_pb2 as pb
+from omnictl.v1.engine_service_pb2 import ReplicaStatus
+
+#: What a rank has: nothing, whole tensors, shards, an iterator, or an iterator for the workers on its own GPU.
+NOTHING, WHOLE, SHARDS, STREAM, OWN_STREAM = "nothing", "whole tensors", "shards", "a stream", "its own stream"
+#: How much longer than the leader the others wait, so that they get its error and not one of their own.
+GRACE_SECONDS = 15.0
+#: Each rank of DDP keeps its own, and takes rank 0's at the next forward pass.
+_BATCH_STATISTICS = (".running_mean", ".running_var", ".num_batches_tracked")
+
+
+def divide(ranks: Ranks, update: pb.Update, role: str, destinations: Sequence[Destination]) -> list[Destination]:
+    """Settles the transfer's id, and returns the workers that this rank sends to. The leader gives all the workers."""
+    place = f"{socket.gethostname()}/{cuda.gpu_uuid(torch.device('cuda')) if torch.cuda.is_initialized() else ''}"
+    call = "rollback" if update.previous else f"adapter {update.lora.name!r}" if update.HasField("lora") else "weights"
+    if reports := ranks.gather("role", [call, role, place]):
+        calls, roles, places = zip(*reports, strict=True)
+        _require_alike(calls, roles)
+        if role == SHARDS:
+            update.transfer.senders = ranks.size
+            owners = [-1] * len(destinations)
+        else:
+            owners = _nearest(destinations, places) if role == OWN_STREAM else [0] * len(destinations)
+        streaming = [rank for rank in range(1, ranks.size) if roles[rank] in (STREAM, OWN_STREAM)]
+        shared = [
+            [owner, _text(ReplicaStatus(header=destination.replica, workers=[destination.worker]))]
+            for owner, destination in zip(owners, destinations, strict=True)
+            if owner
+        ]
+        paced = [rank for rank in streaming if rank not in owners]
+        ranks.post("division", [_text(update.transfer), shared, streaming, paced])
+        ranks.streaming, ranks.paced = streaming, paced
+        return [destination for owner, destination in zip(owners, destinations, strict=True) if owner <= 0]
+    transfer, shared, ranks.streaming, ranks.paced = ranks.wait("division")
+    if transfer:
+        update.transfer.ParseFromString(base64.b64decode(transfer))
+    own = (ReplicaStatus.FromString(base64.b64decode(text)) for owner, text in shared if owner in (-1, ranks.rank))
+    return [Destination(status.header, status.workers[0]) for status in own]
+
+
+def compare(
+    ranks: Ranks, fingerprint: bytes, values: tuple[Sequence[str], np.ndarray] | None, unreached: Mapping[str, Error]
+) -> dict[str, Error]:
+    """Refuses ranks whose tensors differ from the leader's, where only the leader's are sent.
+
+    `fingerprint` is of a mapping's manifest, and `values` has the names and digests of its unsharded tensors. The
+    leader gets the replicas that any rank cannot reach.
+    """
+    names, digests = values or ((), np.zeros(0, np.uint64))
+    causes = {replica: [error.reason.name, error.message] for replica, error in unreached.items()}
+    reports = ranks.gather("source", [fingerprint.hex(), base64.b64encode(digests.tobytes()).decode(), causes])
+    if others := [str(rank) for rank, report in enumerate(reports) if report[0] not in ("", reports[0][0])]:
+        raise other_tensors(others)
+    for rank, (theirs, text, _) in enumerate(reports):
+        differing = (
+            np.flatnonzero(np.frombuffer(base64.b64decode(text), np.uint64) != digests).tolist() if theirs else ()
+        )
+        if differ := [names[index] for index in differing if not names[index].endswith(_BATCH_STATISTICS)]:
+            raise Error(
+                Reason.INVALID_ARGUMENT,
+                f"rank {rank} has other values in {listing(differ)} than rank 0, and they would be left out; send "
+                "tensors that the ranks share as DTensors, or pass {} on the ranks whose tensors do not count",
+            )
+    return {replica: Error(Reason[why[0]], why[1]) for report in reports for replica, why in report[2].items()}
+
+
+def share_terms(ranks: Ranks, update: pb.Update, terms: Terms, casts: bool) -> tuple[Terms, bool]:
+    """Gives every rank the leader's update, and what the replicas have said about its manifest."""
+    if not ranks.rank:
+        rows = [bytes(row).hex() for row in (terms.patchable, *terms.wanted)]
+        ranks.post("terms", [_text(update), terms.fingerprint.hex(), rows, casts])
+        return terms, casts
+    text, fingerprint, (patchable, *wanted), casts = ranks.wait("terms")
+    update.ParseFromString(base64.b64decode(text))
+    rows_wanted = tuple(tuple(bytes.fromhex(row)) for row in wanted)
+    return Terms(bytes.fromhex(fingerprint), rows_wanted, list(map(bool, bytes.fromhex(patchable)))), casts
+
+
+class SharedTransaction:
+    """The steps of a `Transaction` that all ranks take together. Only the leader has the transaction itself."""
+
+    def __init__(self, ranks: Ranks, update: pb.Update, transaction: Transaction | None) -> None:
+        self._ranks, self._update, self._transaction = ranks, update, transaction
+        self._awaited: set[str] | None = None
+
+    def awaiting(self, replicas: Mapping[Peer, Sequence[str]]) -> set[str]:
+        ranks = self._ranks
+        if self._transaction is None:
+            failed = ranks.peek("failed")
+            if ranks.peek("committed") is not None:
+                return set()
+            if failed:
+                ranks.check()
+            awaited = ranks.peek("awaited")
+            return set(self._update.transfer.incarnations if awaited is None else awaited)
+        ranks.check()
+        awaited = self._transaction.awaiting(replicas)
+        if awaited != self._awaited:
+            self._awaited = awaited
+            ranks.post("awaited", sorted(awaited))
+        return awaited
+
+    def staged(self, replicas: Mapping[Peer, Sequence[str]]) -> None:
+        """Returns on the leader once every rank has staged its tensors."""
+        self._watch(replicas)
+        self._ranks.gather("staged", True)
+
+    def proceed(self, step: str) -> None:
+        """The others wait until the leader has come as far."""
+        if self._transaction is None:
+            self._ranks.wait(step)
+        else:
+            self._ranks.post(step, True)
+
+    def start_commit(self, replicas: Mapping[Peer, Sequence[str]], deadline: Deadline) -> None:
+        self._ranks.gather("commit", True)
+        if self._transaction:
+            self._transaction.start_commit(deadline)
+            self.awaiting(replicas)
+        self.proceed("committing")
+
+    def committed(self, replicas: Mapping[Peer, Sequence[str]]) -> tuple[list[pb.UpdateStatus], dict[str, Error]]:
+        """Returns the statuses of the replicas that applied it, and why each of the others did not."""
+        if self._transaction is None:
+            text, causes = self._ranks.wait("committed")
+            dropped = {name: Error(Reason[reason], message) for name, (reason, message) in causes.items()}
+            return list(pb.CommitUpdateResponse.FromString(base64.b64decode(text)).replicas), dropped
+        self._watch(replicas)
+        statuses, dropped = self._transaction.committed(), self._transaction.left_out()
+        causes = {name: [error.reason.name, error.message] for name, error in dropped.items()}
+        self._ranks.post("committed", [_text(pb.CommitUpdateResponse(replicas=statuses)), causes])
+        return statuses, dropped
+
+    def _watch(self, replicas: Mapping[Peer, Sequence[str]]) -> None:
+        """While the replicas work, another rank may fail, or may need to hear that a replica has."""
+        if self._transaction:
+            for _ in self._ranks.polling("the replicas"):
+                if not self.awaiting(replicas) or not self._ranks.deadline.left():
+                    return
+
+
+def _require_alike(calls: Sequence[str], roles: Sequence[str]) -> None:
+    for rank, (call, role) in enumerate(zip(calls, roles, strict=True)):
+        if call != calls[0]:
+            raise Error(Reason.INVALID_ARGUMENT, f"rank {rank} sends {call} and rank 0 {calls[0]}; make the same call")
+        if role != roles[0] and (role != NOTHING or roles[0] in (SHARDS, OWN_STREAM)):
+            cause = f"rank {rank} has {role} and rank 0 has {roles[0]}"
+            raise Error(Reason.INVALID_ARGUMENT, f"{cause}; pass the same kind of source on every rank")
+
+
+def _nearest(destinations: Sequence[Destination], places: Sequence[str]) -> list[int]:
+    """For each worker, a rank on its GPU, or on its host where there is no GPU. The rest are the leader's."""
+    by_place = collections.defaultdict(list)
+    for rank, place in enumerate(places):
+        by_place[place].append(rank)
+    turns = {place: itertools.cycle(ranks) for place, ranks in by_place.items()}
+    workers = (destination.worker for destination in destinations)
+    return [next(turns.get(f"{worker.host}/{worker.gpu_uuid}", iter([0]))) for worker in workers]
+
+
+def _text(message: Any) -> str:
+    return base64.b64encode(message.SerializeToString()).decode()

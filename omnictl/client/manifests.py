@@ -1,0 +1,68 @@
+"""Asks the replicas about a manifest, and remembers their answers so that an unchanged one is not sent again."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from omnictl.client.connections import Connections
+from omnictl.deadline import Deadline
+from omnictl.errors import Error
+from omnictl.fanout import Peer, call_each, combined
+from omnictl.manifest import REMEMBERED
+from omnictl.transaction import share_of
+from omnictl.v1 import weight_service_pb2 as pb
+
+if TYPE_CHECKING:
+    from omnictl.owner.base import Manifest, Terms
+
+
+class Manifests:
+    def __init__(self, connections: Connections) -> None:
+        self._connections = connections
+        #: By fingerprint: the incarnations of the replicas that have accepted it, and what they said.
+        self.accepted: dict[bytes, tuple[frozenset[str], Terms]] = {}
+        #: By component: the shape of each tensor that the engines hold.
+        self.names: dict[str, dict[str, tuple[int, ...]]] = {}
+
+    def plan(
+        self, manifest: Manifest, update: pb.Update, peers: list[Peer], min_replicas: int, deadline: Deadline
+    ) -> tuple[Terms, dict[Peer, Error]]:
+        """Also returns the peers that refuse it."""
+        from omnictl.owner.base import Terms
+
+        request = pb.PlanUpdateRequest(
+            tensors=manifest.specs,
+            component=update.component,
+            partial=update.partial,
+            min_replicas=share_of(min_replicas, self._connections.channels()),
+            beginning=not manifest.whole,
+        )
+        replies, errors = call_each(peers, "PlanUpdate", request, deadline)
+        plans = [plan for reply in replies.values() for plan in reply.replicas if plan.dtypes]
+        answers = (plan.patchable or [False] * len(manifest.specs) for plan in plans)
+        wanted = tuple(dict.fromkeys(tuple(plan.dtypes) for plan in plans))
+        terms = Terms(manifest.fingerprint, wanted, list(map(all, zip(*answers, strict=True))))
+        if manifest.whole:
+            self.accepted.pop(manifest.fingerprint, None)
+            self.accepted[manifest.fingerprint] = frozenset(plan.header.incarnation for plan in plans), terms
+            if len(self.accepted) > REMEMBERED:
+                del self.accepted[next(iter(self.accepted))]
+        return terms, errors
+
+    def list_names(self, component: str, deadline: Deadline) -> dict[str, tuple[int, ...]]:
+        """As the first engine to answer lists them."""
+        errors = []
+        for channel in self._connections.channels():
+            try:
+                pages = channel.stream(
+                    "DescribeWeights", pb.DescribeWeightsRequest(component=component), deadline.left()
+                )
+                specs = (weight.spec for page in pages for weight in page.weights)
+                self.names[component] = {spec.name: tuple(spec.shape) for spec in specs}
+                return self.names[component]
+            except Error as error:
+                errors.append(error)
+        raise combined(errors)
+
+    def forget(self) -> None:
+        self.accepted, self.names = {}, {}

@@ -1,0 +1,161 @@
+"""Offers only what has changed since the last update.
+
+The tensors are packed into windows, one at a time, and each is compared with the owner's copy of it. A worker packs
+the same window from its live weights and patches it. From there on it is a bucket like any other, digests included.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from omnictl.internal.v1 import link_pb2 as pb
+from omnictl.owner.base import Terms
+from omnictl.owner.layout import Form, Layout
+from omnictl.owner.offer import MappingTransfer
+from omnictl.owner.ring import ALIGNMENT, Cut, Ring, aligned, offer_of
+from omnictl.tensors import sparse
+from omnictl.tensors.copy import Copier, Memory, Sums
+from omnictl.tensors.dtypes import to_wire
+from omnictl.transport.base import STAGING, Offer
+from omnictl.v1.weight_service_pb2 import Update
+
+_WINDOW_BYTES = {"cpu": 16 << 20}
+_DEVICE_WINDOW_BYTES = 256 << 20
+#: Beyond this share of a window's words, or of the whole update's bytes, a patch gains too little.
+_DENSEST_WINDOW, _LARGEST_SHARE = 0.4, 0.6
+#: A window's row in the table of patches is three int64.
+_ROW_BYTES = 24
+
+_Patch = tuple[torch.Tensor, torch.Tensor]
+
+
+class _Window(NamedTuple):
+    copier: Copier
+    #: The owner's copy of what it last sent, as int16.
+    words: torch.Tensor
+
+
+class Base:
+    """The last version of the tensors that can be patched, in the engines' dtypes, on the tensors' own device.
+
+    A delta's bucket holds the table of patches, then the tensors that are sent whole, and from `start` on the patches.
+    """
+
+    def __init__(self, layout: Layout, form: Form, memory: Memory, terms: Terms, budget: int | None) -> None:
+        self.made_for = form, terms.wanted, terms.patchable, budget
+        self.names = {f"{layout.component}.{name}" for name in layout.names}
+        #: The update that the copy is of. Empty unless that was applied.
+        self.update_id = ""
+        # A worker can give back only values of its own dtype.
+        patchable = [
+            able and set(answers) == {to_wire(dtype)} and 0 not in shape
+            for able, dtype, shape, *answers in zip(
+                terms.patchable, form.dtypes, layout.shapes, *terms.wanted, strict=True
+            )
+        ]
+        self._device = layout.home
+        size = min(_WINDOW_BYTES.get(self._device.type, _DEVICE_WINDOW_BYTES), (budget or 1 << 62) // 4, form.size)
+        self._window_bytes = Ring.of(size, 1).slot
+        scratch = Memory([torch.empty(self._window_bytes, dtype=torch.uint8, device=self._device)])
+        delta = pb.Delta(buffer=STAGING, window_bytes=self._window_bytes)
+        self.windows = []
+        for cuts in layout.cut(form.dtypes, self._window_bytes, patchable):
+            words = torch.zeros((cuts[-1].end + 1) // 2, dtype=torch.int16, device=self._device)
+            self.windows.append(_Window(Copier(layout.moves(cuts, 0), memory, scratch), words))
+            delta.windows.append(offer_of(cuts, 0))
+        table = aligned(_ROW_BYTES * len(self.windows))
+        whole: Sequence[Cut] = next(iter(layout.cut(form.dtypes, 1 << 62, [not able for able in patchable])), [])
+        self.whole_moves = layout.moves(whole, table)
+        self.start = table + aligned(whole[-1].end if whole else 0)
+        self.offer = Offer(offer_of(whole, table))
+        self.offer.message.delta.CopyFrom(delta)
+
+    @torch.inference_mode()
+    def advance(self, source: Memory, sums: Sums, room: int) -> list[_Patch] | None:
+        """Makes the copy equal the source. Returns each window's patch, unless they take more than `room` bytes."""
+        scratch = torch.zeros(self._window_bytes // 2, dtype=torch.int16, device=self._device)
+        memory, patches, self.update_id = Memory([scratch.view(torch.uint8)]), [], ""
+        for window in self.windows:
+            window.copier.run(source, memory, sums)
+            new = scratch[: len(window.words)]
+            if room >= 0:
+                differs = new != window.words
+                if int(differs.count_nonzero()) > max(_DENSEST_WINDOW * len(scratch), 4096):
+                    room = -1
+                else:
+                    patches.append(sparse.encode(differs, window.words, new))
+                    room -= _size(patches[-1])
+            window.words.copy_(new)
+        return patches if room >= 0 else None
+
+
+class DeltaTransfer(MappingTransfer):
+    """It offers whole tensors instead where there is no base, or where a patch would gain too little."""
+
+    def __init__(self, bases: dict[bytes, Base], update: Update, *arguments: Any) -> None:
+        """`bases` has the connection's, by manifest. The `update` names the one that the replicas must be at."""
+        super().__init__(*arguments)
+        self._bases, self._update = bases, update
+
+    def start(self) -> Any:
+        manifest = super().start()
+        self.casts = True
+        base = self._bases.get(manifest.fingerprint)
+        self._update.transfer.base_update_id = base.update_id if base else ""
+        return manifest
+
+    def stage(self, terms: Terms) -> None:
+        staging, self._packing = self._staging, None
+        self._form = form = self._form_for(terms.wanted)
+        base, budget = self._base_for(form, terms), staging.budget(form.size, staging.device)
+        usable = base.windows and base.update_id and base.update_id == self._update.transfer.base_update_id
+        room = min(budget, int(_LARGEST_SHARE * form.size)) - base.start if usable else -1
+        sums = Sums(len(form.dtypes))
+        patches = base.advance(self._memory, sums, room)
+        if patches is None:
+            return super().stage(terms)
+        size = base.start + sum(map(_size, patches))
+        staging.hold(Ring.of(min(budget, max(ALIGNMENT, 1 << size.bit_length())), 1), budget)
+        Copier(base.whole_moves, self._memory, staging.memory).run(self._memory, staging.memory, sums)
+        _write(patches, staging.memory.tensors[0], base.start)
+        self._compare(sums.read()[0].tolist(), self._read(form).read()[0].tolist())
+        self._accept(sums, terms)
+        self._unplanned = ()
+        staging.carry(0, size, lambda: None)
+        staging.post(base.offer, size, functools.partial(self._frame, 0, 1, 1))
+        staging.report(size, size)
+        staging.flush()
+
+    def applied(self, update_id: str) -> None:
+        self._bases[self._layout.manifest.fingerprint].update_id = update_id
+
+    def _base_for(self, form: Form, terms: Terms) -> Base:
+        bases, key, budget = self._bases, self._layout.manifest.fingerprint, self._staging.max_bytes
+        if key not in bases or bases[key].made_for != (form, terms.wanted, terms.patchable, budget):
+            names = {f"{self._layout.component}.{name}" for name in self._layout.names}
+            for outdated in [other for other, base in bases.items() if base.names & names]:
+                del bases[outdated]
+            bases[key] = Base(self._layout, form, self._memory, terms, budget)
+        return bases[key]
+
+
+def _size(patch: _Patch) -> int:
+    return aligned(patch[0].nbytes + patch[1].nbytes)
+
+
+@torch.inference_mode()
+def _write(patches: Sequence[_Patch], bucket: torch.Tensor, offset: int) -> None:
+    table = []
+    for values, gaps in patches:
+        table.append((offset, len(values), len(gaps)))
+        bucket[offset : offset + values.nbytes].copy_(values)
+        bucket[offset + values.nbytes : offset + values.nbytes + len(gaps)].copy_(gaps)
+        offset += _size((values, gaps))
+    bucket[: _ROW_BYTES * len(table)].copy_(torch.from_numpy(np.array(table, "<i8").reshape(-1).view(np.uint8)))
+    if bucket.device.type != "cpu":
+        torch.get_device_module(bucket.device).current_stream(bucket.device).synchronize()

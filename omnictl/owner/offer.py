@@ -1,0 +1,205 @@
+"""Offers tensors that are all at hand: where they lie, staged whole, or a few buckets at a time.
+
+Every value is read twice, and all first readings end before a second begins. If the two digests agree, the workers
+have the source as it was at one moment.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from omnictl.internal.v1 import link_pb2 as pb
+from omnictl.owner.base import Manifest, Terms, Transfer, changed, check_tensor
+from omnictl.owner.layout import Form, Layout, Loan, Packing
+from omnictl.owner.staging import Staging
+from omnictl.sources.shards import Part
+from omnictl.tensors.copy import INFINITE, Memory, Sums
+from omnictl.tensors.inspect import check_flags
+from omnictl.transport.base import Offer
+
+_KEPT_LAYOUTS = 4
+#: A tensor whose storage has been freed has its offset for an address.
+_LOWEST_SURE_ADDRESS = 1 << 40
+_VERSION = operator.attrgetter("_version")
+
+
+class MappingTransfer(Transfer):
+    def __init__(
+        self,
+        tensors: Mapping[str, torch.Tensor],
+        parts: Sequence[Part] | None,
+        component: str,
+        recent: list[Layout],
+        staging: Staging,
+        resident: bool = False,
+    ) -> None:
+        """`recent` has the layouts of the connection's last updates. `resident` tensors stay allocated."""
+        self._layout, self._memory = _recognise(tensors, parts, component, recent)
+        self._staging, self._resident = staging, resident
+        self.device = self._layout.device
+        self._versions = _versions(self._memory.tensors)
+        self._digests = np.zeros(0, np.uint64)
+        self._infinite: list[int] = []
+        self._packing: Packing | None = None
+        self._posted = 0
+        self._unused_sums = Sums(0, flags=False)
+
+    def start(self) -> Manifest:
+        # Bytes that cross the bus are cast on the GPU afterwards, and lent ones by the workers.
+        self.casts = not self._loan() and (self._layout.home == self._staging.device)
+        return self._layout.manifest
+
+    def stage(self, terms: Terms) -> None:
+        staging, self._packing, self._posted = self._staging, None, 0
+        self._form = form = self._form_for(terms.wanted if self.casts else ())
+        self._unplanned = () if terms.fingerprint else self._layout.manifest.specs
+        loan = None if self.casts else self._loan()
+        if loan:
+            self._accept(self._read(form), terms)
+            staging.post(loan, form.size, functools.partial(self._frame, 0, 1, 1))
+            staging.report(form.size, form.size)
+            return
+        self._packing = packing = self._pack(form)
+        if packing.buckets[0].reader:
+            self._accept(self._stage_whole(packing), terms)
+            while self._posted < len(packing.buckets):
+                self._post_next(packing)
+        else:
+            self._accept(self._read(form), terms)
+            while self._posted < min(packing.ring.slots, len(packing.buckets)):
+                self._send_next(packing)
+        staging.flush()
+
+    def check_unchanged(self, *, thoroughly: bool) -> None:
+        """The version counters show a step of the optimizer that has paused between the two readings."""
+        if not thoroughly:
+            return self._compare(_versions(self._memory.tensors), self._versions)
+        if self._packing is None or self._posted < len(self._packing.buckets):
+            self._compare(list(map(torch.Tensor.data_ptr, self._memory.tensors)), self._memory.pointers.tolist())
+            self._compare(self._read(self._form).read()[0].tolist(), self._digests.tolist())
+
+    def finish(self) -> None:
+        packing = self._packing
+        while packing and self._posted < len(packing.buckets) and self._staging.listening():
+            self._send_next(packing)
+        self._staging.flush()
+
+    def digests(self) -> bytes:
+        return self._digests.astype("<u8").tobytes()
+
+    def summary(self) -> tuple[bytes, tuple[Sequence[str], np.ndarray]]:
+        """The manifest's fingerprint, and the names and digests of the tensors as they are. It sends nothing."""
+        return self._layout.manifest.fingerprint, (self._layout.names, self._read(self._form_for(())).read()[0])
+
+    def _form_for(self, wanted: tuple[tuple[int, ...], ...]) -> Form:
+        return self._layout.forms.get(wanted) or self._layout.add_form(wanted, self._memory)
+
+    def _loan(self) -> Offer | None:
+        """Mapping a trainer's memory costs more than copying it, so it is lent only where it can stay mapped."""
+        layout, staging, pointers = self._layout, self._staging, self._memory.pointers
+        if not (self._resident and len(staging.transports) == 1 and layout.devices == {staging.device}):
+            layout.loan = None
+        elif staging.device.type == "cuda":
+            frees = torch.cuda.memory_stats_as_nested_dict(staging.device)["segment"]["all"]["freed"]
+            loan = layout.loan
+            current = loan and loan.transport is staging.transports[0] and loan.frees == frees
+            if not (loan and current and np.array_equal(loan.pointers, pointers)):
+                layout.loan = Loan(staging.transports[0], pointers, frees, layout.lend(self._memory, staging))
+        return layout.loan.offer if layout.loan else None
+
+    def _pack(self, form: Form) -> Packing:
+        staging = self._staging
+        budget = staging.budget(form.size, self._layout.home)
+        ring = staging.ring_for(form.size, budget)
+        key = ring, staging.device, [way.name for way in staging.transports]
+        if form.packing is None or form.packing[0] != key:
+            form.packing = key, self._layout.pack(form, ring, budget, self._memory, staging)
+        else:
+            staging.hold(form.packing[1].ring, budget)
+        return form.packing[1]
+
+    def _read(self, form: Form) -> Sums:
+        sums = Sums(len(form.dtypes))
+        form.reader.run(self._memory, None, sums)
+        return sums
+
+    def _stage_whole(self, packing: Packing) -> Sums:
+        """Packs from the front while it reads from the back, so that the two can overlap."""
+        staging, buckets, count = self._staging, packing.buckets, len(self._layout.names)
+        packed, read = Sums(count), Sums(count, flags=False)
+        for number, (bucket, opposite) in enumerate(zip(buckets, reversed(buckets), strict=True)):
+            staging.claim(number)
+            bucket.packer.run(self._memory, staging.memory, packed)
+            if number == (len(buckets) - 1) // 2:
+                bucket.packer.wait()
+            assert opposite.reader is not None
+            opposite.reader.run(self._memory, None, read)
+            staging.carry(number, bucket.size, bucket.packer.wait)
+            staging.report(bucket.size, packing.size)
+        self._compare(packed.read()[0].tolist(), read.read()[0].tolist())
+        return packed
+
+    def _accept(self, sums: Sums, terms: Terms) -> None:
+        """Refuses values that no engine should get, and seals the others."""
+        self._digests, flags = sums.read()
+        for dtypes in terms.wanted or [()]:
+            check_flags(flags, self._layout.names, dtypes)
+        self._infinite = np.flatnonzero(flags & INFINITE).tolist()
+        self._staging.seal(self.digests())
+
+    def _send_next(self, packing: Packing) -> None:
+        staging, bucket = self._staging, packing.buckets[self._posted]
+        staging.claim(self._posted)
+        bucket.packer.run(self._memory, staging.memory, self._unused_sums)
+        staging.carry(self._posted, bucket.size, bucket.packer.wait)
+        self._post_next(packing)
+        staging.report(bucket.size, packing.size)
+
+    def _post_next(self, packing: Packing) -> None:
+        number, self._posted = self._posted, self._posted + 1
+        frame = functools.partial(self._frame, number, packing.ring.slots, len(packing.buckets))
+        self._staging.post(packing.buckets[number].offer, packing.buckets[number].size, frame)
+
+    def _frame(self, number: int, slots: int, count: int) -> pb.Bucket:
+        frame = pb.Bucket(last=number + 1 == count, more_staged=number + 1 < min(slots, count))
+        if not number:
+            frame.tensors.extend(self._unplanned)
+            frame.infinite.extend(self._infinite)
+        return frame
+
+    def _compare(self, now: Sequence[int], before: Sequence[int]) -> None:
+        if now != before:
+            raise changed([name for name, a, b in zip(self._layout.names, now, before, strict=True) if a != b])
+
+
+def _recognise(
+    tensors: Mapping[str, torch.Tensor], parts: Sequence[Part] | None, component: str, recent: list[Layout]
+) -> tuple[Layout, Memory]:
+    names, values = tuple(tensors), list(tensors.values())
+    found = None
+    try:
+        for layout in recent:
+            same_names = (names, component, parts) == (layout.names, layout.component, layout.parts)
+            if same_names and ((layout.guard and layout.guard.check(*values)) or layout.alike(values)):
+                found = layout
+                break
+    except (AttributeError, TypeError, RuntimeError):  # one is no dense tensor, which a new layout names
+        pass
+    found = found or Layout(tensors, parts, component)
+    recent[:] = [found, *(layout for layout in recent if layout is not found)][:_KEPT_LAYOUTS]
+    memory = Memory(values, list(map(torch.Tensor.data_ptr, values)))
+    for index in np.flatnonzero(memory.pointers < _LOWEST_SURE_ADDRESS).tolist():
+        check_tensor(names[index], values[index])
+    return found, memory
+
+
+def _versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    try:
+        return list(map(_VERSION, tensors))
+    except RuntimeError:  # tensors that were made in inference mode have no counter
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]

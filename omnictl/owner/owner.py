@@ -1,0 +1,56 @@
+"""What an owner keeps from one update to the next, and which transfer each kind of source gets."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from omnictl.credentials import Tls
+from omnictl.owner.base import Transfer
+from omnictl.owner.delta import Base, DeltaTransfer
+from omnictl.owner.layout import Layout
+from omnictl.owner.offer import MappingTransfer
+from omnictl.owner.ring import Ring
+from omnictl.owner.staging import Staging
+from omnictl.owner.stream import Series, StreamTransfer
+from omnictl.sources.layout import is_sharded
+from omnictl.sources.shards import Shards
+from omnictl.sources.source import TensorMap, TensorStream
+from omnictl.v1.weight_service_pb2 import Update
+
+
+class Owner:
+    def __init__(self, token: str | None, tls: Tls | None, resident: bool) -> None:
+        self.staging = Staging(token, tls)
+        self._resident = resident
+        self._shards = Shards()
+        self._layouts: list[Layout] = []
+        self._series: list[Series] = []
+        self._bases: dict[bytes, Base] = {}
+
+    def transfer(
+        self, source: TensorMap | TensorStream, update: Update, *, delta: bool, leads: bool, side_by_side: bool
+    ) -> Transfer:
+        """`side_by_side` says that other ranks send the same stream to other workers."""
+        is_adapter = update.HasField("lora")
+        if not (delta or is_adapter):
+            self._bases.clear()
+        if isinstance(source, TensorStream):
+            ring = Ring.of((self.staging.max_bytes or 0) // 2, 2) if side_by_side else None
+            return StreamTransfer(source.tensors, source.again, update, self._series, self.staging, ring)
+        tensors, parts = (
+            self._shards.own(source.tensors, source.unfuse, leads) if source.unfuse else (source.tensors, None)
+        )
+        arguments = tensors, parts, update.component, self._layouts, self.staging, self._resident and not is_adapter
+        return DeltaTransfer(self._bases, update, *arguments) if delta else MappingTransfer(*arguments)
+
+    def unsharded(self, tensors: Mapping[str, torch.Tensor]) -> tuple[bytes, tuple[Sequence[str], np.ndarray]]:
+        """The fingerprint, names and digests of the tensors that every rank has whole."""
+        whole = {name: tensor for name, tensor in tensors.items() if not is_sharded(tensor)}
+        return MappingTransfer(whole, None, "", self._layouts, self.staging).summary()
+
+    def close(self) -> None:
+        self.staging.close()
+        self._layouts, self._series, self._bases = [], [], {}

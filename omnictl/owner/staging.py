@@ -1,0 +1,336 @@
+"""An owner's staging memory, and the flow of buckets through it to the workers.
+
+Every transport has a buffer that its workers read. A bucket is packed once: straight into such a buffer where one lies
+on the packing device, and otherwise into one of two private slots. The other transports carry it from there, on a
+thread of their own, while the next bucket is packed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+
+from omnictl.credentials import Tls
+from omnictl.deadline import Deadline
+from omnictl.errors import Error, Reason, as_error
+from omnictl.internal.v1 import link_pb2 as pb
+from omnictl.owner.ring import ALIGNMENT, Cut, Ring
+from omnictl.tensors.copy import Memory
+from omnictl.transport.base import Buffer, Offer, Transport, allocate, use_device
+from omnictl.transport.choose import Chooser
+from omnictl.transport.link import Destination, Link, LocalLink
+
+#: Returns the incarnations of the replicas that still want tensors. It raises if the transfer should stop.
+Awaiting = Callable[[], Collection[str]]
+#: Told the bytes sent so far, and the total if it is known.
+Progress = Callable[[int, int | None], None]
+
+#: A ring with this many slots is never gone round.
+ENDLESS = 1 << 30
+#: Enough for packing, carrying and reading to overlap, with one to spare.
+_STREAMING_SLOTS = 4
+_MOST_STAGED_BUCKETS = 1024
+_POLL_SECONDS = 0.05
+_STOP_SECONDS = 15.0
+_CPU = torch.device("cpu")
+
+
+class Staging:
+    """It lasts as long as its connection, since mapping new memory costs more than a copy."""
+
+    def __init__(self, token: str | None, tls: Tls | None) -> None:
+        self.transports: list[Transport] = []
+        self.links: list[Link] = []
+        #: Where buckets are packed, and the memory that they are packed into.
+        self.device, self.memory = _CPU, Memory([])
+        #: The slots of `memory`: those of the workers' ring, or the private ones.
+        self.packing = self._ring = Ring.of(ALIGNMENT, 1)
+        #: Views of `memory` that streams keep for their tensors. They go when it does.
+        self.views: dict[object, list] = {}
+        self.wire_bytes = 0
+        self._chooser = Chooser(token, tls)
+        self._choice: object = None
+        self._buffers: dict[Transport, Buffer] = {}
+        self._in_place: Transport | None = None
+        self._typed: dict[torch.dtype, torch.Tensor] = {}
+        self._budgets: dict[tuple[int | None, torch.device], int] = {}
+        self._background: _Background | None = None
+        self.configure(None, None, tuple, Deadline(0))
+
+    def configure(
+        self, max_bytes: int | None, progress: Progress | None, awaiting: Awaiting, deadline: Deadline
+    ) -> None:
+        """Sets what one update has asked for."""
+        self.max_bytes, self._progress, self._awaiting, self.deadline = max_bytes, progress, awaiting, deadline
+
+    # Reaching the workers
+
+    def lost_a_worker(self) -> bool:
+        for link in self.links:
+            link.listen()
+        return any(link.broken for link in self.links)
+
+    def reach(
+        self, destinations: Sequence[Destination], transport: str, device: torch.device, owners: int
+    ) -> dict[str, Error]:
+        """Links to the workers. Returns why a replica cannot be reached, by its incarnation."""
+        choice = [destination.worker.incarnation for destination in destinations], transport, device
+        if choice == self._choice and not self.lost_a_worker():
+            return {}
+        self._choice = None
+        transports = self._chooser.choose(destinations, transport, device, self.deadline, owners)
+        packs_on = next((place for place in (*(way.device for way in transports), device) if place != _CPU), _CPU)
+        if (transports, packs_on) != (self.transports, self.device):
+            self.release()
+        self.transports, self.device = transports, packs_on
+        self.links = [link for way in transports for link in way.links]
+        # Workers elsewhere are asked each time, since the budget follows their free memory.
+        if not self._chooser.unreached and all(isinstance(link, LocalLink) for link in self.links):
+            self._choice = choice
+        else:
+            self._budgets = {}
+        return self._chooser.unreached
+
+    def begin(self, transfer_id: str) -> None:
+        self.wire_bytes = self._carried = self._reported = 0
+        self._polled = time.monotonic()
+        for link in self.links:
+            link.begin(transfer_id)
+
+    def listening(self) -> bool:
+        """Whether any worker still takes buckets."""
+        return any(not link.failure for link in self.links)
+
+    # The memory
+
+    def budget(self, size: int | None, source: torch.device) -> int:
+        """The most that each transport may stage."""
+        if self.max_bytes is not None:
+            return max(2 * ALIGNMENT, self.max_bytes // max(1, len(self.transports)))
+        if (size, source) not in self._budgets:
+            held = {way: buffer.size for way, buffer in self._buffers.items()}
+            rooms = (max(way.budget(size, source), held.get(way, 0)) for way in self.transports)
+            self._budgets[size, source] = max(2 * ALIGNMENT, min(rooms, default=0))
+        return self._budgets[size, source]
+
+    def ring_for(self, size: int | None, budget: int) -> Ring:
+        """The ring for a source of `size` bytes, or for a stream. It is `ENDLESS` for a source that fits."""
+        largest = min((way.largest_bucket for way in self.transports), default=budget)
+        largest = max(largest, min(budget, size or budget) // _MOST_STAGED_BUCKETS)
+        if size is not None and size <= budget:
+            return Ring.of(min(largest, size), ENDLESS)
+        slot = Ring.of(min(largest, budget // 2), 1).slot
+        return Ring.of(slot, budget // slot if size is None else min(budget // slot, _STREAMING_SLOTS))
+
+    def hold(self, ring: Ring, budget: int, *, lazily: bool = False) -> None:
+        """Makes room for `ring`. With `lazily`, shared memory is taken only as `view` hands it out."""
+        if not (self._buffers and all(ring.size <= held.size <= max(ring.size, budget) for held in self._held())):
+            budgets = self._budgets
+            self.release()
+            self._buffers = {way: way.allocate(ring.size, lazily=lazily) for way in self.transports}
+            self._budgets = budgets
+        tensors = {way: held.tensor for way, held in self._buffers.items() if held.tensor is not None}
+        self._in_place = next((way for way, tensor in tensors.items() if tensor.device == self.device), None)
+        self._ring = self.packing = ring
+        if self._in_place:
+            self._buffers[self._in_place].reserve(0 if lazily else ring.size)
+            if not self.memory.tensors:
+                self._pack_into([tensors[self._in_place]])
+        else:
+            self.packing = ring if ring.slots <= 2 else Ring.of(ring.slot, 2)
+            if not self.memory.tensors or len(self.memory.tensors[0]) < self.packing.size:
+                self._pack_into([])
+                self._pack_into([allocate(self.packing.size, self.device)])
+
+    def view(self, cut: Cut) -> torch.Tensor:
+        """Where a cut is to be packed."""
+        start = cut.bucket % self.packing.slots * self.packing.slot
+        if self._in_place:
+            self._buffers[self._in_place].reserve(start + cut.end)
+        if cut.dtype not in self._typed:
+            self._typed[cut.dtype] = self.memory.tensors[0].view(cut.dtype)
+        return self._typed[cut.dtype].as_strided(
+            cut.box.extent, cut.strides, (start + cut.offset) // cut.dtype.itemsize
+        )
+
+    def release(self) -> None:
+        """Gives the staging memory back, at both ends. What has been compiled for it is kept."""
+        buffers, self._buffers, self._in_place, self._budgets = self._buffers, {}, None, {}
+        self._pack_into([])
+        for way, buffer in buffers.items():
+            for link in way.links:
+                link.hide(buffer)
+
+    # The flow of buckets
+
+    def claim(self, bucket: int) -> None:
+        """Waits until a bucket may be packed."""
+        if self._in_place:
+            self._wait_for_receipts(bucket + 1 - self._ring.slots)
+        elif self._background:
+            self._wait(self._background, lambda: self._carried > bucket - self.packing.slots)
+
+    def carry(self, bucket: int, size: int, packed: Callable[[], None], *, in_background: bool = False) -> None:
+        """Has every transport take a bucket of `size` bytes, once `packed` has returned."""
+        others = [(way, buffer) for way, buffer in self._buffers.items() if way is not self._in_place]
+        memory, start, offset = self.memory.tensors[0], self.packing.start(bucket), self._ring.start(bucket)
+
+        def job() -> None:
+            packed()
+            for way, buffer in others:
+                if size and any(not link.failure for link in way.links):
+                    way.carry(memory[start : start + size], buffer, offset, self.deadline)
+            self._carried = bucket + 1
+
+        if others:
+            self._wait_for_receipts(bucket + 1 - self._ring.slots)
+        self._run(job, in_background or bool(others))
+
+    def post(self, offer: Offer, size: int, bucket: Callable[[], pb.Bucket]) -> None:
+        """Tells the workers of an offer of `size` bytes, after all that came before. `bucket` makes the frame then."""
+        buffers = dict(self._buffers)
+
+        def job() -> None:
+            frame = bucket()
+            for way in self.transports:
+                for link in way.links:
+                    link.post(offer, offer.lent or [buffers[way]], frame)
+
+        self.wire_bytes += size * len(self.transports)
+        self._run(job)
+
+    def seal(self, digests: bytes) -> None:
+        def job() -> None:
+            for link in self.links:
+                link.seal(digests)
+
+        self._run(job)
+
+    def report(self, more: int, total: int | None) -> None:
+        self._reported += more
+        if self._progress:
+            self._progress(self._reported, total)
+
+    def flush(self) -> None:
+        """Waits for the background's work, and raises its failure."""
+        if background := self._background:
+            self._wait(background, background.idle)
+
+    def end(self) -> None:
+        """Takes the memory back from the workers, however far the transfer has come."""
+        background = self._background
+        if background:
+            background.failure = background.failure or Error(Reason.ABORTED, "the transfer has ended")
+        for link in self.links:
+            link.end()
+        if background:
+            deadline = Deadline(_STOP_SECONDS)
+            while not background.idle() and deadline.left():
+                for way in self.transports:
+                    way.interrupt()
+                background.wait(_POLL_SECONDS)
+            if not background.idle():  # it must not go on in the next transfer
+                return self.close()
+            background.failure = None
+
+    def end_update(self) -> None:
+        self.configure(self.max_bytes, None, tuple, Deadline(0))
+        if self.max_bytes is None and any(buffer.temporary for buffer in self._held()):
+            self.release()
+
+    def close(self) -> None:
+        """Drops the links and the memory. The next update starts afresh."""
+        background, self._background, self._choice = self._background, None, None
+        if background:
+            background.stop()
+        self._chooser.close()
+        self.transports, self.links = [], []
+        self.release()
+
+    def _held(self) -> Collection[Buffer]:
+        return self._buffers.values()
+
+    def _pack_into(self, tensors: list[torch.Tensor]) -> None:
+        self.memory, self.views, self._typed = Memory(tensors), {}, {}
+
+    def _run(self, job: Callable[[], None], in_background: bool = False) -> None:
+        """Jobs run in order, so one follows the others into the background unless they are done."""
+        background = self._background
+        if background and background.failure:
+            raise background.failure
+        if not in_background and (background is None or (background.idle() and not background.failure)):
+            return job()
+        if background is None:
+            background = self._background = _Background()
+        background.submit(self.device, job)
+
+    def _wait(self, background: _Background, done: Callable[[], bool]) -> None:
+        while not done():
+            self._poll("the workers to take the tensors")
+            background.wait(_POLL_SECONDS)
+        if background.failure:
+            raise background.failure
+
+    def _wait_for_receipts(self, buckets: int) -> None:
+        for link in self.links:
+            while not link.failure and link.receipts < buckets:
+                link.listen(self.deadline.left(_POLL_SECONDS))
+                self._poll(f"{link.destination.name} to take the tensors")
+
+    def _poll(self, waiting_for: str) -> None:
+        """Raises if the transfer should stop, and ends the links of the replicas that have left it."""
+        if self._background and self._background.failure:
+            raise self._background.failure
+        if time.monotonic() - self._polled >= _POLL_SECONDS or not self.deadline.left():
+            self._polled, awaited = time.monotonic(), self._awaiting()
+            for link in self.links:
+                if link.destination.replica.incarnation not in awaited:
+                    link.end()
+            if self.listening():
+                self.deadline.check(waiting_for)
+
+
+class _Background:
+    """A thread that runs jobs in order, and skips them after a failure. Ctrl-C cannot leave its queues locked."""
+
+    def __init__(self) -> None:
+        self.failure: Error | None = None
+        self._submitted = self._finished = 0
+        self._jobs: queue.SimpleQueue[tuple[torch.device, Callable[[], None]] | None] = queue.SimpleQueue()
+        self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
+        threading.Thread(target=self._work, name="omnictl-send", daemon=True).start()
+
+    def submit(self, device: torch.device, job: Callable[[], None]) -> None:
+        self._submitted += 1
+        self._jobs.put((device, job))
+
+    def idle(self) -> bool:
+        return self._finished == self._submitted
+
+    def wait(self, seconds: float) -> None:
+        """Returns when a job has ended since the last call, or after `seconds`."""
+        with contextlib.suppress(queue.Empty):
+            self._news.get(timeout=seconds)
+
+    def stop(self) -> None:
+        self.failure = Error(Reason.ABORTED, "the connection is closed")
+        self._jobs.put(None)
+
+    def _work(self) -> None:
+        while queued := self._jobs.get():
+            try:
+                if not self.failure:
+                    use_device(queued[0])
+                    queued[1]()
+            except Exception as exception:
+                error = as_error(exception, Reason.TRANSFER_FAILED)
+                self.failure = Error(error.reason, error.message)  # a traceback would keep the memory
+            del queued
+            self._finished += 1
+            if self._news.empty():
+                self._news.put(None)

@@ -1,0 +1,114 @@
+"""The transport interface, and the memory that an owner shows to workers through it."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from omnictl.deadline import Deadline
+from omnictl.internal.v1 import link_pb2 as pb
+from omnictl.transport import cuda, host_memory
+
+if TYPE_CHECKING:
+    from omnictl.transport.link import Link
+
+#: The id of every staging buffer. A new one replaces the last, so offers outlive the memory that they point into.
+STAGING = 0
+
+_ids = itertools.count(STAGING + 1)
+
+
+def new_id() -> int:
+    """An id for a lent buffer or for an offer."""
+    return next(_ids)
+
+
+class Buffer:
+    """Memory that workers read. It is freed when nothing refers to it."""
+
+    def __init__(self, message: pb.Buffer, tensor: torch.Tensor | None = None, descriptor: int | None = None) -> None:
+        self.message, self.descriptor = message, descriptor
+        self.id, self.size = message.id, message.size
+        #: The buffer's bytes, where the owner can write them itself.
+        self.tensor = tensor
+        #: Set on a staging buffer that is too large to keep from one update to the next.
+        self.temporary = False
+
+    def reserve(self, end: int) -> None:
+        """Makes sure that the first `end` bytes can be written. Raises OUT_OF_MEMORY."""
+
+
+@dataclasses.dataclass(eq=False)
+class Offer:
+    """Shards, and where they lie. A worker keeps it, with what it has compiled for it, as long as the owner does."""
+
+    message: pb.Offer
+    #: The owner's own memory that the shards lie in. Empty for shards in the staging buffer.
+    lent: Sequence[Buffer] = ()
+    id: int = dataclasses.field(default_factory=new_id)
+
+
+class Transport(abc.ABC):
+    """Gets bytes to all the workers that an owner reaches in one way."""
+
+    #: What `transport=` calls it.
+    name: str
+    #: A larger bucket would gain nothing, and would delay the first.
+    largest_bucket: int
+
+    def __init__(self, device: torch.device) -> None:
+        #: Where the transport wants buckets to be packed.
+        self.device = device
+        self.links: list[Link] = []
+
+    @abc.abstractmethod
+    def budget(self, size: int | None, source: torch.device) -> int:
+        """How much to stage by default, for a source of `size` bytes. A stream's size is None."""
+
+    @abc.abstractmethod
+    def allocate(self, size: int, *, lazily: bool) -> Buffer:
+        """Makes a staging buffer. With `lazily`, much of it may never be written."""
+
+    @abc.abstractmethod
+    def carry(self, data: torch.Tensor, buffer: Buffer, offset: int, deadline: Deadline) -> None:
+        """Puts packed bytes into a staging buffer, and returns when they are there. A worker that is lost meanwhile
+        has a failure on its link.
+        """
+
+    def lend(self, pointers: Sequence[int]) -> list[tuple[Buffer, int]] | None:
+        """A buffer and an offset for each of the owner's own addresses. None if workers cannot read them there."""
+        return None
+
+    def interrupt(self) -> None:  # noqa: B027
+        """Ends a `carry` in progress on another thread."""
+
+    def close(self) -> None:
+        for link in self.links:
+            link.close()
+        self.links = []
+
+
+def allocate(size: int, device: torch.device) -> torch.Tensor:
+    """Bytes that go back to the system, and not to torch's cache, when their last view is gone."""
+    if device.type == "cpu":
+        return host_memory.private(size)
+    if cuda.usable(device):
+        return cuda.allocate(size, device).tensor(device)
+    with torch.inference_mode(False):
+        return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+def use_device(device: torch.device) -> None:
+    """Every thread calls this before it touches a GPU, or CUDA would make a context on GPU 0."""
+    if device.type != "cpu":
+        torch.get_device_module(device).set_device(device)
+
+
+def coarse(budget: int) -> int:
+    """Rounds a budget down to a power of two, so that the staging buffer seldom changes."""
+    return max(2 << 20, 1 << budget.bit_length() >> 1)

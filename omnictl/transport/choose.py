@@ -1,0 +1,299 @@
+"""Chooses a transport for each worker, proves it at first use, and keeps it from one update to the next.
+
+For a GPU of the owner's host, `auto` tries CUDA IPC, then NCCL, then shared memory. Any other worker of that host gets
+shared memory, and a worker elsewhere gets NCCL if both ends can use it, and otherwise gloo.
+"""
+
+from __future__ import annotations
+
+import collections
+import errno
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from omnictl.credentials import Tls
+from omnictl.deadline import Deadline
+from omnictl.errors import Error, Reason, as_error, located
+from omnictl.internal.v1.link_pb2 import Probe
+from omnictl.internal.v1.remote_pb2 import SurveyRequest
+from omnictl.tensors.inspect import digests_of
+from omnictl.transport import cuda, wire
+from omnictl.transport.base import Transport
+from omnictl.transport.broadcast import Broadcast
+from omnictl.transport.cuda_ipc import CudaIpc
+from omnictl.transport.link import Destination, Link, LocalLink
+from omnictl.transport.remote_link import Remote, RemoteLink
+from omnictl.transport.shm import SharedMemory
+from omnictl.transport.survey import GROUPS, nccl_obstacle, survey
+
+TRANSPORTS = ("auto", "cuda-ipc", "shm", *GROUPS)
+#: How long a route may take to show that it works.
+PROOF_SECONDS = 20.0
+
+_log = logging.getLogger("omnictl")
+_CPU = torch.device("cpu")
+_PROOF_BYTES = 1 << 20
+
+
+class _Route(NamedTuple):
+    """Workers with the same route share a transport."""
+
+    name: str
+    device: torch.device
+    #: The owner's address. Workers that see another, such as its loopback, could not join one group.
+    host: str = ""
+    #: Tells apart workers on one GPU, which NCCL takes only once in a group.
+    lane: int = 0
+    #: Whether its workers have another route to fall back on.
+    optional: bool = False
+
+
+class Chooser:
+    def __init__(self, token: str | None, tls: Tls | None) -> None:
+        self._token, self._tls = token, tls
+        self._transports: dict[_Route, Transport] = {}
+        self._remotes: dict[str, Remote] = {}
+        #: For each worker's incarnation, the transports that cannot reach it, and why.
+        self._ruled_out: dict[str, dict[str, str]] = collections.defaultdict(dict)
+        #: Of the last `choose`: why each worker got its transport, by its incarnation, and why a replica cannot be
+        #: reached, by the replica's.
+        self.reasons: dict[str, str] = {}
+        self.unreached: dict[str, Error] = {}
+
+    def choose(
+        self, destinations: Sequence[Destination], asked: str, device: torch.device, deadline: Deadline, owners: int = 1
+    ) -> list[Transport]:
+        """`device` is where the tensors are, and `owners` is how many processes send to the same workers."""
+        if asked not in TRANSPORTS:
+            raise Error(Reason.INVALID_ARGUMENT, f"transport is one of {', '.join(TRANSPORTS)}, not {asked!r}")
+        while True:
+            self.reasons, self.unreached = {}, {}
+            unproved = self._connect(self._routes(destinations, asked, device, deadline), deadline)
+            if not self._rule_out_failures(unproved, deadline):
+                break
+        for route, transport in list(self._transports.items()):
+            for link in transport.links:  # a replica takes an update whole or not at all
+                if link.destination.replica.incarnation in self.unreached:
+                    link.close()
+            transport.links = [
+                link for link in transport.links if link.destination.replica.incarnation not in self.unreached
+            ]
+            if not transport.links:
+                self._transports.pop(route).close()
+            elif isinstance(transport, Broadcast):
+                transport.owners = owners
+                transport.crowds = collections.Counter(destination.worker.host for destination in destinations)
+        self._close_unused_remotes()
+        return list(self._transports.values())
+
+    def close(self) -> None:
+        while self._transports:
+            self._transports.popitem()[1].close()
+        self._close_unused_remotes()
+
+    def _routes(
+        self, destinations: Sequence[Destination], asked: str, device: torch.device, deadline: Deadline
+    ) -> dict[_Route, list[Destination]]:
+        routes: dict[_Route, list[Destination]] = collections.defaultdict(list)
+        near: set[str] = set()
+        grouped: list[Destination] = []
+        for destination in destinations:
+            try:
+                route = None
+                if asked not in GROUPS and self._is_near(destination, asked):
+                    near.add(destination.worker.incarnation)
+                    route = self._near_route(destination, asked, device)
+                (routes[route] if route else grouped).append(destination)
+            except Error as error:
+                self._refuse(destination, error)
+        if not grouped:
+            return routes
+        sending = _sending_device(asked, device)
+        own, gpus = survey(sending), collections.Counter[str]()
+        for remote in self._surveyed(grouped, deadline):
+            destination, incarnation = remote.destination, remote.destination.worker.incarnation
+            obstacle = "it was asked for" if asked == "gloo" else nccl_obstacle(own, remote.survey)
+            if not obstacle:
+                gpus[remote.survey.nccl_gpu] += 1
+                route = _Route("nccl", sending, remote.sender_host, gpus[remote.survey.nccl_gpu], incarnation in near)
+                self.reasons[incarnation] = self._causes(destination) or "it shares no memory with the trainer"
+            elif incarnation in near:
+                self._ruled_out[incarnation]["nccl"] = obstacle
+                route = self._near_route(destination, asked, device)
+            elif asked == "nccl":
+                self._refuse(destination, Error(Reason.NO_TRANSPORT, f'{obstacle}; mend that, or use transport="auto"'))
+                continue
+            else:
+                route, self.reasons[incarnation] = _Route("gloo", _CPU, remote.sender_host), obstacle
+                if asked == "auto" and own.nccl_gpu and remote.survey.nccl_gpu and route not in self._transports:
+                    _log.warning("omnictl reaches %s by gloo, which is slow: %s", destination.name, obstacle)
+            assert route is not None
+            routes[route].append(destination)
+        return routes
+
+    def _is_near(self, destination: Destination, asked: str) -> bool:
+        """A worker is on this host if its unix socket answers."""
+        try:
+            wire.connect(destination.worker.link).close()
+        except OSError as cause:
+            if cause.errno in (errno.EMFILE, errno.ENFILE):
+                raise
+            if asked == "auto":
+                return False
+            raise _not_near(asked, cause) from None
+        return True
+
+    def _near_route(self, destination: Destination, asked: str, device: torch.device) -> _Route | None:
+        """Returns None where NCCL comes next, which takes a survey."""
+        worker = destination.worker
+        ruled_out = self._ruled_out[worker.incarnation]
+        self.reasons[worker.incarnation] = "it was asked for"
+        if asked == "cuda-ipc":
+            gpu = device if device.type == "cuda" else cuda.device_of(worker.gpu_uuid)
+            if gpu is None or not (cuda.usable(gpu) and worker.gpu_uuid):
+                raise Error(
+                    Reason.NO_TRANSPORT,
+                    'cuda-ipc needs a GPU and the `cuda` extra in both trainer and worker; use transport="auto"',
+                )
+            return _Route(asked, gpu)
+        if asked == "auto" and device.type == "cuda" and worker.device.startswith("cuda"):
+            if not (cuda.usable(device) and worker.gpu_uuid):
+                ruled_out["cuda-ipc"] = "CUDA IPC needs the `cuda` extra in both the trainer and the worker"
+            if "cuda-ipc" not in ruled_out:
+                same = cuda.gpu_uuid(device) == worker.gpu_uuid
+                self.reasons[worker.incarnation] = "it is on the trainer's GPU" if same else "its GPU has peer access"
+                return _Route("cuda-ipc", device, optional=True)
+            if "nccl" not in ruled_out:
+                return None
+        if asked == "auto":
+            self.reasons[worker.incarnation] = self._causes(destination) or "it is on the trainer's host"
+        return _Route("shm", device)
+
+    def _causes(self, destination: Destination) -> str:
+        return "; ".join(self._ruled_out[destination.worker.incarnation].values())
+
+    def _surveyed(self, destinations: Sequence[Destination], deadline: Deadline) -> list[Remote]:
+        calls = {}
+        for destination in destinations:
+            incarnation = destination.worker.incarnation
+            try:
+                if incarnation not in self._remotes:
+                    self._remotes[incarnation] = Remote(destination, self._token, self._tls)
+                remote = self._remotes[incarnation]
+                calls[remote] = remote.channel.start("Survey", SurveyRequest(), deadline.left())
+            except Error as error:
+                self._refuse(destination, error)
+        answered = []
+        for remote, call in calls.items():
+            try:
+                remote.surveyed(call)
+                answered.append(remote)
+            except Error as error:
+                self._refuse(remote.destination, error)
+        return answered
+
+    def _connect(self, routes: dict[_Route, list[Destination]], deadline: Deadline) -> list[Transport]:
+        """Keeps the links that still serve, and closes the rest. Returns the transports that have to be proved."""
+        for route in self._transports.keys() - routes.keys():
+            self._transports.pop(route).close()
+        unproved = []
+        for route, destinations in routes.items():
+            if route not in self._transports:
+                self._transports[route] = _new_transport(route)
+            transport = self._transports[route]
+            for link in transport.links:
+                link.listen()
+            kept = {link.destination.worker.incarnation: link for link in transport.links if not link.broken}
+            if route.optional and any(destination.worker.incarnation not in kept for destination in destinations):
+                unproved.append(transport)
+            transport.links = []
+            for destination in destinations:
+                try:
+                    earlier = kept.pop(destination.worker.incarnation, None)
+                    transport.links.append(earlier or self._new_link(transport, destination))
+                except OSError as cause:
+                    self._refuse(destination, _not_near(route.name, cause))
+            for link in kept.values():
+                link.close()
+        for link in (link for transport in self._transports.values() for link in transport.links):
+            try:
+                if isinstance(link, RemoteLink):
+                    link.check_open(deadline)
+            except Error as error:
+                self._refuse(link.destination, error)
+        return unproved
+
+    def _new_link(self, transport: Transport, destination: Destination) -> Link:
+        if isinstance(transport, Broadcast):
+            return RemoteLink(self._remotes[destination.worker.incarnation], transport.abort)
+        return LocalLink(destination)
+
+    def _rule_out_failures(self, transports: Sequence[Transport], deadline: Deadline) -> bool:
+        """Proves the transports. Returns whether any worker needs another."""
+        failed = False
+        for transport in transports:
+            for link, error in prove(transport, deadline).items():
+                # A lack of time or of memory says nothing about the route, which the next update proves again.
+                if not deadline.left() or error.reason == Reason.OUT_OF_MEMORY:
+                    transport.close()
+                    raise located(error, link.destination.name)
+                cause = f"{transport.name} failed its trial ({error.message})"
+                _log.warning("omnictl takes a slower route to %s, since %s", link.destination.name, cause)
+                self._ruled_out[link.destination.worker.incarnation][transport.name], failed = cause, True
+        return failed
+
+    def _refuse(self, destination: Destination, error: Error) -> None:
+        self.unreached.setdefault(destination.replica.incarnation, located(error, destination.name))
+
+    def _close_unused_remotes(self) -> None:
+        links = (link for transport in self._transports.values() for link in transport.links)
+        used = {link.destination.worker.incarnation for link in links if isinstance(link, RemoteLink)}
+        for incarnation in self._remotes.keys() - used:
+            self._remotes.pop(incarnation).channel.close()
+
+
+def prove(transport: Transport, deadline: Deadline) -> dict[Link, Error]:
+    """Sends random bytes, which each worker reads and digests as it would an update's. Returns the failures."""
+    deadline, failures = Deadline(deadline.left(PROOF_SECONDS)), {}
+    try:
+        buffer = transport.allocate(_PROOF_BYTES, lazily=False)
+        for link in transport.links:
+            link.begin("")
+            link.show(buffer)
+        for _ in range(2):  # the second time shows that a worker has the buffer itself, and not a copy
+            generator = torch.Generator()
+            generator.seed()
+            data = torch.randint(256, (_PROOF_BYTES,), dtype=torch.uint8, generator=generator, device="cpu")
+            data = data.to(transport.device)
+            probe = Probe(size=_PROOF_BYTES, digest=int(digests_of([data])[0]))
+            transport.carry(data, buffer, 0, deadline)
+            failures = {link: error for link in transport.links if (error := link.ask(probe, deadline))}
+        for link in transport.links:
+            link.hide(buffer)
+    except Exception as exception:
+        return dict.fromkeys(transport.links, as_error(exception, Reason.TRANSFER_FAILED))
+    return failures
+
+
+def _new_transport(route: _Route) -> Transport:
+    if route.name in GROUPS:
+        return Broadcast(GROUPS[route.name], route.device, route.host)
+    return CudaIpc(route.device) if route.name == CudaIpc.name else SharedMemory(route.device)
+
+
+def _sending_device(asked: str, device: torch.device) -> torch.device:
+    """A trainer that has offloaded its tensors still has its GPU. No other is made to start CUDA, unless it asks."""
+    if device.type != "cuda" and (torch.cuda.is_initialized() or (asked == "nccl" and torch.cuda.is_available())):
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+def _not_near(transport: str, cause: OSError) -> Error:
+    return Error(
+        Reason.NO_TRANSPORT,
+        f"{transport} needs a live worker on this host and under this user ({cause.strerror or cause}); "
+        'use transport="auto"',
+    )
