@@ -67,7 +67,7 @@ def train(folder, address, url, steps):
 
     with omnictl.connect(address) as fleet:
         fleet.wait_ready()
-        fleet.update_weights(transformer, component="transformer")  # Sends the base, and leaves the adapter out.
+        fleet.update_weights(transformer, component="transformer", merge=False)  # the base alone
         for _ in range(steps):
             swap = fleet.add_lora("policy", transformer, component="transformer")
             image = paint(pipeline)

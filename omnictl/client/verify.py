@@ -22,7 +22,7 @@ def verify(source: Any, selection: Selection, held: Mapping[str, pb.DescribeWeig
     """`held` has each replica's tensors, with digests."""
     replicas = [{name: it for it in one.weights for name in (it.spec.name, *it.aliases)} for one in held.values()]
     comparison = _Comparison(replicas, {name for one in held.values() for name in one.skipped})
-    names = {info.spec.name for one in held.values() for info in one.weights}
+    names = {info.spec.name: tuple(info.spec.shape) for one in held.values() for info in one.weights}
     with opened(source, selection, lambda: names, True) as tensors:
         if isinstance(tensors, TensorMap) and tensors.unfuse:
             for pair in gathering(tensors.tensors.items(), tensors.unfuse):

@@ -25,8 +25,7 @@ def catalog_of(path_or_hub_id: StrPath, config: Any = None) -> dict[str, torch.T
     """
     path = _local(os.fspath(path_or_hub_id))
     try:
-        with read_checkpoint(path, merge=False, on_engine=True, names_only=True) as checkpoint:
-            return _on_meta(checkpoint.entries)
+        return saved_catalog(path)
     except Error as error:
         unread = error
     try:
@@ -36,6 +35,12 @@ def catalog_of(path_or_hub_id: StrPath, config: Any = None) -> dict[str, torch.T
             Reason.BAD_CHECKPOINT,
             f"cannot list the model's tensors: {unread}; nor can transformers build it: {error!r}",
         ) from error
+
+
+def saved_catalog(path_or_hub_id: str) -> dict[str, torch.Tensor]:
+    """As `catalog_of`, from the safetensors headers alone."""
+    with read_checkpoint(_local(path_or_hub_id), merge=False, on_engine=True, names_only=True) as checkpoint:
+        return _on_meta(checkpoint.entries)
 
 
 def _on_meta(tensors: Mapping[str, torch.Tensor | Entry]) -> dict[str, torch.Tensor]:

@@ -40,8 +40,6 @@ class Checkpoint:
 
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
-        #: The tensors that may be transformers' packed experts.
-        self.packed: frozenset[str] = frozenset()
         #: Each tensor's file, and its name there.
         self._places: dict[str, tuple[TensorFile, str]] = {}
         self._files: list[TensorFile] = []
@@ -156,7 +154,6 @@ def read_checkpoint(
         if component and shards[0].path.parent.name != component:
             checkpoint._select(f"{component}.")
             checkpoint._choose(False, ignore)
-        checkpoint.packed = names_of(tuple(checkpoint.entries)).packed
     except BaseException:
         checkpoint.close()
         raise

@@ -6,6 +6,7 @@ is kept as a shape, strides and an offset, to be applied to the live tensor.
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 
 from omnictl.errors import Error, Reason
+from omnictl.sources.tree import is_a
 
 Geometry = tuple[torch.Size, tuple[int, ...]]
 
@@ -82,7 +84,7 @@ class Conversion:
         own = {name.removeprefix(self._prefix): tensor for name, tensor in tensors.items()}
         try:
             with torch.no_grad(), _KeepViews():
-                reverted = revert_weight_conversion(model, own)  # type: ignore[arg-type]
+                reverted = revert_weight_conversion(_unsharded(model), own)  # type: ignore[arg-type]
         except Exception as error:
             raise Error(
                 Reason.INVALID_ARGUMENT,
@@ -94,6 +96,17 @@ class Conversion:
 
 def geometry_of(tensor: torch.Tensor) -> Geometry:
     return tensor.shape, tensor.stride()
+
+
+def _unsharded(module: Any) -> Any:
+    """transformers finds conversions by the names of classes, and `fully_shard` puts a subclass in each one's place."""
+    children = {name: None if child is None else _unsharded(child) for name, child in module._modules.items()}
+    sharded = is_a(module, "torch.distributed.fsdp", "FSDPModule")
+    if not sharded and all(map(operator.is_, children.values(), module._modules.values())):
+        return module
+    twin = object.__new__(type(module).__bases__[-1] if sharded else type(module))
+    vars(twin).update(vars(module), _modules=children)
+    return twin
 
 
 class _KeepViews(torch.overrides.TorchFunctionMode):

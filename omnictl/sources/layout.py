@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -19,6 +19,7 @@ from torch import nn
 from omnictl.errors import Error, Reason
 from omnictl.sources.conversion import Conversion, Split, geometry_of
 from omnictl.sources.names import fused_among
+from omnictl.sources.spelling import VARIABLE
 from omnictl.sources.tree import Node, is_a, is_adapter_layer, is_trained_copy, peft_configs, walk
 
 _MAX_DEPTH = 100
@@ -117,6 +118,8 @@ class Layout:
             new for name in self.slots if name not in self.tied for new in self._names_for(name)
         )
         self.fused = fused_among(self._order)
+        #: Whether an engine may spell its names otherwise.
+        self.variable = any(map(VARIABLE.search, self._order))
 
     def fits(self, scan: Scan) -> bool:
         if scan.signature != self._signature:
@@ -131,14 +134,15 @@ class Layout:
             found.update(peft_configs(Node("", scan.modules[module], tuple(scan.modules[i] for i in wrappers))))
         return found
 
-    def tensors(self, scan: Scan) -> dict[str, torch.Tensor]:
-        """All of them, by checkpoint name, in the model's order."""
+    def tensors(self, scan: Scan, held: Container[str] = ()) -> dict[str, torch.Tensor]:
+        """All of them, by checkpoint name, in the model's order. One that the engine has `held` fused stays so."""
         found = self._order.copy()
         found.update(zip(self._whole_names, map(scan.tensors.__getitem__, self._whole_slots), strict=True))
         for name, split in self.split.items():
             if name in self.tied:
                 continue
-            if is_sharded(tensor := scan.tensors[self.slots[name]]):
+            tensor = scan.tensors[self.slots[name]]
+            if is_sharded(tensor) or self.stays_fused(name, held):
                 for part in self._names_for(name):
                     del found[part]
                 found[name] = tensor
@@ -148,9 +152,12 @@ class Layout:
             found.update(self.compute(scan, {name: scan.tensors[slot] for name, slot in self.slots.items()}))
         return found
 
-    def parts(self, name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+    def stays_fused(self, name: str, held: Container[str]) -> bool:
+        return name in held and self.split[name].runs[0].names[0] not in held
+
+    def parts(self, name: str, tensor: torch.Tensor, held: Container[str] = ()) -> Iterator[tuple[str, torch.Tensor]]:
         """What the checkpoint has for one tensor that needs no computing. A sharded one stays fused."""
-        if name in self.split and not is_sharded(tensor):
+        if name in self.split and not is_sharded(tensor) and not self.stays_fused(name, held):
             return self.split[name].views(tensor)
         return iter([(self.renamed.get(name, name), tensor)])
 

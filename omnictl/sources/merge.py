@@ -7,7 +7,7 @@ weights.
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from omnictl.sources.tree import is_a, is_adapter_layer, is_trained_copy, walk
 from omnictl.sources.unsent import is_zero
 
 
-def merged_tensors(peft_model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+def merged_tensors(peft_model: nn.Module, held: Container[str] = ()) -> Iterator[tuple[str, torch.Tensor]]:
     """What `merge_and_unload` would leave, by checkpoint name, made as it is asked for. The model is not changed.
 
     The active adapters are merged. For a sharded model, every rank must iterate to the end.
@@ -34,7 +34,7 @@ def merged_tensors(peft_model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     if others := [name for name in merged_adapters(layout, scan) if name not in merger.adapters]:
         raise Error(Reason.BAD_ADAPTER, f"{listing(others)} is merged into the base; call unmerge_adapter() first")
     merger.check_ties()
-    return merger.tensors()
+    return merger.tensors(held)
 
 
 def check_base(layout: Layout, scan: Scan, merge: bool | None) -> None:
@@ -125,13 +125,13 @@ class _Merger:
                     return True
         return False
 
-    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+    def tensors(self, held: Container[str]) -> Iterator[tuple[str, torch.Tensor]]:
         layout, inputs = self._layout, {}
         for name in layout.slots:
             if name in layout.tied:
                 continue
             if name in layout.renamed or name in layout.split:
-                yield from layout.parts(name, self._tensor(name))
+                yield from layout.parts(name, self._tensor(name), held)
             else:
                 inputs[name] = self._tensor(name)
         yield from layout.compute(self._scan, inputs)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 import torch
 from torch import nn
 
@@ -23,7 +25,9 @@ def module_aliases(module: nn.Module) -> dict[str, str]:
     return layout_of(module)[0].aliases
 
 
-def unfuse(module: nn.Module, name: str, gathered: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
+def unfuse(
+    module: nn.Module, name: str, gathered: torch.Tensor, held: Container[str] = ()
+) -> list[tuple[str, torch.Tensor]]:
     """The checkpoint's tensors in what was gathered from the DTensor that `module_tensors` gave under `name`."""
     layout, _ = layout_of(module)
-    return list(layout.split[name].views(gathered)) if name in layout.split else [(name, gathered)]
+    return list(layout.parts(name, gathered, held)) if name in layout.split else [(name, gathered)]

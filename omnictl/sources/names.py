@@ -5,12 +5,11 @@ from __future__ import annotations
 import fnmatch
 import functools
 import re
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-import torch
-
 from omnictl.errors import Error, Reason, listing
+from omnictl.sources.spelling import VARIABLE
 
 #: Names with wildcards, as `fnmatch` reads them.
 Patterns = tuple[str, ...]
@@ -34,9 +33,7 @@ _ADAPTER_KEY = re.compile(
     r"(?:^|\.)(?:lora_(?:A|B|up|down)\.|lora_embedding_[AB]|lora_magnitude_vector|lora\.(?:up|down)\."
     r"|modules_to_save\.|token_adapter\.trainable_tokens_)"
 )
-_PACKED = re.compile(r"((?:.*\.)?)experts\.(gate_up_proj|down_proj)(?:\.weight)?")
 _FUSED = re.compile(rf"((?:.*\.)?)({'|'.join(FUSED)})\.(weight|bias)")
-_EXPERT_NAMINGS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 
 
 def strip_torch_wrappers(name: str) -> str:
@@ -69,8 +66,6 @@ class Fate(NamedTuple):
     name: str | None
     #: Whether it tells if an adapter is trained: it is an adapter's, or the original of a trained copy.
     audited: bool = False
-    #: Whether `unpack_experts` may have parts for it.
-    packed: bool = False
 
 
 def fate_of(name: str, ignore: Patterns, ddp: bool = True) -> Fate:
@@ -79,7 +74,7 @@ def fate_of(name: str, ignore: Patterns, ddp: bool = True) -> Fate:
         return Fate(None)
     if _ADAPTER_KEY.search(new):
         return Fate(None, audited=True)
-    return Fate(new, ".original_module." in f".{name}", _PACKED.fullmatch(new) is not None)
+    return Fate(new, ".original_module." in f".{name}")
 
 
 class Names(NamedTuple):
@@ -88,8 +83,9 @@ class Names(NamedTuple):
     #: The checkpoint name of each tensor that is sent, or None if all are sent as they are.
     sent: dict[str, str] | None
     audited: list[str]
-    #: By checkpoint name.
-    packed: frozenset[str]
+    #: Whether the engine may spell them otherwise.
+    variable: bool
+    #: By checkpoint name, as `fused_among` gives them.
     fused: dict[str, list[str]]
 
 
@@ -115,9 +111,7 @@ def names_of(names: tuple[str, ...], ignore: Patterns = ()) -> Names:
         )
     same = all(fate.name == name for name, fate in fates.items())
     sent = None if same else {old: new for new, old in sources.items()}
-    return Names(
-        sent, audited, frozenset(new for new, old in sources.items() if fates[old].packed), fused_among(sources)
-    )
+    return Names(sent, audited, any(map(VARIABLE.search, sources)), fused_among(sources))
 
 
 def fused_among(names: Collection[str]) -> dict[str, list[str]]:
@@ -129,26 +123,3 @@ def fused_among(names: Collection[str]) -> dict[str, list[str]]:
             if all(part in names for part in parts):
                 found[name] = parts
     return found
-
-
-def unpack_experts(name: str, tensor: torch.Tensor, known: Container[str]) -> list[tuple[str, torch.Tensor]] | None:
-    """Views of each expert in one of transformers' packed tensors, under the names that `known` has for them.
-
-    None if `tensor` is not such a tensor, if `known` has the packed name itself, or if it has no name for the parts.
-    """
-    if name in known or not (match := _PACKED.fullmatch(name)) or tensor.ndim != 3:
-        return None
-    parent, fused = match[1], match[2] == "gate_up_proj"
-    if fused and tensor.shape[1] % 2:
-        return None
-    for block in (parent, re.sub(r"(?<![^.])mlp\.$", "block_sparse_moe.", parent)):
-        for gate, up, down in _EXPERT_NAMINGS:
-            parts = (gate, up) if fused else (down,)
-            if f"{block}experts.0.{parts[0]}.weight" in known:
-                stacks = [stack.unbind(0) for stack in tensor.detach().chunk(len(parts), dim=1)]
-                return [
-                    (f"{block}experts.{expert}.{part}.weight", views[expert])
-                    for expert in range(len(tensor))
-                    for part, views in zip(parts, stacks, strict=True)
-                ]
-    return None

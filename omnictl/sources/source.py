@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Collection, Container, ItemsView, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, ItemsView, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,14 +18,15 @@ from omnictl.sources.checkpoint import Checkpoint, read_checkpoint
 from omnictl.sources.layout import is_sharded, layout_of
 from omnictl.sources.merge import check_base, merged_tensors
 from omnictl.sources.module import module_aliases, unfuse
-from omnictl.sources.names import Fate, Patterns, fate_of, is_ignored, names_of, patterns_of, unpack_experts
+from omnictl.sources.names import Patterns, fate_of, is_ignored, names_of, patterns_of
 from omnictl.sources.shards import Unfuse, any_sharded, gathered, gathering
+from omnictl.sources.spelling import PACKED, Shapes, Spelling, spelling_of
 from omnictl.sources.unsent import Unsent
 
 Pair = tuple[str, torch.Tensor]
 Pairs = Iterator[Pair]
-#: The names that the engines hold. It may cost a call, so it is asked only about packed experts and tied weights.
-Known = Callable[[], Container[str]]
+#: Lists the engines' tensors. It may cost a call, so a mapping asks only if its names leave something open.
+Known = Callable[[], Shapes]
 
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
 _REMEMBERED_NAMES = 1 << 18
@@ -43,7 +44,6 @@ class Selection:
 @dataclasses.dataclass
 class TensorMap:
     tensors: Mapping[str, torch.Tensor]
-    checkpoint: Any = None
     #: Set if some are DTensors.
     unfuse: Unfuse | None = None
     repeatable = True
@@ -79,7 +79,7 @@ def opened(source: Any, selection: Selection, known: Known, together: bool) -> I
     elif isinstance(source, (Mapping, list, tuple, ItemsView)):
         yield _from_mapping(source if isinstance(source, Mapping) else _as_mapping(source), merge, known, ignore)
     elif isinstance(source, Iterable) and not isinstance(source, (torch.Tensor, bytes)):
-        yield TensorStream(_from_iterable(source, merge, known, ignore, together))
+        yield TensorStream(_from_iterable(source, merge, spelling_of(known()), ignore, together))
     else:
         raise Error(
             Reason.INVALID_ARGUMENT,
@@ -88,48 +88,40 @@ def opened(source: Any, selection: Selection, known: Known, together: bool) -> I
 
 
 def _read(checkpoint: Checkpoint, known: Known, ignore: Patterns) -> Pairs:
-    for name, tensor in checkpoint.tensors():
-        yield from _parts(name, tensor, known, ignore) if name in checkpoint.packed else [(name, tensor)]
+    return _each_fitted(checkpoint.tensors(), spelling_of(known()), ignore)
+
+
+def _merged(module: torch.nn.Module, known: Known, ignore: Patterns) -> Pairs:
+    spelling = spelling_of(held := known())
+    tensors = gathering(merged_tensors(module, held), functools.partial(unfuse, module, held=held))
+    apart = [(alias, kept) for alias, kept in module_aliases(module).items() if spelling.name(alias) in held]
+    untied = (
+        (sent_as, tensor)
+        for name, tensor in tensors
+        for sent_as in (name, *(alias for alias, kept in apart if kept == name))
+    )
+    return _each_fitted(untied, spelling, ignore)
 
 
 def _from_module(module: torch.nn.Module, merge: bool | None, known: Known, ignore: Patterns) -> TensorMap:
     layout, scan = layout_of(module)
     if layout.has_adapters:
         check_base(layout, scan, merge)
-    tensors = layout.tensors(scan)
+    held = known() if layout.variable or layout.aliases else {}
+    tensors = layout.tensors(scan, held)
     for alias, kept in layout.aliases.items():
-        if kept in tensors and alias in known():  # the engine keeps apart what the trainer ties
+        if kept in tensors and spelling_of(held).name(alias) in held:  # the engine keeps apart what the trainer ties
             tensors[alias] = tensors[kept]
     for name in _ignored(tuple(tensors), ignore) if ignore else ():
         del tensors[name]
     if layout.fused:
         tensors = _without_fused(tensors, layout.fused, known)
-    return TensorMap(tensors, unfuse=functools.partial(_unfused, module, ignore) if _any_sharded(tensors) else None)
-
-
-def _merged(module: torch.nn.Module, known: Known, ignore: Patterns) -> Pairs:
-    tensors, aliases = merged_tensors(module), module_aliases(module)
-    apart = [(alias, kept) for alias, kept in aliases.items() if alias in known()]
-    return (
-        (sent_as, tensor)
-        for name, tensor in gathering(tensors, functools.partial(unfuse, module))
-        for sent_as in (name, *(alias for alias, kept in apart if kept == name))
-        if not is_ignored(ignore, sent_as)
-    )
-
-
-def _unfused(module: torch.nn.Module, ignore: Patterns, name: str, whole: torch.Tensor) -> list[Pair]:
-    return [(part, view) for part, view in unfuse(module, name, whole) if not is_ignored(ignore, part)]
+    return _as_map(tensors, held if layout.variable else {}, ignore, functools.partial(unfuse, module, held=held))
 
 
 @functools.lru_cache(maxsize=8)
 def _ignored(names: tuple[str, ...], ignore: Patterns) -> list[str]:
     return [name for name in names if is_ignored(ignore, name)]
-
-
-def _any_sharded(tensors: Mapping[str, Any]) -> bool:
-    kinds = set(map(type, tensors.values()))
-    return not kinds <= _PLAIN and any_sharded(tensors)
 
 
 def _from_mapping(tensors: Mapping[str, Any], merge: bool | None, known: Known, ignore: Patterns) -> TensorMap:
@@ -143,10 +135,41 @@ def _from_mapping(tensors: Mapping[str, Any], merge: bool | None, known: Known, 
         tensors = dict(zip(names.sent.values(), map(tensors.__getitem__, names.sent), strict=True))
     if names.fused:
         tensors = _without_fused(tensors, names.fused, known)
-    if names.packed:
-        tensors = _unpacked(tensors, names.packed, known, ignore)
-    parts = functools.partial(_parts, known=known, ignore=ignore)
-    return TensorMap(tensors, unfuse=parts if _any_sharded(tensors) else None)
+    return _as_map(tensors, known() if names.variable else {}, ignore, lambda name, whole: [(name, whole)])
+
+
+def _as_map(tensors: Mapping[str, Any], held: Shapes, ignore: Patterns, split: Unfuse) -> TensorMap:
+    """`split` is for DTensors, which are fitted to the engine only as they are cut up or gathered."""
+    spelling = spelling_of(held) if held else None
+    if spelling and (changing := _changing(tuple(tensors), spelling)):
+        pairs: list[Pair] = []
+        for name, tensor in tensors.items():
+            keep = name not in changing or is_sharded(tensor)
+            pairs += [(name, tensor)] if keep else _fitted(name, tensor, spelling, ignore)
+        if len(tensors := dict(pairs)) < len(pairs):
+            raise _duplicates(name for name, _ in pairs)
+    if set(map(type, tensors.values())) <= _PLAIN or not any_sharded(tensors):
+        return TensorMap(tensors)
+    return TensorMap(
+        tensors, unfuse=lambda name, whole: list(_each_fitted(split(name, whole), spelling or Spelling({}), ignore))
+    )
+
+
+@functools.lru_cache(maxsize=8)
+def _changing(names: tuple[str, ...], spelling: Spelling) -> frozenset[str]:
+    return frozenset(name for name in names if spelling.name(name) != name or PACKED.fullmatch(name))
+
+
+def _each_fitted(pairs: Iterable[Pair], spelling: Spelling, ignore: Patterns) -> Pairs:
+    for name, tensor in pairs:
+        if not is_ignored(ignore, name):
+            yield from _fitted(name, tensor, spelling, ignore)
+
+
+def _fitted(name: str, tensor: Any, spelling: Spelling, ignore: Patterns) -> list[Pair]:
+    name = spelling.name(name)
+    parts = spelling.parts(name, tensor) if type(tensor) in _PLAIN else [(name, tensor)]
+    return [(part, view) for part, view in parts if not is_ignored(ignore, part)] if ignore else parts
 
 
 def _without_fused(tensors: Mapping[str, Any], fused: Mapping[str, list[str]], known: Known) -> dict[str, Any]:
@@ -177,37 +200,21 @@ def _pair(item: Any) -> tuple[str, torch.Tensor]:
     return item[0], item[1]
 
 
-def _unpacked(tensors: Mapping[str, Any], packed: frozenset[str], known: Known, ignore: Patterns) -> dict[str, Any]:
-    unpacked: dict[str, Any] = {}
-    names: list[str] = []
-    for name, tensor in tensors.items():
-        parts = dict(_parts(name, tensor, known, ignore)) if name in packed else {name: tensor}
-        unpacked.update(parts)
-        names += parts
-    if len(unpacked) < len(names):
-        raise _duplicates(names)
-    return unpacked
-
-
 def _duplicates(names: Iterable[str]) -> Error:
     return manifests.duplicates(name for name, count in collections.Counter(names).items() if count > 1)
 
 
-def _parts(name: str, tensor: Any, known: Known, ignore: Patterns) -> list[Pair]:
-    plain = isinstance(tensor, torch.Tensor) and type(tensor.data) is torch.Tensor
-    parts = (unpack_experts(name, tensor, known()) if plain else None) or [(name, tensor)]
-    return [(part, view) for part, view in parts if not is_ignored(ignore, part)] if ignore else parts
-
-
-def _from_iterable(items: Iterable[Any], merge: bool | None, known: Known, ignore: Patterns, together: bool) -> Pairs:
+def _from_iterable(
+    items: Iterable[Any], merge: bool | None, spelling: Spelling, ignore: Patterns, together: bool
+) -> Pairs:
     """An ordinary tensor under a name that has been seen before costs no call here."""
-    fates, unsent = _fates(ignore), Unsent()
+    fates, unsent = _fates(spelling, ignore), Unsent()
     if len(fates) > _REMEMBERED_NAMES:
         fates.clear()
     try:
         for item in items:
             name, tensor = item if type(item) is tuple and len(item) == 2 and type(item[0]) is str else _pair(item)
-            sent_as, audited, packed = fates.get(name) or fates.setdefault(name, fate_of(name, ignore))
+            sent_as, audited, packed = fates.get(name) or fates.setdefault(name, _fate(name, spelling, ignore))
             if type(tensor) not in _PLAIN and is_sharded(tensor) and (sent_as or (audited and merge is None)):
                 if not together:
                     raise Error(Reason.INVALID_ARGUMENT, f"{name} is a DTensor; pass connect() its process_group")
@@ -217,7 +224,7 @@ def _from_iterable(items: Iterable[Any], merge: bool | None, known: Known, ignor
             if sent_as is None:
                 continue
             if packed:
-                yield from _parts(sent_as, tensor, known, ignore)
+                yield from _fitted(sent_as, tensor, spelling, ignore)
             else:
                 yield sent_as, tensor
         unsent.finish()
@@ -229,5 +236,13 @@ def _from_iterable(items: Iterable[Any], merge: bool | None, known: Known, ignor
 
 
 @functools.lru_cache(maxsize=8)
-def _fates(ignore: Patterns) -> dict[str, Fate]:
+def _fates(spelling: Spelling, ignore: Patterns) -> dict[str, tuple[str | None, bool, bool]]:
     return {}
+
+
+def _fate(name: str, spelling: Spelling, ignore: Patterns) -> tuple[str | None, bool, bool]:
+    """The name that a tensor is sent under, whether it is audited, and whether it may be packed experts."""
+    own, audited = fate_of(name, ignore)
+    if own is None or is_ignored(ignore, sent_as := spelling.name(own)):
+        return None, audited, False
+    return sent_as, audited, PACKED.fullmatch(sent_as) is not None

@@ -44,7 +44,8 @@ class Files(Supply):
         self._share: Share | None = None
         self._staged: tuple[list[Slice], list[Bucket]] | None = None
         self._writing: Iterator[Bucket] | None = None
-        self._digests: np.ndarray | None = None
+        #: Of what this rank reads of each tensor, once `check` has run.
+        self.digests: np.ndarray | None = None
         self._infinite: list[int] = []
         self._closed: Error | None = None
 
@@ -63,9 +64,9 @@ class Files(Supply):
                 Program.of(bucket.offer, share)
                 kept.append(bucket)
         self._checkpoint.end_reading()
-        self._digests, flags = sums.read()
+        self.digests, flags = sums.read()
         check_flags(flags, share.names, share.dtypes)
-        share.check_ties(self._digests)
+        share.check_ties(self.digests)
         self._infinite[:] = np.flatnonzero(flags & INFINITE).tolist()
         self._share, self._staged = share, (slices, kept) if stage else None
         self._require_open()
@@ -84,7 +85,7 @@ class Files(Supply):
         return b""
 
     def confirm(self, digests: np.ndarray, names: Sequence[str]) -> None:
-        if changed := [names[index] for index in np.flatnonzero(digests != self._digests).tolist()]:
+        if changed := [names[index] for index in np.flatnonzero(digests != self.digests).tolist()]:
             raise Error(Reason.SOURCE_CHANGED, f"{listing(changed)} changed on disk during the update; load them again")
 
     def close(self, why: Error | None = None) -> None:

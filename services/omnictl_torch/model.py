@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -12,7 +13,9 @@ from omnictl.errors import Error, Reason, listing
 from omnictl.shim import LoraPair, Model
 from omnictl.shim.engine import Options
 from omnictl.shim.model import Tensors
+from omnictl.sources.catalog import saved_catalog
 from omnictl.sources.module import module_aliases, module_tensors
+from omnictl.sources.spelling import PACKED, Spelling
 from omnictl_torch.adapters import Adapters, fused_layers
 from omnictl_torch.memory import accelerators
 
@@ -31,6 +34,8 @@ class ModuleModel(Model):
         self._loader = getattr(module, "load_weights", None)
         #: The copies that diffusers has fused, with their parts. No checkpoint has them, so `finish` makes them anew.
         self._fused: list[tuple[Any, list[Any]]] = []
+        self._saved = {} if self._loader else _saved_tensors(module)
+        self._unused: set[str] = set()
         self._devices = accelerators(module)
         self._processed: dict[str, Any] = {
             name: layer for name, layer in module.named_modules() if hasattr(layer, "process_weights_after_loading")
@@ -52,11 +57,23 @@ class ModuleModel(Model):
             tensors = module_tensors(self.module)
         self._fused = [pair for layer in self.module.modules() for pair in fused_layers(layer)]
         copies = {id(tensor) for fused, _ in self._fused for tensor in fused.parameters()}
-        return {
+        catalog = {
             name: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
             for name, tensor in tensors.items()
             if id(tensor) not in copies
         }
+        # The checkpoint that the module came from has tensors that transformers skips, and some that it transposes.
+        spelling, unused = (
+            Spelling(dict.fromkeys(catalog, ())),
+            getattr(self.module, "_keys_to_ignore_on_load_unexpected", None) or (),
+        )
+        for name, saved in self._saved.items():
+            if name in catalog and _is_transposed(name, saved, catalog[name]):
+                catalog[name] = catalog[name].mT.contiguous()
+            elif spelling.name(name) not in catalog and any(re.search(pattern, name) for pattern in unused):
+                catalog[name] = saved
+                self._unused.add(name)
+        return catalog
 
     def aliases(self) -> Mapping[str, str]:
         return module_aliases(self.module)
@@ -67,8 +84,14 @@ class ModuleModel(Model):
             self._loader(iter(tensors))
             return
         targets = module_tensors(self.module)
+        spelling = None
         for name, tensor in tensors:
-            targets[name].copy_(tensor)
+            if name in self._unused:
+                continue
+            if name not in targets:
+                spelling = spelling or Spelling(dict.fromkeys(targets, ()))
+                name = spelling.name(name)
+            targets[name].copy_(tensor.mT if _is_transposed(name, tensor, targets[name]) else tensor)
 
     def tracing(self) -> contextlib.AbstractContextManager[object]:
         return _unprocessed(list(self._processed.values()), torch.device("meta"))
@@ -114,6 +137,18 @@ class ModuleModel(Model):
         """A step's kernels may still run after it has ended, and on another stream than ours."""
         for device in self._devices:
             torch.get_device_module(device).synchronize(device)
+
+
+def _saved_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The tensors of the checkpoint that a transformers model was loaded from, if that is still on disk."""
+    path = getattr(module, "name_or_path", "")
+    with contextlib.suppress(Error):
+        return saved_catalog(path) if path else {}
+    return {}
+
+
+def _is_transposed(name: str, tensor: torch.Tensor, held: torch.Tensor) -> bool:
+    return bool(PACKED.fullmatch(name)) and tensor.ndim == 3 and tensor.shape != held.shape == tensor.mT.shape
 
 
 def _require_views(module: torch.nn.Module) -> None:

@@ -21,7 +21,7 @@ from omnictl.errors import Error
 from omnictl.sources.catalog import catalog_of
 from omnictl.sources.merge import merged_tensors
 from omnictl.sources.module import module_aliases, module_tensors, unfuse
-from omnictl.sources.names import strip_wrappers, unpack_experts
+from omnictl.sources.names import strip_wrappers
 from tests.core.trainers import KINDS, adapted, model, sent, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -262,15 +262,41 @@ def test_a_mapping_is_refused_if_names_collide_or_it_is_an_adapter():
         sent(peft.get_peft_model_state_dict(adapted(modules_to_save=["lm_head"])))
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "qwen3-moe"])
-def test_packed_experts_in_a_mapping_land_each_in_its_own_slot(tmp_path, kind):
-    module = model(kind)
-    known = saved(module, tmp_path)
-    state = module.state_dict()
-    unpacked = [part for name, tensor in state.items() for part in unpack_experts(name, tensor, known) or ()]
-    assert_same(unpacked, {name: tensor for name, tensor in known.items() if ".experts." in name})
-    for known in (state, {}):
-        assert not any(unpack_experts(name, tensor, known) for name, tensor in state.items())
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3-moe", "llava", "gpt2"])
+def test_every_form_of_a_model_is_fitted_to_the_engines_spelling(tmp_path, kind):
+    module = train(model(kind))
+    as_saved, in_memory = saved(module, tmp_path), copies(module.state_dict())
+    on_the_hub = {
+        name.removeprefix("transformer.").replace("vision_tower.", "vision_tower.vision_model."): tensor
+        for name, tensor in as_saved.items()
+    }
+    if kind == "gpt2":
+        del in_memory["lm_head.weight"]
+    for engine in (as_saved, on_the_hub):
+        for source in (module, in_memory, iter(in_memory.items()), tmp_path):
+            assert_same(sent(source, engine), engine)
+    for source in (module, in_memory, iter(in_memory.items())):
+        assert_same(sent(source, in_memory), in_memory)
+
+
+def test_packed_experts_are_transposed_where_the_engines_are():
+    state = model("qwen3-moe").state_dict()
+    engine = {name: tensor.mT if ".experts." in name else tensor for name, tensor in state.items()}
+    for source in (model("qwen3-moe"), state, iter(state.items())):
+        assert_same(sent(source, engine), engine)
+
+
+def test_a_name_that_could_mean_two_of_the_engines_is_left_as_it_is():
+    one = torch.ones(1)
+    engine = {"model.norm.weight": one, "language_model.model.norm.weight": one}
+    assert list(sent({"model.language_model.norm.weight": one}, engine)) == ["model.language_model.norm.weight"]
+
+
+def test_a_vision_model_built_from_its_config_keeps_its_names_when_sharded(process_group):
+    expected, module = module_tensors(model("llava")).keys(), model("llava")
+    for part in (module.model.language_model, module.model, module):
+        fully_shard(part, mesh=init_device_mesh("cpu", (1,)))
+    assert module_tensors(module).keys() == expected
 
 
 @pytest.mark.parametrize("kind", ["tied", "mixtral", "llava"])

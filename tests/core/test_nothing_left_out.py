@@ -137,7 +137,7 @@ def test_ignore_leaves_out_only_what_it_names(tmp_path, form, ignore):
 def test_ignore_applies_to_a_merged_model_and_to_single_experts():
     assert "lm_head.weight" not in sent(adapted(), merge=True, ignore=["lm_head.*"])
     module = model("qwen3-moe")
-    names = module_tensors(module).keys()
+    names = module_tensors(module)
     for source in (module, module.state_dict(), iter(module.state_dict().items())):
         assert sent(source, names, ignore=["*.experts.1.*"]).keys() == {n for n in names if ".experts.1." not in n}
 
@@ -145,7 +145,7 @@ def test_ignore_applies_to_a_merged_model_and_to_single_experts():
 def test_an_engine_with_an_untied_head_gets_the_tied_one():
     for module, merge in ((model("tied"), None), (adapted(model("tied")), True)):
         assert "lm_head.weight" not in sent(module, merge=merge)
-        tensors = sent(module, ["lm_head.weight"], merge=merge)
+        tensors = sent(module, model().state_dict(), merge=merge)
         assert torch.equal(tensors["lm_head.weight"], tensors["model.embed_tokens.weight"])
 
 

@@ -44,9 +44,10 @@ def adapted(base=None, **config):
     return train(peft.get_peft_model(model() if base is None else base, config)).eval()
 
 
-def sent(source, known=(), **selection):
-    """Copies of the tensors that an update would send to an engine that has the names in `known`."""
-    with opened(source, Selection(**selection), lambda: known, False) as tensors:
+def sent(source, known=None, **selection):
+    """Copies of the tensors that an update would send to an engine that holds the tensors in `known`."""
+    shapes = {name: tensor.shape for name, tensor in (known or {}).items()}
+    with opened(source, Selection(**selection), lambda: shapes, False) as tensors:
         pairs = tensors.tensors.items() if isinstance(tensors, TensorMap) else tensors.tensors
         return {name: tensor.detach().clone() for name, tensor in pairs}
 

@@ -7,10 +7,12 @@ import diffusers
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
+import omnictl
 from tests.conformance import refusal
-from tests.core.trainers import train
+from tests.core.trainers import model, train
 
 
 def transformer():
@@ -64,3 +66,27 @@ def test_the_checkpoint_that_a_module_was_loaded_from_may_be_overwritten(serve, 
     with path.open("r+b") as file:
         file.write(bytes(os.path.getsize(path)))
     torch.testing.assert_close(module.state_dict(), expected, rtol=0, atol=0)
+
+
+def test_a_model_takes_the_checkpoint_that_it_was_loaded_from(serve, tmp_path):
+    """As on the hub: GPT-2 without its prefix and with its masks, and Qwen3-VL with its experts transposed."""
+    text = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8}
+    text |= {"num_key_value_heads": 2, "num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 4}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "deepstack_visual_indexes": []}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision | {"out_hidden_size": 16})
+    for index, original in enumerate([model("gpt2"), transformers.Qwen3VLMoeForConditionalGeneration(config)]):
+        original.save_pretrained(folder := tmp_path / str(index))
+        tensors = {
+            name.removeprefix("transformer."): tensor.mT.contiguous() if ".experts." in name else tensor.clone()
+            for name, tensor in load_file(folder / "model.safetensors").items()
+        }
+        masks = {"h.0.attn.bias": torch.ones(1, 1, 4, 4)} if index == 0 else {}
+        save_file(tensors | masks, folder / "model.safetensors")
+        module, trainer = type(original).from_pretrained(folder), train(copy.deepcopy(original))
+        _, fleet = serve(module)
+        for source, expected in [(trainer, trainer), (folder, original), (trainer.state_dict(), trainer)]:
+            fleet.update_weights(source)
+            torch.testing.assert_close(module.state_dict(), expected.state_dict(), rtol=0, atol=0)
+            assert fleet.verify(source).ok
+        fleet.update_weights(omnictl.OnEngine(folder))
+        torch.testing.assert_close(module.state_dict(), original.state_dict(), rtol=0, atol=0)

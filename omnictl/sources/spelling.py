@@ -1,0 +1,82 @@
+"""Fits a tensor to the engine's checkpoint, where transformers holds the same model in another way.
+
+A model's name in memory, in a trainer's save and on the hub may all differ, and a `state_dict()` does not tell its
+architecture. So the engine's own names decide. A name that the engine has is never changed.
+"""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Mapping, Sequence
+
+import torch
+
+#: The shape of each tensor that the engines hold, by name.
+Shapes = Mapping[str, Sequence[int]]
+
+#: Names of the models that have several spellings. For the rest, the engine need not be asked.
+VARIABLE = re.compile(r"(?<![^.])(?:language_model|vision_tower|visual|experts|mixer|wte)\.")
+PACKED = re.compile(r"((?:.*\.)?)experts\.(gate_up_proj|down_proj)(?:\.weight)?")
+
+_NESTING = re.compile(r"^(?:model\.|language_model\.|backbone\.|transformer\.(?=wte\.|wpe\.|h\.|ln_f\.))+")
+_EXPERT_NAMINGS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+_REMEMBERED = 4
+
+
+class Spelling:
+    """One engine's names."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        self.shapes = shapes
+        counts = collections.Counter(map(_essence, shapes))
+        self._names = {_essence(name): name for name in shapes if counts[_essence(name)] == 1}
+        if "language_model.model.embed_tokens.weight" in shapes:  # a tied head is not listed
+            self._names.setdefault("lm_head.weight", "language_model.lm_head.weight")
+        self._experts: dict[tuple[str, int], list[list[str]]] = {}
+
+    def name(self, name: str) -> str:
+        return name if name in self.shapes else self._names.get(_essence(name), name)
+
+    def parts(self, name: str, tensor: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
+        """Views of one of transformers' packed tensors of experts, as the engine's checkpoint has them."""
+        if tensor.ndim != 3 or not (match := PACKED.fullmatch(name)):
+            return [(name, tensor)]
+        count, rows, columns = tensor.shape
+        if name in self.shapes:  # Qwen3-VL's are transposed as they are loaded
+            transposed = rows != columns and tuple(self.shapes[name]) == (count, columns, rows)
+            return [(name, tensor.detach().mT if transposed else tensor)]
+        if (name, count) not in self._experts:
+            self._experts[name, count] = self._expert_names(match[1], match[2] == "gate_up_proj", count)
+        names = self._experts[name, count]
+        if not names or rows % len(names):
+            return [(name, tensor)]
+        stacks = tensor.detach().chunk(len(names), dim=1)
+        return [
+            pair for some, stack in zip(names, stacks, strict=True) for pair in zip(some, stack.unbind(0), strict=True)
+        ]
+
+    def _expert_names(self, parent: str, fused: bool, count: int) -> list[list[str]]:
+        for gate, up, down in _EXPERT_NAMINGS:
+            parts = (gate, up) if fused else (down,)
+            if (first := self.name(f"{parent}experts.0.{parts[0]}.weight")) in self.shapes:
+                block = first.rpartition("experts.0.")[0]
+                return [[f"{block}experts.{expert}.{part}.weight" for expert in range(count)] for part in parts]
+        return []
+
+
+_recent: collections.deque[Spelling] = collections.deque(maxlen=_REMEMBERED)
+
+
+def spelling_of(shapes: Shapes) -> Spelling:
+    for spelling in tuple(_recent):
+        if spelling.shapes is shapes:
+            return spelling
+    _recent.append(spelling := Spelling(shapes))
+    return spelling
+
+
+def _essence(name: str) -> str:
+    """What all spellings of a name have in common."""
+    name = _NESTING.sub("", name).replace("vision_tower.vision_model.", "vision_tower.")
+    return name.replace(".block_sparse_moe.", ".mlp.")
