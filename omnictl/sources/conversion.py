@@ -84,7 +84,7 @@ class Conversion:
         own = {name.removeprefix(self._prefix): tensor for name, tensor in tensors.items()}
         try:
             with torch.no_grad(), _KeepViews():
-                reverted = revert_weight_conversion(_unsharded(model), own)  # type: ignore[arg-type]
+                reverted = revert_weight_conversion(_unsharded(model), own)
         except Exception as error:
             raise Error(
                 Reason.INVALID_ARGUMENT,
@@ -104,7 +104,7 @@ def _unsharded(module: Any) -> Any:
     sharded = is_a(module, "torch.distributed.fsdp", "FSDPModule")
     if not sharded and all(map(operator.is_, children.values(), module._modules.values())):
         return module
-    twin = object.__new__(type(module).__bases__[-1] if sharded else type(module))
+    twin: Any = object.__new__(type(module).__bases__[-1] if sharded else type(module))
     vars(twin).update(vars(module), _modules=children)
     return twin
 
