@@ -20,10 +20,10 @@ from typing import Any
 import torch
 
 import omnictl
+from omnictl.gateway.server import Gateway
 from omnictl.replica import server
 from omnictl.rpc.channel import Channel
 from omnictl.settings import Settings
-from omnictl_gateway import Gateway
 from tests.toy import Toy, random_like
 
 RANKS = 8

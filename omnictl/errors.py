@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+import errno
+import resource
 from collections.abc import Iterable
 
 from omnictl.v1.types_pb2 import Failure
@@ -30,6 +32,7 @@ class Reason(str, enum.Enum):
     NOT_FINITE = "NOT_FINITE", "INVALID_ARGUMENT"
     BAD_CHECKPOINT = "BAD_CHECKPOINT", "INVALID_ARGUMENT"
     BAD_ADAPTER = "BAD_ADAPTER", "INVALID_ARGUMENT"
+    UPDATE_ID_REUSED = "UPDATE_ID_REUSED", "ALREADY_EXISTS"
     UNKNOWN_COMPONENT = "UNKNOWN_COMPONENT", "NOT_FOUND"
     UNKNOWN_ADAPTER = "UNKNOWN_ADAPTER", "NOT_FOUND"
     UNKNOWN_METHOD = "UNKNOWN_METHOD", "NOT_FOUND"
@@ -83,9 +86,20 @@ def as_error(exception: BaseException, reason: Reason = Reason.INTERNAL) -> Erro
     """Gives `reason` to an exception that has none."""
     if isinstance(exception, Error):
         return exception
+    if isinstance(exception, OSError) and exception.errno in (errno.EMFILE, errno.ENFILE):
+        return out_of_descriptors()
     if isinstance(exception, MemoryError) or type(exception).__name__ == "OutOfMemoryError":
         reason = Reason.OUT_OF_MEMORY
     return Error(reason, f"{type(exception).__name__}: {exception}")
+
+
+def out_of_descriptors() -> Error:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return Error(
+        Reason.LIMIT_EXCEEDED,
+        f"this process has no file descriptors left (too many open files; its limit is {limit}); "
+        "close some, or raise the limit with `ulimit -n`",
+    )
 
 
 def to_failure(error: Error) -> Failure:

@@ -2,12 +2,79 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from concurrent import futures
+import collections
+import contextlib
+import queue
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from omnictl.deadline import Deadline
-from omnictl.errors import Error, listing
+from omnictl.errors import Error, Reason, listing
+
+#: A call ends by itself at its deadline. One that has not ended this much later never will.
+_OVERDUE_SECONDS = 2.0
+
+
+class Call:
+    """A call in progress. Unlike a `Future`, it has no lock that Ctrl-C could leave held against gRPC's threads."""
+
+    def __init__(self) -> None:
+        self._outcome: tuple[Any, BaseException | None] | None = None
+        self._callbacks: collections.deque[Callable[[Call], object]] = collections.deque()
+
+    def done(self) -> bool:
+        return self._outcome is not None
+
+    def exception(self) -> BaseException | None:
+        """Waits for the call to end."""
+        if self._outcome is None:
+            wait([self], None)
+        assert self._outcome is not None
+        return self._outcome[1]
+
+    def result(self) -> Any:
+        """Waits for the call to end."""
+        if exception := self.exception():
+            raise exception
+        assert self._outcome is not None
+        return self._outcome[0]
+
+    def add_done_callback(self, callback: Callable[[Call], object]) -> None:
+        self._callbacks.append(callback)
+        if self._outcome is not None:
+            self._run_callbacks()
+
+    def settle(self, reply: Any = None, error: BaseException | None = None) -> Call:
+        """Only the first outcome counts."""
+        if self._outcome is None:
+            self._outcome = reply, error
+            self._run_callbacks()
+        return self
+
+    def _run_callbacks(self) -> None:
+        while self._callbacks:
+            try:
+                callback = self._callbacks.popleft()
+            except IndexError:  # another thread has taken it
+                return
+            callback(self)
+
+
+def wait(calls: Iterable[Call], seconds: float | None, enough: Callable[[], bool] = lambda: False) -> bool:
+    """Until all have ended, the time is up, or `enough()` holds after one has ended. Returns whether all have."""
+    open_calls = [call for call in calls if not call.done()]
+    if not open_calls or seconds == 0:
+        return not open_calls
+    ended: queue.SimpleQueue[Call] = queue.SimpleQueue()
+    for call in open_calls:
+        call.add_done_callback(ended.put)
+    deadline = None if seconds is None else Deadline(seconds)
+    with contextlib.suppress(queue.Empty):
+        for _ in open_calls:
+            if enough():
+                break
+            ended.get(timeout=deadline.left() if deadline else None)
+    return all(map(Call.done, open_calls))
 
 
 class Peer(Protocol):
@@ -17,7 +84,7 @@ class Peer(Protocol):
     def call(self, method: str, request: Any, seconds: float) -> Any:
         """Returns the reply, or raises an `Error` that names the peer, within `seconds`."""
 
-    def start(self, method: str, request: Any, seconds: float) -> futures.Future[Any]:
+    def start(self, method: str, request: Any, seconds: float) -> Call:
         """The same, without waiting."""
 
     def close(self) -> None: ...
@@ -27,27 +94,40 @@ class Calls:
     """A call that has been started on each peer."""
 
     def __init__(self, peers: Iterable[Peer], method: str, request: Any, deadline: Deadline) -> None:
-        self._futures = {peer: peer.start(method, request, deadline.left()) for peer in peers}
-
-    def ended(self) -> list[Peer]:
-        return [peer for peer, future in self._futures.items() if future.done()]
+        self._method, self._limit = method, Deadline(deadline.left() + _OVERDUE_SECONDS)
+        self._calls = {peer: peer.start(method, request, deadline.left()) for peer in peers}
 
     def open(self) -> list[Peer]:
-        return [peer for peer, future in self._futures.items() if not future.done()]
+        return [peer for peer, call in self._calls.items() if not call.done()]
+
+    def wait(self, seconds: float | None = None, enough: Callable[[], bool] = lambda: False) -> None:
+        """At the longest until the calls' own deadline."""
+        wait(self._calls.values(), self._limit.left() if seconds is None else self._limit.left(seconds), enough)
+        if not self._limit.left():
+            for peer in self.open():
+                self._calls[peer].settle(error=no_answer(peer.name, self._method))
+
+    def failed(self) -> bool:
+        return any(call.done() and call.exception() for call in self._calls.values())
 
     def outcomes(
         self, *, stop_at_error: bool = False, seconds: float | None = None
     ) -> tuple[dict[Peer, Any], dict[Peer, Error]]:
-        """Waits, at the longest until the calls' own deadline, and returns the replies and the errors."""
-        until = futures.FIRST_EXCEPTION if stop_at_error else futures.ALL_COMPLETED
-        futures.wait(self._futures.values(), seconds, until)
+        """Waits, and returns the replies and the errors."""
+        self.wait(seconds, lambda: stop_at_error and self.failed())
         replies, errors = {}, {}
-        for peer in self.ended():
-            try:
-                replies[peer] = self._futures[peer].result()
-            except Error as error:
+        for peer, call in self._calls.items():
+            if not call.done():
+                continue
+            if isinstance(error := call.exception(), Error):
                 errors[peer] = error
+            else:
+                replies[peer] = call.result()
         return replies, errors
+
+
+def no_answer(peer: str, method: str) -> Error:
+    return Error(Reason.TIMEOUT, f"{peer}: no answer to {method} in time; check its status")
 
 
 def call_each(

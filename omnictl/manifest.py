@@ -7,6 +7,8 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from omnictl.errors import Error, Reason, listing
 from omnictl.v1.types_pb2 import Dtype, TensorSpec
 from omnictl.v1.weight_service_pb2 import PlanUpdateRequest
@@ -60,6 +62,25 @@ def fingerprint(tensors: Sequence[TensorSpec], component: str) -> bytes:
 def summary(digests: Iterable[tuple[str, int]]) -> int:
     """One digest, never 0, for named tensors in any order."""
     return int.from_bytes(hashlib.sha256(repr(sorted(digests)).encode()).digest()[:8], "little") | 1
+
+
+def content_keys(tensors: Iterable[TensorSpec]) -> np.ndarray:
+    """An odd number for each tensor, which stands for its name and shape in `content`."""
+    hashes = (hashlib.blake2b(f"{spec.name}{list(spec.shape)}".encode(), digest_size=8).digest() for spec in tensors)
+    return np.frombuffer(b"".join(hashes), "<u8") | np.uint64(1)
+
+
+def content(keys: np.ndarray, digests: bytes) -> int:
+    """One digest, never 0, for the tensors that an owner sends, in any order. `digests` has 8 bytes for each."""
+    return int((keys * (np.frombuffer(digests, "<u8") + np.uint64(1))).sum()) or 1
+
+
+def reused_id(update_id: str, difference: str) -> Error:
+    return Error(
+        Reason.UPDATE_ID_REUSED,
+        f"update {update_id!r} has been applied already, {difference}; give each update an id of its own, "
+        "also in a resumed run, or leave update_id out",
+    )
 
 
 def changed_files(path: str) -> Error:

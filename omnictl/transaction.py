@@ -1,114 +1,169 @@
-"""One update on many replicas, from the writer's side: prepare all, commit all, release all."""
+"""One update on many replicas, from the writer's side: prepare all, drain all, commit all, release all.
+
+A client runs it over its replicas and gateways, and a gateway over its replicas.
+"""
 
 from __future__ import annotations
 
+import math
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+from omnictl import manifest as manifests
+from omnictl import record as records
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, from_failure, located
-from omnictl.fanout import Calls, Peer, call_each, combined
+from omnictl.fanout import Calls, Peer, combined
+from omnictl.internal.v1.member_pb2 import Record, Terms
+from omnictl.record import Ledger, Report
 from omnictl.v1 import weight_service_pb2 as pb
+from omnictl.v1.types_pb2 import IN_FLIGHT_ABORT, IN_FLIGHT_KEEP, TensorSpec
 
 LEASE_SECONDS = 15.0
-#: For what must be done even when the call's own deadline has passed.
-_WIND_UP_SECONDS = 10.0
 #: What a writer that relies on an old status may be told: the replica is not as it knew it.
 OUTDATED = (Reason.MANIFEST_UNKNOWN, Reason.NO_TRANSPORT)
-_APPLIED = (pb.UPDATE_STATE_HELD, pb.UPDATE_STATE_COMMITTED)
+APPLIED = (pb.UPDATE_STATE_HELD, pb.UPDATE_STATE_COMMITTED)
+#: For what must be done even when the call's own deadline has passed: by those that take part, and by the others.
+_WIND_UP_SECONDS, _TELL_SECONDS = 10.0, 2.0
+#: How long enough drained replicas wait for the rest: by default, and at the least.
+_DEFAULT_GRACE, _LEAST_GRACE = 10.0, 1.0
 
 
 class Transaction:
     """Call `start_prepare`, `prepared`, `start_commit` and `committed`, or `abort` after any of them.
 
-    Meanwhile, call `renew` every few seconds from any thread. Afterwards, deliver `missed`.
+    Meanwhile, call `renew` every few seconds from any thread.
     """
 
     def __init__(
-        self, peers: Sequence[Peer], update: pb.Update, min_replicas: int = 0, absent: Mapping[Peer, Error] = {}
+        self,
+        peers: Sequence[Peer],
+        update: pb.Update,
+        min_replicas: int = 0,
+        absent: Mapping[Peer, Error] = {},
+        ledger: Ledger | None = None,
     ) -> None:
         """`absent` has the peers that are known to fail, and are not asked."""
         update.update_id = update.update_id or uuid.uuid4().hex
         self.update = update
+        self.ledger = ledger or Ledger(len(peers))
         self.lease = pb.Lease(update_id=update.update_id, lease_id=uuid.uuid4().hex)
         #: The peers that have dropped out, and what each of the others last said for its replicas.
         self.errors: dict[Peer, Error] = dict(absent)
         self.statuses: dict[Peer, list[pb.UpdateStatus]] = {}
         #: Replicas that a gateway has dropped, and will bring up to date itself.
         self.dropped: dict[str, Error] = {}
-        #: What to tell each peer that the others left behind, until it has answered.
+        #: The version that it makes. Known once it is prepared.
+        self.version = 0
+        #: What to tell each peer that the others left behind and that has not answered.
         self.missed: dict[Peer, pb.AbortUpdateRequest] = {}
         self._peers, self._min_replicas = list(peers), min_replicas
         self._asked = [peer for peer in peers if peer not in absent]
         self._calls: Calls | None = None
         self._renewals: Calls | None = None
-        self._over = False
+        self._deadline = Deadline(0)
+        self._seen = self.ledger.record, self.ledger.confirmed
+        self._reports: dict[str, Report] = {}
+        #: Of the content, where the id has been applied before.
+        self._digest = 0
+        self._drained = self._committing = self._over = False
 
-    def agree(self, behind: Mapping[Peer, Sequence[str]], deadline: Deadline) -> None:
-        """Where several processes share the update, they settle its terms here, before anything is sent."""
+    # The steps
 
-    def start_prepare(self, deadline: Deadline) -> None:
+    def start_prepare(self, deadline: Deadline, lease_seconds: float | None = None) -> None:
         request = pb.PrepareUpdateRequest(
             update=self.update,
             lease_id=self.lease.lease_id,
-            lease_seconds=LEASE_SECONDS,
+            lease_seconds=LEASE_SECONDS if lease_seconds is None else lease_seconds,
             min_replicas=share_of(self._min_replicas, self._peers),
+            keeps_record=True,
         )
-        self._calls = Calls(self._asked, "PrepareUpdate", request, deadline)
+        self._seen = self.ledger.record, self.ledger.confirmed
+        self._calls, self._deadline = Calls(self._asked, "PrepareUpdate", request, deadline), deadline
 
     def prepared(self) -> None:
-        self._collect(stop_at_error=not self._min_replicas)
+        self._collect_enough(lambda _late: math.inf, "it was not prepared in time")
+        if reused := [error for error in self.left_out().values() if error.reason == Reason.UPDATE_ID_REUSED]:
+            raise combined(reused)
         self._require_enough()
+        self._read_reports()
+        self.ledger.learn(self._reports, self._seen)
+        self._check_superseded()
+        self._check_base()
+        self._settle_version(self.ledger.record)
+        self.ledger.sent.append(self.update.update_id)
 
-    def outdated(self) -> bool:
-        """Whether a replica dropped out only because the writer's knowledge of it was out of date."""
-        return any(it.reason in OUTDATED for it in self.left_out().values())
+    @property
+    def repeats(self) -> bool:
+        """Whether the id has been applied before, so that the owner of the tensors must call `check_repeat`."""
+        return bool(self._digest) and self.update.HasField("transfer") and not self.update.HasField("lora")
 
-    def left_out(self) -> dict[str, Error]:
-        """Why each replica has dropped out, by its address."""
-        return {peer.name: error for peer, error in self.errors.items()} | self.dropped
+    def check_repeat(self, tensors: Sequence[TensorSpec], digests: bytes) -> None:
+        if manifests.content(manifests.content_keys(tensors), digests) != self._digest:
+            raise manifests.reused_id(self.update.update_id, "with other tensors or values")
 
-    def proceed(self) -> None:
-        """Where several processes share the update, the others learn here that this try is the one to commit."""
+    def needs_tensors(self) -> bool:
+        return any(status.state not in APPLIED for status in self.taking_part())
 
-    def start_commit(self, deadline: Deadline) -> None:
-        statuses = self._all_statuses()
-        # A retry must give the rest the version that some already have.
-        version = max(it.version for it in [it for it in statuses if it.state in _APPLIED] or statuses)
-        request = pb.CommitUpdateRequest(lease=self.lease, hold=len(statuses) > 1 or bool(self.errors), version=version)
-        if measures := [it for it in statuses if it.HasField("lineage")]:
-            request.lineage = max(measures, key=lambda it: (it.state in _APPLIED, it.header.version)).lineage
-        self._calls = Calls(list(self.statuses), "CommitUpdate", request, deadline)
+    def drain(self, deadline: Deadline) -> None:
+        """Closes every gate and writes nothing, so that a failure here leaves every replica as it was."""
+        if self._drained:
+            return
+        self._start("DrainUpdate", pb.DrainUpdateRequest(lease=self.lease), deadline)
+        self._collect_enough(self._grace, "its requests outlasted `grace`; allow longer, or pass in_flight=abort")
+        self._require_enough()
+        self._drained = True
 
-    def awaiting(self, replicas: Mapping[Peer, Sequence[str]]) -> set[str]:
-        """Of the incarnations behind each peer, those whose open call may still want tensors."""
-        if self._calls and not self.statuses and not self._min_replicas and self._calls.outcomes(seconds=0)[1]:
-            self.prepared()  # raises, as one failed prepare aborts all
-        waiting = self._calls.open() if self._calls else []
-        done = {it.header.incarnation for it in self._all_statuses() if it.state in _APPLIED}
-        # A gateway's call stays open while any of its replicas' does. It names those that have failed when it renews.
-        renewed = self._renewals.outcomes(seconds=0)[0].values() if self._renewals else ()
-        done |= {it.header.incarnation for reply in renewed for it in reply.replicas if it.HasField("failure")}
-        ready = {it.header.incarnation for it in self._all_statuses()}
-        return {it for peer in waiting for it in replicas.get(peer, ()) if it in ready or not ready} - done
+    def start_commit(self, deadline: Deadline, *, hold: bool = False) -> None:
+        together = hold or len(self.taking_part()) > 1 or bool(self.errors or self.dropped)
+        if together:  # a lone replica drains in its commit, which saves two calls
+            self.drain(deadline)
+        base = self.ledger.record
+        self._settle_version(base)
+        request = pb.CommitUpdateRequest(lease=self.lease, hold=together, version=self.version)
+        if self._reports and not self._only_reports(base):
+            newest = max(report.record.stamp.serial for report in self._reports.values())
+            stamp = records.next_stamp(base, self.update.update_id, self.ledger.width, newest)
+            request.terms = Terms(base=base, stamp=stamp, digest=self._digest).SerializeToString()
+        self._committing = True
+        self._start("CommitUpdate", request, deadline)
 
     def committed(self) -> list[pb.UpdateStatus]:
         """Releases those that have applied the update, even when they are too few and this raises."""
-        self._collect()
-        self._wind_up()
+        self.written()
+        self.release()
         self._require_enough()
-        return self._all_statuses()
+        return self.taking_part()
 
-    def abort(self) -> None:
-        """Never raises. A replica that it cannot reach does the same when the lease lapses."""
+    def written(self, limit: Deadline | None = None) -> list[pb.UpdateStatus]:
+        """Waits for the commits. Those that are left behind hear of it before the others serve again."""
+        self._collect()
+        self._tell_others(limit)
+        return self.taking_part()
+
+    def release(self, limit: Deadline | None = None) -> list[pb.UpdateStatus]:
+        """One that does not answer has the update all the same, and resumes when the lease lapses."""
+        self._over = True
+        held = [peer for peer, its in self.statuses.items() if any(it.state == pb.UPDATE_STATE_HELD for it in its)]
+        for peer, reply in self._wind_up(
+            held, "ReleaseUpdate", pb.ReleaseUpdateRequest(lease=self.lease), limit
+        ).items():
+            self._note(peer, reply.replicas)
+        return self.taking_part()
+
+    def abort(self, limit: Deadline | None = None) -> None:
+        """Never raises. A replica that it cannot reach does the same when the lease lapses.
+
+        `limit` is for a gateway, whose caller should get the error that names the replica before it gives up.
+        """
         if self._over:
             return
-        deadline = Deadline(_WIND_UP_SECONDS)
-        reachable = [peer for peer in self._asked if not self._is_gone(peer)]
-        call_each(reachable, "AbortUpdate", pb.AbortUpdateRequest(lease=self.lease), deadline)
+        self._over = True
+        self._wind_up(self._reachable(self._asked), "AbortUpdate", pb.AbortUpdateRequest(lease=self.lease), limit)
         if self._calls:  # once these have ended, the lease is free for the caller's next try
-            self._collect(seconds=deadline.left())
-        self._wind_up()
+            self._collect(seconds=limit.left(_WIND_UP_SECONDS) if limit else _WIND_UP_SECONDS)
+        if self._committing:
+            self._tell_others(limit)
 
     def renew(self) -> None:
         if not self._over:
@@ -116,47 +171,199 @@ class Transaction:
             request = pb.RenewLeaseRequest(lease=self.lease)
             self._renewals = Calls(peers, "RenewLease", request, Deadline(LEASE_SECONDS))
 
+    def resume(self, lease: pb.Lease, statuses: Mapping[Peer, pb.UpdateStatus]) -> None:
+        """Takes over an update that an earlier process prepared. Only its id and version are known."""
+        self.lease = lease
+        self.statuses = {peer: [status] for peer, status in statuses.items() if not status.HasField("failure")}
+        if not self.statuses:
+            raise combined(located(from_failure(status.failure), peer.name) for peer, status in statuses.items())
+        self._read_reports()
+        self.update.version, self.update.rewind = max(status.version for status in self.taking_part()), True
+
+    # What the sender of the tensors asks
+
+    def taking_part(self) -> list[pb.UpdateStatus]:
+        return [status for statuses in list(self.statuses.values()) for status in statuses]
+
+    def outdated(self) -> bool:
+        """Whether a replica dropped out only because the writer's knowledge of it was out of date."""
+        return any(error.reason in OUTDATED for error in self.left_out().values())
+
+    def left_out(self) -> dict[str, Error]:
+        """Why each replica has dropped out, by its address."""
+        return {peer.name: error for peer, error in self.errors.items()} | self.dropped
+
+    def failures(self) -> dict[Peer, Error]:
+        """Those that have dropped out, in the open step too."""
+        return self.errors | (self._calls.outcomes(seconds=0)[1] if self._calls else {})
+
+    def awaiting(self, replicas: Mapping[Peer, Sequence[str]]) -> set[str]:
+        """Of the incarnations behind each peer, those whose open call may still want tensors."""
+        if self._calls and not self.statuses and not self._min_replicas and self._calls.failed():
+            self.prepared()  # raises, as one failed prepare aborts all
+        waiting = [peer for peer in self._calls.open() if peer not in self.errors] if self._calls else []
+        statuses = self.taking_part()
+        done = {status.header.incarnation for status in statuses if status.state in APPLIED}
+        # A gateway's call stays open while any of its replicas' does. It names those that have failed when it renews.
+        renewed = self._renewals.outcomes(seconds=0)[0].values() if self._renewals else ()
+        done |= {it.header.incarnation for reply in renewed for it in reply.replicas if it.HasField("failure")}
+        ready = {status.header.incarnation for status in statuses}
+        return {name for peer in waiting for name in replicas.get(peer, ()) if name in ready or not ready} - done
+
+    # The rules
+
+    def _read_reports(self) -> None:
+        self._reports = {
+            status.header.incarnation: Report(records.parse(Record, status.record), not status.stale)
+            for status in self.taking_part()
+            if status.record
+        }
+
+    def _settle_version(self, record: Record) -> None:
+        """A gateway has applied these rules to its own replicas, whose statuses come without a record."""
+        update, statuses = self.update, self.taking_part()
+        ours = records.current(record, update)
+        applied = next((status for status in statuses if status.state in APPLIED), None)
+        if self._reports and ours.update_id == update.update_id:  # a retry, for those that missed it
+            self.version = ours.version
+            self._digest = records.digest_of(record, update) or (applied.digest if applied else 0)
+            return
+        asked = update.version if update.HasField("version") else None
+        if applied:
+            asked, self._digest = applied.version, applied.digest
+        versions = [status.version for status in statuses if not status.record]
+        if self._reports and not self._only_reports(record):
+            # Until it has written, a connection cannot tell which replicas are the odd ones, so no version may fall.
+            known = [record] if self.ledger.in_charge else [report.record for report in self._reports.values()]
+            present = [records.current(known_record, update) for known_record in known]
+            highest = max((it.version for it in present if it.update_id not in ("", update.update_id)), default=None)
+            versions.append(records.version_after(highest, update, asked))
+        self.version = applied.version if applied else max(versions)
+
+    def _only_reports(self, record: Record) -> bool:
+        """Whether every replica has had this update, and has since gone on with the fleet."""
+        return not self.needs_tensors() and all(
+            holds and theirs.stamp.serial == record.stamp.serial for theirs, holds in self._reports.values()
+        )
+
+    def _check_superseded(self) -> None:
+        """A retry that comes late is told what became of its update. Anyone else would take that for the weights."""
+        gone = [status for status in self.taking_part() if status.state in APPLIED and status.superseded]
+        is_retry = self.ledger.gateway or self.update.update_id in self.ledger.sent
+        if gone and (self.needs_tensors() or not is_retry):
+            raise manifests.reused_id(self.update.update_id, f"as version {gone[0].version}, and has been replaced")
+
+    def _check_base(self) -> None:
+        """An adapter that no replica could serve is refused. A gateway checks this for its own replicas."""
+        parts, reports = self.ledger.record.parts, self._reports.values()
+        if not (self.update.HasField("lora") and parts and len(reports) == len(self.taking_part())):
+            return
+        if not any(holds and records.serials(record.parts) == records.serials(parts) for record, holds in reports):
+            raise Error(
+                Reason.NOT_READY,
+                f"no replica that answers holds version {self.ledger.record.version} of the weights any more, as "
+                "after a restart; send the weights, and then the adapter",
+            )
+
+    def _grace(self, draining: Sequence[Peer]) -> float:
+        """A replica that is out of service already is not worth keeping the others waiting."""
+        if all(status.behind for peer in draining for status in self.statuses[peer]):
+            return _LEAST_GRACE
+        if self.update.in_flight in (IN_FLIGHT_ABORT, IN_FLIGHT_KEEP):
+            return self.update.grace_seconds + _DEFAULT_GRACE
+        return max(self.update.grace_seconds, _LEAST_GRACE) if self.update.HasField("grace_seconds") else _DEFAULT_GRACE
+
+    def _tell_others(self, limit: Deadline | None) -> None:
+        """Records the update if any replica has applied it, and ends the lease of those that have not."""
+        applied = {peer: its for peer, its in self.statuses.items() if any(it.state in APPLIED for it in its)}
+        others = [peer for peer in self._peers if peer not in applied]
+        request = pb.AbortUpdateRequest(lease=self.lease)
+        made = {peer: records.parse(Record, its[0].record) for peer, its in applied.items() if its[0].record}
+        made = {peer: record for peer, record in made.items() if record.stamp.update_id == self.update.update_id}
+        if made:
+            record = records.merged(list(made.values()))
+            for peer in [peer for peer, theirs in made.items() if records.read_other_files(theirs, record)]:
+                changed = f"{peer.name}: it read other files at {self.update.path} than the rest; load them again"
+                self._drop(peer, Error(Reason.SOURCE_CHANGED, changed))
+                others.append(peer)
+            self.ledger.applied(record, (applied[peer][0].header.incarnation for peer in made if peer not in others))
+            request.record = record.SerializeToString()
+        if applied and others:
+            request.missed.CopyFrom(self.update)
+            request.missed.version = self.version
+        due = self._reachable(others if applied else [peer for peer in others if peer in self._asked])
+        told = self._wind_up(due, "AbortUpdate", request, limit, _TELL_SECONDS)
+        if applied:
+            self.missed = {peer: request for peer in others if peer not in told}
+
+    # Calls
+
+    def _wind_up(
+        self,
+        peers: Sequence[Peer],
+        method: str,
+        request: object,
+        limit: Deadline | None,
+        most: float = _WIND_UP_SECONDS,
+    ) -> dict[Peer, pb.AbortUpdateResponse]:
+        """The calls go on after `limit`. Only the wait for them ends."""
+        if not peers:
+            return {}
+        return Calls(peers, method, request, Deadline(most)).outcomes(seconds=limit.left() if limit else None)[0]
+
+    def _start(self, method: str, request: object, deadline: Deadline) -> None:
+        if self._calls and any(peer not in self.errors for peer in self._calls.open()):
+            raise Error(Reason.BUSY, f"update {self.update.update_id!r} is in another call; follow it with GetUpdate")
+        self._calls, self._deadline = Calls(list(self.statuses), method, request, deadline), deadline
+
+    def _collect_enough(self, patience: Callable[[Sequence[Peer]], float], lateness: str) -> None:
+        """Once `min_replicas` have answered, the rest get `patience`, and at most half of the time that is left."""
+        calls = self._calls
+        assert calls is not None
+        if not self._min_replicas:
+            return self._collect(stop_at_error=True)
+
+        def answered() -> int:
+            replies = calls.outcomes(seconds=0)[0].values()
+            return sum(not status.HasField("failure") for reply in replies for status in reply.replicas)
+
+        def decided() -> bool:
+            # Before its first answer, any peer may be a gateway with many replicas.
+            pending = sum(len(self.statuses[peer]) if self.statuses else math.inf for peer in calls.open())
+            return not answered() < self._min_replicas <= answered() + pending
+
+        calls.wait(enough=decided)
+        if calls.open() and answered() >= self._min_replicas:
+            calls.wait(min(patience(calls.open()), self._deadline.left() / 2))
+            for peer in calls.open():
+                self._drop(peer, Error(Reason.TIMEOUT, f"{peer.name}: {lateness}"))
+        self._collect(seconds=0)
+
     def _collect(self, stop_at_error: bool = False, seconds: float | None = None) -> None:
         assert self._calls is not None
         replies, errors = self._calls.outcomes(stop_at_error=stop_at_error, seconds=seconds)
-        self.errors |= errors
-        for peer in errors:
-            self.statuses.pop(peer, None)
+        for peer, error in errors.items():
+            self._drop(peer, error)
         for peer, reply in replies.items():
-            self._note(peer, reply.replicas)
+            if peer not in self.errors:
+                self._note(peer, reply.replicas)
+
+    def _drop(self, peer: Peer, error: Error) -> None:
+        self.errors = {**self.errors, peer: self.errors.get(peer, error)}
+        self.statuses.pop(peer, None)
 
     def _note(self, peer: Peer, statuses: Sequence[pb.UpdateStatus]) -> None:
-        self.statuses[peer] = [it for it in statuses if not it.HasField("failure")]
-        for it in statuses:
-            if it.HasField("failure"):
-                self.dropped[it.header.replica] = located(from_failure(it.failure), it.header.replica)
-
-    def _wind_up(self) -> None:
-        """Those that are left behind hear of it before the others serve again, if they can be reached."""
-        self._over, deadline = True, Deadline(_WIND_UP_SECONDS)
-        applied = {peer: done for peer, its in self.statuses.items() if (done := _applied(its))}
-        if applied and (behind := [peer for peer in self._peers if peer not in applied]):
-            request = pb.AbortUpdateRequest(lease=self.lease, missed=self.update)
-            request.missed.version = next(iter(applied.values()))[0].version
-            told, _ = call_each([it for it in behind if not self._is_gone(it)], "AbortUpdate", request, Deadline(2))
-            self.missed = {peer: request for peer in behind if peer not in told}
-        elif failed := [peer for peer in self._asked if peer in self.errors and not self._is_gone(peer)]:
-            call_each(failed, "AbortUpdate", pb.AbortUpdateRequest(lease=self.lease), Deadline(2))
-        held = [peer for peer, its in applied.items() if any(it.state == pb.UPDATE_STATE_HELD for it in its)]
-        # One that does not answer has the update all the same, and resumes when the lease lapses.
-        replies, _ = call_each(held, "ReleaseUpdate", pb.ReleaseUpdateRequest(lease=self.lease), deadline)
-        for peer, reply in replies.items():
-            self._note(peer, reply.replicas)
+        self.statuses[peer] = [status for status in statuses if not status.HasField("failure")]
+        for status in statuses:
+            if status.HasField("failure"):
+                self.dropped[status.header.replica] = located(from_failure(status.failure), status.header.replica)
 
     def _require_enough(self) -> None:
         errors = [*self.errors.values(), *self.dropped.values()]
-        require_enough(len(self._all_statuses()), self._min_replicas, errors)
+        require_enough(len(self.taking_part()), self._min_replicas, errors)
 
-    def _all_statuses(self) -> list[pb.UpdateStatus]:
-        return [status for statuses in self.statuses.values() for status in statuses]
-
-    def _is_gone(self, peer: Peer) -> bool:
-        return peer in self.errors and self.errors[peer].reason == Reason.UNREACHABLE
+    def _reachable(self, peers: Sequence[Peer]) -> list[Peer]:
+        return [peer for peer in peers if peer not in self.errors or self.errors[peer].reason != Reason.UNREACHABLE]
 
 
 def share_of(min_replicas: int, peers: Sequence[Peer]) -> int:
@@ -169,7 +376,3 @@ def require_enough(count: int, min_replicas: int, errors: Sequence[Error]) -> No
         raise combined(errors)
     if count < max(min_replicas, 1):
         raise Error(Reason.NOT_READY, f"the update needs {max(min_replicas, 1)} replicas, and the fleet has {count}")
-
-
-def _applied(statuses: Sequence[pb.UpdateStatus]) -> list[pb.UpdateStatus]:
-    return [status for status in statuses if status.state in _APPLIED]

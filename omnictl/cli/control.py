@@ -125,7 +125,8 @@ def _status_text(current: Status, as_json: bool, workers: bool) -> str:
             for w in r.message.workers
         ]
         parts += ["", table(("REPLICA", "STAGE", "RANK", "ALIVE", "HOST", "PID", "DEVICE", "ADDRESS"), rows)]
-    return "\n".join([*parts, *(f"{r.address}: {r.not_ready}" for r in replicas if r.not_ready)])
+    notes = (f"{r.address}: {note}" for r in replicas for note in (r.not_ready, *r.message.warnings) if note)
+    return "\n".join([*parts, *notes])
 
 
 def _cells(replica: ReplicaInfo) -> tuple[object, ...]:

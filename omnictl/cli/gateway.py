@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib.metadata
 import logging
 
 from omnictl.cli.arguments import (
@@ -38,7 +37,8 @@ def gateway(args: argparse.Namespace) -> None:
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("omnictl").setLevel(logging.INFO)
     exit_when_terminated()
-    [entry] = importlib.metadata.entry_points(group="omnictl.gateways", name="gateway")
-    with entry.load().Gateway(targets(args), listening(args)) as server:
+    from omnictl.gateway.server import Gateway
+
+    with Gateway(targets(args), listening(args)) as server:
         say(f"gateway on {server.address}")
         server.wait()

@@ -22,6 +22,7 @@ def add_commands(commands: Commands) -> None:
     parser = add_client(commands, "push", push)
     _add_source(parser, "a checkpoint: a file, a model's folder or a diffusers pipeline")
     add = parser.add_argument
+    _add_selection(parser)
     add("--partial", action="store_true", help="let tensors be missing; they keep their values")
     add("--version", type=int, help="the version to give the weights (default: the next)")
     add("--rewind", action="store_true", help="allow a version that is not above the current one")
@@ -32,14 +33,16 @@ def add_commands(commands: Commands) -> None:
     parser = add_client(commands, "verify", verify)
     parser.add_argument("path", metavar="PATH", help="a checkpoint on this machine")
     _add_component(parser)
+    _add_selection(parser)
 
-    add_in_flight(add_client(commands, "rollback", rollback))
+    _add_draining(add_client(commands, "rollback", rollback))
 
     text = "Add, remove and list adapters."
     lora = commands.add_parser("lora", help=text, description=text).add_subparsers(metavar="ACTION", required=True)
     parser = add_client(lora, "add", add_lora)
     parser.add_argument("name", metavar="NAME", help="what requests call it")
     _add_source(parser, "a PEFT or diffusers folder or file")
+    _add_ignore(parser)
     parser.add_argument("--adapter", help="picks one of several adapters saved under PATH")
     parser.add_argument("--config", metavar="FILE", help="an adapter_config.json on this machine, if PATH has none")
     add_client(lora, "remove", remove_lora).add_argument("name", metavar="NAME")
@@ -59,8 +62,11 @@ def push(args: argparse.Namespace) -> None:
             update_id=args.update_id,
             rewind=args.rewind,
             partial=args.partial,
+            merge=args.merge,
+            ignore=args.ignore,
             component=args.component,
             in_flight=args.in_flight,
+            grace=args.grace,
             transport=args.transport,
             keep_previous=args.keep_previous,
             min_replicas=args.min_replicas,
@@ -78,7 +84,7 @@ def verify(args: argparse.Namespace) -> int:
     """
     with connect(args) as fleet, progress("Verifying"):
         fleet.status()
-        result = fleet.verify(_local(args.path), component=args.component)
+        result = fleet.verify(_local(args.path), component=args.component, merge=args.merge, ignore=args.ignore)
     if args.json:
         print_json(dataclasses.asdict(result))
     else:
@@ -97,7 +103,7 @@ def verify(args: argparse.Namespace) -> int:
 def rollback(args: argparse.Namespace) -> None:
     """Return to the weights that the last `push --keep-previous` kept, as a new version."""
     with connect(args) as fleet, progress("Rolling back"):
-        report = fleet.rollback(in_flight=args.in_flight)
+        report = fleet.rollback(in_flight=args.in_flight, grace=args.grace)
     _print_report(report, args)
 
 
@@ -111,8 +117,10 @@ def add_lora(args: argparse.Namespace) -> None:
             _source(args, Reason.BAD_ADAPTER),
             config=config,
             adapter=args.adapter,
+            ignore=args.ignore,
             component=args.component,
             in_flight=args.in_flight,
+            grace=args.grace,
             update_id=args.update_id,
             transport=args.transport,
             min_replicas=args.min_replicas,
@@ -141,7 +149,33 @@ def _add_source(parser: Parser, what: str) -> None:
     add("--min-replicas", type=int, metavar="N", help="succeed if this many apply it (default: all)")
     add("--transport", choices=("auto", "cuda-ipc", "shm", "nccl", "gloo"), default="auto", help="default: auto")
     _add_component(parser)
+    _add_draining(parser)
+
+
+def _add_draining(parser: Parser) -> None:
     add_in_flight(parser)
+    parser.add_argument(
+        "--grace",
+        type=float,
+        metavar="SECONDS",
+        help="how long running requests get before abort or keep applies (default: 0); with drain and --min-replicas, "
+        "how long enough drained replicas wait for the rest (default: 10)",
+    )
+
+
+def _add_selection(parser: Parser) -> None:
+    parser.add_argument(
+        "--merge",
+        action=argparse.BooleanOptionalAction,
+        help="where PATH has an adapter too: with it, or the base alone",
+    )
+    _add_ignore(parser)
+
+
+def _add_ignore(parser: Parser) -> None:
+    parser.add_argument(
+        "--ignore", action="append", default=[], metavar="PATTERN", help="leave out names like 'v_head.*'"
+    )
 
 
 def _add_component(parser: Parser) -> None:

@@ -134,6 +134,18 @@ class SharedTransaction:
         else:
             self._ranks.post(step, True)
 
+    def prepared(self) -> bool:
+        """Returns whether the update repeats an id, once the leader has found it prepared."""
+        if self._transaction is None:
+            return self._ranks.wait("prepared")
+        self._ranks.post("prepared", self._transaction.repeats)
+        return self._transaction.repeats
+
+    def whole_digests(self, own: bytes) -> bytes:
+        """On the leader, the sum of the digests of every rank's shards."""
+        texts = self._ranks.gather("digests", base64.b64encode(own).decode())
+        return np.sum([np.frombuffer(base64.b64decode(text), "<u8") for text in texts], 0, "<u8").tobytes()
+
     def start_commit(self, replicas: Mapping[Peer, Sequence[str]], deadline: Deadline) -> None:
         self._ranks.gather("commit", True)
         if self._transaction:

@@ -1,16 +1,18 @@
-"""The servers that a client talks to, what they last said, and what they still have to hear."""
+"""The servers that a client talks to, what they last said, and the record of what its replicas hold."""
 
 from __future__ import annotations
 
-import importlib.metadata
+import contextlib
 import threading
 from collections.abc import Sequence
 
 from omnictl import ray
 from omnictl.credentials import Tls
-from omnictl.deadline import Deadline
+from omnictl.deadline import DEFAULT_SECONDS, Deadline
 from omnictl.errors import Error, Reason
-from omnictl.fanout import Peer, call_each
+from omnictl.fanout import Calls, Peer, combined, no_answer
+from omnictl.members import ANSWER_SECONDS, SURVEY_SECONDS, Members, remove_adapter
+from omnictl.record import Ledger
 from omnictl.rpc.address import check
 from omnictl.rpc.channel import Channel
 from omnictl.threads import repeat
@@ -18,25 +20,31 @@ from omnictl.transaction import LEASE_SECONDS, Transaction
 from omnictl.v1.engine_service_pb2 import GetStatusRequest, ReplicaStatus
 from omnictl.v1.weight_service_pb2 import AbortUpdateRequest
 
-_TELL_SECONDS = 10.0
-
 
 class Connections:
+    """From its first update on, it keeps the record of the replicas that it calls directly. A gateway has its own."""
+
     def __init__(self, addresses: Sequence[str], token: str | None, tls: Tls | None) -> None:
         self.token, self.tls = token, tls
         checked = [address if ray.fleet_name(address) else check(address) for address in addresses]
         self._channels = [_open(address, token, tls) for address in dict.fromkeys(checked)]
-        #: Whether any of them is a gateway.
-        self.gateway = False
         #: As of the last `refresh`. Clear `replicas` when it may be out of date.
         self.replicas: dict[Peer, list[ReplicaStatus]] = {}
         self.absent: dict[Peer, Error] = {}
         #: The update whose lease is being renewed.
         self.active: Transaction | None = None
-        self._missed: dict[Peer, dict[tuple[str, str], AbortUpdateRequest]] = {}
-        self._lock = threading.Lock()
+        self.ledger = Ledger(len(self._channels))
+        self._members = Members(self._direct, self.ledger)
+        self._gateways: set[Peer] = set()
+        #: Updates that other peers applied, of which a gateway has yet to hear. By gateway, adapter and component.
+        self._missed: dict[tuple[Peer, str, str], AbortUpdateRequest] = {}
         self._closed = threading.Event()
         self._keeping = False
+
+    @property
+    def gateway(self) -> bool:
+        """Whether any of them is a gateway."""
+        return bool(self._gateways)
 
     def channels(self) -> list[Channel]:
         for channel in self._channels[:1]:
@@ -44,73 +52,89 @@ class Connections:
         return self._channels
 
     def refresh(self, deadline: Deadline) -> None:
-        """A replica that has missed an update must know so before it takes another, which may be partial."""
-        untold = self._tell_missed(deadline)
-        peers = [peer for peer in self.channels() if peer not in untold]
-        replies, errors = call_each(peers, "GetStatus", GetStatusRequest(), deadline)
-        self.absent, self.replicas = untold | errors, {peer: list(it.replicas) for peer, it in replies.items()}
-        self.gateway |= any(it.gateway for it in replies.values())
-        for peer, statuses in list(self.replicas.items()):
-            if statuses and not any(it.started for it in statuses):
-                cause = f"{peer.name}: {statuses[0].not_ready}; call wait_ready() first"
-                self.absent[peer] = Error(Reason.NOT_READY, cause)
-                del self.replicas[peer]
+        """A frozen replica gets part of the time, which leaves the rest for an update without it."""
+        untold = self._tell_gateways(deadline)
+        calls = Calls(
+            [peer for peer in self.channels() if peer not in untold], "GetStatus", GetStatusRequest(), deadline
+        )
+        calls.wait(enough=lambda: bool(calls.outcomes(seconds=0)[0]))
+        replies, errors = calls.outcomes(seconds=deadline.left() * 0.6)
+        absent = untold | errors | {peer: no_answer(peer.name, "GetStatus") for peer in calls.open()}
+        replicas = {peer: list(reply.replicas) for peer, reply in replies.items() if peer not in absent}
+        self._gateways |= {peer for peer, reply in replies.items() if reply.gateway}
+        self.ledger.size = len(self._direct())
+        for peer, statuses in list(replicas.items()):
+            if statuses and not any(status.started for status in statuses):
+                absent[peer] = Error(Reason.NOT_READY, f"{peer.name}: {statuses[0].not_ready}; call wait_ready() first")
+                del replicas[peer]
+        self.absent, self.replicas = absent, {}
         seen: dict[str, Peer] = {}
-        for peer, statuses in self.replicas.items():
+        for peer, statuses in replicas.items():
             for incarnation in filter(None, (status.header.incarnation for status in statuses)):
                 if (first := seen.setdefault(incarnation, peer)) is not peer:
-                    self.replicas = {}
                     raise Error(Reason.INVALID_ARGUMENT, f"{first.name} and {peer.name} are one replica; give it once")
+        self.replicas = replicas
 
     def stale(self) -> bool:
-        return bool(self.absent or self._missed) or self.replicas.keys() != set(self.channels())
+        return bool(self.absent or self._missed) or self.replicas.keys() != set(self._channels)
+
+    def survey(self, deadline: Deadline) -> None:
+        """Makes each replica that is not as this connection left it know that it is behind."""
+        if self.ledger.in_charge:
+            self._members.survey(deadline)
 
     def begin(self, transaction: Transaction) -> None:
+        if interrupted := self.active:
+            interrupted.abort()
         self.active = transaction
         if not self._keeping:
             self._keeping = True
             repeat("omnictl-lease", LEASE_SECONDS / 5, self._renew, self._closed)
-            repeat("omnictl-missed", 0.5, self._keep_telling, self._closed)
+            repeat("omnictl-survey", SURVEY_SECONDS, self._keep_up, self._closed)
 
     def end(self, transaction: Transaction) -> None:
         self.active = None
         if transaction.errors or transaction.dropped:
             self.replicas = {}
-        with self._lock:
-            for peer, request in transaction.missed.items():
-                pending, key = self._missed.setdefault(peer, {}), (request.missed.lora.name, request.missed.component)
-                if key in pending:  # it has missed several, so doubt the whole component
-                    request = AbortUpdateRequest.FromString(request.SerializeToString())
-                    request.missed.ClearField("transfer")
-                pending[key] = request
+        for peer, request in transaction.missed.items():
+            if peer in self._gateways:
+                self._missed[peer, request.missed.lora.name, request.missed.component] = request
+
+    def remove_adapter(self, name: str, deadline: Deadline) -> None:
+        self.survey(deadline)
+        _, errors = remove_adapter(self.channels(), name, len(self._channels), deadline)
+        self.survey(deadline)
+        if errors:
+            raise combined(errors.values())
 
     def close(self) -> None:
         self._closed.set()
         for channel in self._channels:
             channel.close()
 
+    def _direct(self) -> list[Peer]:
+        return [channel for channel in self._channels if channel not in self._gateways]
+
     def _renew(self) -> None:
         if transaction := self.active:
             transaction.renew()
 
-    def _keep_telling(self) -> None:
-        self._tell_missed(Deadline(_TELL_SECONDS))
+    def _keep_up(self) -> None:
+        if not self.active:
+            with contextlib.suppress(Error):  # it has been closed
+                self.survey(Deadline(DEFAULT_SECONDS))
+                self._tell_gateways(Deadline(ANSWER_SECONDS))
 
-    def _tell_missed(self, deadline: Deadline) -> dict[Peer, Error]:
-        with self._lock:
-            due = [(peer, *it) for peer, pending in self._missed.items() for it in pending.items()]
-        seconds = deadline.left(_TELL_SECONDS)
-        calls = [(peer, key, request, peer.start("AbortUpdate", request, seconds)) for peer, key, request in due]
+    def _tell_gateways(self, deadline: Deadline) -> dict[Peer, Error]:
         errors = {}
-        for peer, key, request, call in calls:
-            if isinstance(error := call.exception(), Error):
-                errors[peer] = error
-                continue
-            with self._lock:
-                if (pending := self._missed.get(peer, {})).get(key) is request:
-                    del pending[key]
-                    if not pending:
-                        del self._missed[peer]
+        for key, request in list(self._missed.items()):
+            try:
+                key[0].call("AbortUpdate", request, deadline.left(ANSWER_SECONDS))
+            except Error as error:
+                errors[key[0]] = error
+            else:
+                if self._missed.get(key) is request:
+                    self._missed.pop(key, None)
         return errors
 
 
@@ -118,5 +142,6 @@ def _open(address: str, token: str | None, tls: Tls | None) -> Channel:
     """A Ray fleet's members come and go, so it gets a gateway, inside this process."""
     if ray.fleet_name(address) is None:
         return Channel(address, token, tls=tls)
-    [entry] = importlib.metadata.entry_points(group="omnictl.gateways", name="gateway")
-    return entry.load().embed(address, token, tls)
+    from omnictl.gateway.server import embed
+
+    return embed(address, token, tls)  # type: ignore[return-value]

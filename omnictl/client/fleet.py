@@ -19,6 +19,7 @@ from omnictl.credentials import Tls, with_defaults
 from omnictl.deadline import DEFAULT_SECONDS, Deadline
 from omnictl.errors import Error, Reason, from_failure, located
 from omnictl.fanout import call_all, combined
+from omnictl.rpc.channel import Channel
 from omnictl.v1 import engine_service_pb2 as engines
 from omnictl.v1 import weight_service_pb2 as weights
 from omnictl.v1.lora_service_pb2 import RemoveLoraRequest
@@ -65,6 +66,7 @@ class Fleet:
         ignore: Sequence[str] = (),
         component: str | None = None,
         in_flight: str = "drain",
+        grace: float | None = None,
         transport: str = "auto",
         delta: bool = False,
         keep_previous: bool = False,
@@ -85,6 +87,7 @@ class Fleet:
             partial=partial,
             component=component,
             keep_previous=keep_previous,
+            grace=grace,
         )
         order = Order(update, source, merge, transport, delta, min_replicas or 0, max_staging_bytes, progress, ignore)
         return self._updater.run(order, self._deadline(timeout))
@@ -101,6 +104,7 @@ class Fleet:
         ignore: Sequence[str] = (),
         component: str | None = None,
         in_flight: str = "drain",
+        grace: float | None = None,
         transport: str = "auto",
         delta: bool = False,
         keep_previous: bool = False,
@@ -121,15 +125,27 @@ class Fleet:
             partial=partial,
             component=component,
             keep_previous=keep_previous,
+            grace=grace,
         )
         order = Order(update, source, merge, transport, delta, min_replicas or 0, max_staging_bytes, progress, ignore)
-        return self._updater.prepare(order, self._seconds(timeout))
+        return self._prepared(order, self._seconds(timeout))
+
+    @contextlib.contextmanager
+    def _prepared(self, order: Order, seconds: float) -> Iterator[PreparedUpdate]:
+        """It holds `self`, so that a connection which the caller has not named stays open for the block."""
+        with self._updater.prepare(order, seconds) as update:
+            yield update
 
     def rollback(
-        self, *, update_id: str | None = None, in_flight: str = "drain", timeout: float | None = None
+        self,
+        *,
+        update_id: str | None = None,
+        in_flight: str = "drain",
+        grace: float | None = None,
+        timeout: float | None = None,
     ) -> Report:
         """Returns to the weights that the last update kept with `keep_previous`, as a new version."""
-        update = requests.update(None, in_flight, None, update_id=update_id, previous=True)
+        update = requests.update(None, in_flight, None, grace=grace, update_id=update_id, previous=True)
         return self._updater.run(Order(update), self._deadline(timeout))
 
     def add_lora(
@@ -140,7 +156,11 @@ class Fleet:
         config: Any = None,
         adapter: str | None = None,
         component: str | None = None,
+        ignore: Sequence[str] = (),
+        version: int | None = None,
+        rewind: bool = False,
         in_flight: str = "drain",
+        grace: float | None = None,
         update_id: str | None = None,
         transport: str = "auto",
         min_replicas: int | None = None,
@@ -149,28 +169,35 @@ class Fleet:
         """Adds a PEFT model's adapter, a saved one, or tensors with a `config`. It replaces one of that name."""
         with requests.checked("name or adapter"):
             target = weights.LoraTarget(name=name, adapter=adapter if isinstance(source, OnEngine) else None)
-        update = requests.update(source, in_flight, None, update_id=update_id, component=component, lora=target)
+        update = requests.update(
+            source,
+            in_flight,
+            None,
+            grace=grace,
+            update_id=update_id,
+            version=version,
+            rewind=rewind,
+            component=component,
+            lora=target,
+        )
         update.lora.SetInParent()
         if isinstance(source, OnEngine):
             update.lora.peft_config = requests.peft_config(config)
         else:
             from omnictl.sources.adapter import read_adapter
 
-            source = functools.partial(read_adapter, source, config=config, adapter=adapter, component=update.component)
-        order = Order(update, source, transport=transport, min_replicas=min_replicas or 0)
+            source = functools.partial(
+                read_adapter, source, config=config, adapter=adapter, component=update.component, ignore=ignore
+            )
+        order = Order(update, source, transport=transport, min_replicas=min_replicas or 0, ignore=ignore)
         return self._updater.run(order, self._deadline(timeout))
 
     def remove_lora(self, name: str, *, timeout: float | None = None) -> None:
         """Requests that have begun finish with it. It is an error only if no replica has it."""
         with requests.checked("name"):
-            request = RemoveLoraRequest(name=name)
-        self._connections.refresh(deadline := self._deadline(timeout))
-        replicas = self._connections.replicas
-        having = [peer for peer, its in replicas.items() if any(a.name == name for it in its for a in it.loras)]
-        for peer in replicas.keys() - having if having else ():
-            with contextlib.suppress(Error):  # it may be waiting for this adapter
-                peer.call("RemoveLora", request, deadline.left())
-        call_all([*(having or replicas), *self._connections.absent], "RemoveLora", request, deadline)
+            RemoveLoraRequest(name=name)
+        self._connections.remove_adapter(name, self._deadline(timeout))
+        self._updater.kept.forget(name)
 
     def verify(
         self,
@@ -212,12 +239,21 @@ class Fleet:
 
     def watch(self, *, timeout: float | None = None) -> Iterator[Status]:
         """The status now, and again at each change. `timeout` is for the first."""
-        return status.watch(self._connections.channels(), self._deadline(timeout))
+        return self._watched(self._connections.channels(), self._deadline(timeout))
+
+    def _watched(self, channels: Sequence[Channel], deadline: Deadline) -> Iterator[Status]:
+        """It holds `self`, so that a connection which the caller has not named stays open meanwhile."""
+        yield from status.watch(channels, deadline)
 
     def wait_ready(self, *, serving: bool = True, timeout: float | None = None) -> None:
-        """Waits until every replica serves, or with `serving=False` only until each can take an update."""
+        """Waits until every replica would answer a request, or with `serving=False` until each can take an update."""
         deadline = self._deadline(timeout)
-        status.wait_for(lambda: status.shortfall(self._connections.channels(), serving, deadline), deadline)
+
+        def shortfall() -> list[Error]:
+            self._connections.survey(deadline)
+            return status.shortfall(self._connections.channels(), serving, deadline)
+
+        status.wait_for(shortfall, deadline)
 
     def call(
         self,

@@ -51,8 +51,18 @@ def in_flight(mode: str | None) -> InFlight:
     return InFlight.Value(f"IN_FLIGHT_{(mode or 'drain').upper()}")  # type: ignore[return-value]
 
 
-def update(source: object, mode: str | None, engine_options: Mapping[str, Any] | None, **fields: Any) -> pb.Update:
+def update(
+    source: object,
+    mode: str | None,
+    engine_options: Mapping[str, Any] | None,
+    grace: float | None = None,
+    **fields: Any,
+) -> pb.Update:
     message = pb.Update(in_flight=in_flight(mode))
+    if grace is not None:
+        if isinstance(grace, bool) or not isinstance(grace, (int, float)) or not grace >= 0:
+            raise Error(Reason.INVALID_ARGUMENT, f"grace is a number of seconds, not {grace!r}")
+        message.grace_seconds = grace
     for name, value in fields.items():
         with checked(name):
             message.MergeFrom(pb.Update(**{name: value}))

@@ -40,9 +40,20 @@ def shortfall(peers: Sequence[Peer], serving: bool, deadline: Deadline) -> list[
     ]:
         raise combined(lasting)
     statuses = [it for reply in replies.values() for it in reply.replicas]
-    waiting = [it for it in statuses if not (it.ready or (it.started and not serving))]
-    causes = [*errors.values(), *(Error(Reason.NOT_READY, f"{it.header.replica}: {it.not_ready}") for it in waiting)]
+    waiting = [(status.header.replica, _obstacle(status)) for status in statuses if serving or not status.started]
+    causes = [*errors.values(), *(Error(Reason.NOT_READY, f"{replica}: {why}") for replica, why in waiting if why)]
     return causes if causes or statuses else [Error(Reason.NOT_READY, "the fleet has no replicas")]
+
+
+def _obstacle(status: pb.ReplicaStatus) -> str:
+    """Why a request would not be answered now."""
+    if not status.ready:
+        return status.not_ready or "it is not ready"
+    if status.paused:
+        return "it is paused, so requests wait; call resume() if whoever paused it is gone"
+    if status.state == pb.REPLICA_STATE_UPDATING:
+        return f"requests wait for {f'update {status.active_update_id!r}' if status.active_update_id else 'a sleep'}"
+    return ""
 
 
 def wait_for(shortfall: Callable[[], list[Error]], deadline: Deadline) -> None:

@@ -43,7 +43,7 @@ class Updater:
         self.connections, self.group = connections, group
         self.manifests = Manifests(connections)
         self._resident = resident
-        self._kept = KeptAdapters()
+        self.kept = KeptAdapters()
         #: Has the running update, if there is one. Unlike a lock, it can say whose it is after a Ctrl-C.
         self._running: dict[None, object] = {}
 
@@ -104,18 +104,17 @@ class Updater:
                 update.close()
                 self.close()
                 raise
-            if update.report and self.connections.gateway and update.leads:
+            if update.report and update.leads:
                 if adapter:
-                    self._kept.keep(order.update, update.report.version, adapter)
-                self._send_kept(order.transport, Deadline(seconds))
+                    self.kept.keep(order.update, update.report.version, adapter, self.connections.gateway)
+                if update.behind:
+                    self._heal(order.transport, Deadline(seconds))
 
-    def _send_kept(self, transport: str, deadline: Deadline) -> None:
-        """Gives late joiners the adapters that they wait for. The update itself has succeeded, so this never raises."""
-        if not self._kept:
-            return
+    def _heal(self, transport: str, deadline: Deadline) -> None:
+        """Gives replicas the adapters that they wait for. The update itself has succeeded, so this never raises."""
         self.connections.refresh(deadline)
         statuses = (status for statuses in self.connections.replicas.values() for status in statuses)
-        for message, tensors in self._kept.due(statuses):
+        for message, tensors in self.kept.due(statuses):
             read = functools.partial(tuple, (message.lora.peft_config, tensors))
             try:
                 order = Order(copy.deepcopy(message), read, transport=transport, min_replicas=1)
@@ -140,7 +139,11 @@ class Update:
         self._order: Order | None = order
         self.message, self._min_replicas, self._given = order.update, order.min_replicas, order.given
         self.report: Report | None = None
+        #: The replicas that have applied it and still lack something else of their fleet's.
+        self.behind: list[pb.UpdateStatus] = []
         self.leads = True
+        #: Whether the id has been applied before, and the tensors have yet to be compared with that update's.
+        self._repeats = False
         self._closing = contextlib.ExitStack()
         self._ranks: Ranks | None = None
         self._source: TensorMap | TensorStream | None = None
@@ -195,6 +198,8 @@ class Update:
                 if transfer:
                     with telemetry.span("transfer"):
                         transfer.finish()
+                    if self._repeats:
+                        self._check_repeat(transfer, read_on=True)
                 if shared:
                     statuses, dropped = shared.committed(self._replicas)
                 elif transaction:
@@ -205,6 +210,10 @@ class Update:
             wire_bytes, ways = (staging.wire_bytes, staging.transports) if staging else (0, [])
         finally:
             self.close()
+        self.behind = [status for status in statuses if status.behind]
+        for status in self.behind:
+            if status.stale and self.leads:
+                _log.warning("omnictl: %s is still not ready: %s", status.header.replica, status.behind)
         self.report = Report(
             version=statuses[0].version,
             update_id=self.message.update_id,
@@ -228,8 +237,8 @@ class Update:
             self._order = self._source = self._transfer = None
 
     def adapter_to_keep(self) -> Mapping[str, Any] | None:
-        """The tensors that a gateway's late joiners will need."""
-        keeps = self._source and self.message.HasField("lora") and self._connections.gateway
+        """The tensors that a replica will need if it restarts or joins late."""
+        keeps = self._source and self.message.HasField("lora")
         return self._source.tensors if self._source and keeps else None  # type: ignore[return-value]
 
     def _open(self, order: Order, deadline: Deadline) -> TensorMap | TensorStream:
@@ -273,11 +282,14 @@ class Update:
                 for peer, statuses in connections.replicas.items()
             }
         manifest = self._reach(order, absent, deadline) if self._source or self._ranks else None
+        if last and message.transfer.base_update_id:  # a replica that has changed may not hold the base of a delta
+            message.transfer.base_update_id = ""
         terms = self._plan(manifest, absent, deadline) if manifest and self.leads else None
 
         transaction = transfer = None
         if self.leads:
-            transaction = self._transaction = Transaction(connections.channels(), message, self._min_replicas, absent)
+            transaction = Transaction(connections.channels(), message, self._min_replicas, absent, connections.ledger)
+            self._transaction = transaction
             connections.begin(transaction)
             transaction.start_prepare(deadline)
         if self._ranks:
@@ -293,10 +305,20 @@ class Update:
             transaction.prepared()
             if not last and transaction.outdated():
                 raise Error(Reason.MANIFEST_UNKNOWN, "a replica has changed")
-        if self._shared:
-            self._shared.proceed("prepared")
+        self._repeats = self._shared.prepared() if self._shared else bool(transaction and transaction.repeats)
         if transfer:
             transfer.check_unchanged(thoroughly=False)
+            if self._repeats:
+                self._check_repeat(transfer, read_on=False)
+
+    def _check_repeat(self, transfer: Transfer, *, read_on: bool) -> None:
+        """An id that was applied before must bring the same tensors. A long stream shows that only at its end."""
+        if content := transfer.content(read_on=read_on):
+            (specs, digests), self._repeats = content, False
+            if self._shared and self.message.transfer.senders > 1:
+                digests = self._shared.whole_digests(digests)
+            if self._transaction:
+                self._transaction.check_repeat(specs, digests)
 
     def _needs_news(self) -> bool:
         """A stream cannot be sent twice, so it has to know beforehand of a replica that has joined or restarted."""
@@ -342,18 +364,11 @@ class Update:
         return manifest
 
     def _workers(self, absent: Mapping[Peer, Error]) -> list[Destination]:
-        """All workers, or for an adapter that is sent again those of the replicas that lack it."""
         from omnictl.transport.link import Destination
 
         self._require_enough(absent)
         statuses = [status for statuses in self._connections.replicas.values() for status in statuses]
-        update_id = self.message.update_id
-        lacking = [
-            status
-            for status in statuses
-            if status.workers and all(lora.update_id != update_id for lora in status.loras)
-        ]
-        return [Destination(status.header, worker) for status in lacking or statuses for worker in status.workers]
+        return [Destination(status.header, worker) for status in statuses for worker in status.workers]
 
     def _reached(self, resumes: bool) -> list[str]:
         if not resumes:

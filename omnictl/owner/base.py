@@ -63,6 +63,10 @@ class Transfer(abc.ABC):
     def digests(self) -> bytes:
         """The digests that seal the transfer. A stream that no worker listens to is read to its end for them."""
 
+    @abc.abstractmethod
+    def content(self, *, read_on: bool) -> tuple[Sequence[TensorSpec], bytes] | None:
+        """The whole manifest with its digests. None for a stream that has not ended, unless it is to `read_on`."""
+
     def applied(self, update_id: str) -> None:  # noqa: B027
         """Called once the update has succeeded."""
 

@@ -21,6 +21,7 @@ from omnictl.sources.shards import Part
 from omnictl.tensors.copy import INFINITE, Memory, Sums
 from omnictl.tensors.inspect import check_flags
 from omnictl.transport.base import Offer
+from omnictl.v1.types_pb2 import TensorSpec
 
 _KEPT_LAYOUTS = 4
 #: A tensor whose storage has been freed has its offset for an address.
@@ -91,6 +92,9 @@ class MappingTransfer(Transfer):
 
     def digests(self) -> bytes:
         return self._digests.astype("<u8").tobytes()
+
+    def content(self, *, read_on: bool) -> tuple[Sequence[TensorSpec], bytes]:
+        return self._layout.manifest.specs, self.digests()
 
     def summary(self) -> tuple[bytes, tuple[Sequence[str], np.ndarray]]:
         """The manifest's fingerprint, and the names and digests of the tensors as they are. It sends nothing."""

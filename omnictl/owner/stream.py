@@ -151,6 +151,11 @@ class StreamTransfer(Transfer):
             total[bucket.tensors.start : bucket.tensors.stop] += digests
         return total.tobytes()
 
+    def content(self, *, read_on: bool) -> tuple[list[TensorSpec], bytes] | None:
+        if self._checked:
+            return list(self._checked[0].specs), self._checked[1].astype("<u8").tobytes()
+        return (self._series.specs, self.digests()) if self._ended or read_on else None
+
     def applied(self, update_id: str) -> None:
         self._series.applied = self._ended and not self._partial
 

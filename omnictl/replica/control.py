@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 from collections.abc import Sequence
 
@@ -9,6 +10,7 @@ from omnictl import values
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, listing, to_failure
 from omnictl.internal.v1.worker_pb2 import Command
+from omnictl.replica.gate import CALL_DEADLINE
 from omnictl.replica.machine import Machine
 from omnictl.replica.ranks import describe
 from omnictl.v1 import engine_service_pb2 as pb
@@ -22,7 +24,7 @@ class Control:
     def __init__(self, machine: Machine) -> None:
         self._machine, self._engine = machine, machine.engine
 
-    def status(self) -> pb.ReplicaStatus:
+    def status(self, with_record: bool = False) -> pb.ReplicaStatus:
         machine, engine = self._machine, self._engine
         able = {
             pb.CAPABILITY_LORA: not engine.no_lora,
@@ -32,7 +34,7 @@ class Control:
         }
         with machine.changed:
             state = machine.state
-            refusal = state.not_ready()
+            refusal, source, unfit = state.not_ready(), state.source(), state.doubtful | state.stale
             states = {
                 pb.REPLICA_STATE_ASLEEP: state.asleep,
                 pb.REPLICA_STATE_NOT_READY: refusal,
@@ -52,18 +54,21 @@ class Control:
                 paused=state.paused,
                 asleep=sorted(state.asleep),
                 sleep_tags=engine.sleep_tags,
-                doubtful=heapq.nsmallest(_DOUBTFUL_SHOWN, state.doubtful),
-                doubtful_count=len(state.doubtful),
+                doubtful=heapq.nsmallest(_DOUBTFUL_SHOWN, unfit),
+                doubtful_count=len(unfit),
                 loras=[state.loras[name] for name in sorted(state.loras)],
                 workers=machine.ranks.statuses(),
                 active_update_id=state.active.update.update_id if state.active else "",
                 running_requests=len(machine.gate.running()),
                 waiting_requests=machine.gate.waiting(),
-                path=state.path,
+                path=source.path,
                 started="start" not in state.faults,
                 can_roll_back=state.previous is not None,
-                digest=state.digest if state.path else 0,
-                behind=state.behind,
+                digest=source.digest,
+                behind=bool(state.stale),
+                awaited_loras=state.awaited,
+                warnings=state.stuck.values(),
+                record=state.record.SerializeToString() if with_record else None,
             )
         for worker in status.workers[:1]:
             worker.methods.extend(engine.requests)
@@ -101,6 +106,7 @@ class Control:
         if level > 2 or mode == "keep":
             raise Error(Reason.INVALID_ARGUMENT, "sleep takes level 1 or 2, and in_flight drain or abort")
         with machine.changing() as state:
+            machine.wait_for_lease(deadline)
             state.require_no_writer()
             if state.falling_asleep:
                 raise Error(Reason.BUSY, "another call is putting it to sleep; wait for that")
@@ -125,7 +131,7 @@ class Control:
         except Error:
             finish()
             raise
-        machine.on_engine("the sleep", job, deadline, finish)
+        machine.on_engine("the sleep", job, deadline, finish, writes=lambda: True)
 
     def wake(self, tags: Sequence[str], deadline: Deadline) -> None:
         machine, asked = self._machine, self._tags(tags)
@@ -137,15 +143,17 @@ class Control:
                     state.asleep -= set(due)
                 machine.settle()
 
-        machine.on_engine("the wake", job, deadline)
+        machine.on_engine("the wake", job, deadline, writes=lambda: True)
 
-    def remove_adapter(self, name: str, deadline: Deadline) -> None:
+    def remove_adapter(self, name: str, width: int, deadline: Deadline) -> None:
         machine = self._machine
         with machine.changing() as state:
             if state.active and state.active.lora == name:
+                machine.wait_for_lease(deadline)
+            if state.active and state.active.lora == name:
                 state.require_no_writer()
-            state.remove_adapter(name)
-        machine.on_engine("the removal", lambda: self._engine.adapters_changed(state.door().adapters), deadline)
+            state.remove_adapter(name, width)
+        machine.later(lambda: self._engine.adapters_changed(state.door().adapters))  # due even if this call gives up
 
     def call(self, request: pb.CollectiveRpcRequest, deadline: Deadline) -> list[pb.RankResult]:
         machine = self._machine
@@ -155,10 +163,13 @@ class Control:
             values.decode(value)
         if request.method in self._engine.requests:
             result = pb.RankResult(header=self._header(chosen[0].rank))
+            outer = CALL_DEADLINE.set(deadline)
             try:
                 result.value.CopyFrom(values.invoke(self._engine.requests[request.method], request))
             except Error as error:
                 result.failure.CopyFrom(to_failure(error))
+            finally:
+                CALL_DEADLINE.reset(outer)
             return [result]
         if not any(request.method in worker.methods for worker in chosen):
             listed = listing(sorted({*self._engine.requests, *(name for it in chosen for name in it.methods)}), 20)
@@ -166,7 +177,8 @@ class Control:
                 Reason.UNKNOWN_METHOD,
                 f"{request.method!r} is not a listed worker method (it has {listed or 'none'}); list it with --method",
             )
-        outcomes = machine.on_engine(request.method, lambda: machine.ranks.run(Command(call=request)), deadline)
+        job = functools.partial(machine.ranks.run, Command(call=request))
+        outcomes = machine.on_engine(request.method, job, deadline, writes=lambda: True)  # a method may do anything
         return [
             pb.RankResult(header=self._header(it.rank), failure=it.failure)
             if it.HasField("failure")

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import logging
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from concurrent.futures import TimeoutError as FutureTimeout
 from typing import NamedTuple
 
+from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, listing
 
 _log = logging.getLogger("omnictl")
 
 Abort = Callable[[], None]
+
+#: Set while a gRPC call is a request, so that it does not wait at the gate after its caller has given up.
+CALL_DEADLINE: contextvars.ContextVar[Deadline | None] = contextvars.ContextVar("omnictl_deadline", default=None)
 
 
 class Door(NamedTuple):
@@ -71,9 +77,12 @@ class Gate:
 
         `abort` must end this one request, from any thread and without blocking.
         """
-        future = self.request(adapter, abort)
+        future, deadline = self.request(adapter, abort), CALL_DEADLINE.get()
         try:
-            return future.result()
+            return future.result(deadline.left() if deadline else None)
+        except FutureTimeout:
+            self._give_up(future)
+            raise Error(Reason.TIMEOUT, "the request timed out while the replica was paused or updating") from None
         except BaseException:
             self._give_up(future)
             raise

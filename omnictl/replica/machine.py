@@ -13,7 +13,7 @@ from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, as_error
 from omnictl.replica.gate import Gate
 from omnictl.replica.ranks import Ranks, lost
-from omnictl.replica.state import State
+from omnictl.replica.state import Attempt, State
 from omnictl.shim.engine import Engine
 from omnictl.v1.types_pb2 import InFlight
 
@@ -65,48 +65,95 @@ class Machine:
         return mode
 
     def drain(
-        self, mode: str, deadline: Deadline, adapter: str | None = None, stop: Callable[[], Error | None] = lambda: None
+        self,
+        mode: str,
+        deadline: Deadline,
+        adapter: str | None = None,
+        stop: Callable[[], Error | None] = lambda: None,
+        grace: float = 0.0,
     ) -> None:
-        """Deals with the admitted requests, once the gate is closed."""
-        if mode == "abort":
+        """Deals with the admitted requests, once the gate is closed. They get `grace` before abort or keep applies."""
+        patience = Deadline(grace)
+        draining = mode == "drain" or grace > 0
+        if mode == "abort" and not draining:
             self.gate.abort(adapter)
-        while mode != "keep" and not self.gate.wait_empty(adapter, deadline.left(0.05)):
+        while (draining or mode == "abort") and not self.gate.wait_empty(adapter, deadline.left(0.05)):
             if error := stop():
                 raise error
             self.require_workers()
-            if mode == "drain" and self._engine_paused and self.state.paused:
+            kept_by_pause = self._engine_paused and self.state.paused
+            if mode == "drain" and kept_by_pause:
                 raise Error(
                     Reason.WRONG_STATE,
                     "a pause has kept requests that cannot end; resume, or use in_flight=keep or abort",
                 )
-            if mode == "drain" and self._engine_paused:  # they came in before an earlier pause was lifted
+            if draining and mode != "drain" and (kept_by_pause or not patience.left()):
+                draining = False
+                if mode == "abort":
+                    self.gate.abort(adapter)
+            elif draining and self._engine_paused:  # they came in before an earlier pause was lifted
                 self.on_engine("the resume", functools.partial(self.settle, draining=True), deadline)
-            deadline.check(f"{len(self.gate.running(adapter))} requests to end (in_flight=abort ends them)")
+            way_out = "in_flight=abort ends them" if mode == "drain" else f"after a grace of {grace:g} s"
+            deadline.check(f"{len(self.gate.running(adapter))} requests to end ({way_out})")
 
     def on_engine(
-        self, what: str, job: Callable[[], T], deadline: Deadline, unstarted: Callable[[Error], object] | None = None
+        self,
+        what: str,
+        job: Callable[[], T],
+        deadline: Deadline,
+        give_up: Callable[[Error], object] | None = None,
+        writes: Callable[[], bool] = lambda: False,
     ) -> T:
-        """Runs `job` on the lane. It is not interrupted: past the deadline, the replica is not ready until it ends."""
+        """Runs `job` on the lane, where nothing can interrupt it.
+
+        Past the deadline, a job that `writes` keeps the replica not ready until it returns. For any other, `give_up`
+        is called, under the lock.
+        """
         future = self.later(job)
         future.add_done_callback(functools.partial(self._returned, f"call {id(future)}"))
         with self.changed:
             self.changed.wait_for(lambda: future.done() or self._lost, deadline.left())
-        if future.cancel():
-            busy = Error(Reason.TIMEOUT, f"{what} did not start, as the engine is busy with an earlier call; retry")
-            error = lost(self._lost) if self._lost else busy
-            if unstarted:
-                unstarted(error)
-            raise error
-        with self.changed:
             if not future.done():
                 with self.changing() as state:
-                    state.faults[f"call {id(future)}"] = f"{what} has not returned"
-                unknown = f"{what} is still running, and the replica is not ready until it returns; watch its status"
-                raise lost(self._lost) if self._lost else Error(Reason.OUTCOME_UNKNOWN, unknown)
+                    if not future.cancel() and writes():
+                        state.faults[f"call {id(future)}"] = f"{what} has not returned"
+                        text = (
+                            f"{what} is still running, and the replica is not ready until it returns; watch its status"
+                        )
+                        raise lost(self._lost) if self._lost else Error(Reason.OUTCOME_UNKNOWN, text)
+                    busy = Error(Reason.TIMEOUT, f"{what} timed out, as the engine is busy; allow a longer timeout")
+                    error = lost(self._lost) if self._lost else busy
+                    if give_up:
+                        give_up(error)
+                    raise error
         try:
             return future.result()
         except Exception as exception:
             raise as_error(exception, Reason.ENGINE_FAILED) from exception
+
+    def wait_for_lease(self, deadline: Deadline, lease_id: str | None = None) -> None:
+        """Under the lock. Waits for a lease whose writer may be dead, and not for one whose writer renews it."""
+        state = self.state
+        while (holder := state.active) and holder.lease_id != lease_id and deadline.left():
+            renewals = holder.renewals
+
+            def decided(holder: Attempt = holder, renewals: int = renewals) -> bool:
+                return state.active is not holder or holder.renewals > renewals or state.is_spent(lease_id or "")
+
+            self.changed.wait_for(decided, deadline.left())
+            if state.active is holder:
+                return
+
+    @contextlib.contextmanager
+    def aligning(self) -> Iterator[State]:
+        """For a change of the fleet's record, which may remove adapters, strand kept requests or end a fault."""
+        with self.changing() as state:
+            adapters, stale = state.door().adapters, bool(state.stale)
+            yield state
+            if state.door().adapters is not adapters:
+                self.later(lambda: self.engine.adapters_changed(state.door().adapters))
+            if bool(state.stale) != stale:
+                self.later(self.settle)
 
     def later(self, job: Callable[[], T]) -> Future[T]:
         return self._lane.submit(job)
@@ -121,8 +168,9 @@ class Machine:
         """On the lane: lets the engine step again if nothing stands against it. `draining` overlooks a closed gate."""
         with self.changed:
             state, paused = self.state, self._engine_paused
-            stranded = paused and bool(state.doubtful) and not state.paused
-            due = paused and (state.may_step() or (draining and not (state.paused or state.asleep or state.doubtful)))
+            unfit = bool(state.doubtful or state.stale)
+            stranded = paused and unfit and not state.paused
+            due = paused and (state.may_step() or (draining and not (state.paused or state.asleep or unfit)))
         if stranded:  # kept requests would wait for weights that may never come
             self.gate.abort()
         if not due:

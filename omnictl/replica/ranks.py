@@ -7,13 +7,12 @@ import hmac
 import itertools
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
 from typing import Any
 
 from omnictl import telemetry
 from omnictl.deadline import LONGEST_SECONDS, Deadline
 from omnictl.errors import Error, Reason, as_error, from_failure, located
-from omnictl.fanout import Calls, Peer, call_each, combined
+from omnictl.fanout import Call, Calls, Peer, call_each, combined
 from omnictl.internal.v1 import worker_pb2 as pb
 from omnictl.shim.engine import Engine
 from omnictl.v1.engine_service_pb2 import GetStatusRequest, WorkerStatus
@@ -36,7 +35,7 @@ def raise_failures(outcomes: Iterable[pb.Outcome]) -> None:
 class _Rank:
     status: WorkerStatus
     peer: Peer
-    probe: Future[Any] | None = None
+    probe: Call | None = None
 
 
 class Ranks:

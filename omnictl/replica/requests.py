@@ -17,15 +17,15 @@ _LAST_VERSION = 2**63 - 2
 
 def update_of(request: AddLoraRequest | RollbackRequest) -> Update:
     """These two calls are updates under another name."""
+    update = Update(update_id=request.update_id, in_flight=request.in_flight)
+    if request.HasField("grace_seconds"):
+        update.grace_seconds = request.grace_seconds
     if isinstance(request, RollbackRequest):
-        return Update(update_id=request.update_id, in_flight=request.in_flight, previous=True)
-    return Update(
-        update_id=request.update_id,
-        component=request.component,
-        in_flight=request.in_flight,
-        path=request.path,
-        lora=LoraTarget(name=request.name, peft_config=request.peft_config, adapter=request.adapter),
-    )
+        update.previous = True
+    else:
+        update.component, update.path = request.component, request.path
+        update.lora.CopyFrom(LoraTarget(name=request.name, peft_config=request.peft_config, adapter=request.adapter))
+    return update
 
 
 def check_component(component: str, needed: Set[str]) -> None:
@@ -54,6 +54,8 @@ def check_update(update: Update, machine: Machine, reads_files: bool) -> None:
     check_ids(update.update_id, update.lora.name, update.transfer.transfer_id)
     if not 0 <= update.version <= _LAST_VERSION:
         raise Error(Reason.INVALID_ARGUMENT, f"version {update.version} is not between 0 and {_LAST_VERSION}")
+    if not update.grace_seconds >= 0:
+        raise Error(Reason.INVALID_ARGUMENT, f"grace is a number of seconds, not {update.grace_seconds}")
     machine.mode(update.in_flight)
     check_component(update.component, machine.state.needed)
     for option in update.engine_options:

@@ -57,6 +57,7 @@ class Replica:
         if fleet:
             self._registration = ray.Registration(fleet, self.address)
         repeat("omnictl-watch", _TICK_SECONDS, service.tick, self._closed)
+        repeat("omnictl-catch-up", _TICK_SECONDS, service.catch_up, self._closed)
         #: Done once the workers have started, or have failed to.
         self.started = self._lane.submit(self._start_workers, settings)
         if wait:

@@ -8,6 +8,7 @@ from omnictl import telemetry
 from omnictl.deadline import Deadline
 from omnictl.internal.v1.member_pb2 import AlignRequest, AlignResponse
 from omnictl.internal.v1.worker_pb2 import JoinRequest, JoinResponse
+from omnictl.replica.catch_up import CatchUp
 from omnictl.replica.control import Control
 from omnictl.replica.describe import describe_weights
 from omnictl.replica.machine import Machine
@@ -23,6 +24,7 @@ class Service:
         self._machine = machine
         self._updates = Updates(machine, roots)
         self._control = Control(machine)
+        self.catch_up = CatchUp(machine, self._updates).run
 
     def tick(self) -> None:
         self._machine.watch_workers()
@@ -36,8 +38,7 @@ class Service:
         return JoinResponse()
 
     def Align(self, request: AlignRequest, _: Deadline) -> AlignResponse:
-        with self._machine.changing() as state:
-            state.align(request)
+        self._updates.align(request)
         return AlignResponse()
 
     def UpdateWeights(self, request: weights.UpdateWeightsRequest, deadline: Deadline) -> weights.UpdateWeightsResponse:
@@ -48,6 +49,9 @@ class Service:
 
     def PrepareUpdate(self, request: weights.PrepareUpdateRequest, deadline: Deadline) -> weights.PrepareUpdateResponse:
         return weights.PrepareUpdateResponse(replicas=[self._updates.prepare(request, deadline)])
+
+    def DrainUpdate(self, request: weights.DrainUpdateRequest, deadline: Deadline) -> weights.DrainUpdateResponse:
+        return weights.DrainUpdateResponse(replicas=[self._updates.drain(request.lease, deadline)])
 
     def CommitUpdate(self, request: weights.CommitUpdateRequest, deadline: Deadline) -> weights.CommitUpdateResponse:
         return weights.CommitUpdateResponse(replicas=[self._updates.commit(request, deadline)])
@@ -76,15 +80,15 @@ class Service:
         return loras.AddLoraResponse(replicas=[self._updates.run(update_of(request), deadline)])
 
     def RemoveLora(self, request: loras.RemoveLoraRequest, deadline: Deadline) -> loras.RemoveLoraResponse:
-        self._control.remove_adapter(request.name, deadline)
-        self._updates.unload_retired()
+        self._control.remove_adapter(request.name, request.replicas or 1, deadline)
+        self._updates.unload_now(deadline)
         return loras.RemoveLoraResponse(replicas=[self._loras()])
 
     def ListLoras(self, _request: loras.ListLorasRequest, _: Deadline) -> loras.ListLorasResponse:
         return loras.ListLorasResponse(replicas=[self._loras()])
 
-    def GetStatus(self, _request: engines.GetStatusRequest, _: Deadline) -> engines.GetStatusResponse:
-        return engines.GetStatusResponse(replicas=[self._control.status()])
+    def GetStatus(self, request: engines.GetStatusRequest, _: Deadline) -> engines.GetStatusResponse:
+        return engines.GetStatusResponse(replicas=[self._control.status(request.record)])
 
     def WatchStatus(self, _request: object, _: Deadline) -> Iterator[engines.WatchStatusResponse | None]:
         last = None

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import heapq
 import math
 from collections.abc import Iterator, Set
 from typing import NamedTuple
 
+from omnictl import manifest as manifests
+from omnictl import record as records
 from omnictl.deadline import Clock
 from omnictl.errors import Error, Reason, from_failure, listing, to_failure
-from omnictl.internal.v1.member_pb2 import AlignRequest
+from omnictl.internal.v1.member_pb2 import Part, Record, Stamp, Terms
+from omnictl.record import GATEWAY, Held
 from omnictl.replica.gate import Door, unknown_adapter
-from omnictl.replica.lineage import Lineage
 from omnictl.v1 import weight_service_pb2 as pb
 from omnictl.v1.types_pb2 import Header, Lora
 
@@ -35,10 +38,26 @@ class Attempt:
     #: Why it should end as soon as it can.
     stop: Error | None = None
     closed_at: float | None = None
-    #: Of what was read from the update's path.
-    digest: int = 0
-    #: Whether the tensors that it leaves alone are not the fleet's.
-    diverged: bool = False
+    #: Whether the writer keeps the fleet's record, and the serial of this replica's copy when the attempt began.
+    keeps_record: bool = False
+    serial_before: int = 0
+    #: How often the writer has shown that it is alive.
+    renewals: int = 0
+    #: The applied attempt with the same id. This one only checks that the content is the same.
+    repeats: Attempt | None = None
+    #: Of what the workers staged from files or of an adapter, and what the content must have if it is known.
+    staged_digest: int = 0
+    expected_digest: int = 0
+    #: Whether the replica itself has begun it, to load what the fleet has.
+    catching_up: bool = False
+    #: The stamp of the record that it makes, the record before, and the adapters removed meanwhile with their widths.
+    stamp: Stamp = dataclasses.field(default_factory=Stamp)
+    base: Record | None = None
+    removed: dict[str, int] = dataclasses.field(default_factory=dict)
+    #: Whether the workers have been told to write.
+    writing: bool = False
+    #: The record's entry for the weights that it wrote.
+    part: Part | None = None
     #: The commit's span, which the pause outlasts.
     traceparent: str = ""
 
@@ -50,10 +69,8 @@ class Attempt:
 class Kept(NamedTuple):
     """What was true of the weights that the workers have kept."""
 
-    path: str
-    digest: int
+    held: tuple[Held, ...]
     unwritten: set[str]
-    lineage: Lineage
 
 
 class State:
@@ -62,11 +79,14 @@ class State:
     ) -> None:
         """`serials` numbers the attempts and adapters. It rises from 1 or more."""
         self.header = Header(replica=address, incarnation=incarnation)
-        self.path, self.digest = "", 0
-        #: Whether it knows that its fleet has other weights.
-        self.behind = False
+        #: What it holds, and what it has been told that its fleet holds.
+        self.held: tuple[Held, ...] = ()
         self.loras: dict[str, Lora] = {}
-        #: The checkpoint tensors that the engine needs, those that it must be sent again, and those never sent.
+        self.record = Record(stamp=Stamp())
+        #: The difference between the two: tensors that have other values, and adapters that it lacks.
+        self.stale: Set[str] = frozenset()
+        self.awaited: list[Lora] = []
+        #: The checkpoint tensors that the engine needs, those that a failure has left in doubt, and those never sent.
         self.needed: set[str] = set()
         self.doubtful: set[str] = set()
         self.unwritten: set[str] = set()
@@ -80,9 +100,12 @@ class State:
         self.active: Attempt | None = None
         #: Adapter ids that no name leads to, to unload once their requests end.
         self.retired: set[int] = set()
+        #: Why each of those that the engine failed to unload is still there.
+        self.stuck: dict[int, str] = {}
         self._clock = clock
         self._awaits_weights = wait_for_weights
-        self._lineage = Lineage()
+        #: Why it could not load what it lacks from the fleet's files.
+        self.obstacle = ""
         self._doubt = ""
         self._epoch = 0
         self._adapter_ids: dict[str, int] = {}
@@ -98,15 +121,54 @@ class State:
         causes = list(self.faults.values())
         if self.doubtful:
             causes.append(f"{self._doubt}; send {listing(sorted(self.doubtful), 5)} again")
+        if behind := self.behind():
+            causes.append(behind)
         if causes:
             return Error(Reason.NOT_READY, "; ".join(causes))
         if self._awaits_weights:
             return Error(Reason.NOT_READY, "it waits for its first update")
         return None
 
+    def behind(self) -> str:
+        """What it lacks of the fleet's weights and adapters, and the way out."""
+        causes = [f"it lacks version {lora.version} of adapter {lora.name!r}; add that again" for lora in self.awaited]
+        if self.stale:
+            names = listing(heapq.nsmallest(5, self.stale)) + " and more" * (len(self.stale) > 5)
+            causes.insert(
+                0, f"it does not hold its fleet's version {self.record.version} of the weights; send {names} again"
+            )
+        return "; ".join([*causes, self.obstacle] if causes and self.obstacle else causes)
+
+    def source(self) -> Part:
+        """The files that hold all of its weights, if any do."""
+        whole = len(self.held) == 1 and not self.doubtful
+        return self.held[0].part if whole and self.held[0].part.path else Part()
+
+    def wrote_last(self, update_id: str, names: Set[str]) -> bool:
+        """Whether these tensors are as that update left them, so that a delta against it applies."""
+        own = (held.names for held in self.held if held.update_id == update_id)
+        return any(names is held or names <= held for held in own) and self.doubtful.isdisjoint(names)
+
+    def applied(self, update_id: str) -> bool:
+        attempt = (
+            self.active if self.active and self.active.update.update_id == update_id else self._history.get(update_id)
+        )
+        return attempt is not None and attempt.status.state in APPLIED
+
+    def superseded(self, attempt: Attempt) -> bool:
+        """Whether any of what an applied attempt wrote has been replaced."""
+        if attempt.lora is not None:
+            return self.loras.get(attempt.lora, Lora()).update_id != attempt.update.update_id
+        if attempt.part is None:
+            return self.header.update_id != attempt.update.update_id
+        return not any(
+            held.part is attempt.part and len(held.names) == len(held.written) and self.doubtful.isdisjoint(held.names)
+            for held in self.held
+        )
+
     def switching(self) -> Attempt | None:
         """The update for which requests wait."""
-        closing = (pb.UPDATE_STATE_COMMITTING, pb.UPDATE_STATE_HELD)
+        closing = (pb.UPDATE_STATE_COMMITTING, pb.UPDATE_STATE_DRAINED, pb.UPDATE_STATE_HELD)
         return self.active if self.active and self.active.status.state in closing else None
 
     def closed(self) -> bool:
@@ -115,7 +177,7 @@ class State:
 
     def may_step(self) -> bool:
         """Whether the engine itself should run. Kept requests make this more than the gate's being closed."""
-        return not (self.closed() or self.asleep or self.doubtful)
+        return not (self.closed() or self.asleep or self.doubtful or self.stale)
 
     def door(self) -> Door:
         switching = self.switching()
@@ -123,8 +185,11 @@ class State:
         return Door(self.not_ready(), self.closed(), held, self.header.version, self._epoch, self._adapter_ids)
 
     def report(self, attempt: Attempt) -> pb.UpdateStatus:
-        status = pb.UpdateStatus(header=self.header)
+        status = pb.UpdateStatus(header=self.header, behind=self.behind(), stale=bool(self.stale))
         status.MergeFrom(attempt.status)
+        status.superseded = status.state == pb.UPDATE_STATE_COMMITTED and self.superseded(attempt)
+        if attempt.keeps_record:
+            status.record = self.record.SerializeToString()
         return status
 
     def find(self, update_id: str) -> Attempt:
@@ -153,14 +218,16 @@ class State:
 
     # An update's steps
 
-    def begin(self, update: pb.Update, lease_id: str, lease_seconds: float) -> tuple[Attempt, bool]:
+    def begin(self, update: pb.Update, lease_id: str, lease_seconds: float, keeps_record: bool) -> tuple[Attempt, bool]:
         """Gives the lease to a new attempt, or returns the one that this call repeats. The flag says which."""
-        earlier = self._history.get(update.update_id)
-        if earlier and earlier.status.state == pb.UPDATE_STATE_COMMITTED:
-            return earlier, False
         active = self.active
         if active and (active.update.update_id, active.lease_id) == (update.update_id, lease_id):
             return active, False
+        earlier = self._applied_before(update)
+        if earlier:
+            earlier.keeps_record = earlier.keeps_record or keeps_record
+            if earlier.lease_id == lease_id != "" or not (update.path or update.HasField("lora")):
+                return earlier, False  # the owner of a transfer's tensors compares their digest itself
         if lease_id in self._spent_leases:
             raise Error(Reason.ABORTED, f"lease {lease_id!r} has ended; prepare again with a new lease id")
         self.require_no_writer()
@@ -170,24 +237,31 @@ class State:
         serial = next(self._serial)
         status = pb.UpdateStatus(update_id=update.update_id, state=pb.UPDATE_STATE_PREPARING)
         attempt = Attempt(update, lease_id, serial, status, lease_seconds, self._clock() + lease_seconds)
-        status.version = self._version_for(attempt, update.version if update.HasField("version") else None)
-        if attempt.lora is not None:
+        attempt.keeps_record, attempt.serial_before, attempt.repeats = keeps_record, self.record.stamp.serial, earlier
+        if not earlier:
+            asked = update.version if update.HasField("version") else None
+            status.version = asked if keeps_record and asked is not None else self._version_for(update, asked)
+        if attempt.lora is not None and not earlier:
             attempt.adapter_id = serial
         if not update.HasField("transfer"):  # reading files can take long, and waits for no one who could die
             attempt.expires = math.inf
         self.active = attempt
         return attempt, True
 
-    def prepared(self, attempt: Attempt, written: Set[str]) -> None:
-        """`written` has the tensors that it is known to bring."""
+    def prepared(self, attempt: Attempt) -> Attempt:
+        """Returns the attempt to report on: for a repeat, the one that it repeats."""
         if attempt.stop:
             raise attempt.stop
-        if attempt.update.previous and self.previous:
-            attempt.status.lineage = self.previous.lineage.number()
-        elif attempt.lora is None and self.doubtful <= written:  # one that stays in doubt is no measure for others
-            attempt.status.lineage = self._lineage.without(written).number()
+        if earlier := attempt.repeats:
+            if attempt.staged_digest != earlier.staged_digest:
+                raise manifests.reused_id(attempt.update.update_id, "with other tensors or values")
+            self.active = None
+            return earlier
+        if attempt.lora is not None:
+            self._expect(attempt, self._digest_on_record(attempt.update))
         attempt.status.state = pb.UPDATE_STATE_PREPARED
         self.renew(attempt)
+        return attempt
 
     def renew(self, attempt: Attempt) -> None:
         attempt.expires = self._clock() + attempt.lease_seconds
@@ -196,65 +270,80 @@ class State:
         attempt = self.active
         return attempt if attempt and not attempt.stop and self._clock() > attempt.expires else None
 
-    def commit(self, attempt: Attempt, version: int | None, lineage: int | None) -> bool:
-        """Closes the gate. False if the update is applied already."""
+    def close_gate(self, attempt: Attempt) -> bool:
+        """False if the update is drained or applied already."""
         status = attempt.status
-        if status.state in APPLIED:
+        if status.state in APPLIED or status.state == pb.UPDATE_STATE_DRAINED:
             return False
         if status.HasField("failure"):
             raise from_failure(status.failure)
         if status.state != pb.UPDATE_STATE_PREPARED:
             raise Error(Reason.BUSY, f"update {status.update_id!r} is in another call; follow it with GetUpdate")
-        if version is not None:
-            status.version = self._version_for(attempt, version)
-        attempt.diverged = lineage is not None and not (status.HasField("lineage") and status.lineage == lineage)
         status.state, attempt.closed_at = pb.UPDATE_STATE_COMMITTING, self._clock()
         return True
 
-    def applied_weights(self, attempt: Attempt, written: Set[str], missing: Set[str]) -> None:
+    def commit(self, attempt: Attempt, version: int | None, terms: Terms | None) -> bool:
+        """Settles the update's version and its place in the record, and closes the gate. False if it is applied."""
+        update, status = attempt.update, attempt.status
+        if status.state in APPLIED:
+            if terms and terms.stamp.serial > self.record.stamp.serial and not self.superseded(attempt):
+                self._adopt_applied(attempt, terms)
+            return False
+        if status.state not in (pb.UPDATE_STATE_PREPARED, pb.UPDATE_STATE_DRAINED):
+            self.close_gate(attempt)  # raises
+        if attempt.catching_up and records.current(self.record, update).update_id != update.update_id:
+            raise Error(Reason.ABORTED, "the fleet has gone on to another update")
+        if terms is None:
+            status.version = self._version_for(update, status.version if version is None else version)
+            attempt.base, attempt.stamp = self.record, records.next_stamp(self.record, update.update_id, 1)
+        elif self.record.stamp.serial > max(attempt.serial_before, terms.base.stamp.serial):
+            raise Error(Reason.ABORTED, "another writer has updated the fleet since the prepare; send it again")
+        else:
+            self._expect(attempt, terms.digest)
+            status.version = status.version if version is None else version
+            attempt.base, attempt.stamp = terms.base, terms.stamp
+            self.align(_less_removed(terms.base, attempt))
+        if not attempt.expected_digest and not update.digest:
+            self._expect(attempt, self._digest_on_record(update))
+        self.close_gate(attempt)
+        status.state = pb.UPDATE_STATE_COMMITTING
+        return True
+
+    def applied_weights(self, attempt: Attempt, part: Part, written: Set[str], missing: Set[str]) -> None:
         """`missing` is what a partial update left out of its component."""
         update = attempt.update
-        keeps = self.keeps(update)
-        self.previous = Kept(self.path, self.digest, set(self.unwritten), self._lineage) if keeps else None
-        self._lineage = self._lineage.after(update.update_id, written)
+        self.previous = Kept(self.held, set(self.unwritten)) if self.keeps(update) else None
+        base = attempt.base or self.record
+        on_record = base.update_id == update.update_id and base.parts
+        part.serial = base.parts[-1].serial if on_record else attempt.stamp.serial
+        attempt.part, attempt.status.digest = part, part.digest
+        self.held = records.overwritten(self.held, Held(update.update_id, part, written, written))
         if self._awaits_weights:
             self._awaits_weights = False
             self.doubt(missing, "its first update was partial")
         for names in (self.doubtful, self.unwritten):
             if names:
                 names -= written
-        self.header.version, self.header.update_id = attempt.status.version, update.update_id
-        self.path = update.path if len(written) == len(self.needed) else ""
-        self.digest, self.behind = attempt.digest, False
-        self._epoch += 1
-        attempt.status.state = pb.UPDATE_STATE_HELD
-        if attempt.diverged and not self.doubtful:
-            self.doubt(self.needed - written, "it missed an earlier update that the rest of the fleet has")
+        self._applied(attempt)
 
     def keeps(self, update: pb.Update) -> bool:
         """Whether the weights that `update` replaces are to be kept, and are worth keeping."""
-        return update.keep_previous and not (update.previous or self.doubtful or self._awaits_weights)
+        return update.keep_previous and not (update.previous or self.doubtful or self.stale or self._awaits_weights)
 
     def rolled_back(self, attempt: Attempt, kept: Kept) -> None:
-        self.applied_weights(attempt, frozenset(), frozenset())
-        self.unwritten, self._lineage = kept.unwritten, kept.lineage
-        if kept.path and not self.doubtful:  # a late joiner loads these files under the rollback's id
-            self.path, self.digest = kept.path, kept.digest
-            self._lineage = Lineage().after(attempt.update.update_id, frozenset(self.needed))
+        self.held, self.unwritten, self.previous = kept.held, kept.unwritten, None
+        self._applied(attempt)
 
     def applied_adapter(self, attempt: Attempt) -> None:
         update, name = attempt.update, attempt.update.lora.name
-        if name in self.loras:
-            self.remove_adapter(name)
-        self.faults.pop(f"lora {name}", None)
+        self._retire(name)
         self._adapter_ids = self._adapter_ids | {name: attempt.adapter_id}
-        self.loras[name] = Lora(name=name, version=attempt.status.version, update_id=update.update_id)
-        self.loras[name].component, self.loras[name].path = update.component, update.path
+        lora = Lora(name=name, version=attempt.status.version, update_id=update.update_id, component=update.component)
+        lora.digest = attempt.status.digest = attempt.staged_digest
         if update.path:
-            self.loras[name].MergeFrom(
-                Lora(peft_config=update.lora.peft_config, adapter=update.lora.adapter, digest=attempt.digest)
-            )
-        attempt.status.state = pb.UPDATE_STATE_HELD
+            lora.path, lora.peft_config, lora.adapter = update.path, update.lora.peft_config, update.lora.adapter
+        self.loras[name] = lora
+        self._applied(attempt)
 
     def end(self, attempt: Attempt, error: Error | None = None, doubtful: Set[str] = frozenset()) -> None:
         """Gives up the lease and opens the gate: after a hold, or with the `error` that kept it from being applied."""
@@ -271,8 +360,9 @@ class State:
             if attempt.adapter_id:
                 self.retired.add(attempt.adapter_id)
         self.active, attempt.stop = None, None
-        self._history.pop(status.update_id, None)
-        self._history[status.update_id] = attempt
+        earlier = self._history.pop(status.update_id, None)
+        stands = earlier and earlier.status.state == pb.UPDATE_STATE_COMMITTED and status.HasField("failure")
+        self._history[status.update_id] = earlier if earlier and stands and attempt.repeats else attempt
         _trim(self._history)
         self.spend(attempt.lease_id)
 
@@ -286,32 +376,82 @@ class State:
             self._spent_leases[lease_id] = None
             _trim(self._spent_leases)
 
-    def missed(self, update: pb.Update, names: Set[str]) -> None:
-        """The rest of the fleet has applied `update`, which writes `names`."""
-        earlier = self._history.get(update.update_id) or self.active
-        if earlier and earlier.update.update_id == update.update_id and earlier.status.state in APPLIED:
-            return
-        name = update.lora.name if update.HasField("lora") else None
-        held = self.header if name is None else self.loras.get(name, Lora())
-        if held.update_id == update.update_id or (held.version > update.version and not update.rewind):
-            return
-        if name is None:
-            self.behind = True
-            self.doubt(names, f"the fleet went on to version {update.version} without it")
-        else:
-            self.faults[f"lora {name}"] = f"it missed version {update.version} of adapter {name!r}; add it again"
+    def is_spent(self, lease_id: str) -> bool:
+        return lease_id in self._spent_leases
 
-    def align(self, request: AlignRequest) -> None:
-        """Takes a gateway's word for what it lacks of its fleet's weights and adapters."""
-        self.require_no_writer()
-        loras = {it.name: it for it in request.loras}
-        if "start" in self.faults or request.header != self.header or loras != self.loras:
-            raise Error(Reason.BUSY, "it has changed since the gateway read its status")
-        if request.weights:
-            self.behind = True
-            self.doubt(self.needed.intersection(request.tensors) or self.needed, request.weights)
-        self.faults = {key: it for key, it in self.faults.items() if key != "gateway" and not key.startswith("lora ")}
-        self.faults |= {f"lora {name}": why for name, why in sorted(request.adapters.items())}
+    # The fleet's record
+
+    def align(self, record: Record) -> None:
+        """Takes a keeper's word for what the fleet holds, and drops the adapters that the fleet does not have."""
+        if record.stamp.run != self.record.stamp.run and self.record.stamp.run:
+            self._history.clear()  # another run may use the same update ids
+        if record.stamp.width == GATEWAY:
+            self.faults.pop("gateway", None)
+        for name in self.loras.keys() - {lora.name for lora in record.loras} - set(record.local_loras):
+            self._retire(name)
+        self._compare(record)
+
+    def told(self, record: Record) -> None:
+        """Takes the record of an update that it was left out of, unless it has heard of a later one."""
+        if records.order(record.stamp) >= records.order(self.record.stamp):
+            self.align(record)
+
+    def _compare(self, record: Record) -> None:
+        if record.stamp.serial != self.record.stamp.serial:
+            self.obstacle = ""
+        self.record, self.awaited = record, records.awaited_adapters(self.loras, record)
+        self.stale = records.stale_tensors(self.held, record, self.needed)
+        if self.stale:
+            self.previous = None
+
+    def _applied(self, attempt: Attempt) -> None:
+        if attempt.lora is None:
+            self.header.version, self.header.update_id = attempt.status.version, attempt.update.update_id
+            self._epoch += 1
+        attempt.status.state = pb.UPDATE_STATE_HELD
+        base = attempt.base or self.record
+        on_record = records.current(base, attempt.update).update_id == attempt.update.update_id
+        overtaken = self.record.stamp.serial > attempt.stamp.serial
+        self.align(self.record if on_record or overtaken else self._record_after(attempt, base))
+
+    def _adopt_applied(self, attempt: Attempt, terms: Terms) -> None:
+        """An update that only this replica had becomes the fleet's."""
+        if records.current(terms.base, attempt.update).update_id == attempt.update.update_id:
+            self.align(terms.base)
+        elif attempt.status.version > records.current(terms.base, attempt.update).version or attempt.update.rewind:
+            attempt.stamp = terms.stamp
+            self.align(self._record_after(attempt, terms.base))
+
+    def _record_after(self, attempt: Attempt, base: Record) -> Record:
+        if attempt.lora is None:
+            record = records.with_weights(base, attempt.stamp, attempt.status.version, attempt.part)
+        else:
+            record = records.with_adapter(base, attempt.stamp, self.loras[attempt.lora])
+        return _less_removed(record, attempt)
+
+    def _applied_before(self, update: pb.Update) -> Attempt | None:
+        """The attempt that `update` repeats. None too where it is due again, as the fleet has it and this has not."""
+        earlier = self._history.get(update.update_id)
+        if earlier is None or earlier.status.state != pb.UPDATE_STATE_COMMITTED:
+            return None
+        superseded = self.superseded(earlier) or (earlier.lora is None and bool(self.stale or self.doubtful))
+        if superseded and not update.previous and records.current(self.record, update).update_id == update.update_id:
+            return None
+        if _target(earlier.update) != _target(update):
+            raise manifests.reused_id(update.update_id, f"and was {_target(earlier.update)}")
+        if self.superseded(earlier) and update.rewind:
+            raise manifests.reused_id(update.update_id, f"as version {earlier.status.version}, and has been replaced")
+        return earlier
+
+    def _digest_on_record(self, update: pb.Update) -> int:
+        on_record = records.current(self.record, update).update_id == update.update_id
+        return records.digest_of(self.record, update) if on_record else 0
+
+    @staticmethod
+    def _expect(attempt: Attempt, digest: int) -> None:
+        attempt.expected_digest = digest
+        if attempt.lora is not None and digest and attempt.staged_digest not in (0, digest):
+            raise manifests.reused_id(attempt.update.update_id, "with other tensors or values")
 
     # Other changes
 
@@ -319,39 +459,56 @@ class State:
         """Sets what the engine needs. Doubt about the old names cannot be traced to the new ones, so it covers all."""
         self.doubtful = set(names) if self.doubtful else set()
         self.needed, self.unwritten = set(names), set(names)
+        self._compare(self.record)
 
     def doubt(self, names: Set[str], cause: str) -> None:
         if names:
             self.doubtful |= names
-            self._doubt, self.path, self.previous = cause, "", None
+            self._doubt, self.previous = cause, None
             self._epoch += 1
 
     def discard_weights(self) -> None:
         self.doubt(self.needed, "a level-2 sleep discarded its weights")
         self.unwritten = set(self.needed)
 
-    def remove_adapter(self, name: str) -> None:
-        missed = self.faults.pop(f"lora {name}", None)
-        if name in self.loras:
-            del self.loras[name]
-            self.retired.add(self._adapter_ids[name])
-            self._adapter_ids = {other: it for other, it in self._adapter_ids.items() if other != name}
-        elif not missed:
+    def remove_adapter(self, name: str, width: int) -> None:
+        """`width` is the number of replicas that are told the same."""
+        record = records.without_adapter(self.record, name, width)
+        if name not in self.loras and record is self.record:
             raise unknown_adapter(name, self.loras)
+        if self.active and record is not self.record:
+            self.active.removed[name] = width
+        self._retire(name)
+        self._compare(record)
 
-    def _version_of(self, lora: str | None) -> int:
-        return self.header.version if lora is None else self.loras.get(lora, Lora()).version
+    def _retire(self, name: str) -> None:
+        if self.loras.pop(name, None):
+            self.retired.add(self._adapter_ids[name])
+            self._adapter_ids = {other: number for other, number in self._adapter_ids.items() if other != name}
 
-    def _version_for(self, attempt: Attempt, asked: int | None) -> int:
-        current = self._version_of(attempt.lora)
-        if asked is None:
-            return current + 1
-        if asked <= current and not attempt.update.rewind:
-            raise Error(
-                Reason.STALE_VERSION,
-                f"version {asked} is not above the current {current}; leave it out, or pass rewind=True to go back",
-            )
-        return asked
+    def _version_for(self, update: pb.Update, asked: int | None) -> int:
+        on_record = records.current(self.record, update)
+        if on_record.update_id == update.update_id:
+            return on_record.version
+        own = self.loras.get(update.lora.name, Lora()) if update.HasField("lora") else self.header
+        present = max((known.version for known in (own, on_record) if known.update_id), default=None)
+        return records.version_after(present, update, asked)
+
+
+def _less_removed(record: Record, attempt: Attempt) -> Record:
+    """The writer may have taken its record before it heard of a removal that this replica has had."""
+    for name, width in attempt.removed.items():
+        if name != attempt.lora:
+            record = records.without_adapter(record, name, width)
+    return record
+
+
+def _target(update: pb.Update) -> str:
+    if update.previous:
+        return "a rollback"
+    what = f"adapter {update.lora.name!r}" if update.HasField("lora") else "the weights"
+    where = f" of {update.component!r}" if update.component else ""
+    return f"an update of {what}{where} from {'files on the engine' if update.path else 'a trainer'}"
 
 
 def _trim(oldest_first: dict[str, Attempt] | dict[str, None]) -> None:

@@ -6,15 +6,20 @@ import functools
 import logging
 import math
 import uuid
+import weakref
 from collections.abc import Sequence, Set
 
+import numpy as np
+
 from omnictl import manifest as manifests
+from omnictl import record as records
 from omnictl import telemetry
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, as_error, listing
 from omnictl.internal.v1 import worker_pb2 as work
+from omnictl.internal.v1.member_pb2 import AlignRequest, Part, Record, Terms
 from omnictl.replica.machine import Machine
-from omnictl.replica.manifests import Manifest
+from omnictl.replica.manifests import Manifest, shares_written
 from omnictl.replica.ranks import raise_failures
 from omnictl.replica.requests import check_component, check_ids, check_update
 from omnictl.replica.state import Attempt
@@ -22,6 +27,8 @@ from omnictl.v1 import weight_service_pb2 as pb
 
 _log = logging.getLogger("omnictl")
 _DEFAULT_LEASE, _LONGEST_LEASE = 60.0, 3600.0
+#: A drain leaves a tenth of the call's time to the write, or this much.
+_WRITE_SECONDS = 30.0
 
 
 class Updates:
@@ -32,6 +39,8 @@ class Updates:
         self._manifests: dict[bytes, Manifest] = {}
         #: The active attempt's. None for an adapter, and for a stream that names its tensors as they come.
         self._manifest: Manifest | None = None
+        #: For each manifest, the keys of its content's digest and the hashes of its names.
+        self._hashes: weakref.WeakKeyDictionary[Manifest, tuple[np.ndarray, bytes]] = weakref.WeakKeyDictionary()
 
     def plan(self, request: pb.PlanUpdateRequest, deadline: Deadline) -> pb.UpdatePlan:
         self._machine.require_workers()
@@ -61,23 +70,53 @@ class Updates:
         seconds = request.lease_seconds or _DEFAULT_LEASE
         if not 0 < seconds <= _LONGEST_LEASE:
             raise Error(Reason.INVALID_ARGUMENT, f"lease_seconds must be above 0 and at most {_LONGEST_LEASE:.0f}")
-        return self._report(self._prepare(request.update, request.lease_id, seconds, deadline))
+        return self._report(self._prepare(request.update, request.lease_id, seconds, deadline, request.keeps_record))
 
-    def commit(self, request: pb.CommitUpdateRequest, deadline: Deadline) -> pb.UpdateStatus:
-        with self._machine.changing() as state:
-            attempt = state.leased(request.lease)
-            version = request.version if request.HasField("version") else None
-            due = state.commit(attempt, version, request.lineage if request.HasField("lineage") else None)
+    def drain(self, lease: pb.Lease, deadline: Deadline) -> pb.UpdateStatus:
+        machine = self._machine
+        with machine.changing() as state:
+            attempt = state.leased(lease)
+            due = state.close_gate(attempt)
         if due:
             attempt.traceparent = telemetry.carried()
+            self._drain(attempt, deadline := _before_the_write(deadline))
+            # The engine may be in a long step, or busy with another call. The commit must not have to wait for that.
+            job = machine.pause_engine if attempt.lora is None else lambda: None
+            try:
+                machine.on_engine("the drain", job, deadline)
+                with machine.changing():
+                    if attempt.stop:
+                        raise attempt.stop
+                    attempt.status.state = pb.UPDATE_STATE_DRAINED
+            except Error as error:
+                raise self._fail(attempt, error) from None
+        return self._report(attempt)
+
+    def commit(self, request: pb.CommitUpdateRequest, deadline: Deadline) -> pb.UpdateStatus:
+        terms = records.parse(Terms, request.terms) if request.terms else None
+        with self._machine.aligning() as state:
+            attempt = state.leased(request.lease)
+            drained = attempt.status.state == pb.UPDATE_STATE_DRAINED
+            due = state.commit(attempt, request.version if request.HasField("version") else None, terms)
+        if due:
+            if not drained:
+                attempt.traceparent = telemetry.carried()
+                self._drain(attempt, _before_the_write(deadline))
             self._commit(attempt, request.hold, deadline)
         return self._report(attempt)
 
-    def run(self, update: pb.Update, deadline: Deadline) -> pb.UpdateStatus:
+    def run(self, update: pb.Update, deadline: Deadline, catching_up: bool = False) -> pb.UpdateStatus:
         """Prepares and commits, under a lease that lasts as long as the call."""
         attempt = self._prepare(update, uuid.uuid4().hex, math.inf, deadline)
+        attempt.catching_up = catching_up
         lease = pb.Lease(update_id=update.update_id, lease_id=attempt.lease_id)
-        return self.commit(pb.CommitUpdateRequest(lease=lease), deadline)
+        try:
+            status = self.commit(pb.CommitUpdateRequest(lease=lease), deadline)
+        except Error as error:
+            self._stop(attempt, error)
+            raise
+        status.ClearField("record")
+        return status
 
     def release(self, lease: pb.Lease, deadline: Deadline) -> pb.UpdateStatus:
         with self._machine.changed:
@@ -91,11 +130,12 @@ class Updates:
 
     def abort(self, request: pb.AbortUpdateRequest) -> pb.UpdateStatus:
         check_ids(request.lease.lease_id, request.missed.lora.name)
-        with self._machine.changing() as state:
+        with self._machine.aligning() as state:
             state.spend(request.lease.lease_id)
-            if request.HasField("missed"):
-                known = self._manifests.get(request.missed.transfer.manifest_fingerprint)
-                state.missed(request.missed, known.written if known else self._names(request.missed))
+            if request.record:
+                state.told(records.parse(Record, request.record))
+            elif request.HasField("missed") and not state.applied(request.missed.update_id):
+                state.told(records.after_missed(state.record, request.missed, 1, self._names(request.missed)))
             try:
                 attempt = state.leased(request.lease)
             except Error:  # it never arrived, and now never will
@@ -105,11 +145,20 @@ class Updates:
         return self._report(attempt)
 
     def renew(self, lease: pb.Lease) -> pb.UpdateStatus:
-        with self._machine.changed:
-            attempt = self._state.leased(lease)
+        with self._machine.changing() as state:
+            attempt = state.leased(lease)
+            attempt.renewals += 1
             if attempt.expires != math.inf:
-                self._state.renew(attempt)
+                state.renew(attempt)
         return self._report(attempt)
+
+    def align(self, request: AlignRequest) -> None:
+        with self._machine.aligning() as state:
+            active = state.active
+            writing = active and (active.stamp.serial or active.update.update_id == request.record.stamp.update_id)
+            if writing or (request.incarnation, request.seen) != (state.header.incarnation, state.record.stamp):
+                raise Error(Reason.BUSY, "it has changed since its status was read")
+            state.align(request.record)
 
     def get(self, update_id: str) -> pb.UpdateStatus:
         with self._machine.changed:
@@ -127,34 +176,61 @@ class Updates:
 
     def unload_retired(self) -> None:
         with self._machine.changed:
-            if not self._state.retired or "weights" in self._state.asleep or self._state.falling_asleep:
+            state = self._state
+            if not state.retired or "weights" in state.asleep or state.falling_asleep:
                 return
-            unused = self._state.retired - {ticket.adapter_id for ticket in self._machine.gate.running()}
-            self._state.retired -= unused
-            for adapter_id in unused:  # a job each, so that one failure does not strand the rest
-                self._machine.later(functools.partial(self._ranks.run, work.Command(unload_lora=adapter_id)))
+            unused = state.retired - {ticket.adapter_id for ticket in self._machine.gate.running()}
+            state.retired -= unused
+            for adapter_id in sorted(unused | state.stuck.keys()) if unused else ():
+                self._machine.later(functools.partial(self._unload, adapter_id))
 
-    def _prepare(self, update: pb.Update, lease_id: str, lease_seconds: float, deadline: Deadline) -> Attempt:
+    def unload_now(self, deadline: Deadline) -> None:
+        """Raises if the engine fails to unload an adapter that no request uses."""
+        known = set(self._state.stuck)
+        self.unload_retired()
+        stuck = self._machine.on_engine("the removal", lambda: dict(self._state.stuck), deadline)
+        if causes := [why for adapter_id, why in stuck.items() if adapter_id not in known]:
+            raise Error(Reason.ENGINE_FAILED, f"the name is removed, but {causes[0]}")
+
+    def _unload(self, adapter_id: int) -> None:
+        """On the lane. One that fails is tried again with the next."""
+        try:
+            raise_failures(self._ranks.run(work.Command(unload_lora=adapter_id)))
+        except Error as error:
+            why = f"the engine could not unload an adapter, whose memory stays in use ({error}); read the engine's log"
+            _log.error("%s", why)
+            telemetry.record("failures", 1, self._state.header.replica, kind="unload", reason=error.reason.name)
+            with self._machine.changing() as state:
+                state.stuck[adapter_id] = why
+        else:
+            with self._machine.changing() as state:
+                state.stuck.pop(adapter_id, None)
+
+    def _prepare(
+        self, update: pb.Update, lease_id: str, lease_seconds: float, deadline: Deadline, keeps_record: bool = False
+    ) -> Attempt:
         self._machine.require_workers()
         update.update_id = update.update_id or uuid.uuid4().hex
         check_update(update, self._machine, self._roots is not None)
         with self._machine.changing() as state:
-            attempt, new = state.begin(update, lease_id, lease_seconds)
-        if new:
-            try:
-                self._stage(attempt, deadline)
-                with self._machine.changing() as state:
-                    state.prepared(attempt, self._manifest.written if self._manifest else frozenset())
-            except Exception as exception:
-                raise self._fail(attempt, attempt.stop or as_error(exception)) from exception
-        return attempt
+            self._machine.wait_for_lease(deadline, lease_id)
+            attempt, new = state.begin(update, lease_id, lease_seconds, keeps_record)
+        if not new:
+            return attempt
+        try:
+            self._stage(attempt, deadline)
+            with self._machine.changing() as state:
+                reported = state.prepared(attempt)
+        except Exception as exception:
+            raise self._fail(attempt, attempt.stop or as_error(exception)) from exception
+        if attempt.repeats:
+            self._ranks.drop(attempt.key)
+        return reported
 
     def _stage(self, attempt: Attempt, deadline: Deadline) -> None:
         update, status = attempt.update, attempt.status
         request = work.StageRequest(key=attempt.key, update=update, roots=self._roots)
         manifest, base = None, update.transfer.base_update_id
-        if base and (base != self._state.header.update_id or self._state.doubtful):
-            raise manifests.no_base()
         if update.path and attempt.lora is None:
             self._ranks.stage(request, deadline)  # opens the files, so that names are checked before values are read
             manifest = self._plan(work.Plan(key=attempt.key, component=update.component), deadline)
@@ -164,10 +240,12 @@ class Updates:
                 raise manifests.unknown_fingerprint()
         if manifest:
             manifest.require_whole(update.partial)
+        if base and not self._state.wrote_last(base, manifest.written if manifest else self._names(update)):
+            raise manifests.no_base()
         staged = self._ranks.stage(request, deadline)
-        status.tensors, status.bytes, attempt.digest = staged.tensors, staged.bytes, staged.digest
+        status.tensors, status.bytes, attempt.staged_digest = staged.tensors, staged.bytes, staged.digest
         self._manifest = manifest
-        if attempt.lora is not None:
+        if attempt.adapter_id:
             self._load_adapter(attempt, deadline)
 
     def _load_adapter(self, attempt: Attempt, deadline: Deadline) -> None:
@@ -190,14 +268,16 @@ class Updates:
         shares = [(it.rank.stage, it.share) for it in outcomes]
         return Manifest(plan.tensors or shares[0][1].tensors, plan.component, shares, self._state.needed)
 
-    def _commit(self, attempt: Attempt, hold: bool, deadline: Deadline) -> None:
-        machine = self._machine
+    def _drain(self, attempt: Attempt, deadline: Deadline) -> None:
+        machine, update = self._machine, attempt.update
         try:
             with telemetry.span("drain"):
-                machine.drain(machine.mode(attempt.update.in_flight), deadline, attempt.lora, lambda: attempt.stop)
+                mode = machine.mode(update.in_flight)
+                machine.drain(mode, deadline, attempt.lora, lambda: attempt.stop, update.grace_seconds)
         except Error as error:
             raise self._fail(attempt, error) from None
 
+    def _commit(self, attempt: Attempt, hold: bool, deadline: Deadline) -> None:
         def job() -> None:
             if attempt.lora is None:
                 self._write(attempt, deadline)
@@ -206,33 +286,40 @@ class Updates:
             if not hold or attempt.stop:
                 self._release(attempt)
 
-        machine.on_engine("the commit", job, deadline, unstarted=lambda error: self._fail(attempt, error))
+        give_up = functools.partial(self._fail, attempt)
+        self._machine.on_engine("the commit", job, deadline, give_up, writes=lambda: attempt.writing)
+
+    def _begin_writing(self, attempt: Attempt) -> None:
+        """Under the lock. Until here, the call that waits for the lane can still give the update up."""
+        if attempt is not self._state.active:
+            raise Error(Reason.ABORTED, "the update was given up while the engine was busy")
+        if attempt.stop:
+            raise attempt.stop
+        attempt.writing = True
 
     def _write(self, attempt: Attempt, deadline: Deadline) -> None:
         """On the lane, behind the closed gate."""
         machine, update, status, manifest = self._machine, attempt.update, attempt.status, self._manifest
-        touched, kept = False, self._state.previous
+        touched, departed, kept = False, False, None
         try:
-            if attempt.stop:
-                raise attempt.stop
+            machine.pause_engine()
+            with machine.changed:
+                self._begin_writing(attempt)
+                kept, self._state.previous = self._state.previous, None
             if update.previous and kept is None:
                 raise Error(Reason.WRONG_STATE, "the kept weights were lost after the prepare; send an update")
-            machine.pause_engine()
-            self._state.previous = None
-            touched = True  # unless every rank says otherwise
+            touched = departed = True  # unless every rank says otherwise
             write = work.Write(key=attempt.key, version=status.version, seconds=deadline.sooner().left())
             with telemetry.span("apply", version=status.version):
                 outcomes = self._ranks.run(work.Command(write=write))
-                touched = any(it.written.touched for it in outcomes)
+                touched = any(outcome.written.touched for outcome in outcomes)
+                departed = any(outcome.written.changed for outcome in outcomes)
                 raise_failures(outcomes)
             if not update.previous:
                 manifest = self._as_written(update, manifest, outcomes)
                 manifest.require_whole(update.partial)
                 manifest.check_digests(outcomes)
-            if manifest and update.path:
-                attempt.digest = manifest.digest(outcomes)
-                if update.digest not in (0, attempt.digest):
-                    raise manifests.changed_files(update.path)
+                part = self._part(attempt, manifest, outcomes)
             with telemetry.span("clear_caches"):
                 machine.engine.clear_caches()
             machine.engine.label(status.version)
@@ -240,8 +327,9 @@ class Updates:
             error = as_error(exception, Reason.ENGINE_FAILED)
             if touched and self._undo(attempt):
                 touched, error = False, Error(error.reason, f"{error.message}. The previous weights are back")
-            doubtful = (manifest.written if manifest else self._names(update)) if touched else set()
-            error = self._fail(attempt, error, doubtful)
+            # A stream may have departed from the manifest that it was prepared with.
+            known = manifest.written if manifest and not departed else self._names(update)
+            error = self._fail(attempt, error, known if touched else set())
             if touched:
                 machine.gate.abort()  # kept requests must not go on with a mixed model
             machine.settle()
@@ -251,9 +339,28 @@ class Updates:
                 assert kept is not None
                 return state.rolled_back(attempt, kept)
             status.tensors, status.bytes = len(manifest.tensors), manifest.bytes
-            status.replayed_bytes = sum(it.written.replayed_bytes for it in outcomes)
-            status.reloaded_bytes = sum(it.written.reloaded_bytes for it in outcomes)
-            state.applied_weights(attempt, manifest.written, manifest.missing)
+            status.replayed_bytes = sum(outcome.written.replayed_bytes for outcome in outcomes)
+            status.reloaded_bytes = sum(outcome.written.reloaded_bytes for outcome in outcomes)
+            state.applied_weights(attempt, part, manifest.written, manifest.missing)
+
+    def _part(self, attempt: Attempt, manifest: Manifest, outcomes: Sequence[work.Outcome]) -> Part:
+        """The record's entry for what was written. Raises if the update's id stands for another content."""
+        update, whole = attempt.update, len(manifest.written) == len(self._state.needed)
+        if manifest not in self._hashes:
+            prefix = manifests.prefix(manifest.component)
+            names = () if whole else {*manifest.written, *(prefix + spec.name for spec in manifest.tensors)}
+            self._hashes[manifest] = manifests.content_keys(manifest.tensors), records.name_hashes(names)
+        keys, hashes = self._hashes[manifest]
+        if not update.path:
+            part = Part(digest=manifests.content(keys, outcomes[0].written.expected), tensors=hashes)
+        else:
+            part = Part(digest=manifest.digest(outcomes), tensors=hashes, path=update.path if whole else "")
+            part.engine = self._machine.engine.name
+            if update.digest not in (0, part.digest):
+                raise manifests.changed_files(update.path)
+        if attempt.expected_digest not in (0, part.digest):
+            raise manifests.reused_id(update.update_id, "with other tensors or values")
+        return part
 
     def _undo(self, attempt: Attempt) -> bool:
         """On the lane. True if every rank has put back what the failed write replaced."""
@@ -271,9 +378,9 @@ class Updates:
 
     def _as_written(self, update: pb.Update, planned: Manifest | None, outcomes: Sequence[work.Outcome]) -> Manifest:
         """The planned manifest, unless the write itself has told the ranks more."""
-        shares = [(it.rank.stage, it.written.share) for it in outcomes]
         if planned and not any(it.written.changed for it in outcomes):
             return planned
+        shares = shares_written(planned, outcomes)
         with self._machine.changing() as state:
             if planned:
                 self._manifests.clear()
@@ -285,8 +392,10 @@ class Updates:
     def _switch_adapter(self, attempt: Attempt) -> None:
         """On the lane. The adapter is loaded already; only its name moves."""
         with self._machine.changing() as state:
-            if attempt.stop:
-                raise self._fail(attempt, attempt.stop)
+            try:
+                self._begin_writing(attempt)
+            except Error as error:
+                raise self._fail(attempt, error) from None
             state.applied_adapter(attempt)
         try:
             self._machine.engine.adapters_changed(state.door().adapters)
@@ -311,7 +420,7 @@ class Updates:
             if attempt is not state.active:
                 return
             attempt.stop = attempt.stop or why
-            if attempt.status.state == pb.UPDATE_STATE_PREPARED:
+            if attempt.status.state in (pb.UPDATE_STATE_PREPARED, pb.UPDATE_STATE_DRAINED):
                 self._fail(attempt, why)
             elif attempt.status.state == pb.UPDATE_STATE_HELD:
                 self._machine.later(lambda: self._release(attempt))
@@ -326,6 +435,8 @@ class Updates:
             ending = attempt is state.active
             state.end(attempt, error, doubtful)
         self._ranks.drop(attempt.key)
+        if ending and attempt.closed_at is not None:
+            self._machine.later(self._machine.settle)
         if ending:
             self._measure(attempt)
         return error
@@ -348,3 +459,8 @@ class Updates:
     def _report(self, attempt: Attempt) -> pb.UpdateStatus:
         with self._machine.changed:
             return self._state.report(attempt)
+
+
+def _before_the_write(deadline: Deadline) -> Deadline:
+    left = deadline.left()
+    return Deadline(left - min(left / 10, _WRITE_SECONDS))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import abc
 import os
+import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
 from typing import Any
 
 import grpc
@@ -15,6 +15,7 @@ from grpc_health.v1 import health_pb2
 from omnictl import telemetry
 from omnictl.credentials import Tls, check_tls, check_token, read_tls
 from omnictl.errors import Error, Reason
+from omnictl.fanout import Call
 from omnictl.internal.v1 import member_pb2, remote_pb2, worker_pb2
 from omnictl.rpc import address as addresses
 from omnictl.rpc.status import error_of
@@ -82,52 +83,90 @@ class Channel(Connection):
         check_tls(tls)
         self.address = addresses.check(address)
         super().__init__(name or address)
-        self._channel = _open(address, tls)
+        self._tls, self._channel = tls, _open(address, tls)
         self._token = (("authorization", f"Bearer {token}"),) if token else ()
         self._stubs: dict[str, Any] = {}
+        #: The threads that are inside gRPC's Python code, and those that an interrupt has thrown out of it.
+        self._inside: set[int] = set()
+        self._abandoned: list[grpc.Channel] = []
 
     def call(self, method: str, request: Any, seconds: float) -> Any:
+        stub, thread = self._enter(method)
         try:
-            return self._stub(method)(request, timeout=seconds, metadata=self._metadata())
-        except grpc.RpcError as failed:
-            raise error_of(failed, method, self.name) from None
+            reply = stub(request, timeout=seconds, metadata=self._metadata())
+        except (grpc.RpcError, ValueError) as failed:
+            self._inside.discard(thread)
+            raise self._error_of(failed, method) from None
+        self._inside.discard(thread)
+        return reply
 
-    def start(self, method: str, request: Any, seconds: float) -> Future[Any]:
-        future: Future[Any] = Future()
+    def start(self, method: str, request: Any, seconds: float) -> Call:
+        call = Call()
 
-        def settle(call: Any) -> None:
-            if call.code() == grpc.StatusCode.OK:
-                future.set_result(call.result())
+        def settle(ended: Any) -> None:
+            if ended.code() == grpc.StatusCode.OK:
+                call.settle(ended.result())
             else:
-                future.set_exception(error_of(call, method, self.name))
+                call.settle(error=error_of(ended, method, self.name))
 
         try:
-            self._stub(method).future(request, timeout=seconds, metadata=self._metadata()).add_done_callback(settle)
+            stub, thread = self._enter(method)
         except Error as error:
-            future.set_exception(error)
-        return future
+            return call.settle(error=error)
+        try:
+            stub.future(request, timeout=seconds, metadata=self._metadata()).add_done_callback(settle)
+        except (grpc.RpcError, ValueError) as failed:
+            call.settle(error=self._error_of(failed, method))
+        self._inside.discard(thread)
+        return call
 
     def stream(self, method: str, request: Any, seconds: float) -> Stream:
-        return Stream(self._stub(method)(request, timeout=seconds, metadata=self._metadata()), method, self.name)
+        stub, thread = self._enter(method)
+        stream = Stream(stub(request, timeout=seconds, metadata=self._metadata()), method, self)
+        self._inside.discard(thread)
+        return stream
 
     def _release(self) -> None:
-        self._channel.close()
+        if self._inside:  # another thread's call, or an interrupted one
+            self._abandoned.append(self._channel)
+        else:
+            self._channel.close()
+        for channel in self._abandoned:  # closing one may never return
+            threading.Thread(target=channel.close, name="omnictl-close", daemon=True).start()
+
+    def _enter(self, method: str) -> tuple[Any, int]:
+        """The stub, and the calling thread, which the caller takes out of `_inside` when gRPC has returned.
+
+        Ctrl-C can leave one of gRPC's locks held, and all later calls on that channel would hang. So a thread that
+        did not come out in order last time gets a new channel.
+        """
+        self.check_usable()
+        thread = threading.get_ident()
+        if thread in self._inside:
+            self._abandoned.append(self._channel)
+            self._channel, self._stubs = _open(self.address, self._tls), {}
+        stub = self._stubs.get(method) or self._new_stub(method)
+        self._inside.add(thread)
+        return stub, thread
+
+    def _error_of(self, failed: Exception, method: str) -> Error:
+        if isinstance(failed, ValueError):  # how gRPC says that another thread has closed the channel
+            return Error(Reason.UNREACHABLE, f"{self.name}: the connection was closed during {method}")
+        return error_of(failed, method, self.name)
 
     def _metadata(self) -> tuple[tuple[str, str], ...]:
         trace = telemetry.carried()
         return (*self._token, ("traceparent", trace)) if trace else self._token
 
-    def _stub(self, name: str) -> Any:
-        self.check_usable()
-        if name not in self._stubs:
-            method = _METHODS[name]
-            kind = self._channel.unary_stream if method.server_streaming else self._channel.unary_unary
-            self._stubs[name] = kind(
-                f"/{method.containing_service.full_name}/{name}",
-                request_serializer=lambda message: message.SerializeToString(),
-                response_deserializer=message_factory.GetMessageClass(method.output_type).FromString,
-            )
-        return self._stubs[name]
+    def _new_stub(self, name: str) -> Any:
+        method, stubs = _METHODS[name], self._stubs
+        kind = self._channel.unary_stream if method.server_streaming else self._channel.unary_unary
+        stubs[name] = kind(
+            f"/{method.containing_service.full_name}/{name}",
+            request_serializer=lambda message: message.SerializeToString(),
+            response_deserializer=message_factory.GetMessageClass(method.output_type).FromString,
+        )
+        return stubs[name]
 
 
 def _open(address: str, tls: Tls | None) -> grpc.Channel:
@@ -141,14 +180,22 @@ def _open(address: str, tls: Tls | None) -> grpc.Channel:
 class Stream:
     """The replies of a streaming call. Another thread may cancel it."""
 
-    def __init__(self, call: Any, method: str, peer: str) -> None:
-        self._call, self._method, self._peer = call, method, peer
+    def __init__(self, call: Any, method: str, channel: Channel) -> None:
+        self._call, self._method, self._channel = call, method, channel
 
     def __iter__(self) -> Iterator[Any]:
-        try:
-            yield from self._call
-        except grpc.RpcError as failed:
-            raise error_of(failed, self._method, self._peer) from None
+        inside, thread = self._channel._inside, threading.get_ident()
+        while True:
+            inside.add(thread)
+            try:
+                reply = next(self._call, None)
+            except grpc.RpcError as failed:
+                inside.discard(thread)
+                raise error_of(failed, self._method, self._channel.name) from None
+            inside.discard(thread)
+            if reply is None:
+                return
+            yield reply
 
     def cancel(self) -> None:
         self._call.cancel()

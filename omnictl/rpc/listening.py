@@ -9,7 +9,7 @@ import socket
 import stat
 from typing import Any
 
-from omnictl.errors import Error, Reason
+from omnictl.errors import Error, Reason, as_error, out_of_descriptors
 from omnictl.rpc import address as addresses
 
 
@@ -26,7 +26,11 @@ def check_guarded(listen: str, guarded: bool) -> None:
 def check_free(listen: str) -> None:
     """gRPC would not say why it cannot bind, and would take over a live unix socket without a word."""
     path = addresses.unix_path(addresses.check(listen))
-    if obstacle := _port_obstacle(*addresses.split(listen)) if path is None else _path_obstacle(path):
+    try:
+        obstacle = _port_obstacle(*addresses.split(listen)) if path is None else _path_obstacle(path)
+    except OSError as error:
+        raise as_error(error, Reason.INVALID_ARGUMENT) from None
+    if obstacle:
         raise cannot_listen(listen, obstacle)
 
 
@@ -51,6 +55,8 @@ def _port_obstacle(host: str, port: int) -> str:
         failures = [_try_bind(family, place) for family, place in _places(host, port)]
     except (OSError, UnicodeError):
         failures = [errno.EADDRNOTAVAIL]
+    if errno.EMFILE in failures or errno.ENFILE in failures:
+        raise out_of_descriptors()
     if errno.EADDRINUSE in failures:
         return "it is in use; stop the server that has it, or choose another port (0 picks a free one)"
     if 0 in failures:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hmac
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -32,13 +34,12 @@ PUBLIC_SERVICES = [
     for module in (weight_service_pb2, lora_service_pb2, engine_service_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
 ]
+#: For each method, so that calls which wait cannot crowd out those that would end the wait.
 CONCURRENT_CALLS = 256
 HEALTH_WATCHES = 16
 
 _log = logging.getLogger("omnictl")
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
-# These stay answerable when the other calls have used up their threads.
-_UNCOUNTED = {"Check", "GetStatus", "RenewLease", "AbortUpdate", "ReleaseUpdate", "Drop", "LeaveGroup"}
 # Polling would bury the updates among its spans.
 _UNTRACED = {
     "Align",
@@ -81,11 +82,9 @@ class Server:
         check_token(token or "")
         check_guarded(listen, bool(token or tls or insecure))
         check_free(listen)
-        self._pool = DaemonPool(CONCURRENT_CALLS + 32, "omnictl-rpc")
-        self._calls = threading.Semaphore(CONCURRENT_CALLS)
+        self._pool = DaemonPool(sys.maxsize, "omnictl-rpc")  # each method's own limit bounds it
         # Health needs no token, so it has threads of its own and cannot use up the others'.
         self._health_pool = DaemonPool(2 * HEALTH_WATCHES, "omnictl-health")
-        self._watches = threading.Semaphore(HEALTH_WATCHES)
         self._stopping = threading.Event()
         self._server = grpc.server(self._pool, interceptors=[_Guard(token)] if token else [], options=_OPTIONS)
         self.address = self._bind(listen, tls)
@@ -140,12 +139,15 @@ class Server:
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, table)])
 
     def _wrap(self, method: MethodDescriptor, handler: Callable[[Any, Deadline], Any]) -> Any:
+        most = HEALTH_WATCHES if method.name == "Watch" else CONCURRENT_CALLS
+        answering = functools.partial(self._answering, method.name, threading.Semaphore(most), most)
+
         def unary(request: Any, context: Any) -> Any:
-            with self._answering(method.name, context) as deadline, self._traced(method.name, context):
+            with answering(context) as deadline, self._traced(method.name, context):
                 return handler(request, deadline) if deadline else None
 
         def streaming(request: Any, context: Any) -> Iterator[Any]:
-            with self._answering(method.name, context) as deadline:
+            with answering(context) as deadline:
                 for reply in handler(request, deadline) if deadline else ():
                     if reply is not None:
                         yield reply
@@ -169,11 +171,9 @@ class Server:
         return telemetry.served(name, dict(context.invocation_metadata()).get("traceparent", ""), server=self.address)
 
     @contextlib.contextmanager
-    def _answering(self, name: str, context: Any) -> Iterator[Deadline | None]:
-        counted = name not in _UNCOUNTED
-        slots, most = (self._watches, HEALTH_WATCHES) if name == "Watch" else (self._calls, CONCURRENT_CALLS)
-        if counted and not slots.acquire(blocking=False):
-            fail(context, Error(Reason.LIMIT_EXCEEDED, f"{most} such calls are open already; retry later"))
+    def _answering(self, name: str, slots: threading.Semaphore, most: int, context: Any) -> Iterator[Deadline | None]:
+        if not slots.acquire(blocking=False):
+            fail(context, Error(Reason.LIMIT_EXCEEDED, f"{most} {name} calls are open already; retry later"))
             yield None
             return
         seconds = context.time_remaining()
@@ -186,8 +186,7 @@ class Server:
                 _log.exception("%s failed", name)
             fail(context, as_error(exception))
         finally:
-            if counted:
-                slots.release()
+            slots.release()
 
 
 class _Guard(grpc.ServerInterceptor):

@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 from google.rpc import error_details_pb2, status_pb2
 
-from omnictl.errors import Error, Reason, located
+from omnictl.errors import Error, Reason, located, out_of_descriptors
 
 _DOMAIN = "omnictl"
 _DETAILS = "grpc-status-details-bin"
@@ -58,6 +58,8 @@ def error_of(call: Any, method: str, peer: str) -> Error:
 
 
 def _unreachable(details: str, peer: str) -> Error:
+    if "Too many open files" in details:
+        return located(out_of_descriptors(), peer)
     kind, cause = Error, details.rpartition("last error: ")[2]
     advice = (
         "check that it runs, that this is omnictl's port and not the engine's HTTP port, and that TLS settings agree"

@@ -9,13 +9,13 @@ import collections
 import functools
 import logging
 from collections.abc import Callable, Sequence
-from concurrent import futures
 from typing import Any
 
 import torch
 
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, located
+from omnictl.fanout import Call, wait
 from omnictl.internal.v1 import link_pb2
 from omnictl.internal.v1 import remote_pb2 as pb
 from omnictl.transport import host_memory
@@ -133,7 +133,7 @@ class Broadcast(Transport):
         """From the worker that the other owners ask too."""
         keeper = min(members, key=lambda link: link.destination.worker.incarnation)
         call = keeper.call("TakeTurn", pb.TakeTurnRequest(), deadline)
-        while futures.wait([call], _POLL_SECONDS).not_done:
+        while not wait([call], _POLL_SECONDS):
             if not self._listening():
                 raise Error(Reason.ABORTED, "the update has ended")
         call.result()
@@ -157,15 +157,15 @@ class Broadcast(Transport):
         self._replies(group, calls)
         return group
 
-    def _ask(self, group: Group, method: str, requests: Sequence[Any], deadline: Deadline) -> list[futures.Future[Any]]:
+    def _ask(self, group: Group, method: str, requests: Sequence[Any], deadline: Deadline) -> list[Call]:
         calls = [link.call(method, request, deadline) for link, request in zip(self._members, requests, strict=True)]
         for link, call in zip(self._members, calls, strict=True):
             call.add_done_callback(_on_error(functools.partial(_member_failed, group, link)))
         return calls
 
     @staticmethod
-    def _replies(group: Group, calls: Sequence[futures.Future[Any]]) -> list[Any]:
-        while futures.wait(calls, _POLL_SECONDS).not_done:
+    def _replies(group: Group, calls: Sequence[Call]) -> list[Any]:
+        while not wait(calls, _POLL_SECONDS):
             group.check_alive()
         return [call.result() for call in calls]
 
@@ -175,14 +175,14 @@ class Broadcast(Transport):
         deadline = Deadline(_ROLL_CALL_SECONDS)
         calls = {link: link.call("LeaveGroup", pb.LeaveGroupRequest(), deadline) for link in {*members, *self._members}}
         awaited = [call for link, call in calls.items() if not link.failure]
-        while self._listening() and futures.wait(awaited, _POLL_SECONDS).not_done:
+        while self._listening() and not wait(awaited, _POLL_SECONDS):
             pass
         for link, call in calls.items():
             if call.done() and isinstance(error := call.exception(), Error):
                 link.fail(error)
 
 
-def _on_error(action: Callable[[Error], None]) -> Callable[[futures.Future[Any]], None]:
+def _on_error(action: Callable[[Error], None]) -> Callable[[Call], None]:
     return lambda call: action(error) if isinstance(error := call.exception(), Error) else None
 
 

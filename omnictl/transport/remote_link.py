@@ -7,12 +7,12 @@ import secrets
 import socket
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 from omnictl.credentials import Tls
 from omnictl.deadline import DEFAULT_SECONDS, LONGEST_SECONDS, Deadline
 from omnictl.errors import Error, Reason, from_failure, located, to_failure
+from omnictl.fanout import Call
 from omnictl.internal.v1 import link_pb2
 from omnictl.internal.v1 import remote_pb2 as pb
 from omnictl.rpc import address as addresses
@@ -38,7 +38,7 @@ class Remote:
         #: The sender's own address, as the worker sees it.
         self.sender_host = ""
 
-    def surveyed(self, call: Future[pb.SurveyResponse]) -> None:
+    def surveyed(self, call: Call) -> None:
         destination = self.destination
         try:
             self.survey = call.result()
@@ -79,7 +79,7 @@ class RemoteLink(Link):
             self.unsettled = True
             self._send(link_pb2.Frame())  # from here on, the worker gives the update up if the owner dies
 
-    def call(self, method: str, request: Any, deadline: Deadline) -> Future[Any]:
+    def call(self, method: str, request: Any, deadline: Deadline) -> Call:
         request.link = self._name
         return self.remote.channel.start(method, request, deadline.left())
 
@@ -121,7 +121,7 @@ class RemoteLink(Link):
             request, self._waiting, self._posting = self._waiting, pb.PostFramesRequest(), True
             self.call("PostFrames", request, Deadline(DEFAULT_SECONDS)).add_done_callback(self._posted)
 
-    def _posted(self, call: Future[Any]) -> None:
+    def _posted(self, call: Call) -> None:
         if isinstance(error := call.exception(), Error):
             self._lose(error)
         with self._changed:

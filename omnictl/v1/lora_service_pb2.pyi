@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class AddLoraRequest(_message.Message):
-    __slots__ = ("name", "path", "peft_config", "adapter", "component", "in_flight", "update_id")
+    __slots__ = ("name", "path", "peft_config", "adapter", "component", "in_flight", "update_id", "grace_seconds")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     PEFT_CONFIG_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +16,7 @@ class AddLoraRequest(_message.Message):
     COMPONENT_FIELD_NUMBER: _ClassVar[int]
     IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
     UPDATE_ID_FIELD_NUMBER: _ClassVar[int]
+    GRACE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     name: str
     path: str
     peft_config: str
@@ -23,7 +24,8 @@ class AddLoraRequest(_message.Message):
     component: str
     in_flight: _types_pb2.InFlight
     update_id: str
-    def __init__(self, name: _Optional[str] = ..., path: _Optional[str] = ..., peft_config: _Optional[str] = ..., adapter: _Optional[str] = ..., component: _Optional[str] = ..., in_flight: _Optional[_Union[_types_pb2.InFlight, str]] = ..., update_id: _Optional[str] = ...) -> None: ...
+    grace_seconds: float
+    def __init__(self, name: _Optional[str] = ..., path: _Optional[str] = ..., peft_config: _Optional[str] = ..., adapter: _Optional[str] = ..., component: _Optional[str] = ..., in_flight: _Optional[_Union[_types_pb2.InFlight, str]] = ..., update_id: _Optional[str] = ..., grace_seconds: _Optional[float] = ...) -> None: ...
 
 class AddLoraResponse(_message.Message):
     __slots__ = ("replicas",)
@@ -32,10 +34,12 @@ class AddLoraResponse(_message.Message):
     def __init__(self, replicas: _Optional[_Iterable[_Union[_weight_service_pb2.UpdateStatus, _Mapping]]] = ...) -> None: ...
 
 class RemoveLoraRequest(_message.Message):
-    __slots__ = ("name",)
+    __slots__ = ("name", "replicas")
     NAME_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
     name: str
-    def __init__(self, name: _Optional[str] = ...) -> None: ...
+    replicas: int
+    def __init__(self, name: _Optional[str] = ..., replicas: _Optional[int] = ...) -> None: ...
 
 class ReplicaLoras(_message.Message):
     __slots__ = ("header", "loras")

@@ -17,6 +17,7 @@ class UpdateState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     UPDATE_STATE_COMMITTED: _ClassVar[UpdateState]
     UPDATE_STATE_ABORTED: _ClassVar[UpdateState]
     UPDATE_STATE_FAILED: _ClassVar[UpdateState]
+    UPDATE_STATE_DRAINED: _ClassVar[UpdateState]
 
 class Evidence(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -32,13 +33,14 @@ UPDATE_STATE_HELD: UpdateState
 UPDATE_STATE_COMMITTED: UpdateState
 UPDATE_STATE_ABORTED: UpdateState
 UPDATE_STATE_FAILED: UpdateState
+UPDATE_STATE_DRAINED: UpdateState
 EVIDENCE_UNSPECIFIED: Evidence
 EVIDENCE_LIVE: Evidence
 EVIDENCE_LAST_COMMIT: Evidence
 EVIDENCE_CORRUPT: Evidence
 
 class Update(_message.Message):
-    __slots__ = ("update_id", "version", "rewind", "partial", "component", "in_flight", "path", "transfer", "previous", "lora", "keep_previous", "engine_options", "digest")
+    __slots__ = ("update_id", "version", "rewind", "partial", "component", "in_flight", "path", "transfer", "previous", "lora", "keep_previous", "engine_options", "digest", "grace_seconds")
     UPDATE_ID_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     REWIND_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +54,7 @@ class Update(_message.Message):
     KEEP_PREVIOUS_FIELD_NUMBER: _ClassVar[int]
     ENGINE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
+    GRACE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     update_id: str
     version: int
     rewind: bool
@@ -65,7 +68,8 @@ class Update(_message.Message):
     keep_previous: bool
     engine_options: _containers.RepeatedCompositeFieldContainer[EngineOption]
     digest: int
-    def __init__(self, update_id: _Optional[str] = ..., version: _Optional[int] = ..., rewind: bool = ..., partial: bool = ..., component: _Optional[str] = ..., in_flight: _Optional[_Union[_types_pb2.InFlight, str]] = ..., path: _Optional[str] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., previous: bool = ..., lora: _Optional[_Union[LoraTarget, _Mapping]] = ..., keep_previous: bool = ..., engine_options: _Optional[_Iterable[_Union[EngineOption, _Mapping]]] = ..., digest: _Optional[int] = ...) -> None: ...
+    grace_seconds: float
+    def __init__(self, update_id: _Optional[str] = ..., version: _Optional[int] = ..., rewind: bool = ..., partial: bool = ..., component: _Optional[str] = ..., in_flight: _Optional[_Union[_types_pb2.InFlight, str]] = ..., path: _Optional[str] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., previous: bool = ..., lora: _Optional[_Union[LoraTarget, _Mapping]] = ..., keep_previous: bool = ..., engine_options: _Optional[_Iterable[_Union[EngineOption, _Mapping]]] = ..., digest: _Optional[int] = ..., grace_seconds: _Optional[float] = ...) -> None: ...
 
 class Transfer(_message.Message):
     __slots__ = ("transfer_id", "manifest_fingerprint", "incarnations", "senders", "base_update_id")
@@ -104,7 +108,7 @@ class EngineOption(_message.Message):
     def __init__(self, name: _Optional[str] = ..., flag: bool = ..., number: _Optional[int] = ..., text: _Optional[str] = ...) -> None: ...
 
 class UpdateStatus(_message.Message):
-    __slots__ = ("header", "update_id", "state", "version", "failure", "tensors", "bytes", "replayed_bytes", "reloaded_bytes", "pause_seconds", "lineage")
+    __slots__ = ("header", "update_id", "state", "version", "failure", "tensors", "bytes", "replayed_bytes", "reloaded_bytes", "pause_seconds", "lineage", "digest", "superseded", "behind", "record", "stale")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     UPDATE_ID_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -116,6 +120,11 @@ class UpdateStatus(_message.Message):
     RELOADED_BYTES_FIELD_NUMBER: _ClassVar[int]
     PAUSE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    SUPERSEDED_FIELD_NUMBER: _ClassVar[int]
+    BEHIND_FIELD_NUMBER: _ClassVar[int]
+    RECORD_FIELD_NUMBER: _ClassVar[int]
+    STALE_FIELD_NUMBER: _ClassVar[int]
     header: _types_pb2.Header
     update_id: str
     state: UpdateState
@@ -127,7 +136,12 @@ class UpdateStatus(_message.Message):
     reloaded_bytes: int
     pause_seconds: float
     lineage: int
-    def __init__(self, header: _Optional[_Union[_types_pb2.Header, _Mapping]] = ..., update_id: _Optional[str] = ..., state: _Optional[_Union[UpdateState, str]] = ..., version: _Optional[int] = ..., failure: _Optional[_Union[_types_pb2.Failure, _Mapping]] = ..., tensors: _Optional[int] = ..., bytes: _Optional[int] = ..., replayed_bytes: _Optional[int] = ..., reloaded_bytes: _Optional[int] = ..., pause_seconds: _Optional[float] = ..., lineage: _Optional[int] = ...) -> None: ...
+    digest: int
+    superseded: bool
+    behind: str
+    record: bytes
+    stale: bool
+    def __init__(self, header: _Optional[_Union[_types_pb2.Header, _Mapping]] = ..., update_id: _Optional[str] = ..., state: _Optional[_Union[UpdateState, str]] = ..., version: _Optional[int] = ..., failure: _Optional[_Union[_types_pb2.Failure, _Mapping]] = ..., tensors: _Optional[int] = ..., bytes: _Optional[int] = ..., replayed_bytes: _Optional[int] = ..., reloaded_bytes: _Optional[int] = ..., pause_seconds: _Optional[float] = ..., lineage: _Optional[int] = ..., digest: _Optional[int] = ..., superseded: bool = ..., behind: _Optional[str] = ..., record: _Optional[bytes] = ..., stale: bool = ...) -> None: ...
 
 class UpdateWeightsRequest(_message.Message):
     __slots__ = ("update", "min_replicas")
@@ -184,16 +198,18 @@ class Lease(_message.Message):
     def __init__(self, update_id: _Optional[str] = ..., lease_id: _Optional[str] = ...) -> None: ...
 
 class PrepareUpdateRequest(_message.Message):
-    __slots__ = ("update", "lease_id", "lease_seconds", "min_replicas")
+    __slots__ = ("update", "lease_id", "lease_seconds", "min_replicas", "keeps_record")
     UPDATE_FIELD_NUMBER: _ClassVar[int]
     LEASE_ID_FIELD_NUMBER: _ClassVar[int]
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MIN_REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_RECORD_FIELD_NUMBER: _ClassVar[int]
     update: Update
     lease_id: str
     lease_seconds: float
     min_replicas: int
-    def __init__(self, update: _Optional[_Union[Update, _Mapping]] = ..., lease_id: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., min_replicas: _Optional[int] = ...) -> None: ...
+    keeps_record: bool
+    def __init__(self, update: _Optional[_Union[Update, _Mapping]] = ..., lease_id: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., min_replicas: _Optional[int] = ..., keeps_record: bool = ...) -> None: ...
 
 class PrepareUpdateResponse(_message.Message):
     __slots__ = ("replicas",)
@@ -201,17 +217,31 @@ class PrepareUpdateResponse(_message.Message):
     replicas: _containers.RepeatedCompositeFieldContainer[UpdateStatus]
     def __init__(self, replicas: _Optional[_Iterable[_Union[UpdateStatus, _Mapping]]] = ...) -> None: ...
 
+class DrainUpdateRequest(_message.Message):
+    __slots__ = ("lease",)
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    lease: Lease
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ...) -> None: ...
+
+class DrainUpdateResponse(_message.Message):
+    __slots__ = ("replicas",)
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    replicas: _containers.RepeatedCompositeFieldContainer[UpdateStatus]
+    def __init__(self, replicas: _Optional[_Iterable[_Union[UpdateStatus, _Mapping]]] = ...) -> None: ...
+
 class CommitUpdateRequest(_message.Message):
-    __slots__ = ("lease", "hold", "version", "lineage")
+    __slots__ = ("lease", "hold", "version", "lineage", "terms")
     LEASE_FIELD_NUMBER: _ClassVar[int]
     HOLD_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
     lease: Lease
     hold: bool
     version: int
     lineage: int
-    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., hold: bool = ..., version: _Optional[int] = ..., lineage: _Optional[int] = ...) -> None: ...
+    terms: bytes
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., hold: bool = ..., version: _Optional[int] = ..., lineage: _Optional[int] = ..., terms: _Optional[bytes] = ...) -> None: ...
 
 class CommitUpdateResponse(_message.Message):
     __slots__ = ("replicas",)
@@ -232,12 +262,14 @@ class ReleaseUpdateResponse(_message.Message):
     def __init__(self, replicas: _Optional[_Iterable[_Union[UpdateStatus, _Mapping]]] = ...) -> None: ...
 
 class AbortUpdateRequest(_message.Message):
-    __slots__ = ("lease", "missed")
+    __slots__ = ("lease", "missed", "record")
     LEASE_FIELD_NUMBER: _ClassVar[int]
     MISSED_FIELD_NUMBER: _ClassVar[int]
+    RECORD_FIELD_NUMBER: _ClassVar[int]
     lease: Lease
     missed: Update
-    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., missed: _Optional[_Union[Update, _Mapping]] = ...) -> None: ...
+    record: bytes
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., missed: _Optional[_Union[Update, _Mapping]] = ..., record: _Optional[bytes] = ...) -> None: ...
 
 class AbortUpdateResponse(_message.Message):
     __slots__ = ("replicas",)
@@ -316,12 +348,14 @@ class DescribeWeightsResponse(_message.Message):
     def __init__(self, header: _Optional[_Union[_types_pb2.Header, _Mapping]] = ..., weights: _Optional[_Iterable[_Union[WeightInfo, _Mapping]]] = ..., skipped: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class RollbackRequest(_message.Message):
-    __slots__ = ("update_id", "in_flight")
+    __slots__ = ("update_id", "in_flight", "grace_seconds")
     UPDATE_ID_FIELD_NUMBER: _ClassVar[int]
     IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
+    GRACE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     update_id: str
     in_flight: _types_pb2.InFlight
-    def __init__(self, update_id: _Optional[str] = ..., in_flight: _Optional[_Union[_types_pb2.InFlight, str]] = ...) -> None: ...
+    grace_seconds: float
+    def __init__(self, update_id: _Optional[str] = ..., in_flight: _Optional[_Union[_types_pb2.InFlight, str]] = ..., grace_seconds: _Optional[float] = ...) -> None: ...
 
 class RollbackResponse(_message.Message):
     __slots__ = ("replicas",)

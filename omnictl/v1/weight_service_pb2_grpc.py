@@ -8,8 +8,9 @@ from omnictl.v1 import weight_service_pb2 as omnictl_dot_v1_dot_weight__service_
 class WeightServiceStub(object):
     """Changes an engine's weights, as a transaction.
 
-    For a checkpoint on the engine's disk, UpdateWeights is all you need. To switch several replicas together, call
-    PrepareUpdate on each, CommitUpdate with `hold` on each, then ReleaseUpdate on each, and RenewLease meanwhile.
+    For a checkpoint on the engine's disk, UpdateWeights is all you need. To switch several replicas together, call a
+    gateway. Or call PrepareUpdate on each, DrainUpdate on each, CommitUpdate with `hold` on each, then ReleaseUpdate on
+    each, and RenewLease meanwhile.
     """
 
     def __init__(self, channel):
@@ -32,6 +33,11 @@ class WeightServiceStub(object):
                 '/omnictl.v1.WeightService/PrepareUpdate',
                 request_serializer=omnictl_dot_v1_dot_weight__service__pb2.PrepareUpdateRequest.SerializeToString,
                 response_deserializer=omnictl_dot_v1_dot_weight__service__pb2.PrepareUpdateResponse.FromString,
+                )
+        self.DrainUpdate = channel.unary_unary(
+                '/omnictl.v1.WeightService/DrainUpdate',
+                request_serializer=omnictl_dot_v1_dot_weight__service__pb2.DrainUpdateRequest.SerializeToString,
+                response_deserializer=omnictl_dot_v1_dot_weight__service__pb2.DrainUpdateResponse.FromString,
                 )
         self.CommitUpdate = channel.unary_unary(
                 '/omnictl.v1.WeightService/CommitUpdate',
@@ -73,8 +79,9 @@ class WeightServiceStub(object):
 class WeightServiceServicer(object):
     """Changes an engine's weights, as a transaction.
 
-    For a checkpoint on the engine's disk, UpdateWeights is all you need. To switch several replicas together, call
-    PrepareUpdate on each, CommitUpdate with `hold` on each, then ReleaseUpdate on each, and RenewLease meanwhile.
+    For a checkpoint on the engine's disk, UpdateWeights is all you need. To switch several replicas together, call a
+    gateway. Or call PrepareUpdate on each, DrainUpdate on each, CommitUpdate with `hold` on each, then ReleaseUpdate on
+    each, and RenewLease meanwhile.
     """
 
     def UpdateWeights(self, request, context):
@@ -93,13 +100,21 @@ class WeightServiceServicer(object):
 
     def PrepareUpdate(self, request, context):
         """Takes the lease, then checks and stages the update while the engine goes on serving. Writes nothing.
+        If another writer has the lease, it waits until the lease ends, or answers BUSY once that writer renews it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DrainUpdate(self, request, context):
+        """Closes the gate and deals with the running requests. Writes nothing, so AbortUpdate leaves the replica as it was.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CommitUpdate(self, request, context):
-        """Closes the gate, writes on every rank, clears caches and, unless `hold` is set, serves again.
+        """Drains unless that is done, writes on every rank, clears caches and, unless `hold` is set, serves again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -165,6 +180,11 @@ def add_WeightServiceServicer_to_server(servicer, server):
                     request_deserializer=omnictl_dot_v1_dot_weight__service__pb2.PrepareUpdateRequest.FromString,
                     response_serializer=omnictl_dot_v1_dot_weight__service__pb2.PrepareUpdateResponse.SerializeToString,
             ),
+            'DrainUpdate': grpc.unary_unary_rpc_method_handler(
+                    servicer.DrainUpdate,
+                    request_deserializer=omnictl_dot_v1_dot_weight__service__pb2.DrainUpdateRequest.FromString,
+                    response_serializer=omnictl_dot_v1_dot_weight__service__pb2.DrainUpdateResponse.SerializeToString,
+            ),
             'CommitUpdate': grpc.unary_unary_rpc_method_handler(
                     servicer.CommitUpdate,
                     request_deserializer=omnictl_dot_v1_dot_weight__service__pb2.CommitUpdateRequest.FromString,
@@ -210,8 +230,9 @@ def add_WeightServiceServicer_to_server(servicer, server):
 class WeightService(object):
     """Changes an engine's weights, as a transaction.
 
-    For a checkpoint on the engine's disk, UpdateWeights is all you need. To switch several replicas together, call
-    PrepareUpdate on each, CommitUpdate with `hold` on each, then ReleaseUpdate on each, and RenewLease meanwhile.
+    For a checkpoint on the engine's disk, UpdateWeights is all you need. To switch several replicas together, call a
+    gateway. Or call PrepareUpdate on each, DrainUpdate on each, CommitUpdate with `hold` on each, then ReleaseUpdate on
+    each, and RenewLease meanwhile.
     """
 
     @staticmethod
@@ -262,6 +283,23 @@ class WeightService(object):
         return grpc.experimental.unary_unary(request, target, '/omnictl.v1.WeightService/PrepareUpdate',
             omnictl_dot_v1_dot_weight__service__pb2.PrepareUpdateRequest.SerializeToString,
             omnictl_dot_v1_dot_weight__service__pb2.PrepareUpdateResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def DrainUpdate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/omnictl.v1.WeightService/DrainUpdate',
+            omnictl_dot_v1_dot_weight__service__pb2.DrainUpdateRequest.SerializeToString,
+            omnictl_dot_v1_dot_weight__service__pb2.DrainUpdateResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

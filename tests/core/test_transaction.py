@@ -204,7 +204,7 @@ def test_a_call_that_outlives_its_deadline_has_an_unknown_outcome_and_the_replic
     with fleet_of(1) as (fleet, toy):
         returned = threading.Event()
         with refusal("OUTCOME_UNKNOWN", "still running"):
-            toy.replica._machine.on_engine("the call", lambda: returned.wait(60), Deadline(1))
+            toy.replica._machine.on_engine("the call", lambda: returned.wait(60), Deadline(1), writes=lambda: True)
         assert states(fleet) == [(False, 1)]
         returned.set()
         eventually(lambda: states(fleet) == [(True, 1)], "the replica to be ready again")
@@ -239,10 +239,10 @@ def test_a_restarted_replica_takes_the_next_update():
             fleet.update_weights(NEW)
         assert [replica.state for replica in fleet.status().replicas] == ["serving", "unreachable"]
         with Toy(SPECS, 2, listen=gone.address) as again:
-            fleet.wait_ready()
+            fleet.wait_ready(serving=False)
             assert fleet.update_weights(NEW).version == 2
         with Toy(SPECS, 1, listen=gone.address) as again:
-            fleet.wait_ready()
+            fleet.wait_ready(serving=False)
             assert fleet.update_weights(OLD).version == 3
             assert_holds(again.address, SPECS, OLD)
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 import omnictl
+from omnictl.gateway.server import Gateway
 from omnictl.shim import Engine, Replica, Settings, Worker
-from omnictl_gateway import Gateway
 from tests.toy import ToyModel
 
 SPECS = {f"w{index}": ((64, 64), torch.float32, 0) for index in range(16)}

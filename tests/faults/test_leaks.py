@@ -9,9 +9,10 @@ from pathlib import Path
 import torch
 
 import omnictl
+from omnictl import record
+from omnictl.gateway.server import Gateway
 from omnictl.replica import state
 from omnictl.settings import Settings
-from omnictl_gateway import Gateway, record
 from tests.faults.site import in_process
 
 UPDATES, SWAPS = 1000, 200

@@ -39,10 +39,10 @@ def test_a_partial_update_that_covers_what_was_missed_is_enough(toys):
         assert [(it.ready, it.version) for it in both.status().replicas] == [(True, 2), (True, 2)]
 
 
-def test_a_dropped_replica_stops_serving_other_weights_of_the_same_version(toys):
+def test_a_new_connection_lets_no_replica_s_version_fall(toys):
     ahead, behind = toys
     with omnictl.connect(ahead.address) as one, omnictl.connect(behind.address, ahead.address) as both:
         one.update_weights(random_like(SPECS, 1), version=5)
-        report = both.update_weights(random_like(SPECS, 2), version=5, min_replicas=1)
-    assert list(report.dropped) == [ahead.address]
-    assert "went on to version 5 without it" in ahead.replica.not_ready
+        with pytest.raises(omnictl.Error, match="not above the fleet's 5"):
+            both.update_weights(random_like(SPECS, 2), version=5, min_replicas=1)
+        assert both.update_weights(random_like(SPECS, 2)).version == 6

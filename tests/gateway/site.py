@@ -9,9 +9,9 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from safetensors.torch import save_file
 
 import omnictl
+from omnictl.gateway.server import Gateway
 from omnictl.rpc.channel import Channel
 from omnictl.settings import Settings
-from omnictl_gateway import Gateway
 
 PATIENCE = 60
 INPUT = torch.tensor([1.0, -2.0, 0.5, 3.0])

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import omnictl
+from omnictl.gateway.service import Service
 from omnictl.rpc.server import PUBLIC_SERVICES
 from omnictl.v1 import lora_service_pb2 as loras
 from omnictl.v1 import weight_service_pb2 as pb
-from omnictl_gateway.service import Service
 from tests.gateway.site import (
     LORA,
     PATIENCE,

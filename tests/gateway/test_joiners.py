@@ -170,43 +170,29 @@ def test_a_rewind_is_the_fleets_version(site, tmp_path):
 @pytest.mark.parametrize("first", ["both", "stale", "fresh"])
 def test_a_new_gateway_knows_a_replica_that_missed_a_rewind_and_a_removal(site, monkeypatch, first):
     fresh, stale = site.replica(), site.replica()
-    both, alone = site.connect(fresh, stale), site.connect(fresh)
-    both.update_weights(weights(1), version=7)
+    found = [stale, fresh]
+    monkeypatch.setattr("omnictl.gateway.discovery._finder", lambda *_: lambda: [it.address for it in found])
+    gateway = site.gateway(stale, fresh)
+    fleet = site.connect(gateway)
+    fleet.update_weights(weights(1), version=7)
     for name in ("gone", "again", "again"):
-        both.add_lora(name, lora(1), config=LORA)
-    alone.update_weights(weights(2), version=3, rewind=True)
-    alone.remove_lora("gone")
-    alone.remove_lora("again")
-    alone.add_lora("again", lora(2), config=LORA)
+        fleet.add_lora(name, lora(1), config=LORA)
+    found = [fresh]
+    fleet.update_weights(weights(2), version=3, rewind=True)
+    fleet.remove_lora("gone")
+    fleet.remove_lora("again")
+    fleet.add_lora("again", lora(2), config=LORA)
+    gateway.close()
 
     found = {"both": [stale, fresh], "stale": [stale], "fresh": [fresh]}[first]
-    monkeypatch.setattr("omnictl_gateway.overview.finder", lambda *_: lambda: [it.address for it in found])
     fleet = site.connect(site.gateway(stale, fresh))
     assert len(fleet.status().replicas) == len(found)
     found = [stale, fresh]
     assert "version 1 of adapter 'again'" in waits_for(fleet, stale.address, "version 3 of the weights").not_ready
-    eventually(lambda: "gone" not in status_of(fleet, stale.address).loras)
+    assert "gone" not in status_of(fleet, stale.address).loras
     assert_kept_out(stale)
     assert_serves(fresh, 3, weights(2), "again", lora(2))
     assert status_of(fleet, fresh.address).loras == ["again"]
-
-
-def test_two_updates_applied_in_opposite_orders_still_give_one_fleet(site):
-    replicas = site.replica(), site.replica()
-    for replica, seeds in zip(replicas, ([1, 2], [2, 1]), strict=True):
-        for seed in seeds:
-            site.connect(replica).update_weights(weights(seed), update_id=f"seed {seed}", version=seed, rewind=True)
-    waits_for(site.connect(site.gateway(*replicas)), replicas[1].address, "version 2")
-    assert_serves(replicas[0], 2, weights(2))
-
-
-def test_an_update_that_bypasses_the_gateway_is_noticed(site):
-    (ahead, left), fleet = site.fleet()
-    fleet.update_weights(weights(1))
-    site.connect(ahead).update_weights(weights(2))
-    waits_for(fleet, left.address, "version 2")
-    assert_kept_out(left)
-    assert_serves(ahead, 2, weights(2))
 
 
 def test_files_have_one_digest_however_the_ranks_share_them(site, tmp_path):

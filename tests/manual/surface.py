@@ -53,7 +53,7 @@ WORDS = {
     "omnictl/ray.py": {"address": ["ray://"]},
     "omnictl/rpc/server.py": {"health service": ["liveness"]},
     "omnictl/engines.py": {"entry-point group": ["omnictl.engines"]},
-    "services/omnictl_gateway/discovery.py": {"gateway address": ["dns://"]},
+    "omnictl/gateway/discovery.py": {"gateway address": ["dns://"]},
     "services/omnictl_torch/model.py": {
         "embedded hook": ["load_weights", "process_weights_after_loading", "unprocessed_parameters"]
     },

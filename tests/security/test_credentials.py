@@ -14,13 +14,13 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 import omnictl
 from omnictl.cli import main
 from omnictl.credentials import read_tls
+from omnictl.gateway.server import Gateway
 from omnictl.internal.v1.worker_pb2 import DropRequest
 from omnictl.rpc import channel as channels
 from omnictl.rpc.channel import Channel
 from omnictl.rpc.server import Server
 from omnictl.settings import Settings, to_env
 from omnictl.v1.engine_service_pb2 import GetStatusRequest, PauseRequest
-from omnictl_gateway import Gateway
 from tests.toy import Toy, random_like, raw
 
 SPECS = {"w": ((8, 8), torch.float32, 0)}

@@ -66,11 +66,14 @@ def opened(channel, method, request):
     return replies
 
 
-def test_past_the_open_calls_status_and_health_still_answer(monkeypatch):
+def test_watchers_crowd_out_only_watchers(monkeypatch):
     monkeypatch.setattr(server, "CONCURRENT_CALLS", 4)
     with replica() as channel:
         streams = [opened(channel, "WatchStatus", WatchStatusRequest()) for _ in range(4)]
-        assert_over_limit(channel.call, "Resume", ResumeRequest(), SECONDS)
+        assert_over_limit(opened, channel, "WatchStatus", WatchStatusRequest())
+        channel.call("Resume", ResumeRequest(), SECONDS)
+        with omnictl.connect(channel.address) as fleet:
+            assert fleet.update_weights(random_like(SPECS, 1)).version == 1
         assert channel.call("GetStatus", GetStatusRequest(), SECONDS).replicas[0].ready
         assert channel.call("Check", HealthCheckRequest(), SECONDS).status == 1
         del streams

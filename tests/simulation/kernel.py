@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import heapq
 import itertools
+import queue
 import random
 import types
 from typing import ClassVar
@@ -12,7 +13,8 @@ from unittest import mock
 
 import greenlet
 
-from omnictl import fanout
+from omnictl import fanout, record
+from omnictl.client import connections
 from omnictl.deadline import Deadline
 from omnictl.replica import gate, machine, ranks
 
@@ -67,6 +69,8 @@ class Kernel:
         #: What to do before the step of that number.
         self.at_step = {}
         self.outside = Process("outside")
+        #: Opens a connection from the running thread's process.
+        self.connect = None
         self._log = log
         self._due = []
         self._order = itertools.count()
@@ -82,7 +86,7 @@ class Kernel:
 
     def note(self, *words):
         if self._log is not None:
-            self._log.append(f"{self.now:9.4f} {' '.join(map(str, words))}")
+            self._log.append(f"{self.now:9.4f} {' '.join(' '.join(map(str, words)).split())}")
 
     def after(self, seconds, process, action, *args):
         heapq.heappush(self._due, (self.now + seconds, next(self._order), process, action, args))
@@ -218,14 +222,30 @@ class Future:
         return self
 
 
-def wait(futures, seconds=None, return_when=concurrent.futures.ALL_COMPLETED):
-    kernel, futures, waiters = Condition.kernel, list(futures), []
-    early = return_when == concurrent.futures.FIRST_EXCEPTION
-    for future in futures:
-        future.add_done_callback(lambda _: kernel.wake(waiters))
-    kernel.wait_for(
-        lambda: all(it.ended for it in futures) or (early and any(it.exception() for it in futures)), waiters, seconds
-    )
+class Queue:
+    def __init__(self):
+        self._items, self._waiters = collections.deque(), []
+
+    def put(self, item):
+        self._items.append(item)
+        Condition.kernel.wake(self._waiters)
+
+    def get(self, timeout=None):
+        if not Condition.kernel.wait_for(self._items.__len__, self._waiters, timeout):
+            raise queue.Empty
+        return self._items.popleft()
+
+
+def repeat(_name, seconds, action, stop, process=None):
+    """Surveys would be most of the messages, so what is due every second comes at a quarter of that rate."""
+    kernel = Condition.kernel
+
+    def loop():
+        while not stop.is_set():
+            kernel.block(seconds if seconds > 1 else seconds * (0.2 + kernel.random.random() * 7.6))
+            action()
+
+    kernel.spawn(process or greenlet.getcurrent().process, loop)
 
 
 class Lane:
@@ -261,11 +281,16 @@ class Lane:
 def installed():
     """Puts the fakes under the state machine. They follow `Condition.kernel`."""
     threading = types.SimpleNamespace(Condition=Condition)
-    futures = types.SimpleNamespace(**vars(concurrent.futures) | {"wait": wait})
+    fakes = [
+        *((module, "threading", threading) for module in (gate, machine, ranks)),
+        (fanout, "queue", types.SimpleNamespace(SimpleQueue=Queue, Empty=queue.Empty)),
+        (record, "time", types.SimpleNamespace(time_ns=lambda: int((Condition.kernel.now + 1000) * 1e9))),
+        (connections, "repeat", repeat),
+        (connections, "_open", lambda address, *_: Condition.kernel.connect(address)),
+    ]
     with contextlib.ExitStack() as stack:
-        for module in (gate, machine, ranks):
-            stack.enter_context(mock.patch.object(module, "threading", threading))
-        stack.enter_context(mock.patch.object(fanout, "futures", futures))
+        for module, name, fake in fakes:
+            stack.enter_context(mock.patch.object(module, name, fake))
         defaults = Deadline.__init__.__defaults__
         stack.callback(setattr, Deadline.__init__, "__defaults__", defaults)
         Deadline.__init__.__defaults__ = (lambda: Condition.kernel.now,)

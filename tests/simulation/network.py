@@ -2,9 +2,11 @@
 
 import dataclasses
 
+import greenlet
+
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, located
-from tests.simulation.kernel import Future, wait
+from omnictl.fanout import Call
 
 #: How long keepalive takes to notice a frozen or cut-off peer.
 SILENCE = 6.0
@@ -30,6 +32,7 @@ class Network:
         #: What listens on each address: it has a `process`, and `answer(method, request, deadline)`.
         self.servers = {}
         self._open = {}
+        kernel.connect = lambda address: Peer(self, greenlet.getcurrent().process, address)
 
     def hang_up(self, process, seconds):
         """Fails the open calls to a process, unless they are answered within `seconds`."""
@@ -38,8 +41,7 @@ class Network:
                 self.kernel.after(seconds, peer.process, peer.unreachable, future)
 
     def send(self, peer, method, request, seconds):
-        kernel, server, future = self.kernel, self.servers[peer.address], Future()
-        future.started = True
+        kernel, server, future = self.kernel, self.servers[peer.address], Call()
         self._open[future] = peer, server.process
         future.add_done_callback(self._open.pop)
         if seconds < 1000:
@@ -91,15 +93,17 @@ class Peer:
         return self.network.send(self, method, request, seconds)
 
     def call(self, method, request, seconds):
-        wait([future := self.start(method, request, seconds)])
-        return future.result()
+        return self.start(method, request, seconds).result()
+
+    def check_usable(self):
+        pass
 
     def unreachable(self, future):
-        if not future.ended:
+        if not future.done():
             if self.name != self.address:  # a worker, whose replica needs two more probes to trust it again
                 self.network.quiet_at = max(self.network.quiet_at, self.network.kernel.now + 11)
-            future.settle(exception=Error(Reason.UNREACHABLE, f"{self.name}: unreachable"))
+            future.settle(error=Error(Reason.UNREACHABLE, f"{self.name}: unreachable"))
 
     def time_out(self, future):
-        if not future.ended:
-            future.settle(exception=Error(Reason.TIMEOUT, f"{self.name}: no answer in time"))
+        if not future.done():
+            future.settle(error=Error(Reason.TIMEOUT, f"{self.name}: no answer in time"))

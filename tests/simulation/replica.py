@@ -4,15 +4,16 @@ import functools
 import itertools
 
 from omnictl.errors import Reason
+from omnictl.fanout import Call
 from omnictl.internal.v1 import worker_pb2
 from omnictl.replica.machine import Machine
 from omnictl.replica.ranks import Ranks
 from omnictl.replica.service import Service
 from omnictl.replica.state import State
 from omnictl.shim.engine import Engine
-from tests.simulation.kernel import Future, Lane, Process, require
+from tests.simulation.kernel import Lane, Process, require
 from tests.simulation.network import Peer
-from tests.simulation.worker import NAMES, START, Worker
+from tests.simulation.worker import DISCARDED, NAMES, START, Worker
 
 
 class WorkerPeer(Peer):
@@ -21,33 +22,36 @@ class WorkerPeer(Peer):
         network, worker = self.network, self.network.servers[self.address]
         if method != "GetStatus" or worker.process.dead or worker.process.frozen or network.kernel.chance(0.02):
             return super().start(method, request, seconds)
-        return Future().settle(worker.probe_reply)
+        return Call().settle(worker.probe_reply)
 
 
 class Replica(Engine):
     name, version, model = "simulated", "1", "model"
     sleep_tags, no_sleep, no_lora = ("weights", "kv_cache"), "", ""
 
-    def __init__(self, world, address, incarnation, ranks):
+    def __init__(self, world, address, incarnation, ranks, start_seconds=0.0):
         self.world, self.kernel, self.address = world, world.kernel, address
         self.process = Process(address)
         self.ranks = [Worker(world, self, rank) for rank in range(ranks)]
         #: The tickets of the requests that are running.
         self.running = []
-        #: The ids of the updates that reached every rank, each with its version.
+        #: The contents that reached every rank, each with its version.
         self.applied = {START: 0}
         self.latest = START
+        self.adapters_applied = set()
         #: Set by whoever has paused the replica or put it to sleep.
         self.held_by_caller = self.operated = False
-        #: Whether anything has happened that may leave it not ready.
-        self.harmed = False
+        #: Whether a failure or a sleep may have left it not ready, and whether a request on it never ends.
+        self.harmed = self.stuck = False
+        #: Whether a write has begun since the last one that was applied.
+        self.written = False
         #: The ids of the updates whose leases lapsed here.
         self.lapsed = set()
-        self.paused = self.stale_caches = False
+        self.paused = self.stale_caches = self.catching_up = False
         self.asleep = set()
-        self._update = None
+        self._update = self._content = None
         self._commands = 0
-        self._undoing = False
+        self._undoing = self._was_unfit = False
         self._label = 0
         self._waiters = []
         self._answers_for_all = self.kernel.chance(0.5)
@@ -60,9 +64,7 @@ class Replica(Engine):
         self.state.lapsed = functools.partial(self._note_lapse, self.state.lapsed)
         for worker in self.ranks:
             roster.join(worker_pb2.JoinRequest(worker=worker.status))
-        with self.machine.changing() as state:
-            state.need(set(NAMES))
-            del state.faults["start"]
+        self.kernel.spawn(self.process, self._started, delay=start_seconds) if start_seconds else self._started()
         for server in (self, *self.ranks):
             world.network.servers[server.process.name] = server
         self.kernel.spawn(self.process, self._tick)
@@ -75,8 +77,12 @@ class Replica(Engine):
     def busy(self):
         return self._lane.busy or self._commands
 
+    def holdings(self):
+        """What requests would meet: each tensor's content, and each adapter's."""
+        rank = self.ranks[0]
+        return rank.weights | {name: rank.adapters.get(number) for name, number in self.machine.gate.adapters.items()}
+
     def answer(self, method, request, deadline):
-        self.harmed |= method == "AbortUpdate" and request.HasField("missed")
         return getattr(self.service, method)(request, deadline)
 
     # The engine, as the replica drives it
@@ -84,7 +90,6 @@ class Replica(Engine):
     def run(self, command):
         parsed, waiters = worker_pb2.Command.FromString(command), []
         self._commands += 1
-        self.harmed |= parsed.HasField("write")
         self._undoing = parsed.HasField("undo")
         futures = [worker.lane.submit(lambda worker=worker: worker.execute(parsed)) for worker in self.ranks]
         for future in futures:
@@ -112,17 +117,23 @@ class Replica(Engine):
         self.stale_caches = False
 
     def label(self, version):
-        update = self._update
+        update, content, state = self._update, self._content, self.state
         if self._undoing:
             return require(version == self._label, "3: an undone write keeps the version", version, self._label)
-        for name in self.world.contents[update.update_id]:
+        for name in content.names:
             values = {worker.weights[name] for worker in self.ranks}
-            require(values == {update.update_id}, "1: success means applied on every rank", self.address, values)
-        require(update.update_id not in self.applied, "6: an update id applies once", self.address, update.update_id)
-        require(version > self._label or update.rewind, "6: versions rise", self.address, self._label, version)
-        self.applied[update.update_id], self.latest, self._label = version, update.update_id, version
-        self.kernel.note(self.address, "has applied", update.update_id, "as version", version)
+            require(values == {content.number}, "1: success means applied on every rank", self.address, values)
+        if not (self._was_unfit or state.stale or self.world.confused):
+            require(content.number not in self.applied, "6: an update id applies once", self.address, update.update_id)
+            rises = version > self._label or self.latest == START or update.rewind
+            require(rises or self.world.meddled, "6: versions rise", self.address, self._label, version)
+        self.written = False
+        self.applied[content.number], self.latest, self._label = version, content.number, version
+        self.kernel.note(self.address, "has applied", update.update_id, content, "as version", version)
         self.world.poke(self)
+
+    def adapters_changed(self, ids):
+        self.adapters_applied.update(self.ranks[0].adapters.get(number) for number in ids.values())
 
     def sleep(self, level, tags):
         require(not self.running, "3: no request runs into a sleep", self.address)
@@ -130,7 +141,7 @@ class Replica(Engine):
         if level == 2 and "weights" in tags:
             self.harmed = True
             for worker in self.ranks:
-                worker.weights = dict.fromkeys(NAMES, "discarded")
+                worker.weights = dict.fromkeys(NAMES, DISCARDED)
         self.kernel.block(self.world.duration())
 
     def wake(self, tags):
@@ -139,29 +150,30 @@ class Replica(Engine):
 
     # What the ranks report
 
-    def writing(self, update):
-        self._update = update
+    def writing(self, update, content):
+        self._update, self._content, self._was_unfit = update, content, bool(self.state.doubtful)
+        self.harmed |= self._was_unfit
         require(self.paused and "weights" not in self.asleep, "3: writes need a paused, awake engine", self.address)
 
     def changed(self):
-        self.stale_caches = True
+        self.stale_caches = self.written = True
         for ticket in self.running:
             ticket.kept = ticket.kept or self._update.in_flight == 3
             require(ticket.kept or ticket.aborted, "3: no answer spans versions", self.address)
 
     # Requests
 
-    def request(self, adapter):
-        """Sends one. It lasts a few steps."""
+    def request(self, adapter, seconds=0.0):
+        """Sends one. It lasts a few steps, and then `seconds` more, or until the storm is over."""
         future = self.machine.gate.request(adapter, lambda: self._abort(future.result()))
-        future.add_done_callback(self._admitted)
+        future.add_done_callback(functools.partial(self._admitted, seconds))
 
     def whole(self):
         """Whether every rank has the same tensors, each from an update that was applied."""
         weights = self.ranks[0].weights
         return all(it.weights == weights for it in self.ranks) and self.applied.keys() >= set(weights.values())
 
-    def _admitted(self, future):
+    def _admitted(self, seconds, future):
         if error := future.exception():
             require(error.reason in (Reason.NOT_READY, Reason.ASLEEP, Reason.UNKNOWN_ADAPTER), "5: refusals", error)
             return
@@ -172,9 +184,12 @@ class Replica(Engine):
         require(ticket.version == self._label, "6: an answer carries its version", ticket.version, self._label)
         self._check_step(ticket)
         self.world.admitted(self)
-        self.kernel.spawn(self.process, self._generate, ticket)
+        self.kernel.spawn(self.process, self._generate, ticket, seconds)
 
-    def _generate(self, ticket):
+    def _generate(self, ticket, seconds):
+        if seconds:
+            self.stuck = True
+            self.kernel.wait_for(lambda: ticket.aborted or not self.world.stormy, self._waiters, seconds)
         for _ in range(self.kernel.random.randrange(1, 4)):
             self.kernel.wait_for(lambda: ticket.aborted or not (self.paused or self._commands), self._waiters)
             if ticket.aborted:
@@ -192,6 +207,9 @@ class Replica(Engine):
             held = {worker.adapters.get(ticket.adapter_id) for worker in self.ranks}
             require(len(held) == 1 and None not in held, "7: a request sees one adapter, never none", held)
 
+    def wake_requests(self):
+        self.kernel.wake(self._waiters)
+
     def _abort(self, ticket):
         ticket.aborted = True
         self.kernel.after(0, self.process, self.kernel.wake, self._waiters)
@@ -208,7 +226,19 @@ class Replica(Engine):
             self.lapsed.add(attempt.update.update_id)
         return attempt
 
+    def _started(self):
+        with self.machine.changing() as state:
+            state.need(set(NAMES))
+            del state.faults["start"]
+
     def _tick(self):
         while True:
             self.kernel.block(0.5 + self.kernel.random.random() * 3)
             self.service.tick()
+            if (self.state.stale or self.state.awaited) and not self.catching_up:
+                self.catching_up = True
+                self.kernel.spawn(self.process, self._catch_up)
+
+    def _catch_up(self):
+        self.service.catch_up()
+        self.catching_up = False

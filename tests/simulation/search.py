@@ -1,16 +1,22 @@
-"""Runs many schedules: python -m tests.simulation.search FIRST LAST [STEP]
+"""Runs many schedules, and prints as JSON the failures by seed and a count of what the schedules reached.
 
-It prints, as JSON, the failures by seed and a count of what the schedules reached.
+python -m tests.simulation.search 1000000 --jobs 16
 """
 
+import argparse
 import collections
 import gc
 import json
 import logging
+import multiprocessing
 import sys
+import time
+import traceback
 
 from tests.simulation.kernel import Broken, installed
 from tests.simulation.world import World
+
+_BATCH = 250
 
 
 def failure(seed, seen=None, only_fault=None):
@@ -19,16 +25,38 @@ def failure(seed, seen=None, only_fault=None):
         world = World(seed).run(only_fault)
     except Broken as broken:
         return str(broken)
+    except Exception:
+        return f"crashed: {traceback.format_exc(-2)}"
     if seen is not None:
         seen.update(world.seen, schedules=1)
     return None
 
 
-if __name__ == "__main__":
+def _search(seeds):
+    reached = collections.Counter()
+    with installed():
+        return {seed: why for seed in seeds if (why := failure(seed, reached))}, reached
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("schedules", type=int)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes")
+    args = parser.parse_args()
     logging.disable()
     gc.freeze()
     gc.set_threshold(50_000)
-    reached = collections.Counter()
-    with installed():
-        failures = {seed: why for seed in range(*map(int, sys.argv[1:])) if (why := failure(seed, reached))}
-    print(json.dumps({"failures": failures, "reached": reached}))
+    seeds, started = range(args.first, args.first + args.schedules), time.monotonic()
+    batches = [seeds[start : start + _BATCH] for start in range(0, len(seeds), _BATCH)]
+    failures, reached = {}, collections.Counter()
+    with multiprocessing.get_context("fork").Pool(args.jobs) as pool:
+        for failed, seen in pool.imap_unordered(_search, batches):
+            failures |= failed
+            reached += seen
+    print(json.dumps({"failures": failures, "reached": reached, "seconds": round(time.monotonic() - started)}))
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

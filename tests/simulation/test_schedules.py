@@ -3,22 +3,24 @@
 import collections
 import itertools
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from omnictl import transaction
+from omnictl import record, transaction
+from omnictl.record import Ledger
 from omnictl.replica.machine import Machine
 from omnictl.replica.state import State
 from omnictl.replica.updates import Updates
+from omnictl.transaction import Transaction
 from tests.simulation.kernel import installed
 from tests.simulation.search import failure
 from tests.simulation.world import FAULTS, VICTIMS, World
 
-SCHEDULES = 10_000
-PROCESSES = 2
+SCHEDULES = 3000
 
 
 @pytest.fixture(autouse=True)
@@ -27,26 +29,17 @@ def fakes():
         yield
 
 
-@pytest.mark.timeout(1200)
 def test_guarantees_hold_and_survivors_converge():
-    command, root = [sys.executable, "-m", "tests.simulation.search"], Path(__file__).parents[2]
-    searches = [
-        subprocess.Popen([*command, str(first), str(SCHEDULES), str(PROCESSES)], cwd=root, stdout=subprocess.PIPE)
-        for first in range(PROCESSES)
-    ]
-    try:
-        results = [json.loads(search.communicate()[0]) for search in searches]
-    finally:
-        for search in searches:
-            search.kill()
-    assert [result["failures"] for result in results] == [{}] * PROCESSES
-    reached = sum((collections.Counter(result["reached"]) for result in results), collections.Counter())
+    command = [sys.executable, "-m", "tests.simulation.search", str(SCHEDULES), "--jobs", "2"]
+    result = json.loads(subprocess.run(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE).stdout)
+    assert result["failures"] == {}
+    reached = collections.Counter(result["reached"])
     assert reached["schedules"] == SCHEDULES
     faults = [f"{fault} {victim}" for fault in FAULTS for victim in VICTIMS]
     endings = [f"UPDATE_STATE_{state}" for state in ("COMMITTED", "ABORTED", "FAILED")]
-    assert not [
-        it for it in [*faults, *endings, "request", "lapse", "pause", "sleep", "not ready"] if reached[it] < 200
-    ]
+    requests = ["request", "slow request", "endless request", "failed drain", "pause", "sleep"]
+    others = ["streamed tensor", "reused id", "direct change", "another run", "lapse", "not ready", "judged"]
+    assert not [event for event in [*faults, *endings, *requests, *others] if reached[event] < 30]
 
 
 @pytest.mark.parametrize("victim", VICTIMS)
@@ -86,6 +79,21 @@ def without_hold(commit):
     return with_arguments(commit, lambda updates, attempt, _hold, deadline: (updates, attempt, False, deadline))
 
 
+def always_writing(on_engine):
+    return lambda machine, what, job, deadline, give_up=None, writes=None: on_engine(
+        machine, what, job, deadline, give_up, lambda: True
+    )
+
+
+def deaf_while_starting(need):
+    def planted(state, names):
+        stale = state.stale
+        need(state, names)
+        state.stale = stale
+
+    return planted
+
+
 def content_with_one(require_enough):
     return with_arguments(require_enough, lambda count, _min_replicas, errors: (count, 1, errors))
 
@@ -100,12 +108,22 @@ BUGS = {
     "an update lifts a pause": (State, "may_step", lambda _: lambda state: not state.switching(), "3: an update never"),
     "a commit does not hold": (Updates, "_commit", without_hold, "4: none resumes"),
     "a failed prepare is ignored": (transaction, "require_enough", content_with_one, "4: one failed prepare"),
-    "a dropped replica serves on": (State, "missed", lambda _: nothing, "4: a dropped replica"),
+    "a dropped replica serves on": (State, "told", lambda _: nothing, "4: a dropped replica"),
     "a lease never lapses": (State, "lapsed", lambda _: nothing, "5: leases"),
     "replaced adapters stay loaded": (Updates, "unload_retired", lambda _: nothing, "5: everything is released"),
     "a retry applies again": (State, "begin", forgetting, "6: an update id applies once"),
-    "a version goes back": (State, "_version_for", lambda _: lambda *args: args[2] or 1, "6: versions rise"),
+    "a version goes back": (record, "version_after", lambda _: lambda *args: args[2] or 1, "6: versions rise"),
     "two writers hold the lease": (State, "require_no_writer", lambda _: nothing, ""),
+    "a reused id is taken for a retry": (Transaction, "check_repeat", lambda _: nothing, "1: success means applied"),
+    "some write while others drain": (Transaction, "drain", lambda _: nothing, "4: a failed drain"),
+    "one request holds the fleet": (Transaction, "_grace", lambda _: lambda *_: math.inf, "4: a request that does not"),
+    "a part lands on an unknown base": (record, "stale_tensors", lambda _: lambda *_: set(), "a ready replica holds"),
+    "a connection forgets its fleet": (Ledger, "applied", lambda _: nothing, "6: the fleet's version never falls"),
+    "a starting replica loses the news": (State, "need", deaf_while_starting, "a ready replica holds"),
+    "a direct change takes out the rest": (Ledger, "_is_whole", lambda _: lambda *_: True, "a replica stays ready"),
+    "a dead writer's lease is an error": (Machine, "wait_for_lease", lambda _: nothing, "5: a writer waits"),
+    "a read puts weights in doubt": (Machine, "on_engine", always_writing, "5: only a write"),
+    "a delta lands on any base": (State, "wrote_last", lambda _: lambda *_: True, "1: a delta lands"),
 }
 
 

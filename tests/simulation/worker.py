@@ -1,7 +1,10 @@
-"""A rank whose tensors hold the id of the update that wrote them. It keeps the real worker's protocol."""
+"""A rank whose tensors hold the number of the content that was written to them. It keeps the real worker's protocol."""
+
+from typing import NamedTuple
 
 import numpy as np
 
+from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, to_failure
 from omnictl.internal.v1 import worker_pb2 as pb
 from omnictl.v1.engine_service_pb2 import GetStatusResponse, ReplicaStatus, WorkerStatus
@@ -9,7 +12,29 @@ from omnictl.v1.types_pb2 import DTYPE_FLOAT32, Header, RankId, TensorSpec
 from tests.simulation.kernel import Lane, Process, require
 
 NAMES = ("a", "b", "c")
-START = "start"
+START, DISCARDED = 0, -1
+
+
+class Content(NamedTuple):
+    """What an update brings. An adapter and a rollback have no names."""
+
+    number: int
+    names: tuple = ()
+
+    def digests(self):
+        return np.full(len(self.names), self.number, "<u8").tobytes()
+
+
+class Transfer:
+    """A sender's tensors. A stream has one slot, which every awaited worker must have read before the next comes."""
+
+    def __init__(self, process, content, streamed, base=None):
+        self.process, self.content, self.base = process, content, base
+        self.sent = 1 if streamed else len(content.names)
+        #: How many tensors each worker has read.
+        self.read = {}
+        self.ended = False
+        self.waiters = []
 
 
 def specs(names):
@@ -32,7 +57,7 @@ class Worker:
         self.lane = Lane(self.kernel, self.process)
         self.weights = dict.fromkeys(NAMES, START)
         self.adapters = {}
-        self.staged = None
+        self.staged = self.content = None
         self._kept = None
         self._dropped = 0
         self._outcome = pb.Outcome()
@@ -48,20 +73,23 @@ class Worker:
         if self.staged is None or self.staged.key < request.key:
             self._drop(request.key - 1)
             if request.key > self._dropped:
-                self.staged = request
+                self.staged, self.content = request, self.world.content_of(request.update)
         self._using(request.key)
         self.kernel.block(self.kernel.random.random() * 0.02)
-        sender = self.world.senders.get(request.update.transfer.transfer_id)
-        while sender and sender.frozen and deadline.left() and request.key > self._dropped:
+        transfer = self.world.transfers.get(request.update.transfer.transfer_id)
+        while transfer and transfer.process.frozen and deadline.left() and request.key > self._dropped:
             self.kernel.block(deadline.left(0.5) + 1e-9)
         try:
             self._using(request.key)
             deadline.check("the sender's tensors")
             self.world.maybe_fail(Reason.NOT_FINITE)
+            if request.update.HasField("lora") and request.update.digest not in (0, self.content.number):
+                raise Error(Reason.DIGEST_MISMATCH, "the files have changed")
         except Error:
             self._drop(request.key)
             raise
-        return pb.StageResponse()
+        known = request.update.path or request.update.HasField("lora")
+        return pb.StageResponse(digest=self.content.number if known else 0)
 
     def Drop(self, request, _deadline):
         self._drop(request.key)
@@ -86,30 +114,45 @@ class Worker:
     def _plan(self, command, outcome):
         names = [it.name for it in command.plan.tensors]
         if command.plan.key:
-            names = self.world.contents[self._using(command.plan.key).update_id]
+            self._using(command.plan.key)
+            names = self.content.names
             outcome.share.tensors.extend(specs(names))
         outcome.share.MergeFrom(_share(names))
 
     def _write(self, command, outcome):
         key, written = command.write.key, outcome.written
         try:
-            update = self._using(key)
-            names = self.world.contents[update.update_id]
-            self.replica.writing(update)
+            update, content = self._using(key), self.content
+            transfer, deadline = self.world.transfers.get(update.transfer.transfer_id), Deadline(command.write.seconds)
+            self.replica.writing(update, content)
             if update.previous:
                 written.touched = True
                 return self._restore()
+            if update.transfer.base_update_id:
+                held = {self.weights[name] for name in content.names}
+                require(held == {transfer.base}, "1: a delta lands only on its base", self.process.name, held)
             self._kept = (key, dict(self.weights)) if update.keep_previous else None
-            for name in names:
+            for index, name in enumerate(content.names):
+                while transfer and transfer.sent <= index:
+                    self._using(key)
+                    deadline.check("the sender's tensors")
+                    self.kernel.block(deadline.left(2.0) + 1e-9, transfer.waiters)
                 self.kernel.block(self.world.duration())
                 self._using(key)
                 self.world.maybe_fail(Reason.WRITE_FAILED)
                 written.touched = True
-                self.weights[name] = update.update_id
+                self.weights[name] = content.number
                 self.replica.changed()
-            written.digests = written.expected = bytes(8 * len(names))
+                if transfer:
+                    transfer.read[self] = index + 1
+                    self.kernel.wake(transfer.waiters)
+            written.digests = content.digests()
+            written.expected = b"" if update.path else written.digests
         finally:
             self._drop(key)
+
+    def _describe(self, _command, _outcome):
+        self.kernel.block(3)
 
     def _undo(self, command, _outcome):
         if self._kept and self._kept[0] == command.undo.key:
@@ -126,10 +169,11 @@ class Worker:
 
     def _load_lora(self, command, outcome):
         try:
-            update = self._using(command.load_lora.key)
+            self._using(command.load_lora.key)
+            content = self.content
             self.kernel.block(self.world.duration())
             self.world.maybe_fail(Reason.BAD_ADAPTER)
-            self.adapters[command.load_lora.id] = update.update_id
+            self.adapters[command.load_lora.id] = content.number
         finally:
             self._drop(command.load_lora.key)
 
@@ -141,9 +185,9 @@ class Worker:
     def _using(self, key):
         if self.staged is None or self.staged.key != key:
             raise Error(Reason.ABORTED, "the update was aborted, or its lease lapsed")
-        sender = self.world.senders.get(self.staged.update.transfer.transfer_id)
-        if sender and sender.dead:
-            raise Error(Reason.TRANSFER_FAILED, "the sender has died")
+        transfer = self.world.transfers.get(self.staged.update.transfer.transfer_id)
+        if transfer and (transfer.process.dead or transfer.ended):
+            raise Error(Reason.TRANSFER_FAILED, "the sender has died, or taken its memory back")
         return self.staged.update
 
     def _drop(self, key):

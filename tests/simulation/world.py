@@ -1,4 +1,4 @@
-"""One schedule: a seed picks a fleet, two writers' updates, requests, an operator's calls and the faults among them.
+"""One schedule: a seed picks a fleet, a gateway or none, updates, requests, other people's calls and the faults.
 
 To replay a failure and read every step of it: python -m tests.simulation.world SEED
 """
@@ -6,6 +6,7 @@ To replay a failure and read every step of it: python -m tests.simulation.world 
 import collections
 import contextlib
 import functools
+import itertools
 import sys
 
 from omnictl.deadline import Deadline
@@ -13,13 +14,15 @@ from omnictl.errors import Error
 from omnictl.transaction import LEASE_SECONDS
 from omnictl.v1 import engine_service_pb2 as engines
 from omnictl.v1 import weight_service_pb2 as pb
+from tests.simulation.gateway import ADDRESS, Gateway
 from tests.simulation.kernel import Condition, Kernel, installed, require
 from tests.simulation.network import SILENCE, Network, Weather
+from tests.simulation.oracle import ADAPTER, Oracle
 from tests.simulation.replica import Replica
-from tests.simulation.worker import NAMES
+from tests.simulation.worker import DISCARDED, NAMES, START, Content
 from tests.simulation.writer import Writer
 
-VICTIMS = ("writer", "replica", "worker")
+VICTIMS = ("writer", "replica", "worker", "gateway")
 FAULTS = ("kill", "freeze", "cut")
 
 
@@ -27,36 +30,75 @@ class World:
     def __init__(self, seed, log=None):
         self.kernel = Condition.kernel = Kernel(seed, log)
         self.network = Network(self.kernel)
-        #: By update id, the tensors that it writes; by transfer id, who sends them.
-        self.contents, self.senders = {}, {}
-        #: The ids of the updates whose writers went on to commit.
-        self.committed = set()
+        self.oracle = Oracle(self)
+        #: What each transfer id and each path brings, and every update id that has been used.
+        self.transfers, self.files, self.ids = {}, {}, []
+        #: The contents whose writers went on to commit.
+        self.committed = {START, DISCARDED}
         self.were_frozen = set()
+        #: Whether someone has changed one replica directly, or brought one from another run.
+        self.meddled = False
+        #: Whether nobody can know the fleet's last update: two writers ran at once, or a new keeper could not learn it.
+        self.confused = False
+        self.gateway_was_lost = False
+        self.stormy = True
         #: What happened, so that the tests can tell that the schedules reach it.
         self.seen = collections.Counter()
-        self.replicas, self.incarnations, self.writers = {}, {}, []
-        self._failure_rate = self._slowness = 0.0
-        self._stormy = True
-        for number in range(self.kernel.random.choice([2, 2, 2, 3])):
-            self._start(f"r{number}")
+        self.replicas, self.incarnations, self.writers, self.outsiders = {}, {}, [], []
+        self.gateway = None
+        self._failure_rate = self._slowness = self._long_requests = 0.0
+        self._numbers = itertools.count(1)
+        self._rollbacks = {}
+        self._good_weather = False
+        for number in range(self.kernel.random.choice([1, 2, 2, 2, 2, 3, 3])):
+            self._start(f"r{number}:1")
+
+    @property
+    def addresses(self):
+        return [ADDRESS] if self.gateway else list(self.replicas)
 
     def run(self, only_fault=None):
         """`only_fault` is a step, a fault and a victim: it strikes one plain update, and all else is well."""
         kernel, random = self.kernel, self.kernel.random
         kernel.preemption = random.choice([0, 0.02, 0.2])
-        faults = [(random.randrange(1, 200), random.choice(FAULTS), random.choice(VICTIMS)) for _ in range(3)]
+        if only_fault[2] == "gateway" if only_fault else kernel.chance(0.4):
+            self.gateway = Gateway(self)
+            self.seen["gateway"] += 1
         if only_fault:
-            faults = [only_fault]
+            story, faults = self._plain_story, [only_fault]
+        elif len(self.replicas) > 1 and kernel.chance(0.15):
+            story, faults = self._story_in_good_weather, [(random.randrange(1, 300), "kill", "writer")]
         else:
+            story = self._story
+            faults = [(random.randrange(1, 350), random.choice(FAULTS), random.choice(VICTIMS)) for _ in range(3)]
             faults = faults[: random.randrange(4)]
             self.network.weather = Weather(*(random.choice([0, 0, 0.01, 0.06]) for _ in range(3)))
             self._failure_rate, self._slowness = random.choice([0, 0, 0.04]), random.choice([0, 0, 0.03])
+            self._long_requests = random.choice([0, 0, 0, 0.15])
         for step, fault, victim in faults:
             kernel.at_step[step] = functools.partial(self._strike, fault, victim)
-        kernel.run(self._plain_story if only_fault else self._story, limit=2000)
+        kernel.run(story, limit=3000)
         return self
 
+    # What the writers ask
+
+    def new_content(self, names):
+        return Content(next(self._numbers), names)
+
+    def save(self, path, content):
+        self.files[path] = content
+
+    def committing(self, update, content, direct):
+        self.committed.add(content.number)
+        if not direct:
+            self.oracle.committing(update, content)
+
     # What the replicas and workers ask
+
+    def content_of(self, update):
+        if update.previous:
+            return self._rollbacks.setdefault(update.update_id, self.new_content(()))
+        return self.files[update.path] if update.path else self.transfers[update.transfer.transfer_id].content
 
     def duration(self):
         slow = self._slowness and self.kernel.chance(self._slowness)
@@ -70,9 +112,9 @@ class World:
         self.seen["request"] += 1
         for writer in self.writers:
             transaction = writer.transaction
-            if transaction and transaction.update.update_id == replica.latest:
+            if transaction and not self.gateway and transaction.update.update_id == replica.state.header.update_id:
                 self._check_together(transaction, replica)
-        for other in self.replicas.values():
+        for other in () if self.confused or self.meddled else self.replicas.values():
             if other.latest == replica.latest and other.ready and not other.state.closed() and other.whole():
                 ours, theirs = replica.ranks[0].weights, other.ranks[0].weights
                 same = ours == theirs or other.applied[other.latest] != replica.applied[replica.latest]
@@ -81,25 +123,40 @@ class World:
     # The story
 
     def _plain_story(self):
-        self.writers.append(writer := Writer(self, "w0"))
-        self.kernel.spawn(writer.process, writer.train_plainly)
+        writer = self._new_writer()
+        writer.start(writer.train_plainly)
+        self._play_out()
+
+    def _story_in_good_weather(self):
+        self._good_weather = True
+        if self.kernel.chance(0.6):
+            replica = self.kernel.random.choice(list(self.replicas.values()))
+            self.kernel.spawn(replica.process, replica.request, None, 1000, delay=self.kernel.random.random() * 0.4)
+            self.seen["endless request"] += 1
+        writer = self._new_writer()
+        writer.start(writer.train_in_good_weather, 2)
         self._play_out()
 
     def _story(self):
         kernel, random = self.kernel, self.kernel.random
-        for number in range(random.choice([1, 2, 2])):
-            self.writers.append(writer := Writer(self, f"w{number}"))
-            kernel.spawn(writer.process, writer.train, 1 if number else random.choice([1, 1, 2, 2, 4]))
-        for _ in range(random.choice([0, 0, 1, 2])):
+        writer = self._new_writer()
+        writer.start(writer.train, random.choice([1, 2, 2, 3, 4]))
+        if kernel.chance(0.15):
+            self.confused = True
+            rival = self._new_writer()
+            rival.start(rival.train, 1)
+        for _ in range(random.choice([0, 0, 0, 1, 2])):
             replica = random.choice(list(self.replicas.values()))
             if not replica.operated:
                 replica.operated = True
                 kernel.spawn(replica.process, self._operate, replica, delay=random.random())
+        if len(self.replicas) > 1 and kernel.chance(0.25):
+            self._meddle(random.choice(list(self.replicas)), random.random() ** 2 * 3)
         self._play_out()
 
     def _play_out(self):
         kernel, random = self.kernel, self.kernel.random
-        while not all(writer.done or writer.process.dead for writer in self.writers):
+        while not all(writer.done or writer.process.dead for writer in self.writers + self.outsiders):
             kernel.block(random.random() * (0.2 if kernel.now < 0.8 else 6))
             self.poke(random.choice(list(self.replicas.values())))
         self._calm_down()
@@ -108,31 +165,47 @@ class World:
 
     def poke(self, replica):
         """Sends a request."""
-        if self._stormy:
-            self.kernel.spawn(replica.process, replica.request, self.kernel.random.choice([None, None, "policy"]))
+        if self.stormy:
+            random = self.kernel.random
+            seconds = random.choice([3, 20, 1000]) if self.kernel.chance(self._long_requests) else 0
+            self.seen["slow request"] += bool(seconds)
+            self.kernel.spawn(replica.process, replica.request, random.choice([None, None, ADAPTER]), seconds)
 
-    def _start(self, address):
+    def _new_writer(self):
+        self.writers.append(writer := Writer(self, f"w{len(self.writers)}"))
+        return writer
+
+    def _meddle(self, address, delay):
+        self.outsiders.append(outsider := Writer(self, f"outsider{len(self.outsiders)}", direct=address))
+        outsider.start(outsider.meddle, delay=delay)
+
+    def _start(self, address, seconds=0.0):
         incarnation = f"{address}#{len(self.incarnations)}"
-        replica = Replica(self, address, incarnation, self.kernel.random.choice([1, 2]))
+        replica = Replica(self, address, incarnation, self.kernel.random.choice([1, 1, 2]), seconds)
         self.replicas[address] = self.incarnations[incarnation] = replica
 
     def _strike(self, fault, victim):
         kernel, random = self.kernel, self.kernel.random
-        if not (self._stormy and self.writers):
+        if not (self.stormy and self.writers):
             return
-        replica, writer = random.choice(list(self.replicas.values())), random.choice(self.writers)
+        if victim == "gateway" and not self.gateway:
+            fault, victim = "kill", "replica"
+        replica, writer = random.choice(list(self.replicas.values())), self.writers[-1]
+        caller = self.gateway.process if self.gateway else writer.process
         worker, seconds = random.choice(replica.ranks), random.choice([0.5, 8, 30])
         processes = {
             "writer": [writer.process],
             "replica": [replica.process, *(it.process for it in replica.ranks if fault == "kill")],
             "worker": [worker.process],
+            "gateway": [caller],
         }[victim]
         kernel.note("FAULT:", fault, processes[0].name, seconds)
         self.seen[f"{fault} {victim}"] += 1
         if fault == "cut":
-            pair = (
-                (replica.address, worker.process.name) if victim == "worker" else (writer.process.name, replica.address)
-            )
+            pair = {
+                "worker": (replica.address, worker.process.name),
+                "replica": (caller.name, replica.address),
+            }.get(victim, (writer.process.name, ADDRESS if self.gateway else replica.address))
             self.network.cuts.add(pair)
             kernel.after(seconds, kernel.outside, self.network.cuts.discard, pair)
             return
@@ -146,16 +219,55 @@ class World:
                 kernel.after(seconds, kernel.outside, kernel.thaw, process)
                 if seconds > SILENCE:
                     self.network.hang_up(process, SILENCE)
-        if fault == "kill" and victim != "writer":
+        if fault != "kill":
+            return
+        if victim == "writer":
+            self._restart_writer(writer)
+        elif victim == "gateway":
+            self.gateway_was_lost = True
+            kernel.after(min(seconds, 8), kernel.outside, self._restart_gateway, self.gateway)
+        else:
             kernel.after(seconds, kernel.outside, self._restart, replica)
 
+    def _restart_writer(self, dead):
+        if dead.done:
+            return
+        writer = self._new_writer()
+        writer.start(*((writer.train_in_good_weather, 1) if self._good_weather else (writer.train, 1)))
+
+    def _restart_gateway(self, dead):
+        if self.gateway is dead:
+            self.kernel.note("the gateway restarts")
+            self.gateway = Gateway(self)
+
     def _restart(self, replica):
-        if self.replicas[replica.address] is replica:
-            self.kernel.note(replica.address, "restarts")
-            for process in (replica.process, *(it.process for it in replica.ranks)):
-                process.dead = True
-                self.network.hang_up(process, 0.001)
+        """The replica that takes its place may be slow to start, or may have served another run."""
+        kernel = self.kernel
+        if self.replicas[replica.address] is not replica:
+            return
+        kernel.note(replica.address, "restarts")
+        for process in (replica.process, *(worker.process for worker in replica.ranks)):
+            process.dead = True
+            self.network.hang_up(process, 0.001)
+        if len(self.replicas) > 1 and kernel.chance(0.2):
             self._start(replica.address)
+            self._bring_from_another_run(self.replicas[replica.address])
+        else:
+            self._start(replica.address, kernel.random.choice([0, 0, 6]))
+
+    def _bring_from_another_run(self, replica):
+        """That run had a higher version, and may have used the same ids."""
+        content, self.meddled = self.new_content(NAMES), True
+        self.seen["another run"] += 1
+        self.save(str(content), content)
+        self.committed.add(content.number)
+        update = pb.Update(update_id=self.kernel.random.choice(["w0.2", "other"]), version=50, path=str(content))
+
+        def load():
+            with contextlib.suppress(Error):
+                replica.answer("UpdateWeights", pb.UpdateWeightsRequest(update=update), Deadline(60))
+
+        self.kernel.spawn(replica.process, load)
 
     def _operate(self, replica):
         """Pauses a replica or puts it to sleep for a while, whatever the writers are doing."""
@@ -187,14 +299,17 @@ class World:
     def _calm_down(self):
         """Ends the faults, and waits for what they have left under way."""
         kernel = self.kernel
-        self._stormy, self._failure_rate, self._slowness = False, 0.0, 0.0
+        self.stormy, self._failure_rate, self._slowness = False, 0.0, 0.0
         self.network.weather = Weather()
+        for replica in self.replicas.values():
+            replica.wake_requests()
         calm_at = kernel.now
         while (
             self.network.cuts
-            or self.network.quiet_at > kernel.now
+            or self.network.quiet_at > kernel.now + 0.01
             or not all(map(_idle, self.replicas.values()))
-            or any(writer.missed and not writer.process.dead for writer in self.writers)
+            or any(it.process.frozen for it in self.writers)
+            or (self.gateway and (self.gateway.process.dead or self.gateway.process.frozen))
         ):
             kernel.block(2.3)
             require(
@@ -205,59 +320,88 @@ class World:
 
     def _check_together(self, transaction, replica):
         """`replica` serves an update whose writer is still at work on it."""
-        attempt = replica.state.find(replica.latest)
-        if attempt.lease_id != transaction.lease.lease_id or replica.latest in replica.lapsed:
+        update_id = transaction.update.update_id
+        try:
+            attempt = replica.state.find(update_id)
+        except Error:
             return
-        for peer in transaction.statuses:
-            other = self.replicas[peer.address]
-            waited = (
-                other.process.dead or replica.latest in other.applied or other is not self._known(transaction, peer)
-            )
+        if attempt.lease_id != transaction.lease.lease_id or update_id in replica.lapsed or attempt.lora:
+            return
+        for statuses in transaction.statuses.values():
+            other = self.incarnations[statuses[0].header.incarnation]
+            waited = other.process.dead or replica.latest in other.applied or transaction.update.path == "latest"
             require(waited, "4: none resumes until all have applied or been dropped", replica.address, other.address)
 
-    def _known(self, transaction, peer):
-        return self.incarnations[transaction.statuses[peer][0].header.incarnation]
+    def _survey(self):
+        """Lets the fleet's keeper, if it has one, reach every replica. Returns whether it has."""
+        keepers = [writer for writer in self.writers if not writer.process.dead and writer.connections]
+        if self.gateway:
+            survey = self.gateway.survey
+        elif keepers and keepers[-1].connections.ledger.in_charge:
+            survey = functools.partial(keepers[-1].connections.survey, Deadline(600))
+        else:
+            return False
+        for _ in range(3):  # one finds a silent replica, the next reads it, and the last sees what it has loaded
+            survey()
+            self.kernel.block(0.01)
+            while not all(map(_idle, self.replicas.values())):
+                self.kernel.block(0.3)
+        return True
 
     def _check_at_rest(self):
+        for outsider in self.outsiders:
+            outsider.process.dead = outsider.process.dead or self.kernel.chance(0.5)
+        kept = self._survey()
         for replica in self.replicas.values():
-            state, written = replica.state, {it for worker in replica.ranks for it in worker.weights.values()}
-            require(written <= self.committed | {"start", "discarded"}, "2: refused means untouched", written)
+            written = {content for worker in replica.ranks for content in worker.weights.values()}
+            files = {content.number for content in self.files.values()}  # a replica may load these by itself
+            require(written <= self.committed | files, "2: refused means untouched", written)
             require(replica.whole() or not replica.ready, "3: a mixed model is not ready", replica.address)
-            require(
-                replica.harmed or replica.ready, "2: a refusal leaves it serving", replica.address, state.not_ready()
-            )
+            if kept and not self.confused:
+                self.oracle.check(replica)
+                self.seen["judged"] += 1
             self.seen["ready" if replica.ready else "not ready"] += 1
-            for update_id in self.contents:
-                with contextlib.suppress(Error):
-                    status = state.find(update_id).status
-                    self.seen[pb.UpdateState.Name(status.state)] += 1
+            self.seen.update(pb.UpdateState.Name(attempt.status.state) for attempt in replica.state._history.values())
             self.seen["lapse"] += len(replica.lapsed)
+        if kept and not self.confused:
+            held = [replica.holdings() for replica in self.replicas.values() if replica.ready]
+            require(all(one == held[0] for one in held), "ready replicas hold the same", held)
 
     def _converge(self):
         """One more update must bring every survivor to the same weights, with nothing left over."""
-        self.writers = [writer := Writer(self, "last")]
         replicas = self.replicas.values()
         for replica in replicas:
             if "resume" in replica.state.faults:  # it says so in its status
                 replica.answer("Resume", engines.ResumeRequest(), Deadline(30))
-        adapters = any(it.state.loras or it.state.faults for it in replicas)
-        for what in [NAMES, "lora"][: 1 + adapters]:
-            require(writer.send(writer.describe(what)), "the survivors converge", *map(_why, replicas))
+        for writer in self.writers + self.outsiders:
+            writer.process.dead = True
+        writer = self._new_writer()
+
+        def finish():
+            for what in (NAMES, "lora"):
+                if what == NAMES or any(replica.state.loras or replica.state.awaited for replica in replicas):
+                    sent = writer.send(*writer.describe(what, files=False))
+                    require(sent, "the survivors converge", writer.error, *map(_why, replicas))
+
+        writer.start(finish)
+        while not writer.done:
+            self.kernel.block(0.2)
         for replica in replicas:
             replica.request(None)
         for _ in range(20):
             self.kernel.block(0.4)
-            if not (left := [it for replica in replicas for it in _leftovers(replica)]):
+            if not (left := [thing for replica in replicas for thing in _leftovers(replica)]):
                 break
         require(not left, "5: everything is released", *left)
-        states = {(it.state.header.version, it.latest, it.ready, str(it.ranks[0].weights)) for it in replicas}
+        states = {(replica.state.header.version, replica.ready, str(replica.holdings())) for replica in replicas}
         require(len(states) == 1 and all(it.ready for it in replicas), "the survivors converge", *map(_why, replicas))
 
 
 def _idle(replica):
     processes = [replica.process, *(worker.process for worker in replica.ranks)]
-    passing = any(key.startswith(("lost", "call")) for key in replica.state.faults)
-    busy = replica.state.active or replica.operated or replica.busy or passing
+    passing = any(key.startswith(("lost", "call", "start")) for key in replica.state.faults)
+    generating = replica.running and "resume" not in replica.state.faults
+    busy = replica.state.active or replica.operated or replica.busy or passing or generating
     return not (busy or any(it.dead or it.frozen for it in processes))
 
 

@@ -1,143 +1,257 @@
-"""A trainer. It drives the real `Transaction` as the client does, and checks the guarantees from above."""
+"""A trainer. It drives the real `Connections` and `Transaction` as the client does, and checks what it is told."""
 
 import contextlib
 
 from omnictl import manifest as manifests
+from omnictl.client.connections import Connections
 from omnictl.deadline import Deadline
-from omnictl.errors import Error
+from omnictl.errors import Error, Reason
 from omnictl.fanout import call_each
-from omnictl.transaction import LEASE_SECONDS, Transaction
+from omnictl.transaction import OUTDATED, Transaction, require_enough, share_of
 from omnictl.v1 import weight_service_pb2 as pb
 from tests.simulation.kernel import Process, require
-from tests.simulation.network import Peer
-from tests.simulation.worker import NAMES, specs
+from tests.simulation.oracle import ADAPTER
+from tests.simulation.worker import NAMES, Transfer, specs
 
 #: What winding up may add to a call's timeout.
-_GRACE = 25.0
-_PLANS = {names: pb.PlanUpdateRequest(tensors=specs(names), partial=True) for names in (NAMES, NAMES[:1], NAMES[1:])}
+_WIND_UP = 30.0
+PARTS = (NAMES, NAMES[:1], NAMES[1:])
+_SPECS = {names: specs(names) for names in PARTS}
+_FINGERPRINTS = {names: manifests.fingerprint(tensors, "") for names, tensors in _SPECS.items()}
 
 
 class Writer:
-    def __init__(self, world, name):
-        self.world, self.kernel = world, world.kernel
+    """One of the fleet's own, or with `direct` someone who calls one replica."""
+
+    def __init__(self, world, name, direct=None):
+        self.world, self.kernel, self.direct = world, world.kernel, direct
         self.process = Process(name)
-        self.peers = [Peer(world.network, self.process, address) for address in world.replicas]
+        self.connections = self.transaction = self.error = None
         self.done = False
-        self.transaction = None
-        self.missed = []
         self._planned = set()
         self._count = 0
-        self.kernel.spawn(self.process, self._keep_up)
+        #: For each manifest, the id and the content of the last success: the base of a delta.
+        self._bases = {}
+        self._succeeded = set()
+
+    def start(self, story, *args, delay=0.0):
+        def run():
+            self.connections = Connections([self.direct] if self.direct else self.world.addresses, "", None)
+            if not self.direct:
+                self.world.oracle.watched(self.connections.ledger)
+            story(*args)
+            self.done = True
+
+        self.kernel.spawn(self.process, run, delay=delay)
+        return self
 
     def train(self, updates):
         random, chance = self.kernel.random, self.kernel.chance
         for _ in range(updates):
             self.kernel.block(random.random() * 0.3)
-            update = self.describe(random.choice([NAMES, NAMES, NAMES[:1], NAMES[1:], "lora", "previous"]))
-            update.in_flight = random.choice([1, 1, 2, 3])
+            what = random.choice([NAMES, NAMES, NAMES, *PARTS, "lora", "lora", "previous", "remove"])
+            if what == "remove":
+                self.remove()
+                continue
+            update, content = self.describe(what)
+            update.in_flight = random.choice([1, 1, 1, 2, 3])
+            if chance(0.2):
+                update.grace_seconds = random.choice([0, 2])
             if chance(0.15):
-                update.version, update.rewind = random.randrange(1, 5), chance(0.3)
+                update.version, update.rewind = random.randrange(5), chance(0.3)
+            if self.world.ids and chance(0.1):
+                update.update_id = random.choice(self.world.ids)
+                self.world.seen["reused id"] += 1
+            self.world.ids.append(update.update_id)
             min_replicas, seconds = random.choice([0, 0, 1, 2]), random.choice([0.05, 5, 40, 40, 40])
             while True:  # a trainer that is unsure of the outcome sends the same update again
-                succeeded = self.send(update, min_replicas, seconds, gives_up=chance(0.05))
+                succeeded = self.send(update, content, min_replicas, seconds, gives_up=chance(0.05))
                 if not chance(0.1 if succeeded else 0.4):
                     break
                 self.kernel.block(random.random() ** 3 * 20)
-        self.done = True
 
     def train_plainly(self):
-        self.send(self.describe(NAMES), min_replicas=1)
-        self.done = True
+        self.send(*self.describe(NAMES), min_replicas=1)
 
-    def describe(self, what):
+    def train_in_good_weather(self, updates):
+        """Nothing fails but requests that take long, and the writer before this one. So more can be promised."""
+        random, world = self.kernel.random, self.world
+        replicas = list(world.replicas.values())
+        for _ in range(updates):
+            self.kernel.block(random.random() * 0.3)
+            settled = not any(replica.state.active or replica.busy for replica in replicas) and len(world.writers) == 1
+            before = [(replica.ready, replica.holdings()) for replica in replicas]
+            if settled and self.kernel.chance(0.2):
+                self._verify_hastily(replicas[0])
+            update, content = self.describe(random.choice([NAMES, NAMES, NAMES[:1], "lora"]), files=False)
+            min_replicas = random.choice([0, len(replicas) - 1])
+            statuses = self.send(update, content, min_replicas, 60)
+            if statuses and min_replicas and sum(replica.stuck for replica in replicas) == 1:
+                pause = max(status.pause_seconds for status in statuses)
+                require(pause < 12, "4: a request that does not end holds the others only for the grace", pause)
+            if not statuses:
+                require(self.error.reason != Reason.BUSY, "5: a writer waits for a dead writer's lease", self.error)
+                after = [(replica.ready, replica.holdings()) for replica in replicas]
+                require(not settled or after == before, "4: a failed drain leaves every replica as it was", after)
+                world.seen["failed drain"] += 1
+
+    def meddle(self):
+        self.world.meddled = True
+        self.world.seen["direct change"] += 1
+        what = self.kernel.random.choice([NAMES, NAMES[:1], "lora", "remove"])
+        self.remove() if what == "remove" else self.send(*self.describe(what))
+
+    def describe(self, what, files=True):
         self._count += 1
         update = pb.Update(update_id=f"{self.process.name}.{self._count}")
-        self.world.contents[update.update_id] = what if what in _PLANS else ()
+        content = self.world.new_content(what if what in PARTS else ())
         if what == "previous":
             update.previous = True
-        elif self.kernel.chance(0.25):
-            update.path = "checkpoint"
-        else:
-            update.transfer.transfer_id = self.process.name
-            self.world.senders[self.process.name] = self.process
+        elif files and self.kernel.chance(0.25):
+            update.path = "latest" if what == NAMES and self.kernel.chance(0.3) and not self.direct else str(content)
         if what == "lora":
-            update.lora.name = "policy"
-        elif what in _PLANS:
+            update.lora.name = ADAPTER
+        elif what in PARTS:
             update.partial, update.keep_previous = what != NAMES, self.kernel.chance(0.4)
-        return update
+        return update, content
 
-    def send(self, update, min_replicas=0, seconds=40, gives_up=False):
-        self.kernel.note(self.process.name, "sends", str(update).replace("\n", " "), f"{min_replicas=}")
-        started, deadline = self.kernel.now, Deadline(seconds)
-        absent = self._tell_missed(deadline) | self._plan(update, deadline)
-        transaction = self.transaction = Transaction(self.peers, update, min_replicas, absent)
-        statuses, before = None, {it: (it.state.header.version, it.latest) for it in self.world.replicas.values()}
+    def remove(self):
+        self.kernel.note(self.process.name, "removes the adapter")
+        if not self.direct:
+            self.world.oracle.removing()
         with contextlib.suppress(Error):
+            self.connections.remove_adapter(ADAPTER, Deadline(20))
+
+    def send(self, update, content, min_replicas=0, seconds=40, gives_up=False):
+        """The statuses, if it succeeds. Like the client, it tries once more if a replica is not as it knew it."""
+        self.kernel.note(self.process.name, "sends", update, content, f"{min_replicas=} {seconds=}")
+        started, deadline, statuses = self.kernel.now, Deadline(seconds), None
+        if update.path:
+            self.world.save(update.path, content)
+        for last in (False, True):
+            try:
+                statuses = self._try(update, content, min_replicas, deadline, gives_up, last)
+                break
+            except Error as error:
+                self.error, self.connections.replicas = error, {}
+                if error.reason not in OUTDATED:
+                    break
+                self._planned.clear()
+        self.kernel.note(self.process.name, *(["succeeds"] if statuses else ["fails", self.error]))
+        if self.process not in self.world.were_frozen:
+            took = self.kernel.now - started
+            require(took <= seconds + 2 * _WIND_UP, "5: a call ends in time", took)
+        return statuses
+
+    def _verify_hastily(self, replica):
+        was_ready = replica.ready
+        with contextlib.suppress(Error):
+            list(replica.answer("DescribeWeights", pb.DescribeWeightsRequest(digests=True), Deadline(1)))
+        require(replica.ready >= was_ready, "5: only a write puts weights in doubt", replica.state.not_ready())
+
+    def _try(self, update, content, min_replicas, deadline, gives_up, last):
+        connections, world = self.connections, self.world
+        if connections.stale():
+            connections.refresh(deadline)
+        absent, transfer = dict(connections.absent), None
+        behind = {peer: [it.header.incarnation for it in its] for peer, its in connections.replicas.items()}
+        require_enough(sum(map(len, behind.values())), min_replicas, list(absent.values()))
+        message = pb.Update()
+        message.CopyFrom(update)
+        if not (update.path or update.previous):
+            transfer = self._offer(message, content, last)
+            absent |= self._plan(message, content, behind, min_replicas, deadline)
+        transaction = Transaction(connections.channels(), message, min_replicas, absent, connections.ledger)
+        connections.begin(transaction)
+        self.transaction = transaction
+        try:
             transaction.start_prepare(deadline)
             transaction.prepared()
-            if not gives_up:
-                require(min_replicas or not transaction.errors, "4: one failed prepare aborts all", update.update_id)
-                self.world.committed.add(update.update_id)
-                transaction.start_commit(deadline)
-                statuses = transaction.committed()
-        transaction.abort()
-        self.transaction = None
-        self.missed += transaction.missed.items()
-        self.kernel.note(self.process.name, "succeeds" if statuses else "fails", *transaction.errors.values())
-        if self.process not in self.world.were_frozen:
-            require(self.kernel.now - started <= seconds + _GRACE, "5: a call ends in time", self.kernel.now - started)
-        for peer, error in transaction.errors.items():
-            require(error.message.startswith(peer.name), "5: an error names its peer", error)
-        if told := [it for it in self.peers if it not in transaction.statuses and it not in transaction.missed]:
-            self._check_dropped(update, statuses, told, before)
-        if statuses:
-            self._check_success(update, statuses, min_replicas)
-        return bool(statuses)
+            if not last and transaction.outdated():
+                raise Error(Reason.MANIFEST_UNKNOWN, "a replica has changed")
+            if gives_up:
+                return None
+            require(min_replicas or not transaction.errors, "4: one failed prepare aborts all", update.update_id)
+            if transaction.repeats:
+                transaction.check_repeat(_SPECS[content.names], content.digests())
+            world.committing(message, content, self.direct)
+            transaction.start_commit(deadline)
+            if transfer:
+                self._stream(transfer, transaction, behind, deadline)
+            statuses = transaction.committed()
+        finally:
+            if transfer:
+                transfer.ended = True
+                self.kernel.wake(transfer.waiters)
+            transaction.abort()
+            connections.end(transaction)
+            self.transaction = None
+            for peer, error in transaction.errors.items():
+                require(error.message.startswith(peer.name), "5: an error names its peer", error)
+        self._check_success(transaction, content, statuses, min_replicas)
+        return statuses
 
-    def _check_success(self, update, statuses, min_replicas):
-        require(len(statuses) >= (min_replicas or len(self.peers)), "4: enough replicas took it", update.update_id)
-        versions = {status.version for status in statuses}
-        require(len(versions) == 1, "6: an update has one version", update.update_id, versions)
-        for status in statuses:
-            replica = self.world.incarnations[status.header.incarnation]
-            if not update.HasField("lora"):
-                applied = replica.applied.get(update.update_id)
-                require(applied == status.version, "1: success means applied", replica.address, update.update_id)
+    def _offer(self, update, content, last):
+        chance, transfers = self.kernel.chance, self.world.transfers
+        update.transfer.transfer_id = str(len(transfers))
+        transfer = Transfer(self.process, content, streamed=bool(content.names) and chance(0.35))
+        if content.names in self._bases and not last and chance(0.4):
+            update.transfer.base_update_id, transfer.base = self._bases[content.names]
+        transfers[update.transfer.transfer_id] = transfer
+        return transfer
 
-    def _check_dropped(self, update, statuses, told, before):
-        for replica in (
-            (self.world.replicas[peer.address] for peer in told) if statuses and not update.lora.name else ()
-        ):
-            version = replica.state.header.version
-            left_behind = before.get(replica) == (version, replica.latest) and version <= statuses[0].version
-            if left_behind and update.update_id not in replica.applied:
-                require(not replica.ready, "4: a dropped replica is not ready once reached", replica.address)
-
-    def _plan(self, update, deadline):
-        if not update.HasField("transfer"):
+    def _plan(self, update, content, behind, min_replicas, deadline):
+        update.transfer.incarnations.extend(name for names in behind.values() for name in names if name)
+        if not (names := content.names):
             return {}
-        now = {peer: self.world.replicas[peer.address].state.header.incarnation for peer in self.peers}
-        update.transfer.incarnations[:] = now.values()
-        if not (names := self.world.contents[update.update_id]):
+        update.transfer.manifest_fingerprint = _FINGERPRINTS[names]
+        if all((incarnation, names) in self._planned for incarnation in update.transfer.incarnations):
             return {}
-        update.transfer.manifest_fingerprint = manifests.fingerprint(_PLANS[names].tensors, "")
-        due = [peer for peer in self.peers if (now[peer], names) not in self._planned]
-        replies, errors = call_each(due, "PlanUpdate", _PLANS[names], deadline)
-        self._planned |= {(reply.replicas[0].header.incarnation, names) for reply in replies.values()}
+        share = share_of(min_replicas, self.connections.channels())
+        request = pb.PlanUpdateRequest(tensors=_SPECS[names], partial=True, min_replicas=share)
+        replies, errors = call_each(behind, "PlanUpdate", request, deadline)
+        self._planned |= {(plan.header.incarnation, names) for reply in replies.values() for plan in reply.replicas}
         return errors
 
-    def _tell_missed(self, deadline):
-        untold = {}
-        for peer, request in list(self.missed):
-            untold |= (errors := call_each([peer], "AbortUpdate", request, deadline)[1])
-            if not errors and (peer, request) in self.missed:
-                self.missed.remove((peer, request))
-        return untold
+    def _stream(self, transfer, transaction, behind, deadline):
+        while transfer.sent < len(transfer.content.names):
+            workers = [
+                worker for name in transaction.awaiting(behind) for worker in self.world.incarnations[name].ranks
+            ]
+            if all(transfer.read.get(worker, 0) >= transfer.sent or worker.process.dead for worker in workers):
+                transfer.sent += 1
+                self.world.seen["streamed tensor"] += 1
+                self.kernel.wake(transfer.waiters)
+            else:
+                deadline.check("the workers to read")
+                self.kernel.block(deadline.left(1.0) + 1e-9, transfer.waiters)
 
-    def _keep_up(self):
-        while not self.done or self.missed:
-            self.kernel.block(LEASE_SECONDS / 5)
-            if self.transaction:
-                self.transaction.renew()
-            elif self.missed:
-                self.kernel.spawn(self.process, self._tell_missed, Deadline(2))
+    def _check_success(self, transaction, content, statuses, min_replicas):
+        world, update = self.world, transaction.update
+        wanted = 1 if self.direct else min_replicas or len(world.replicas)
+        require(len(statuses) >= wanted or world.gateway_was_lost, "4: enough replicas took it", update.update_id)
+        versions = {status.version for status in statuses}
+        require(len(versions) == 1 or world.confused, "6: an update has one version", update.update_id, versions)
+        repeated, replicas = content in self._succeeded, [world.incarnations[it.header.incarnation] for it in statuses]
+        if not (update.previous or update.path == "latest"):
+            for replica in replicas:
+                applied = replica.adapters_applied if update.HasField("lora") else replica.applied
+                require(content.number in applied, "1: success means applied", replica.address, update.update_id)
+        self._succeeded.add(content)
+        if content.names and not update.path:
+            self._bases[content.names] = update.update_id, content.number
+        if not self.direct:
+            serial = max(replica.state.record.stamp.serial for replica in replicas)
+            world.oracle.succeeded(update, content, statuses[0].version, serial, repeated)
+            self._check_dropped(transaction, content, repeated)
+
+    def _check_dropped(self, transaction, content, repeated):
+        """Those that have answered the writer's notice."""
+        world = self.world
+        if world.gateway or repeated or world.confused or world.meddled or not content.names:
+            return
+        for peer in transaction.errors.keys() - transaction.missed.keys():
+            replica = world.replicas[peer.address]
+            if replica.state.record.stamp.run and transaction.update.path != "latest":
+                has_it = content.number in replica.applied
+                require(has_it or not replica.ready, "4: a dropped replica is not ready once reached", replica.address)

@@ -2,31 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
+import uuid
 from collections.abc import Iterator
 from typing import Any, cast
 
 from omnictl.deadline import Deadline
-from omnictl.errors import Reason, to_failure
-from omnictl.fanout import call_each, combined
+from omnictl.errors import Error, Reason, from_failure, to_failure
+from omnictl.fanout import Peer, call_each, combined
+from omnictl.gateway.updates import Updates
+from omnictl.members import Members, remove_adapter
 from omnictl.replica.requests import update_of
 from omnictl.rpc.channel import Channel
 from omnictl.threads import repeat
-from omnictl.transaction import LEASE_SECONDS, Transaction
+from omnictl.transaction import LEASE_SECONDS, require_enough
 from omnictl.v1 import engine_service_pb2 as engines
 from omnictl.v1 import lora_service_pb2 as loras
 from omnictl.v1 import weight_service_pb2 as weights
-from omnictl_gateway.local import LocalChannel
-from omnictl_gateway.overview import Overview
-from omnictl_gateway.updates import Updates
 
 _WATCH_SECONDS = 0.1
 
 
 class Service:
-    def __init__(self, overview: Overview) -> None:
-        self._overview = overview
-        self._updates = Updates(overview)
+    def __init__(self, members: Members, closed: threading.Event) -> None:
+        self._members, self._closed = members, closed
+        self._updates = Updates(members)
 
     def UpdateWeights(self, request: weights.UpdateWeightsRequest, deadline: Deadline) -> weights.UpdateWeightsResponse:
         return weights.UpdateWeightsResponse(replicas=self._run(request.update, request.min_replicas, deadline))
@@ -36,6 +37,9 @@ class Service:
 
     def PrepareUpdate(self, request: weights.PrepareUpdateRequest, deadline: Deadline) -> weights.PrepareUpdateResponse:
         return weights.PrepareUpdateResponse(replicas=self._updates.prepare(request, deadline))
+
+    def DrainUpdate(self, request: weights.DrainUpdateRequest, deadline: Deadline) -> weights.DrainUpdateResponse:
+        return weights.DrainUpdateResponse(replicas=self._updates.drain(request.lease, deadline))
 
     def CommitUpdate(self, request: weights.CommitUpdateRequest, deadline: Deadline) -> weights.CommitUpdateResponse:
         return weights.CommitUpdateResponse(replicas=self._updates.commit(request, deadline))
@@ -55,8 +59,7 @@ class Service:
     def DescribeWeights(
         self, request: weights.DescribeWeightsRequest, deadline: Deadline
     ) -> Iterator[weights.DescribeWeightsResponse]:
-        self._overview.survey(deadline)
-        peers, silent = self._overview.peers()
+        peers, silent = self._survey(deadline)
         if silent:
             raise combined(silent.values())
         streams = [cast(Channel, peer).stream("DescribeWeights", request, deadline.left()) for peer in peers]
@@ -75,33 +78,34 @@ class Service:
 
     def RemoveLora(self, request: loras.RemoveLoraRequest, deadline: Deadline) -> loras.RemoveLoraResponse:
         """A replica that is silent now loses the adapter when it answers again."""
-        with self._overview.writing(deadline):
-            peers, silent = self._overview.peers()
-            replies, errors = call_each(peers, "RemoveLora", request, deadline)
-            if not replies:
-                raise combined((errors | silent).values())
-            self._overview.removed(request.name, deadline)
-        if refusals := [it for it in errors.values() if it.reason not in (Reason.UNKNOWN_ADAPTER, Reason.UNREACHABLE)]:
+        peers, silent = self._survey(deadline)
+        require_enough(len(peers), 1, list(silent.values()))
+        left, errors = remove_adapter(peers, request.name, self._members.ledger.width, deadline)
+        self._members.survey(deadline)  # so that the removal is on record, even if every replica dies now
+        if refusals := [error for error in errors.values() if error.reason != Reason.UNREACHABLE]:
             raise combined(refusals)
-        return loras.RemoveLoraResponse(replicas=[it for reply in replies.values() for it in reply.replicas])
+        return loras.RemoveLoraResponse(replicas=left)
 
     def ListLoras(self, request: loras.ListLorasRequest, deadline: Deadline) -> loras.ListLorasResponse:
         return loras.ListLorasResponse(replicas=self._all("ListLoras", request, deadline))
 
     def GetStatus(self, _request: object, deadline: Deadline) -> engines.GetStatusResponse:
-        return engines.GetStatusResponse(replicas=self._overview.survey(deadline), gateway=True)
+        return engines.GetStatusResponse(
+            replicas=[member.report() for member in self._members.survey(deadline)], gateway=True
+        )
 
     def WatchStatus(self, _request: object, deadline: Deadline) -> Iterator[engines.WatchStatusResponse | None]:
-        statuses = self._overview.survey(deadline)
-        last = _settled(statuses)
-        yield engines.WatchStatusResponse(replicas=statuses)
-        while not self._overview.closed.wait(_WATCH_SECONDS):
-            yield None
-            if statuses is not self._overview.statuses:
-                statuses = self._overview.statuses
-                if (now := _settled(statuses)) != last:
-                    last = now
-                    yield engines.WatchStatusResponse(replicas=statuses)
+        members, last = self._members.survey(deadline), None
+        while True:
+            statuses = [member.report() for member in members]
+            if (now := _settled(statuses)) != last:
+                last = now
+                yield engines.WatchStatusResponse(replicas=statuses)
+            while members is self._members.all:
+                if self._closed.wait(_WATCH_SECONDS):
+                    return
+                yield None
+            members = self._members.all
 
     def Pause(self, request: engines.PauseRequest, deadline: Deadline) -> engines.PauseResponse:
         return engines.PauseResponse(replicas=self._all("Pause", request, deadline))
@@ -110,28 +114,32 @@ class Service:
         return engines.ResumeResponse(replicas=self._all("Resume", request, deadline))
 
     def Sleep(self, request: engines.SleepRequest, deadline: Deadline) -> engines.SleepResponse:
-        with self._overview.writing(deadline):
-            return engines.SleepResponse(replicas=self._all("Sleep", request, deadline))
+        return engines.SleepResponse(replicas=self._all("Sleep", request, deadline))
 
     def Wake(self, request: engines.WakeRequest, deadline: Deadline) -> engines.WakeResponse:
         return engines.WakeResponse(replicas=self._all("Wake", request, deadline))
 
     def CollectiveRpc(self, request: engines.CollectiveRpcRequest, deadline: Deadline) -> engines.CollectiveRpcResponse:
-        self._overview.survey(deadline)
-        (peers, silent), known = self._overview.peers(), self._overview.status_of()
+        peers, silent = self._survey(deadline)
+        headers = {member.peer: member.status.header for member in self._members.all}
         replies, errors = call_each(peers, "CollectiveRpc", request, deadline)
         errors |= silent
         if not replies:
             raise combined(errors.values())
         response = engines.CollectiveRpcResponse(results=[it for reply in replies.values() for it in reply.results])
         for peer, error in errors.items():
-            response.results.add(header=known[peer].header if peer in known else None, failure=to_failure(error))
+            response.results.add(header=headers.get(peer), failure=to_failure(error))
         return response
+
+    def _survey(self, deadline: Deadline) -> tuple[list[Peer], dict[Peer, Error]]:
+        """The replicas that answer, and why each of the others does not."""
+        if not self._members.survey(deadline):
+            raise Error(Reason.NOT_READY, "the fleet has no replicas; start some, and wait for them")
+        return self._members.peers()
 
     def _all(self, method: str, request: Any, deadline: Deadline) -> list[Any]:
         """Calls every replica that answers, and then fails if any did not."""
-        self._overview.survey(deadline)
-        peers, silent = self._overview.peers()
+        peers, silent = self._survey(deadline)
         replies, errors = call_each(peers, method, request, deadline)
         if errors or silent:
             raise combined((errors | silent).values())
@@ -139,21 +147,24 @@ class Service:
 
     def _run(self, update: weights.Update, min_replicas: int, deadline: Deadline) -> list[weights.UpdateStatus]:
         """Is the writer of an update, and takes the same steps as one that calls from outside."""
-        channel, over = LocalChannel(self, "the gateway"), threading.Event()
-        transaction = Transaction([channel], update, min_replicas)
-        repeat("omnictl-lease", LEASE_SECONDS / 5, transaction.renew, over)
+        update.update_id = update.update_id or uuid.uuid4().hex
+        lease, over = weights.Lease(update_id=update.update_id, lease_id=uuid.uuid4().hex), threading.Event()
+        request = weights.PrepareUpdateRequest(
+            update=update, lease_id=lease.lease_id, lease_seconds=LEASE_SECONDS, min_replicas=min_replicas
+        )
+
+        def renew() -> None:
+            with contextlib.suppress(Error):  # no replica may have the lease yet
+                self._updates.renew(weights.RenewLeaseRequest(lease=lease), Deadline(LEASE_SECONDS))
+
+        repeat("omnictl-lease", LEASE_SECONDS / 5, renew, over)
         try:
-            transaction.start_prepare(deadline)
-            transaction.prepared()
-            transaction.start_commit(deadline)
-            statuses = transaction.committed()
+            self._updates.prepare(request, deadline)
+            statuses = self._updates.commit(weights.CommitUpdateRequest(lease=lease), deadline)
         finally:
-            transaction.abort()
             over.set()
-            channel.close()
-        for replica, error in transaction.dropped.items():
-            statuses.append(weights.UpdateStatus(update_id=update.update_id, failure=to_failure(error)))
-            statuses[-1].header.replica = replica
+        errors = [from_failure(status.failure) for status in statuses if status.HasField("failure")]
+        require_enough(len(statuses) - len(errors), min_replicas, errors)
         return statuses
 
 

@@ -9,7 +9,9 @@ import threading
 from collections.abc import Callable, Sequence
 
 from omnictl import ray
+from omnictl.errors import Error, Reason
 from omnictl.rpc import address as addresses
+from omnictl.rpc.channel import Channel
 from omnictl.threads import repeat
 
 _log = logging.getLogger("omnictl")
@@ -19,10 +21,29 @@ _DNS_SECONDS = 2.0
 Finder = Callable[[], Sequence[str]]
 
 
-def finder(targets: Sequence[str], stop: threading.Event) -> Finder:
-    """Returns a function that lists the addresses which `targets` stand for at that moment."""
-    finders = [_finder(target, stop) for target in targets]
-    return lambda: list(dict.fromkeys(address for find in finders for address in find()))
+class Discovery:
+    def __init__(self, targets: Sequence[str], connect: Callable[[str], Channel], closed: threading.Event) -> None:
+        self._finders = [_finder(target, closed) for target in targets]
+        self._connect, self._closed = connect, closed
+        self._channels: dict[str, Channel] = {}
+        self._lock = threading.Lock()
+
+    def channels(self) -> list[Channel]:
+        """One for each address that the targets stand for at this moment."""
+        with self._lock:
+            if self._closed.is_set():
+                raise Error(Reason.UNREACHABLE, "the gateway is shutting down")
+            known, found = self._channels, dict.fromkeys(address for find in self._finders for address in find())
+            self._channels = {address: known.get(address) or self._connect(address) for address in found}
+            for address in known.keys() - found.keys():
+                _log.info("%s has left the fleet", address)
+                known[address].close()
+            return list(self._channels.values())
+
+    def close(self) -> None:
+        with self._lock:
+            for channel in self._channels.values():
+                channel.close()
 
 
 def _finder(target: str, stop: threading.Event) -> Finder:

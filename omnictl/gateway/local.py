@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from typing import Any
 
 from omnictl.deadline import Deadline
-from omnictl.errors import Error
+from omnictl.errors import Error, Reason, as_error
+from omnictl.fanout import Call
 from omnictl.rpc.channel import Connection
 from omnictl.threads import DaemonPool
 
@@ -16,24 +16,32 @@ _THREADS = 64
 
 
 class LocalChannel(Connection):
-    def __init__(self, service: object, name: str, on_close: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, service: object, name: str, on_call: Callable[[], None], on_close: Callable[[], None]) -> None:
         super().__init__(name)
         self.address = name
-        self._service, self._on_close = service, on_close
+        self._service, self._on_call, self._on_close = service, on_call, on_close
         self._pool = DaemonPool(_THREADS, "omnictl-gateway-call")
 
     def call(self, method: str, request: Any, seconds: float) -> Any:
-        self.check_usable()
-        return getattr(self._service, method)(copy.deepcopy(request), Deadline(seconds))
+        """On another thread too, so that Ctrl-C cannot leave a step of the gateway half done."""
+        return self.start(method, request, seconds).result()
 
-    def start(self, method: str, request: Any, seconds: float) -> Future[Any]:
+    def start(self, method: str, request: Any, seconds: float) -> Call:
+        call = Call()
         try:
             self.check_usable()
         except Error as error:
-            future: Future[Any] = Future()
-            future.set_exception(error)
-            return future
-        return self._pool.submit(self.call, method, request, seconds)
+            return call.settle(error=error)
+        self._on_call()
+        if self._pool.submit(self._answer, call, method, copy.deepcopy(request), Deadline(seconds)).cancelled():
+            call.settle(error=Error(Reason.WRONG_STATE, f"{self.name}: this connection is closed; connect again"))
+        return call
+
+    def _answer(self, call: Call, method: str, request: Any, deadline: Deadline) -> None:
+        try:
+            call.settle(getattr(self._service, method)(request, deadline))
+        except Exception as exception:
+            call.settle(error=as_error(exception))
 
     def stream(self, method: str, request: Any, seconds: float) -> _Stream:
         return _Stream(self.call(method, request, seconds), Deadline(seconds), method)

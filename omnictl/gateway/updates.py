@@ -1,0 +1,150 @@
+"""An update's steps at a gateway. Each is a step of a `Transaction` over the replicas, under the caller's lease."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from omnictl import record as records
+from omnictl.deadline import Deadline
+from omnictl.errors import Error, Reason, to_failure
+from omnictl.fanout import Peer, call_each, combined
+from omnictl.members import Members
+from omnictl.transaction import APPLIED, Transaction, require_enough
+from omnictl.v1 import weight_service_pb2 as pb
+
+_RENEW_SECONDS = 2.0
+_REMEMBERED = 16
+
+
+class Updates:
+    def __init__(self, members: Members) -> None:
+        self._members = members
+        self._transactions: dict[tuple[str, str], Transaction] = {}
+
+    def plan(self, request: pb.PlanUpdateRequest, deadline: Deadline) -> list[pb.UpdatePlan]:
+        self._members.survey(deadline)
+        peers, silent = self._members.peers()
+        plans, refusals = call_each(peers, "PlanUpdate", request, deadline)
+        require_enough(len(plans), request.min_replicas, [*silent.values(), *refusals.values()])
+        return [plan for reply in plans.values() for plan in reply.replicas]
+
+    def prepare(self, request: pb.PrepareUpdateRequest, deadline: Deadline) -> list[pb.UpdateStatus]:
+        transaction = self._transactions.get((request.update.update_id, request.lease_id))
+        if transaction and request.lease_id:  # the call has come twice
+            raise Error(
+                Reason.BUSY, f"update {request.update.update_id!r} is in another call; follow it with GetUpdate"
+            )
+        self._members.survey(deadline)
+        peers, silent = self._members.peers()
+        require_enough(len(peers), request.min_replicas, list(silent.values()))
+        transaction = Transaction([*peers, *silent], request.update, request.min_replicas, silent, self._members.ledger)
+        transaction.lease.lease_id = request.lease_id
+        self._remember(transaction)
+        try:
+            transaction.start_prepare(deadline, request.lease_seconds)
+            transaction.prepared()
+        except Error:
+            transaction.abort(deadline)
+            raise
+        statuses = transaction.taking_part()
+        for status in statuses:
+            status.version = transaction.version
+        return self._reply(transaction.lease, statuses, transaction.errors)
+
+    def drain(self, lease: pb.Lease, deadline: Deadline) -> list[pb.UpdateStatus]:
+        transaction = self._transaction(lease, deadline)
+        with _aborting(transaction, deadline):
+            transaction.drain(deadline)
+        return self._reply(lease, transaction.taking_part(), transaction.errors)
+
+    def commit(self, request: pb.CommitUpdateRequest, deadline: Deadline) -> list[pb.UpdateStatus]:
+        """An error only if no replica has applied it. The caller knows whether those that have are enough."""
+        transaction = self._transaction(request.lease, deadline)
+        if request.HasField("version"):
+            transaction.update.version = request.version
+        with _aborting(transaction, deadline):
+            transaction.start_commit(deadline, hold=request.hold)
+            statuses = transaction.written(deadline)
+            if not statuses:
+                raise combined(transaction.errors.values())
+        return self._reply(
+            request.lease, statuses if request.hold else transaction.release(deadline), transaction.errors
+        )
+
+    def release(self, lease: pb.Lease, deadline: Deadline) -> list[pb.UpdateStatus]:
+        transaction = self._transaction(lease, deadline)
+        if not any(status.state in APPLIED for status in transaction.taking_part()):
+            raise Error(Reason.WRONG_STATE, f"update {lease.update_id!r} has not been applied; commit or abort it")
+        return self._reply(lease, transaction.release(deadline), {})
+
+    def abort(self, request: pb.AbortUpdateRequest, deadline: Deadline) -> list[pb.UpdateStatus]:
+        """The caller's record is of other replicas than these, so only `missed` means something here."""
+        ledger, passed_on = self._members.ledger, pb.AbortUpdateRequest(lease=request.lease)
+        if request.HasField("missed"):
+            self._members.survey(deadline)
+            ledger.applied(records.after_missed(ledger.record, request.missed, ledger.width), ())
+            passed_on.record = ledger.record.SerializeToString()
+        return self._reply(request.lease, list(self._ask_all("AbortUpdate", passed_on, deadline).values()), {})
+
+    def renew(self, request: pb.RenewLeaseRequest, deadline: Deadline) -> list[pb.UpdateStatus]:
+        """Also names those that have failed in the open step, so that a sender stops waiting for them."""
+        statuses = self._ask_all("RenewLease", request, Deadline(deadline.left(_RENEW_SECONDS)))
+        transaction = self._transactions.get((request.lease.update_id, request.lease.lease_id))
+        return self._reply(request.lease, list(statuses.values()), transaction.failures() if transaction else {})
+
+    def get(self, request: pb.GetUpdateRequest, deadline: Deadline) -> list[pb.UpdateStatus]:
+        self._members.survey(deadline)
+        statuses = self._ask_all("GetUpdate", request, deadline)
+        return self._reply(pb.Lease(update_id=request.update_id), list(statuses.values()), {})
+
+    def _transaction(self, lease: pb.Lease, deadline: Deadline) -> Transaction:
+        """After a restart of the gateway, the replicas that know the update are those that take part."""
+        if transaction := self._transactions.get((lease.update_id, lease.lease_id)):
+            return transaction
+        self._members.survey(deadline)
+        statuses = self._ask_all("GetUpdate", pb.GetUpdateRequest(update_id=lease.update_id), deadline)
+        peers = [member.peer for member in self._members.all]
+        transaction = Transaction(peers, pb.Update(update_id=lease.update_id), ledger=self._members.ledger)
+        transaction.resume(lease, statuses)
+        self._remember(transaction)
+        return transaction
+
+    def _remember(self, transaction: Transaction) -> None:
+        self._transactions[transaction.lease.update_id, transaction.lease.lease_id] = transaction
+        for key in list(self._transactions)[:-_REMEMBERED]:
+            self._transactions.pop(key, None)
+
+    def _ask_all(self, method: str, request: Any, deadline: Deadline) -> dict[Peer, pb.UpdateStatus]:
+        """The replies of those that know the update."""
+        if not self._members.all:
+            self._members.survey(deadline)
+        peers, silent = self._members.peers()
+        replies, errors = call_each(peers, method, request, deadline)
+        require_enough(len(replies), 1, [*errors.values(), *silent.values()])
+        return {peer: reply.replicas[0] for peer, reply in replies.items()}
+
+    def _reply(
+        self, lease: pb.Lease, statuses: Sequence[pb.UpdateStatus], errors: Mapping[Peer, Error]
+    ) -> list[pb.UpdateStatus]:
+        """An entry for each replica. The record is the gateway's to keep, and not its caller's."""
+        reply = pb.GetUpdateResponse(replicas=statuses)
+        for status in reply.replicas:
+            status.ClearField("record")
+        headers = {member.peer: member.status.header for member in self._members.all} if errors else {}
+        for peer, error in errors.items():
+            status = reply.replicas.add(header=headers.get(peer), update_id=lease.update_id, failure=to_failure(error))
+            status.header.replica = status.header.replica or peer.name
+        return list(reply.replicas)
+
+
+@contextlib.contextmanager
+def _aborting(transaction: Transaction, deadline: Deadline) -> Iterator[None]:
+    """A step that fails ends the update. A call that comes twice must not disturb the first."""
+    try:
+        yield
+    except Error as error:
+        if error.reason != Reason.BUSY:
+            transaction.abort(deadline)
+        raise

@@ -1,0 +1,77 @@
+"""What the fleet should hold, judged from what its writers sent and were told, and never from omnictl's record."""
+
+from tests.simulation.kernel import require
+from tests.simulation.worker import NAMES, START
+
+ADAPTER = "policy"
+
+
+class Oracle:
+    def __init__(self, world):
+        self._world = world
+        #: For each tensor and the adapter, the last content that was sent with success, and any whose fate is unknown.
+        self.allowed = {name: {START} for name in NAMES} | {ADAPTER: {None}}
+        self._ever = {name: {START} for name in NAMES} | {ADAPTER: {None}}
+        #: The version of the last success, for the weights and for the adapter.
+        self._versions = {}
+        self._last_success = None
+
+    @property
+    def certain(self):
+        return all(len(contents) == 1 for contents in self.allowed.values())
+
+    def watched(self, ledger):
+        """A new keeper knows only what the replicas that answer it remember. That is a documented limit."""
+        elect, world = ledger._elect, self._world
+
+        def watching(reports):
+            stamps = [report.record.stamp for report in reports]
+            whole = [stamp for stamp in stamps if stamp.width >= len(world.replicas)]
+            if self._last_success is None:
+                world.confused |= world.meddled
+            else:
+                world.confused |= not any(stamp.serial >= self._last_success for stamp in whole)
+                world.confused |= world.meddled and len(reports) < len(world.replicas)
+            return elect(reports)
+
+        ledger._elect = watching
+        return ledger
+
+    def committing(self, update, content):
+        for name in self._written(update, content):
+            maybe = self._ever[name] if update.previous else {content.number}
+            self._ever[name] |= maybe
+            self.allowed[name] |= maybe
+
+    def removing(self):
+        self.allowed[ADAPTER].add(None)
+        self._versions.pop(ADAPTER, None)
+
+    def succeeded(self, update, content, version, serial, repeated):
+        self._last_success = max(serial, self._last_success or 0)
+        if repeated:
+            return
+        if not update.previous:
+            for name in self._written(update, content):
+                self.allowed[name] = {content.number}
+        key = update.lora.name
+        before, self._versions[key] = self._versions.get(key), version
+        if not (before is None or update.rewind or self._world.confused):
+            require(version > before, "6: the fleet's version never falls", update.update_id, before, version)
+
+    def removed(self):
+        self.allowed[ADAPTER] = {None}
+
+    def check(self, replica):
+        """Once a keeper has reached it."""
+        held = {ADAPTER: None} | replica.holdings()
+        right = all(held[name] in contents for name, contents in self.allowed.items())
+        if replica.ready:
+            require(right, "a ready replica holds what the fleet was sent", replica.address, held, self.allowed)
+        elif right and self.certain and not (replica.harmed or replica.written):
+            why = replica.state.not_ready()
+            require(False, "a replica stays ready unless the fleet has moved on", replica.address, held, why)
+
+    @staticmethod
+    def _written(update, content):
+        return [ADAPTER] if update.HasField("lora") else NAMES if update.previous else content.names
