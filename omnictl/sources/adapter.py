@@ -13,6 +13,7 @@ from torch import nn
 
 from omnictl.errors import Error, Reason, listing
 from omnictl.sources.adapter_files import read_saved
+from omnictl.sources.community import as_diffusers
 from omnictl.sources.files import Disk, StrPath
 from omnictl.sources.layout import Layout, Scan, layout_of
 from omnictl.sources.lora_config import MERGE, Scale, Scales, as_config, with_scales
@@ -129,6 +130,9 @@ def _from_disk(
     disk: Disk, path: StrPath, configs: dict[str, dict[str, Any]], adapter: str | None, component: str, ignore: Patterns
 ) -> Adapter:
     saved = read_saved(disk, path, adapter)
+    wanted = {key: tensor for key, tensor in saved.tensors.items() if not is_ignored(ignore, key)}
+    if not (configs or saved.configs) and (converted := as_diffusers(wanted)):
+        saved = saved._replace(tensors=converted)
     configs = configs or saved.configs
     by_peft = saved.path.stem == "adapter_model" or any(key.startswith(PEFT_PREFIX) for key in saved.tensors)
     if by_peft and not configs:

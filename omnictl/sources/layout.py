@@ -202,7 +202,12 @@ def is_sharded(tensor: torch.Tensor) -> bool:
 
 
 def local_part(tensor: Any) -> Any:
-    return tensor.detach().to_local() if is_sharded(tensor) else tensor
+    return unwrapped(tensor.detach().to_local() if is_sharded(tensor) else tensor)
+
+
+def unwrapped(tensor: Any) -> Any:
+    """torchao's float8 training keeps each weight in full precision, inside a wrapper that casts it when gathered."""
+    return tensor._tensor if is_a(tensor, "torchao.float8.fsdp_utils", "WeightWithDynamicFloat8CastTensor") else tensor
 
 
 def _slots(scan: Scan, nodes: list[Node]) -> dict[str, int]:

@@ -7,6 +7,7 @@ weights.
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Container, Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 from torch import nn
 
 from omnictl.errors import Error, Reason, listing
-from omnictl.sources.layout import Layout, Scan, is_sharded, layout_of, local_part
+from omnictl.sources.layout import Layout, Scan, is_sharded, layout_of, local_part, unwrapped
 from omnictl.sources.lora_config import changes_base
 from omnictl.sources.tree import is_a, is_adapter_layer, is_trained_copy, walk
 from omnictl.sources.unsent import is_zero
@@ -143,7 +144,8 @@ class _Merger:
 
     def _tensor(self, name: str) -> torch.Tensor:
         if (prefix := self._owner(name)) is None:
-            return self._scan.tensors[self._layout.slots[name]].detach()
+            tensor = self._scan.tensors[self._layout.slots[name]]
+            return _dequantized(tensor) if _is_quantized(tensor) else unwrapped(tensor.detach())
         if prefix != self._prefix:
             self._merged = {}
             self._prefix, self._merged = prefix, self._merge(prefix)
@@ -192,7 +194,10 @@ def _unload(layer: Any, adapters: list[str]) -> nn.Module:
 
 def _copy(module: nn.Module) -> nn.Module:
     """Not `deepcopy`, which follows hooks into the trainer and which FSDP refuses."""
-    twin = object.__new__(type(module))
+    kind: type = type(module)
+    if kind.__module__ == "peft.tuners.lora.bnb":  # its own merge would quantise the sum again, and lose the adapter
+        kind = sys.modules["peft.tuners.lora.layer"].Linear
+    twin: Any = object.__new__(kind)
     vars(twin).update({k: copy.copy(v) if isinstance(v, dict | list | set) else v for k, v in vars(module).items()})
     for name, parameter in module._parameters.items():
         if parameter is not None:
@@ -204,4 +209,19 @@ def _copy(module: nn.Module) -> nn.Module:
 
 
 def _whole(tensor: Any) -> torch.Tensor:
-    return (tensor.full_tensor() if is_sharded(tensor) else tensor).detach()
+    if _is_quantized(tensor):
+        return _dequantized(tensor)
+    return unwrapped((tensor.full_tensor() if is_sharded(tensor) else tensor).detach())
+
+
+def _is_quantized(tensor: Any) -> bool:
+    """QLoRA's base, as bitsandbytes holds it."""
+    return type(tensor).__module__.startswith("bitsandbytes.") and (
+        tensor.dtype == torch.int8 or getattr(tensor, "quant_state", None) is not None
+    )
+
+
+def _dequantized(weight: Any) -> torch.Tensor:
+    if getattr(weight, "quant_state", None) is None:
+        raise Error(Reason.UNIMPLEMENTED, "an 8-bit base cannot be merged; load it in 4 or 16 bits, or use add_lora")
+    return sys.modules["bitsandbytes.functional"].dequantize_4bit(weight.data, weight.quant_state)

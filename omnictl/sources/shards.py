@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from omnictl.errors import Error, Reason
-from omnictl.sources.layout import is_sharded
+from omnictl.sources.layout import is_sharded, local_part, unwrapped
 from omnictl.tensors.boxes import Box, Shape, row_major
 
 #: Splits a whole tensor, as a trainer holds it, into views under checkpoint names.
@@ -53,7 +53,7 @@ class Shards:
             key = (name, tensor.shape, tensor.placements, tensor.device_mesh)  # type: ignore[attr-defined]
             if key not in self._views:
                 self._views[key] = _views(name, tensor, unfuse)
-            local = tensor.detach().to_local()  # type: ignore[attr-defined]
+            local = local_part(tensor)
             for view in self._views[key]:
                 own[view.name] = _cut(local, view) if view.part.box.size else nothing(tensor.dtype)
                 parts.append(view.part)
@@ -67,8 +67,8 @@ def any_sharded(tensors: Mapping[str, Any]) -> bool:
 def gathered(tensor: Any) -> Any:
     """The whole tensor. For a DTensor, every rank of its mesh must ask."""
     if not is_sharded(tensor):
-        return tensor
-    return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+        return unwrapped(tensor)
+    return unwrapped(tensor.detach().to(tensor.device_mesh.device_type).full_tensor())
 
 
 def gathering(tensors: Iterable[tuple[str, torch.Tensor]], unfuse: Unfuse) -> Iterator[tuple[str, torch.Tensor]]:

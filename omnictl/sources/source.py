@@ -15,7 +15,7 @@ import torch
 from omnictl import manifest as manifests
 from omnictl.errors import Error, Reason, as_error, listing
 from omnictl.sources.checkpoint import Checkpoint, read_checkpoint
-from omnictl.sources.layout import is_sharded, layout_of
+from omnictl.sources.layout import is_sharded, layout_of, unwrapped
 from omnictl.sources.merge import check_base, merged_tensors
 from omnictl.sources.module import module_aliases, unfuse
 from omnictl.sources.names import Patterns, fate_of, is_ignored, names_of, patterns_of
@@ -148,7 +148,9 @@ def _as_map(tensors: Mapping[str, Any], held: Shapes, ignore: Patterns, split: U
             pairs += [(name, tensor)] if keep else _fitted(name, tensor, spelling, ignore)
         if len(tensors := dict(pairs)) < len(pairs):
             raise _duplicates(name for name, _ in pairs)
-    if set(map(type, tensors.values())) <= _PLAIN or not any_sharded(tensors):
+    if set(map(type, tensors.values())) <= _PLAIN:
+        return TensorMap(tensors)
+    if not any_sharded(tensors := {name: unwrapped(tensor) for name, tensor in tensors.items()}):
         return TensorMap(tensors)
     return TensorMap(
         tensors, unfuse=lambda name, whole: list(_each_fitted(split(name, whole), spelling or Spelling({}), ignore))
@@ -215,8 +217,8 @@ def _from_iterable(
         for item in items:
             name, tensor = item if type(item) is tuple and len(item) == 2 and type(item[0]) is str else _pair(item)
             sent_as, audited, packed = fates.get(name) or fates.setdefault(name, _fate(name, spelling, ignore))
-            if type(tensor) not in _PLAIN and is_sharded(tensor) and (sent_as or (audited and merge is None)):
-                if not together:
+            if type(tensor) not in _PLAIN and (sent_as or (audited and merge is None)):
+                if is_sharded(tensor) and not together:
                     raise Error(Reason.INVALID_ARGUMENT, f"{name} is a DTensor; pass connect() its process_group")
                 tensor = gathered(tensor)
             if audited and merge is None:

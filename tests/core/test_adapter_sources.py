@@ -223,6 +223,39 @@ def test_a_kohya_pair_gets_its_alpha_or_the_way_to_convert_it(tmp_path):
     assert "load_lora_weights" in refusal(kohya("lora_unet_mid_block_attn1_to_q", 4, 1.0))
 
 
+#: A module as the family's own code names it, its shape, and the modules that diffusers splits it into.
+COMMUNITY = {
+    "flux": ("double_blocks.0.img_attn.qkv", (24, 8), [f"transformer_blocks.0.attn.to_{part}" for part in "qkv"]),
+    "wan": ("blocks.0.ffn.0", (16, 8), ["blocks.0.ffn.net.0.proj"]),
+    "qwen": ("transformer_blocks.1.attn.add_q_proj", (8, 8), ["transformer_blocks.1.attn.add_q_proj"]),
+}
+
+
+@pytest.mark.parametrize("family", COMMUNITY)
+@pytest.mark.parametrize("kohya", [True, False], ids=["kohya", "comfyui"])
+def test_kohyas_and_comfyuis_files_give_their_numbers_or_are_refused(tmp_path, family, kohya):
+    module, (rows, columns), parts = COMMUNITY[family]
+    a, b = torch.randn(2, columns).bfloat16(), torch.randn(rows, 2).bfloat16()
+
+    def keys(module):
+        name = "lora_unet_" + module.replace(".", "_") if kohya else f"diffusion_model.{module}"
+        halves = ("lora_down", "lora_up") if kohya else ("lora_A", "lora_B")
+        values = (a.clone(), b.clone(), torch.tensor(3.0))
+        return dict(zip([*(f"{name}.{half}.weight" for half in halves), f"{name}.alpha"], values, strict=True))
+
+    save_file(keys(module), path := tmp_path / "style.safetensors")
+    changes = (1.5 * b.float() @ a.float()).chunk(len(parts))
+    expected = {f"transformer.{part}": change for part, change in zip(parts, changes, strict=True)}
+    torch.testing.assert_close(deltas(path, component="transformer"), expected)
+    torch.testing.assert_close(deltas(path), expected)
+    save_file(keys(module) | {"lora_te1_layer.diff_b": torch.ones(1)}, path)
+    assert "diff_b" in refusal(path)
+    torch.testing.assert_close(deltas(path, ignore=["lora_te1_*"]), expected)
+    if family != "qwen":  # whose unknown modules keep their names, for the engine to refuse
+        save_file(keys(module) | keys("unknown.layer"), path)
+        assert "diffusers" in refusal(path)
+
+
 def test_a_folder_that_is_no_adapter_says_why(tmp_path):
     folder = saved(adapted(), tmp_path / "run/checkpoint-20")
     config, weights = folder / "adapter_config.json", folder / "adapter_model.safetensors"
