@@ -59,6 +59,8 @@ def fields(message: Message) -> dict[str, Any]:
 
     document: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
+        if field.type == field.TYPE_BYTES:  # opaque
+            continue
         value = getattr(message, field.name)
         if field.has_presence and not message.HasField(field.name):
             document[field.name] = None

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import os
+import queue
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +16,7 @@ from grpc_health.v1 import health_pb2
 
 from omnictl import telemetry
 from omnictl.credentials import Tls, check_tls, check_token, read_tls
-from omnictl.errors import Error, Reason
+from omnictl.errors import Error, Reason, as_error
 from omnictl.fanout import Call
 from omnictl.internal.v1 import member_pb2, remote_pb2, worker_pb2
 from omnictl.rpc import address as addresses
@@ -22,6 +24,8 @@ from omnictl.rpc.status import error_of
 from omnictl.v1 import engine_service_pb2, lora_service_pb2, weight_service_pb2
 
 MESSAGE_BYTES = 256 << 20
+
+_Jobs = queue.SimpleQueue[tuple[Call, tuple[Any, ...]] | None]
 
 _METHODS = {
     method.name: method
@@ -89,44 +93,63 @@ class Channel(Connection):
         #: The threads that are inside gRPC's Python code, and those that an interrupt has thrown out of it.
         self._inside: set[int] = set()
         self._abandoned: list[grpc.Channel] = []
+        #: The queue of each kept thread that has no call.
+        self._idle: list[_Jobs] = []
 
     def call(self, method: str, request: Any, seconds: float) -> Any:
+        return self._call(method, request.SerializeToString(), seconds, self._metadata())
+
+    def start(self, method: str, request: Any, seconds: float) -> Call:
+        """A kept thread makes the call. gRPC's own futures start a thread each time, which takes a millisecond."""
+        call, arguments = Call(), (method, request.SerializeToString(), seconds, self._metadata())
+        try:
+            self.check_usable()
+        except Error as error:
+            return call.settle(error=error)
+        try:
+            jobs = self._idle.pop()
+        except IndexError:
+            jobs = queue.SimpleQueue()
+            threading.Thread(target=self._work, args=(jobs,), name="omnictl-call", daemon=True).start()
+        jobs.put((call, arguments))
+        return call
+
+    def stream(self, method: str, request: Any, seconds: float) -> Stream:
+        stub, thread = self._enter(method)
+        stream = Stream(stub(request.SerializeToString(), timeout=seconds, metadata=self._metadata()), method, self)
+        self._inside.discard(thread)
+        return stream
+
+    def _call(self, method: str, data: bytes, seconds: float, metadata: Any) -> Any:
         stub, thread = self._enter(method)
         try:
-            reply = stub(request, timeout=seconds, metadata=self._metadata())
+            reply = stub(data, timeout=seconds, metadata=metadata)
         except (grpc.RpcError, ValueError) as failed:
             self._inside.discard(thread)
             raise self._error_of(failed, method) from None
         self._inside.discard(thread)
         return reply
 
-    def start(self, method: str, request: Any, seconds: float) -> Call:
-        call = Call()
+    def _work(self, jobs: _Jobs) -> None:
+        while job := jobs.get():
+            reply, error = None, None
+            try:
+                reply = self._call(*job[1])
+            except Exception as exception:
+                error = as_error(exception).with_traceback(None)
+            self._idle.append(jobs)
+            job[0].settle(reply, error)
+            del job, reply, error
+            if self._closed:
+                self._dismiss()
 
-        def settle(ended: Any) -> None:
-            if ended.code() == grpc.StatusCode.OK:
-                call.settle(ended.result())
-            else:
-                call.settle(error=error_of(ended, method, self.name))
-
-        try:
-            stub, thread = self._enter(method)
-        except Error as error:
-            return call.settle(error=error)
-        try:
-            stub.future(request, timeout=seconds, metadata=self._metadata()).add_done_callback(settle)
-        except (grpc.RpcError, ValueError) as failed:
-            call.settle(error=self._error_of(failed, method))
-        self._inside.discard(thread)
-        return call
-
-    def stream(self, method: str, request: Any, seconds: float) -> Stream:
-        stub, thread = self._enter(method)
-        stream = Stream(stub(request, timeout=seconds, metadata=self._metadata()), method, self)
-        self._inside.discard(thread)
-        return stream
+    def _dismiss(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle.pop().put(None)
 
     def _release(self) -> None:
+        self._dismiss()
         if self._inside:  # another thread's call, or an interrupted one
             self._abandoned.append(self._channel)
         else:
@@ -163,7 +186,6 @@ class Channel(Connection):
         kind = self._channel.unary_stream if method.server_streaming else self._channel.unary_unary
         stubs[name] = kind(
             f"/{method.containing_service.full_name}/{name}",
-            request_serializer=lambda message: message.SerializeToString(),
             response_deserializer=message_factory.GetMessageClass(method.output_type).FromString,
         )
         return stubs[name]
