@@ -10,6 +10,7 @@ import torch
 import omnictl
 from tests.conformance.process import eventually
 from tests.deltas import DeltaTests
+from tests.network.transfers import ValueTests
 from tests.toy import assert_holds, random_like, toy_process
 from tests.transfers import TransferTests
 
@@ -38,6 +39,10 @@ class TestResidentInTwoProcesses(TestInTwoProcesses):
     resident = True
 
 
+class TestThroughHostMemory(ValueTests, TestInTwoProcesses):
+    transport = "shm"
+
+
 def test_freed_and_reallocated_tensors_arrive_though_they_were_said_to_be_resident():
     with toy_process(LARGE, 2, "cuda") as toy, omnictl.connect(toy.address, resident=True) as fleet:
         for seed in range(3):
@@ -60,6 +65,34 @@ def test_a_worker_that_numbers_its_gpus_otherwise_is_paired_by_uuid():
         for seed, (device, asked, used) in enumerate(ways):
             tensors = random_like(LARGE, seed, device)
             assert fleet.update_weights(tensors, transport=asked).transport == used
+            assert_holds(toy.address, LARGE, tensors)
+
+
+@pytest.mark.parametrize("transport", ["auto", "shm"])
+def test_pinned_tensors_arrive_whatever_their_type_and_layout(transport):
+    with toy_process(LARGE, 2, "cuda") as toy, omnictl.connect(toy.address) as fleet:
+        for seed, budget in enumerate((None, 8 * MIB)):
+            for kind in (dict, lambda tensors: iter(tensors.items())):
+                tensors = random_like(LARGE, 2 * seed + (kind is dict))
+                tensors |= {"w0": tensors["w0"].float(), "w1": tensors["w1"].T.contiguous().T}
+                tensors = {name: tensor.pin_memory() for name, tensor in tensors.items()}
+                report = fleet.update_weights(kind(tensors), transport=transport, max_staging_bytes=budget)
+                assert report.transport == {"auto": "cuda-ipc"}.get(transport, transport)
+                assert_holds(toy.address, LARGE, tensors)
+
+
+def test_a_generator_may_yield_on_a_stream_of_its_own():
+    def source(tensors):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for name, tensor in tensors.items():
+                torch.cuda._sleep(20_000_000)
+                yield name, tensor.clone()
+
+    with toy_process(LARGE, 1, "cuda") as toy, omnictl.connect(toy.address) as fleet:
+        for seed in range(3):
+            tensors = random_like(LARGE, seed, "cuda")
+            torch.cuda.synchronize()
+            fleet.update_weights(source(tensors))
             assert_holds(toy.address, LARGE, tensors)
 
 

@@ -12,6 +12,7 @@ import torch
 import omnictl
 from omnictl import cli
 from omnictl.transport import broadcast, host_memory
+from omnictl.transport.base import use_device
 from omnictl.transport.gloo import Gloo
 from omnictl.transport.group import Group
 from tests.network.hosts import DEADLINE, Host
@@ -37,6 +38,7 @@ class Engine:
     """It steps all the time, and notes what it served."""
 
     def __init__(self, listen, device="cpu"):
+        use_device(torch.empty(0, device=device).device)
         self._model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH, False, device) for _ in range(LAYERS)))
         self._model.load_state_dict(weights(0))
         self._server = omnictl.serve(self._model, listen=listen, token=TOKEN)
@@ -62,6 +64,9 @@ class Engine:
 
     def groups(self):
         return _groups()
+
+    def gpus_with_a_context(self):
+        return [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
 
     def received_bytes(self):
         with open("/proc/self/net/dev") as counters:
