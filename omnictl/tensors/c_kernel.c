@@ -7,6 +7,9 @@
 #include <emmintrin.h>
 #endif
 
+// While so many words of a row are digested, as many of the next are fetched.
+#define RUN 256
+
 // A row of tables._matrices.
 typedef struct { int64_t base, offset, row_stride, column_stride; } Side;
 typedef struct {
@@ -45,23 +48,39 @@ static void move_piece(const Matrix *m, int64_t piece, const char *source, char 
     const int64_t count = width - left < COLUMNS ? width - left : COLUMNS, words = count / vector;
     const uint32_t magnitude = m->magnitude, nan_gap = m->nan_gap, big_gap = m->big_gap, inf_gap = m->inf_gap;
 
-    uint64_t keys[COLUMNS], digest = 0;
-    uint32_t narrowed[COLUMNS / 2], nan = 0, big = 0, inf = 0;
-    for (int64_t c = 0; c < words; c++) keys[c] = key(2 * ((m->first_byte + left * size) / 4 + c) + 1);
+    // Vector units multiply 32-bit halves much faster than whole keys.
+    uint32_t low_keys[COLUMNS], high_keys[COLUMNS], narrowed[COLUMNS / 2], nan = 0, big = 0, inf = 0;
+    uint64_t digest = 0;
+    for (int64_t c = 0; c < words && m->slot >= 0; c++) {
+        const uint64_t whole = key(2 * ((m->first_byte + left * size) / 4 + c) + 1);
+        low_keys[c] = whole, high_keys[c] = whole >> 32;
+    }
 
     for (int64_t r = top; r < top + BAND && r < m->height; r++) {
         const uint32_t *old = (const uint32_t *)source + r * m->source.row_stride * vector + left, *new = old;
+        uint32_t high = 0, large = 0;
         if (narrows) {
             for (int64_t c = 0; c < words; c++)
                 narrowed[c] = bfloat16(old[2 * c]) | (uint32_t)bfloat16(old[2 * c + 1]) << 16;
+            for (int64_t c = 0; c < count; c++) large |= (old[c] & magnitude) + big_gap;
             new = narrowed;
         }
         if (target) store(target + (r * m->target.row_stride * vector + left) * size, (const char *)new, 4 * words);
         if (m->slot < 0) continue;
-        uint64_t row = 0;
-        for (int64_t c = 0; c < words; c++) row += new[c] * keys[c];
-        digest += row * key(2 * (m->first_row + r));
-        for (int64_t c = 0; c < count; c++) {
+        const char *next = (const char *)(old + m->source.row_stride * vector);
+        uint64_t low = 0;
+        for (int64_t start = 0; start < words; start += RUN) {
+            const int64_t end = start + RUN < words ? start + RUN : words;
+            for (int64_t at = 4 * vector * start; at < 4 * vector * end; at += 64) __builtin_prefetch(next + at, 0, 2);
+            for (int64_t c = start; c < end; c++) {
+                low += (uint64_t)new[c] * low_keys[c];
+                high += new[c] * high_keys[c];
+                large |= narrows ? 0 : (new[c] & magnitude) + big_gap;
+            }
+        }
+        digest += (low + ((uint64_t)high << 32)) * key(2 * (m->first_row + r));
+        // Every value that raises a flag is at least as large as the smallest that is too big.
+        for (int64_t c = 0; c < count && large & ~magnitude; c++) {
             uint32_t bits = old[c] & magnitude;
             nan |= bits + nan_gap;
             big |= (bits + big_gap) & ~(bits + inf_gap);
