@@ -126,6 +126,7 @@ class DeltaTransfer(MappingTransfer):
         self._compare(sums.read()[0].tolist(), self._read(form).read()[0].tolist())
         self._accept(sums, terms)
         self._unplanned = ()
+        staging.seal(self.digests())
         staging.carry(0, size, lambda: None)
         staging.post(base.offer, size, functools.partial(self._frame, 0, 1, 1))
         staging.report(size, size)

@@ -47,6 +47,8 @@ class Packing:
     buckets: list[Bucket]
     #: Of all the buckets.
     size: int
+    #: How many of them the ring holds.
+    staged: int
 
 
 @dataclasses.dataclass
@@ -106,6 +108,8 @@ class Layout:
         self.guard = _guard(values)
         self.forms: dict[tuple[tuple[int, ...], ...], Form] = {}
         self.loan: Loan | None = None
+        #: Whether the last tensors had one, as a mask does.
+        self.has_infinity = False
 
     def alike(self, tensors: list[torch.Tensor]) -> bool:
         """The test for tensors that fail the guard, which also compares what does not matter here."""
@@ -173,7 +177,7 @@ class Layout:
             packer = Copier(self.moves(cuts, staging.packing.start(number), digests=staged), memory, staging.memory)
             reader = Copier(self.moves(cuts, None), memory) if staged else None
             buckets.append(Bucket(Offer(offer_of(cuts, ring.start(number))), size, packer, reader))
-        return Packing(ring, buckets, sum(sizes))
+        return Packing(ring, buckets, sum(sizes), min(ring.slots, len(buckets)))
 
     def lend(self, memory: Memory, staging: Staging) -> Offer | None:
         """An offer of the tensors where they lie. None if the transport cannot show them."""

@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
+from omnictl.errors import Error, Reason
 from omnictl.internal.v1 import link_pb2 as pb
 from omnictl.owner.base import Manifest, Terms, Transfer, changed, check_tensor
 from omnictl.owner.layout import Form, Layout, Loan, Packing
@@ -47,7 +48,8 @@ class MappingTransfer(Transfer):
         self._digests = np.zeros(0, np.uint64)
         self._infinite: list[int] = []
         self._packing: Packing | None = None
-        self._posted = 0
+        self._loaned: Offer | None = None
+        self._posted, self._tried = 0, False
         self._unused_sums = Sums(0, flags=False)
 
     def start(self) -> Manifest:
@@ -56,24 +58,32 @@ class MappingTransfer(Transfer):
         return self._layout.manifest
 
     def stage(self, terms: Terms) -> None:
-        staging, self._packing, self._posted = self._staging, None, 0
+        staging, self._posted = self._staging, 0
         self._form = form = self._form_for(terms.wanted if self.casts else ())
         self._unplanned = () if terms.fingerprint else self._layout.manifest.specs
-        loan = None if self.casts else self._loan()
-        if loan:
-            self._accept(self._read(form), terms)
-            staging.post(loan, form.size, functools.partial(self._frame, 0, 1, 1))
-            staging.report(form.size, form.size)
-            return
-        self._packing = packing = self._pack(form)
-        if packing.buckets[0].reader:
-            self._accept(self._stage_whole(packing), terms)
-            while self._posted < len(packing.buckets):
-                self._post_next(packing)
+        self._loaned = None if self.casts else self._loan()
+        self._packing = packing = None if self._loaned else self._pack(form)
+        # Workers read nothing of a planned update before its seal, so they can be prepared while it is being checked.
+        # That takes for granted that it has no infinity, which they must know of, and is not tried twice.
+        early = bool(terms.fingerprint) and not (staging.carries or self._tried or self._layout.has_infinity)
+        self._tried, self._infinite = True, []
+        sums = None if packing and packing.buckets[0].reader else self._read(form)
+        if early:
+            self._post_staged()
+        if packing and sums is None:
+            sums = self._stage_whole(packing)
+        elif packing:
+            for number in range(packing.staged):
+                self._pack_bucket(packing, number)
         else:
-            self._accept(self._read(form), terms)
-            while self._posted < min(packing.ring.slots, len(packing.buckets)):
-                self._send_next(packing)
+            staging.report(form.size, form.size)
+        assert sums is not None
+        self._accept(sums, terms)
+        if early and self._infinite:
+            raise Error(Reason.MANIFEST_UNKNOWN, "the workers have to be told of the source's infinities")
+        staging.seal(self.digests())
+        if not early:
+            self._post_staged()
         staging.flush()
 
     def check_unchanged(self, *, thoroughly: bool) -> None:
@@ -87,7 +97,8 @@ class MappingTransfer(Transfer):
     def finish(self) -> None:
         packing = self._packing
         while packing and self._posted < len(packing.buckets) and self._staging.listening():
-            self._send_next(packing)
+            self._pack_bucket(packing, self._posted)
+            self._post_next(packing)
         self._staging.flush()
 
     def digests(self) -> bytes:
@@ -143,34 +154,42 @@ class MappingTransfer(Transfer):
                 bucket.packer.wait()
             assert opposite.reader is not None
             opposite.reader.run(self._memory, None, read)
-            staging.carry(number, bucket.size, bucket.packer.wait)
+            if staging.carries:
+                staging.carry(number, bucket.size, bucket.packer.wait)
             staging.report(bucket.size, packing.size)
+        for bucket in buckets:
+            bucket.packer.wait()
         self._compare(packed.read()[0].tolist(), read.read()[0].tolist())
         return packed
 
     def _accept(self, sums: Sums, terms: Terms) -> None:
-        """Refuses values that no engine should get, and seals the others."""
+        """Refuses values that no engine should get."""
         self._digests, flags = sums.read()
         for dtypes in terms.wanted or [()]:
             check_flags(flags, self._layout.names, dtypes)
         self._infinite = np.flatnonzero(flags & INFINITE).tolist()
-        self._staging.seal(self.digests())
+        self._layout.has_infinity = bool(self._infinite)
 
-    def _send_next(self, packing: Packing) -> None:
-        staging, bucket = self._staging, packing.buckets[self._posted]
-        staging.claim(self._posted)
+    def _pack_bucket(self, packing: Packing, number: int) -> None:
+        staging, bucket = self._staging, packing.buckets[number]
+        staging.claim(number)
         bucket.packer.run(self._memory, staging.memory, self._unused_sums)
-        staging.carry(self._posted, bucket.size, bucket.packer.wait)
-        self._post_next(packing)
+        staging.carry(number, bucket.size, bucket.packer.wait)
         staging.report(bucket.size, packing.size)
+
+    def _post_staged(self) -> None:
+        if self._loaned:
+            self._staging.post(self._loaned, self._form.size, functools.partial(self._frame, 0, 1, 1))
+        while self._packing and self._posted < self._packing.staged:
+            self._post_next(self._packing)
 
     def _post_next(self, packing: Packing) -> None:
         number, self._posted = self._posted, self._posted + 1
-        frame = functools.partial(self._frame, number, packing.ring.slots, len(packing.buckets))
+        frame = functools.partial(self._frame, number, packing.staged, len(packing.buckets))
         self._staging.post(packing.buckets[number].offer, packing.buckets[number].size, frame)
 
-    def _frame(self, number: int, slots: int, count: int) -> pb.Bucket:
-        frame = pb.Bucket(last=number + 1 == count, more_staged=number + 1 < min(slots, count))
+    def _frame(self, number: int, staged: int, count: int) -> pb.Bucket:
+        frame = pb.Bucket(last=number + 1 == count, more_staged=number + 1 < staged)
         if not number:
             frame.tensors.extend(self._unplanned)
             frame.infinite.extend(self._infinite)

@@ -52,6 +52,8 @@ class Staging:
         self.packing = self._ring = Ring.of(ALIGNMENT, 1)
         #: Views of `memory` that streams keep for their tensors. They go when it does.
         self.views: dict[object, list] = {}
+        #: Whether any transport has to take the buckets from `memory` to its workers.
+        self.carries = False
         self.wire_bytes = 0
         self._chooser = Chooser(token, tls)
         self._choice: object = None
@@ -137,6 +139,7 @@ class Staging:
         tensors = {way: held.tensor for way, held in self._buffers.items() if held.tensor is not None}
         self._in_place = next((way for way, tensor in tensors.items() if tensor.device == self.device), None)
         self._ring = self.packing = ring
+        self.carries = any(way is not self._in_place for way in self.transports)
         if self._in_place:
             self._buffers[self._in_place].reserve(0 if lazily else ring.size)
             if not self.memory.tensors:
@@ -161,6 +164,7 @@ class Staging:
     def release(self) -> None:
         """Gives the staging memory back, at both ends. What has been compiled for it is kept."""
         buffers, self._buffers, self._in_place, self._budgets = self._buffers, {}, None, {}
+        self.carries = False
         self._pack_into([])
         for way, buffer in buffers.items():
             for link in way.links:

@@ -20,7 +20,7 @@ _CACHED_BYTES = 1 << 20  # read once from memory, then again from the cache
 _TASK_BYTES = 16 << 20
 _SMALL_BYTES = 64 << 10  # smaller boxes are gathered and handled many at a time
 _THREAD_BYTES = 4 << 20
-_MOST_THREADS = 8
+_MOST_THREADS = 16
 _SERIAL_ELEMENTS = 32768  # torch starts threads of its own for more
 
 

@@ -54,6 +54,8 @@ class Delivery(Supply):
     def next(self, deadline: Deadline) -> Bucket | None:
         with self._changed:
             self._wait(lambda: bool(self._buckets) or self._finished >= self.senders, deadline)
+            if self.senders > 1:  # a repacked layer waits for all earlier ones, so the owners are kept level
+                self._buckets = collections.deque(sorted(self._buckets, key=lambda bucket: bucket.offer.first_tensor))
             return self._buckets.popleft() if self._buckets else None
 
     def expected(self, deadline: Deadline) -> bytes:
