@@ -73,6 +73,7 @@ class Base:
         self.whole_moves = layout.moves(whole, table)
         self.start = table + aligned(whole[-1].end if whole else 0)
         self.offer = Offer(offer_of(whole, table))
+        self.offer.message.start = 0
         self.offer.message.delta.CopyFrom(delta)
 
     @torch.inference_mode()

@@ -80,7 +80,7 @@ def aligned(size: int) -> int:
 
 def offer_of(cuts: Sequence[Cut], start: int) -> pb.Offer:
     """Describes a bucket that begins at `start` in the staging buffer."""
-    offer = pb.Offer()
+    offer = pb.Offer(start=start)
     for cut in cuts:
         add_shard(offer, cut.tensor, cut.shape, cut.box, cut.dtype, STAGING, start + cut.offset)
     return offer

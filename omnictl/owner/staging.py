@@ -201,6 +201,7 @@ class Staging:
 
         def job() -> None:
             frame = bucket()
+            frame.size = size
             for way in self.transports:
                 for link in way.links:
                     link.post(offer, offer.lent or [buffers[way]], frame)

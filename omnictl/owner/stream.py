@@ -27,6 +27,7 @@ from omnictl.tensors.boxes import Box
 from omnictl.tensors.copy import INFINITE, Copier, Memory, Move, Sums
 from omnictl.tensors.dtypes import to_wire
 from omnictl.tensors.inspect import check_flags, reader
+from omnictl.transport import cuda
 from omnictl.transport.base import Offer
 from omnictl.v1.types_pb2 import TensorSpec
 from omnictl.v1.weight_service_pb2 import Update
@@ -201,16 +202,18 @@ class StreamTransfer(Transfer):
         series, staging, addresses = self._series, self._staging, self._addresses
         signatures, views = series.signatures, staging.views.setdefault(series, [])
         gpu = staging.device.index if staging.device.type == "cuda" else None
+        # The driver queues a copy in two thirds of the time that torch takes, which is most of what a tensor costs.
+        driver_copy = cuda.driver().cuMemcpyDtoDAsync if cuda.usable(staging.device) else None
         self._stream: Any = None
         index, bucket, raw_stream = 0, 0, None
         for name, tensor in self._pairs:
             try:
-                address = tensor.data_ptr() - tensor.storage_offset() * tensor.element_size()
-                signature = name, tensor.shape, tensor.dtype
+                pointer, signature = tensor.data_ptr(), (name, tensor.shape, tensor.dtype)
+                address = pointer - tensor.storage_offset() * tensor.element_size()
             except (AttributeError, RuntimeError):
                 check_tensor(name, tensor)
                 raise
-            if not address or type(tensor) not in _PLAIN:
+            if not address or type(tensor) not in _PLAIN or tensor.is_neg() or tensor.is_conj():
                 check_tensor(name, tensor)
             if index >= len(signatures) or signatures[index] != signature:
                 self._learn(index, bucket, name, tensor)
@@ -218,14 +221,19 @@ class StreamTransfer(Transfer):
                 views.append(self._views(series.cuts[index]))
             if gpu is not None and raw_stream != torch._C._cuda_getCurrentRawStream(gpu):
                 raw_stream = self._follow_stream()
-            if tensor.requires_grad:
-                tensor = tensor.detach()
-            for number, view, part in views[index]:
+            for number, view, part, target, size in views[index]:
                 if number != bucket:
                     yield False
                     bucket = number
+                flat = driver_copy and part is None and tensor.is_contiguous()
+                if flat and tensor.get_device() == gpu == torch._C._cuda_getDevice():
+                    (failed,) = driver_copy(target, pointer, size, raw_stream)  # type: ignore[misc]
+                    if not failed:
+                        continue
                 # The iterator may refill host memory as soon as it runs again, so a copy from there is waited for.
-                view.copy_(tensor if part is None else tensor[part], gpu is not None and tensor.is_cuda)
+                values = tensor.detach() if tensor.requires_grad else tensor
+                view.copy_(values if part is None else values[part], gpu is not None and tensor.is_cuda)
+                del values
             addresses.append(address)
             index += 1
             del tensor
@@ -269,10 +277,12 @@ class StreamTransfer(Transfer):
         del self._staging.views[series][index:]
         series.names = {spec.name for spec in series.specs}
 
-    def _views(self, cuts: list[Cut]) -> list[tuple[int, torch.Tensor, Any]]:
+    def _views(self, cuts: list[Cut]) -> list[tuple[int, torch.Tensor, Any, int, int]]:
+        """For each cut: its bucket, its view, its slices of the tensor, and the view's address and size."""
         views = []
         for cut in cuts:
-            views.append((cut.bucket, self._staging.view(cut), None if len(cuts) == 1 else cut.box.slices()))
+            view, part = self._staging.view(cut), None if len(cuts) == 1 else cut.box.slices()
+            views.append((cut.bucket, view, part, view.data_ptr(), cut.end - cut.offset))
         return views
 
     def _compile(self, number: int) -> _Bucket:

@@ -178,7 +178,9 @@ class LocalLink(Link):
         self.broken, self.failure = True, self.failure or Error(Reason.ABORTED, "the link is closed")
 
     def _write(self, frame: pb.Frame, descriptor: int | None) -> None:
-        wire.send(self._connection, frame, descriptor)
+        # A worker that hangs up says why first, so that is left for `listen` to find.
+        with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+            wire.send(self._connection, frame, descriptor)
 
     def _receive(self, seconds: float) -> pb.Receipt | None:
         if not self._poll.poll(seconds * 1000):

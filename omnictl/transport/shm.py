@@ -1,16 +1,19 @@
 """Shared memory: anonymous files, passed by descriptor. They have no name to leak, and /dev/shm does not limit them.
 
-Between GPUs the memory is pinned at both ends. The owner's copy engine then fills one bucket while the worker's kernel
-reads its slices of another.
+Between GPUs the memory is pinned at both ends, and the owner's copy engine fills one bucket while the worker reads
+another. A worker that shares the model with other ranks has its kernels read just its slices. One that needs every byte
+fetches them with its own copy engine, which is faster.
 """
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import os
 import stat
 import weakref
+from collections.abc import Callable
 
 import torch
 
@@ -18,7 +21,10 @@ from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason
 from omnictl.internal.v1 import link_pb2 as pb
 from omnictl.transport import cuda, host_memory
-from omnictl.transport.base import STAGING, Buffer, Transport, coarse
+from omnictl.transport.base import STAGING, Buffer, Transport, allocate, coarse
+
+#: Brings so many bytes from such an offset of a buffer to the worker's own copy of it.
+Fetch = Callable[[int, int], None]
 
 _RESERVED_AT_ONCE = 4 << 20
 #: The default budget of a source on a GPU. Pinning is slow, and staging more would only take away the overlap.
@@ -50,6 +56,8 @@ class SharedMemory(Transport):
             buffer.message.shared.reserved = True
             assert buffer.tensor is not None
             buffer.pinned = cuda.pin(buffer.tensor, self.device)
+            sole_workers = len({link.destination.replica.incarnation for link in self.links}) == len(self.links)
+            buffer.message.shared.fetch = sole_workers and buffer.pinned is not None and size <= _PINNED_BYTES
         return buffer
 
     def carry(self, data: torch.Tensor, buffer: Buffer, offset: int, deadline: Deadline) -> None:
@@ -91,8 +99,8 @@ class SharedBuffer(Buffer):
         self._reserved = end
 
 
-def open_buffer(buffer: pb.Buffer, descriptor: int | None, device: torch.device) -> torch.Tensor:
-    """The view that a worker on `device` has of an owner's buffer."""
+def open_buffer(buffer: pb.Buffer, descriptor: int | None, device: torch.device) -> tuple[torch.Tensor, Fetch | None]:
+    """The view that a worker on `device` has of an owner's buffer, and what fills that view if it is a copy."""
     status = None if descriptor is None else os.fstat(descriptor)
     if descriptor is None or status is None or not (stat.S_ISREG(status.st_mode) and 0 < buffer.size <= status.st_size):
         raise Error(Reason.INVALID_ARGUMENT, f"buffer {buffer.id} came without a file of {buffer.size:,} bytes")
@@ -100,7 +108,17 @@ def open_buffer(buffer: pb.Buffer, descriptor: int | None, device: torch.device)
         raise Error(Reason.INVALID_ARGUMENT, f"buffer {buffer.id} is not sealed, so it could shrink while it is read")
     tensor = host_memory.shared(descriptor, buffer.size)
     pinned = cuda.pin(tensor, device) if buffer.shared.reserved else None
-    return tensor if pinned is None else pinned
+    if pinned is None:
+        return tensor, None
+    if buffer.shared.fetch:
+        with contextlib.suppress(Error):  # the GPU may have no room
+            copy = allocate(buffer.size, device)
+            return copy, functools.partial(_fetch, copy, tensor, pinned)
+    return pinned, None
+
+
+def _fetch(copy: torch.Tensor, shared: torch.Tensor, _keeps_it_pinned: torch.Tensor, start: int, size: int) -> None:
+    cuda.copy_aside(copy[start : start + size], shared[start : start + size])
 
 
 def _cannot_shrink(descriptor: int) -> bool:

@@ -37,6 +37,7 @@ class Offer:
         self._message = message
         numbers = dict.fromkeys(shard.buffer for shard in message.shards)
         self._bases = {number: base for base, number in enumerate(numbers)}
+        self.start = message.start
         self.first_tensor = min((shard.tensor for shard in message.shards), default=0)
         #: The ids of the buffers that it needs.
         self.needs = {*numbers, message.delta.buffer} if message.HasField("delta") else set(numbers)

@@ -108,6 +108,8 @@ class Link(abc.ABC):
         self._inbox = inbox
         self._buffers: dict[int, torch.Tensor] = {}
         self._offers: dict[int, Offer] = {}
+        #: Set where the staging buffer is a copy, which this worker fills itself.
+        self._fetch: shm.Fetch | None = None
         self._transfer_id, self._received = "", 0
         self._delivery: Delivery | None = None
 
@@ -148,6 +150,8 @@ class Link(abc.ABC):
             offer = offer.bound(self._buffers)
         self._offers[message.offer_id] = offer
         self._received += 1
+        if self._fetch and STAGING in offer.needs:
+            self._fetch(offer.start, message.size)
         bucket = Bucket(
             offer,
             message.tensors,
@@ -165,6 +169,8 @@ class Link(abc.ABC):
     def _forget(self, buffers: Iterable[int]) -> None:
         """Lets go of buffers. The offers that lay in them are kept for the buffers that take their place."""
         gone = {number for number in buffers if self._buffers.pop(number, None) is not None}
+        if STAGING in gone:
+            self._fetch = None
         for number, offer in self._offers.items() if gone else ():
             if offer.is_bound and offer.needs & gone:
                 self._offers[number] = offer.bound(None)
@@ -174,6 +180,8 @@ class Link(abc.ABC):
         if probe.size:
             if STAGING not in self._buffers:
                 raise malformed("there is no buffer to probe")
+            if self._fetch:
+                self._fetch(0, probe.size)
             if int(digests_of([self._buffers[STAGING][: probe.size]])[0]) != probe.digest:
                 receipt.failure.CopyFrom(
                     to_failure(Error(Reason.DIGEST_MISMATCH, "other bytes arrived than were sent"))
@@ -189,6 +197,7 @@ class Link(abc.ABC):
         self._end_transfer(why)
         self._offers.clear()
         self._buffers.clear()
+        self._fetch = None
 
     @abc.abstractmethod
     def _open(self, buffer: pb.Buffer, descriptor: int | None) -> torch.Tensor: ...
@@ -227,7 +236,8 @@ class LocalLink(Link):
     def _open(self, buffer: pb.Buffer, descriptor: int | None) -> torch.Tensor:
         if buffer.HasField("cuda"):
             return cuda_ipc.open_buffer(buffer, self._inbox.device)
-        return shm.open_buffer(buffer, descriptor, self._inbox.device)
+        tensor, self._fetch = shm.open_buffer(buffer, descriptor, self._inbox.device)
+        return tensor
 
     def _reply(self, receipt: pb.Receipt) -> None:
         with self._sending:

@@ -21,10 +21,12 @@ class Buffer(_message.Message):
     def __init__(self, id: _Optional[int] = ..., size: _Optional[int] = ..., shared: _Optional[_Union[SharedMemory, _Mapping]] = ..., cuda: _Optional[_Union[CudaMemory, _Mapping]] = ..., mirror: _Optional[_Union[Mirror, _Mapping]] = ...) -> None: ...
 
 class SharedMemory(_message.Message):
-    __slots__ = ("reserved",)
+    __slots__ = ("reserved", "fetch")
     RESERVED_FIELD_NUMBER: _ClassVar[int]
+    FETCH_FIELD_NUMBER: _ClassVar[int]
     reserved: bool
-    def __init__(self, reserved: bool = ...) -> None: ...
+    fetch: bool
+    def __init__(self, reserved: bool = ..., fetch: bool = ...) -> None: ...
 
 class Mirror(_message.Message):
     __slots__ = ("on_host",)
@@ -57,12 +59,14 @@ class Shard(_message.Message):
     def __init__(self, tensor: _Optional[int] = ..., origin: _Optional[_Iterable[int]] = ..., extent: _Optional[_Iterable[int]] = ..., dtype: _Optional[_Union[_types_pb2.Dtype, str]] = ..., buffer: _Optional[int] = ..., offset: _Optional[int] = ..., strides: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("shards", "delta")
+    __slots__ = ("shards", "delta", "start")
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     DELTA_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
     shards: _containers.RepeatedCompositeFieldContainer[Shard]
     delta: Delta
-    def __init__(self, shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., delta: _Optional[_Union[Delta, _Mapping]] = ...) -> None: ...
+    start: int
+    def __init__(self, shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., delta: _Optional[_Union[Delta, _Mapping]] = ..., start: _Optional[int] = ...) -> None: ...
 
 class Delta(_message.Message):
     __slots__ = ("buffer", "window_bytes", "windows")
@@ -75,7 +79,7 @@ class Delta(_message.Message):
     def __init__(self, buffer: _Optional[int] = ..., window_bytes: _Optional[int] = ..., windows: _Optional[_Iterable[_Union[Offer, _Mapping]]] = ...) -> None: ...
 
 class Bucket(_message.Message):
-    __slots__ = ("offer_id", "offer", "tensors", "last", "departs_at", "streamed", "infinite", "more_staged")
+    __slots__ = ("offer_id", "offer", "tensors", "last", "departs_at", "streamed", "infinite", "more_staged", "size")
     OFFER_ID_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +88,7 @@ class Bucket(_message.Message):
     STREAMED_FIELD_NUMBER: _ClassVar[int]
     INFINITE_FIELD_NUMBER: _ClassVar[int]
     MORE_STAGED_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
     offer_id: int
     offer: Offer
     tensors: _containers.RepeatedCompositeFieldContainer[_types_pb2.TensorSpec]
@@ -92,7 +97,8 @@ class Bucket(_message.Message):
     streamed: bool
     infinite: _containers.RepeatedScalarFieldContainer[int]
     more_staged: bool
-    def __init__(self, offer_id: _Optional[int] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_types_pb2.TensorSpec, _Mapping]]] = ..., last: bool = ..., departs_at: _Optional[int] = ..., streamed: bool = ..., infinite: _Optional[_Iterable[int]] = ..., more_staged: bool = ...) -> None: ...
+    size: int
+    def __init__(self, offer_id: _Optional[int] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_types_pb2.TensorSpec, _Mapping]]] = ..., last: bool = ..., departs_at: _Optional[int] = ..., streamed: bool = ..., infinite: _Optional[_Iterable[int]] = ..., more_staged: bool = ..., size: _Optional[int] = ...) -> None: ...
 
 class Seal(_message.Message):
     __slots__ = ("digests",)
