@@ -2,11 +2,14 @@
 
 import contextlib
 import random
+import threading
 
 import pytest
 import torch
 
 import omnictl
+from omnictl.tensors.copy import Copier
+from tests.conformance.base import refusal
 from tests.toy import Toy, assert_holds, random_like
 
 MIXED = {
@@ -95,6 +98,72 @@ class TransferTests:
             for scale, budget in enumerate((None, 320, 64), 1):
                 fleet.update_weights(source(scale), max_staging_bytes=budget)
                 assert_holds(address, specs, {name: tensor.clone() for name, tensor in source(scale)})
+
+    @pytest.mark.parametrize("budget", [None, 256])
+    def test_a_stream_may_depart_from_the_last_one_anywhere(self, budget):
+        specs = {f"w{index}": ((4, 10), torch.float32, index % 2) for index in range(8)}
+        names = list(specs)
+        late_swap, early_swap = [*names[:6], names[7], names[6]], [names[0], names[2], names[1], *names[3:]]
+        with self.serving(specs, 2) as (address, fleet):
+            for seed, order in enumerate([names, names, late_swap, late_swap, early_swap, names, names, names]):
+                tensors = random_like(specs, seed, self.device)
+                tensors["w7"] = tensors["w7"].bfloat16() if seed == 6 else tensors["w7"]
+                fleet.update_weights(((name, tensors[name]) for name in order), max_staging_bytes=budget)
+                assert_holds(address, specs, tensors)
+            pairs = list(tensors.items())
+            wrong = {"MISSING_TENSOR": pairs[:-1], "UNKNOWN_TENSOR": [*pairs, ("w8", tensors["w0"])]}
+            for reason, source in wrong.items():
+                with refusal(reason, "w7" if len(source) < 8 else "w8"):
+                    fleet.update_weights(iter(source), max_staging_bytes=budget)
+                assert fleet.status().replicas[0].ready == (budget is None)
+                for _ in range(2):
+                    fleet.update_weights(iter(pairs), max_staging_bytes=budget)
+                assert_holds(address, specs, tensors)
+
+    def test_a_long_stream_that_is_refused_at_its_beginning_leaves_the_replica_ready(self):
+        specs = {f"w{index}": ((40,), torch.float32) for index in range(8)}
+        old, new = (random_like(specs, seed, self.device) for seed in (0, 1))
+        first, rest = new["w0"], list(new.items())[1:]
+        beginnings = [("UNKNOWN_TENSOR", "x", first), ("SHAPE_MISMATCH", "w0", first[:9])]
+        beginnings += [("NOT_FINITE", "w0", first * value) for value in (torch.nan, torch.inf)]
+        with self.serving(specs, 2) as (address, fleet):
+            for reason, *pair in beginnings:
+                for _ in range(2):
+                    fleet.update_weights(iter(old.items()), max_staging_bytes=400)
+                with refusal(reason, pair[0]):
+                    fleet.update_weights(iter([tuple(pair), *rest]), max_staging_bytes=400)
+                assert fleet.status().replicas[0].ready
+                assert_holds(address, specs, old)
+
+    @pytest.mark.parametrize("budget", [None, 256])
+    def test_a_source_that_changes_during_the_call_is_never_served_as_a_mix(self, budget, monkeypatch):
+        """The change comes after each run of a copier in turn, and past torch's version counters."""
+        specs = {f"w{index}": ((40,), torch.float32) for index in range(4)}
+        run, caller = Copier.run, threading.get_ident()
+        with self.serving(specs, 1) as (address, fleet):
+            for runs_before in range(1, 5):
+                tensors, left = random_like(specs, runs_before, self.device), [0]
+                before = {name: tensor.clone() for name, tensor in tensors.items()}
+                fleet.update_weights(tensors, max_staging_bytes=budget)
+
+                def changing(*arguments, tensors=tensors, left=left):
+                    run(*arguments)
+                    left[0] -= threading.get_ident() == caller
+                    if not left[0] and threading.get_ident() == caller:
+                        for tensor in tensors.values():
+                            tensor.data.add_(1)
+
+                with monkeypatch.context() as patch:
+                    left[0] = runs_before
+                    patch.setattr(Copier, "run", changing)
+                    try:
+                        fleet.update_weights(tensors, max_staging_bytes=budget)
+                    except omnictl.Error as error:
+                        assert error.reason in ("SOURCE_CHANGED", "DIGEST_MISMATCH")
+                if fleet.status().replicas[0].ready:
+                    assert fleet.verify(before).ok or fleet.verify(tensors).ok
+            fleet.update_weights(tensors)
+            assert_holds(address, specs, tensors)
 
     def test_a_source_that_changes_after_prepare_is_never_half_applied(self):
         with self.serving(MIXED, 1) as (address, fleet):

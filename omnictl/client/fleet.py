@@ -18,7 +18,7 @@ from omnictl.client.update import PreparedUpdate, Updater
 from omnictl.credentials import Tls, with_defaults
 from omnictl.deadline import DEFAULT_SECONDS, Deadline
 from omnictl.errors import Error, Reason, from_failure, located
-from omnictl.fanout import call_all, combined
+from omnictl.fanout import Calls, call_all, combined
 from omnictl.rpc.channel import Channel
 from omnictl.v1 import engine_service_pb2 as engines
 from omnictl.v1 import weight_service_pb2 as weights
@@ -302,8 +302,10 @@ class Fleet:
             request = engines.SleepRequest(
                 level=level, tags=requests.listed(tags, "tags"), in_flight=requests.in_flight(in_flight)
             )
-        self._call("Sleep", request, timeout)
+        calls = Calls(self._connections.channels(), "Sleep", request, self._deadline(timeout))
         self._updater.release_staging()
+        if errors := calls.outcomes()[1]:
+            raise combined(errors.values())
 
     def wake(self, tags: Sequence[str] | None = None, *, timeout: float | None = None) -> None:
         with requests.checked("tags"):

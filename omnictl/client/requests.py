@@ -33,8 +33,6 @@ class Order:
     max_staging_bytes: int | None = None
     progress: Callable[[int, int | None], None] | None = None
     ignore: Sequence[str] = ()
-    #: Whether every rank of the trainer yields the same stream, and sends it to the workers on its own GPU.
-    side_by_side: bool = False
     given: float = dataclasses.field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:

@@ -43,6 +43,10 @@ class Updater:
         self.connections, self.group = connections, group
         self.manifests = Manifests(connections)
         self._resident = resident
+        #: Set by a trainer that shares its GPUs with the engines, and whose ranks all yield the whole model. Each rank
+        #: then streams to the workers on its own GPU, and gives the staging memory back afterwards. An adapter is sent
+        #: by one rank alone.
+        self.colocated = False
         self.kept = KeptAdapters()
         #: Has the running update, if there is one. Unlike a lock, it can say whose it is after a Ctrl-C.
         self._running: dict[None, object] = {}
@@ -94,7 +98,7 @@ class Updater:
         seconds = deadline.left()
         self.connections.channels()
         with self._alone(), telemetry.span("update", adapter=order.update.lora.name or None):
-            update = Update(self, order, self.group)
+            update = Update(self, order, None if self.colocated and order.update.HasField("lora") else self.group)
             try:
                 with contextlib.closing(update):
                     update.prepare(deadline)
@@ -336,16 +340,17 @@ class Update:
         if ranks:
             from omnictl.client import agreement
 
-            destinations = agreement.divide(ranks, message, self._role(order), destinations)
+            destinations = agreement.divide(ranks, message, self._role(), destinations)
         manifest, unreached = None, {}
         if source and (self.leads or destinations or resumes):
             owner = self._updater.owner
             if self._transfer is None:
                 owner.staging.configure(order.max_staging_bytes, order.progress, self._awaiting, deadline)
-                self._closing.callback(owner.staging.end_update)
+                self._closing.callback(owner.staging.end_update, release=self._updater.colocated)
                 self._transfer = owner.transfer(
-                    source, message, delta=order.delta, leads=self.leads, side_by_side=order.side_by_side
+                    source, message, delta=order.delta, leads=self.leads, side_by_side=self._updater.colocated
                 )
+                self._closing.callback(self._transfer.close)
             if not resumes:
                 self._destinations, device = destinations, self._transfer.device
                 self._unreached = owner.staging.reach(
@@ -457,14 +462,14 @@ class Update:
 
             self._ranks.deadline = deadline if self.leads else Deadline(deadline.left() + GRACE_SECONDS)
 
-    def _role(self, order: Order) -> str:
+    def _role(self) -> str:
         from omnictl.client import agreement
 
         source = self._source
         if source is None or not source.tensors:
             return agreement.NOTHING
         if not source.repeatable:
-            return agreement.OWN_STREAM if order.side_by_side else agreement.STREAM
+            return agreement.OWN_STREAM if self._updater.colocated else agreement.STREAM
         return agreement.SHARDS if source.unfuse else agreement.WHOLE
 
     def _compare(self, ranks: Ranks, manifest: Manifest | None, unreached: Mapping[str, Error]) -> dict[str, Error]:

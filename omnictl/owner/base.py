@@ -70,6 +70,9 @@ class Transfer(abc.ABC):
     def applied(self, update_id: str) -> None:  # noqa: B027
         """Called once the update has succeeded."""
 
+    def close(self) -> None:  # noqa: B027
+        """Lets go of the source and the staging memory at once, and not when the garbage is next collected."""
+
 
 def device_of(tensor: torch.Tensor) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if tensor.is_cpu and tensor.is_pinned() else tensor.device

@@ -243,9 +243,9 @@ class Staging:
                 return self.close()
             background.failure = None
 
-    def end_update(self) -> None:
+    def end_update(self, *, release: bool) -> None:
         self.configure(self.max_bytes, None, tuple, Deadline(0))
-        if self.max_bytes is None and any(buffer.temporary for buffer in self._held()):
+        if release or (self.max_bytes is None and any(buffer.temporary for buffer in self._held())):
             self.release()
 
     def close(self) -> None:

@@ -160,6 +160,9 @@ class StreamTransfer(Transfer):
     def applied(self, update_id: str) -> None:
         self._series.applied = self._ended and not self._partial
 
+    def close(self) -> None:
+        self._buckets = None
+
     def _find_series(self) -> Series:
         staging = self._staging
         budget = self._ring.size if self._ring else staging.budget(None, self.device)

@@ -1,6 +1,7 @@
-"""The rollout object in each of verl's workers. Of the ranks that share a replica's GPUs, the first sends.
+"""The rollout object in each of verl's workers. Each rank sends the weights to the engine's worker on its own GPU.
 
-It speaks only to the server's actor and to the replica, so a trainer imports no engine.
+Of the ranks that share a replica's GPUs, the first also sends adapters, and puts the engine to sleep. A rank speaks
+only to the server's actor and to the replica, so a trainer imports no engine.
 """
 
 from __future__ import annotations
@@ -26,6 +27,8 @@ class Rollout(BaseRollout):
         ranks = self.config.tensor_model_parallel_size * self.config.data_parallel_size
         colocated_with, self.rollout_rank = divmod(int(os.environ["RANK"]), ranks)
         self.replica_rank = colocated_with if replica_rank == -1 else replica_rank
+        #: The ranks on this replica's GPUs. Without them, the first sends to all of its workers.
+        self._group = device_mesh["infer_tp"].get_group() if device_mesh is not None and ranks > 1 else None
         self.server_handle: Any = None
         self._fleet: omnictl.Fleet | None = None
 
@@ -39,11 +42,14 @@ class Rollout(BaseRollout):
     ) -> None:
         # This blocks the worker's loop, as verl's own sender does: the generator needs this thread's device.
         with torch.no_grad(), run_to_the_end(weights) as pairs:
-            if wire_format == BACKEND or not self._ensure_server_handle():
+            if wire_format == BACKEND:
                 return  # A standalone replica's weights come straight from the trainer.
+            leads = self._ensure_server_handle()
+            if not leads and (self._group is None or (peft_config and base_sync_done)):
+                return
             budget = staging_bytes(self.config.checkpoint_engine.update_weights_bucket_megabytes << 20)
             await self._send(pairs, budget, peft_config, base_sync_done)
-        if global_steps is not None:
+        if leads and global_steps is not None:
             await self.server_handle.set_global_steps.remote(global_steps)
 
     async def resume(self, tags: list[str]) -> None:
@@ -64,8 +70,8 @@ class Rollout(BaseRollout):
             fleet.update_weights(pairs, max_staging_bytes=budget)
 
     def _ensure_server_handle(self) -> bool:
-        """False on the ranks that do not send. The servers start after the workers, so this looks late."""
-        if self.rollout_rank == 0 and self.server_handle is None:
+        """Returns whether this is the replica's first rank. The servers start after the workers, so this looks late."""
+        if self.server_handle is None and (self.rollout_rank == 0 or self._group is not None):
             prefix = "sglang" if self.config.name == SGLANG_ROLLOUT else self.config.name
             self.server_handle = ray.get_actor(f"{prefix}_server_{self.replica_rank}_0")
         return self.rollout_rank == 0
@@ -73,5 +79,6 @@ class Rollout(BaseRollout):
     async def _connection(self) -> omnictl.Fleet:
         if self._fleet is None:
             endpoint = await self.server_handle.endpoint.remote()
-            self._fleet = omnictl.connect(endpoint.address, token=endpoint.token)
+            self._fleet = omnictl.connect(endpoint.address, token=endpoint.token, process_group=self._group)
+            self._fleet._updater.colocated = True
         return self._fleet

@@ -10,7 +10,7 @@ from typing import Any
 
 import omnictl
 
-#: verl's own bucket is larger by default, but is freed after each update. Ours stays.
+#: verl's own bucket is larger by default. A worker takes longer to map a larger one than it gains by it.
 _LARGEST_BUFFER = 960 << 20
 
 

@@ -39,5 +39,5 @@ if __name__ == "__main__":
             fleet.add_lora(args.adapter, model, transport=args.transport)
         else:
             model = sharded(models.model(args.kind, args.weights))
-        print(fleet.update_weights(model, transport=args.transport).transport)
+        print(fleet.update_weights(model, merge=False if args.adapter else None, transport=args.transport).transport)
     dist.destroy_process_group()

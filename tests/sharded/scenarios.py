@@ -86,7 +86,9 @@ def packed_experts_arrive_from_a_replicated_and_offloaded_model():
 def an_adapter_arrives_by_itself_or_merged():
     model = sharded(models.peft_model("tied", "b", "y"))
     with connect("tied") as fleet:
-        fleet.update_weights(model)
+        with refusal("INVALID_ARGUMENT", "merge"):
+            fleet.update_weights(model)
+        fleet.update_weights(model, merge=False)
         assert fleet.add_lora("policy", model).version == 1
         serves("tied", "b", "y", "policy")
         fleet.update_weights(model, merge=True, max_staging_bytes=500_000)
@@ -164,6 +166,49 @@ def a_failure_on_any_rank_is_raised_on_all():
         holds(old)
         with fleet.prepare(spread(tensors := random_like(SPECS, 64))) as update:
             update.commit()
+        holds(tensors)
+
+
+@scenario
+def no_rank_has_its_own_tensors_or_values_left_out():
+    rank, old, new = dist.get_rank(), random_like(SPECS, 70), random_like(SPECS, 71)
+    stage = {"five": new["five"]} if rank < 2 else {"two": new["two"]}
+    own_value = {"plain": new["plain"] + (rank == 1)}
+    with connect("toy", process_group=dist.group.WORLD) as fleet:
+        fleet.update_weights({} if rank else old)
+        for source in (stage, iter(stage.items())):
+            with refusal("INVALID_ARGUMENT", "rank 2, 3", "left out"):
+                fleet.update_weights(source, partial=True)
+        for source in (new | own_value, spread(new) | own_value):
+            with refusal("INVALID_ARGUMENT", "rank 1", "plain"):
+                fleet.update_weights(source)
+        holds(old)
+
+
+@scenario
+def a_rank_that_misses_one_call_is_in_step_at_the_next():
+    with connect("toy", process_group=dist.group.WORLD) as fleet:
+        for absent in (2, 0):
+            if dist.get_rank() != absent:
+                with refusal("TIMEOUT", f"rank {absent}"):
+                    fleet.update_weights(random_like(SPECS, 80), timeout=2)
+            dist.barrier()
+            fleet.update_weights(spread(tensors := random_like(SPECS, 81 + absent)))
+            holds(tensors)
+
+
+@scenario
+def colocated_ranks_each_feed_their_own_workers():
+    with connect("toy", process_group=dist.group.WORLD) as fleet:
+        fleet._updater.colocated = True
+        for seed, budget in enumerate((4096, 64, 64), 90):
+            report = fleet.update_weights(exported(tensors := random_like(SPECS, seed)), max_staging_bytes=budget)
+            assert bool(report.wire_bytes) == (dist.get_rank() < 2)
+            holds(tensors)
+        tensors["five"] += dist.get_rank()
+        with refusal("DIGEST_MISMATCH", "five"):
+            fleet.update_weights(iter(tensors.items()), max_staging_bytes=64)
+        fleet.update_weights(exported(tensors := random_like(SPECS, 95)), max_staging_bytes=64)
         holds(tensors)
 
 
