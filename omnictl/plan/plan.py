@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 import hashlib
-import itertools
 import math
 import weakref
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -15,72 +16,56 @@ import torch
 from omnictl import manifest as manifests
 from omnictl.errors import Error, Reason, listing
 from omnictl.internal.v1 import worker_pb2 as pb
-from omnictl.plan.holdings import LiveHoldings, Slot
-from omnictl.plan.routes import Route, Routes
+from omnictl.plan.parameters import LiveParameters
+from omnictl.plan.routes import ModelPlan, Route, boxes_of
 from omnictl.shim.model import Model
 from omnictl.tensors.boxes import Box, Shape
-from omnictl.tensors.copy import INFINITE, Memory, Sums
 from omnictl.tensors.dtypes import from_wire, to_wire
-from omnictl.tensors.inspect import digestible, reader
 from omnictl.v1.types_pb2 import DTYPE_UNSPECIFIED, TensorSpec
+
+#: Tensors that need the loader but no processing reach it in batches of about this size, since a call is slow.
+_BATCH_BYTES = 32 << 20
 
 
 class Plan:
     """It holds for as long as `live.follow()` says so."""
 
     def __init__(self, models: Sequence[tuple[str, Model]], learnt: Mapping[Model, Mapping[str, torch.Tensor]]) -> None:
-        self.live = LiveHoldings([model.module for _, model in models])
-        self.models = [Routes(model, manifests.prefix(it), self.live, learnt.get(model)) for it, model in models]
-        self.device = self.live.device()
-        #: Rises when a route changes from one way to the other, which outdates compiled programs.
+        self.live = LiveParameters([model.module for _, model in models])
+        self.models = [
+            ModelPlan(model, manifests.prefix(component), self.live, learnt.get(model)) for component, model in models
+        ]
+        self.device = self.live.device
+        #: Rises when a route changes its way or its group, which outdates groups and compiled programs.
         self.generation = 0
+        #: The latest shares, by their manifest's fingerprint. It is replaced and never changed, as any thread reads it.
+        self.shares: Mapping[bytes, Share] = {}
         self._scratch: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
-        self._inference = any(tensor.is_inference() for tensor in self.live.tensors)
+
+    def share(self, tensors: Sequence[TensorSpec], component: str, fingerprint: bytes = b"") -> Share:
+        """Raises if the manifest has only a part of a layer that must come whole."""
+        share = self.shares.get(fingerprint) or Share(self, component, tensors)
+        share.message()
+        if fingerprint:
+            others = [(known, other) for known, other in self.shares.items() if known != fingerprint]
+            self.shares = dict([*others[1 - manifests.REMEMBERED :], (fingerprint, share)])
+        return share
+
+    def learn(self, share: Share) -> dict[Model, Mapping[str, torch.Tensor]]:
+        """Models without a catalog take the first manifest that fills them as one. Returns those catalogs."""
+        if share.message().missing or share.component:
+            return {}
+        self.shares = {}
+        return {model.model: model.adopt(share.routes_into(model)) for model in self.models if not model.catalogued}
 
     def needed(self) -> list[str]:
-        return [routes.prefix + name for routes in self.models for name in routes.needs]
-
-    def infinite(self) -> list[str]:
-        """The tensors that hold an infinity now. A model without a catalog gives the names of its parameters."""
-        live, names = self.live, []
-        slots = {slot for routes in self.models for need in routes.needs.values() for slot in need.slots}
-        held = {slot: live.tensors[live.index[slot]] for slot in slots if slot in live.index}
-        held = {slot: tensor for slot, tensor in held.items() if digestible(tensor)}
-        found = set(itertools.compress(held, _have_infinity(list(held.values()))))
-        for routes in self.models if found else ():
-            for name, need in routes.needs.items():
-                route = routes.by_name.get(name)
-                if need.slots.isdisjoint(found):
-                    continue
-                if route and route.replayable:
-                    parts = [live.view(copy.landing, copy.box.extent, copy.strides) for copy in route.copies]
-                    if not _have_infinity(parts).any():
-                        continue
-                names.append(routes.prefix + name if routes.catalogued else _parameter(routes, *need.slots))
-        return names
-
-    def refuse_infinite(self, names: Sequence[str], allowed: Set[str]) -> None:
-        """Raises unless each of `names` that this rank is known to take is one that `infinite` gave, on any rank."""
-        refused = []
-        for name, routes in itertools.product(names, self.models):
-            own = name.removeprefix(routes.prefix)
-            route = routes.by_name.get(routes.aliases.get(own, own)) if name.startswith(routes.prefix) else None
-            if route and route.taken:
-                parameters = {_parameter(routes, landing.slot) for landing in route.landings}
-                if allowed.isdisjoint({routes.prefix + route.name, *parameters}):
-                    refused.append(name)
-        if refused:
-            raise Error(
-                Reason.NOT_FINITE,
-                f"infinity in {listing(dict.fromkeys(refused))}, where the engine started with none; "
-                "the training step may have diverged",
-            )
+        return [model.prefix + name for model in self.models for name in model.needs]
 
     def skipped(self, component: str) -> list[str]:
         """The component's tensors that this rank's loader passes over."""
         prefix = manifests.prefix(component)
-        routes = (route for it in self.models if not it.model.shares_checkpoint for route in it.by_name.values())
-        names = (route.owner.prefix + route.name for route in routes if not route.taken)
+        models = [model for model in self.models if not model.model.shares_checkpoint]
+        names = [model.prefix + name for model in models for name, route in model.by_name.items() if not route.taken]
         return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
 
     def scratch(self, size: int) -> torch.Tensor:
@@ -91,27 +76,38 @@ class Plan:
                 held = self._scratch[size] = torch.empty(size, dtype=torch.uint8, device=self.device)
         return held
 
-    def writing(self) -> contextlib.AbstractContextManager[object]:
-        return torch.inference_mode() if self._inference else torch.no_grad()
-
     @contextlib.contextmanager
-    def replaying(self, allowed: bool) -> Iterator[None]:
-        """Unless `allowed`, every tensor goes through the engine's loader meanwhile, and teaches the plan nothing."""
-        barred = [] if allowed else [it for routes in self.models for it in routes.by_name.values() if it.replayable]
-        self._set_replayable(barred, False)
+    def without_replay(self) -> Iterator[None]:
+        """Every known tensor goes through the engine's loader meanwhile."""
+        replayed = [route for model in self.models for route in model.by_name.values() if route.replayed]
+        self._set_replayed(replayed, False)
         try:
             yield
         finally:
-            self._set_replayable(barred, True)
+            self._set_replayed(replayed, True)
 
-    def _set_replayable(self, routes: Sequence[Route], replayable: bool) -> None:
+    def _set_replayed(self, routes: Sequence[Route], replayed: bool) -> None:
         for route in routes:
-            route.replayable = replayable
-        self.generation += bool(routes)
+            route.replayed = replayed
+        self.generation += 1
 
-    def synchronize(self) -> None:
-        if self.device.type != "cpu":
-            torch.get_device_module(self.device).synchronize(self.device)
+
+@dataclasses.dataclass(eq=False)
+class Group:
+    """Tensors that the engine gets in one call, once all of them have arrived: a layer's, or a batch for the loader."""
+
+    owner: ModelPlan
+    #: As `ModelPlan.group_of` gives it. None for a batch.
+    label: str | None
+    #: Indices into the manifest, rising.
+    tensors: list[int] = dataclasses.field(default_factory=list)
+    routes: list[Route] = dataclasses.field(default_factory=list)
+    layers: set[str] = dataclasses.field(default_factory=set)
+    #: The routes that are not replayed, and the size of their tensors.
+    loaded: list[Route] = dataclasses.field(default_factory=list)
+    loaded_bytes: int = 0
+    #: Whether no later tensor of a stream is expected to join it.
+    whole: bool = False
 
 
 class Share:
@@ -124,49 +120,78 @@ class Share:
         self.shapes: list[Shape] = []
         #: For each tensor: the routes that take it, the boxes that they read, and the dtype wanted (0 if unknown).
         self.routes: list[list[Route]] = []
-        self.boxes: list[list[Box]] = []
+        self.boxes: list[tuple[Box, ...]] = []
         self.dtypes: list[int] = []
+        #: For each tensor: its routes, less those whose memory an earlier tensor already fills.
+        self.writes: list[list[Route]] = []
+        #: For each tensor: how many elements it has, and how many of them this rank reads.
+        self.sizes, self.reads = np.zeros(0, np.int64), np.zeros(0, np.int64)
         #: Pairs of tensors that land in the same memory.
         self.ties: list[tuple[int, int]] = []
+        self._known_names: set[str] = set()
         self._first_to_land: dict[object, int] = {}
         self._message: pb.Share | None = None
-        self._reads = np.zeros(0, np.int64)
+        self.regroup()
         self.extend(tensors)
 
     def extend(self, tensors: Sequence[TensorSpec]) -> None:
         manifests.check(tensors)
-        prefix = manifests.prefix(self.component)
-        metas = {
-            prefix + it.name: torch.empty(tuple(it.shape), dtype=from_wire(it.dtype, it.name), device="meta")
-            for it in tensors
-        }
-        if twice := metas.keys() & self.names:
+        plan, prefix, start = self.plan, manifests.prefix(self.component), len(self.specs)
+        forms = {prefix + spec.name: (tuple(spec.shape), from_wire(spec.dtype, spec.name)) for spec in tensors}
+        if twice := forms.keys() & self._known_names:
             raise manifests.duplicates(twice)
-        found: dict[str, list[Route]] = {name: [] for name in metas}
-        for routes in self.plan.models:
-            cut = len(routes.prefix)
-            own = {name[cut:]: meta for name, meta in metas.items() if name.startswith(routes.prefix)}
-            if not cut and (named := tuple(it.prefix for it in self.plan.models if it.prefix)):
-                own = {name: meta for name, meta in own.items() if not name.startswith(named)}
-            for name, route in routes.look_up(own).items():
-                found[routes.prefix + name].append(route)
+        found: dict[str, list[Route]] = {name: [] for name in forms}
+        for model in plan.models:
+            cut, changes = len(model.prefix), model.changes
+            own = {name[cut:]: form for name, form in forms.items() if name.startswith(model.prefix)}
+            if not cut and (named := tuple(other.prefix for other in plan.models if other.prefix)):
+                own = {name: form for name, form in own.items() if not name.startswith(named)}
+            try:
+                for name, route in model.look_up(own).items():
+                    found[model.prefix + name].append(route)
+            finally:
+                plan.generation += model.changes - changes
         for spec, (name, known) in zip(tensors, found.items(), strict=True):
-            self._append(spec, name, known)
+            self._append(spec, name, forms[name][0], known)
+        self._known_names.update(forms)
+        self.sizes = np.append(self.sizes, np.array(list(map(math.prod, self.shapes[start:])), np.int64))
+        self.reads = np.append(self.reads, np.array(list(map(_elements, self.boxes[start:])), np.int64))
         self._message = None
+        if self.generation == plan.generation:
+            self._group_from(start)
+        else:
+            self.regroup()
+
+    def regroup(self) -> None:
+        """Call it when the plan's generation has risen."""
+        self.generation = self.plan.generation
+        #: In the order of their last tensors, which is the same on every rank.
+        self.groups: list[Group] = []
+        self.group_of: dict[Route, Group] = {}
+        self._by_label: dict[tuple[ModelPlan, str | None], Group] = {}
+        self._group_from(0)
+
+    def routes_into(self, model: ModelPlan) -> list[Route]:
+        return [route for routes in self.routes for route in routes if route.owner is model]
 
     def missing(self) -> list[str]:
-        """Raises if the manifest has only a part of a layer that must be loaded whole."""
+        """Raises if the manifest has only a part of what the engine processes as a whole."""
         prefix, missing = manifests.prefix(self.component), []
-        for routes in self.plan.models:
-            sent = [route for taking in self.routes for route in taking if route.owner is routes]
-            begun = {routes.group_of(route.group) for route in sent} - {None}
-            absent = routes.missing(sent)
-            if rest := sorted(routes.prefix + it for it in absent if routes.group_of(routes.needs[it].group) in begun):
+        for model in self.plan.models:
+            sent = self.routes_into(model)
+            begun = {group.label for group in self.groups if group.owner is model} - {None}
+            absent = model.missing(sent)
+            if sent and model.model.hooks_whole_model:
+                rest = absent
+            else:
+                rest = {name for name in absent if model.group_of(model.needs[name].group) in begun}
+            if rest:
                 raise Error(
                     Reason.MISSING_TENSOR,
-                    f"the engine processes some layers as a whole after loading, so also send {listing(rest)}",
+                    "the engine processes some layers as a whole after loading, so also send "
+                    + listing(sorted(model.prefix + name for name in rest)),
                 )
-            missing += [routes.prefix + name for name in absent if (routes.prefix + name).startswith(prefix)]
+            missing += [model.prefix + name for name in absent if (model.prefix + name).startswith(prefix)]
         return missing
 
     def message(self) -> pb.Share:
@@ -180,31 +205,19 @@ class Share:
     def reading(self) -> pb.Share:
         """The message without what the manifest lacks."""
         return pb.Share(
-            elements=self.reads().astype("<u8").tobytes(),
-            parts=np.array([part_id(boxes) for boxes in self.boxes], "<u8").tobytes(),
+            elements=self.reads.astype("<u8").tobytes(),
+            parts=np.array(list(map(part_id, self.boxes)), "<u8").tobytes(),
             dtypes=self.dtypes,  # type: ignore[arg-type]
         )
 
-    def _beside(self) -> list[str]:
-        prefixes = {routes.prefix for routes in self.plan.models}
-        if self.component or "" not in prefixes:
-            return []
-        return [it for it in prefixes - {""} if not any(name.startswith(it) for name in self.names)]
-
-    def patchable(self, *, checked: bool) -> list[bool]:
+    def patchable(self) -> list[bool]:
         """For each tensor, whether all that the rank reads of it can be read back from the model."""
         return [
-            all(route.replayed if checked else route.replayable for route in routes)
+            all(route.readable for route in routes)
             and {copy.box for route in routes for copy in route.copies} == set(boxes)
             and len({route.dtype for route in routes}) <= 1
             for routes, boxes in zip(self.routes, self.boxes, strict=True)
         ]
-
-    def reads(self) -> np.ndarray:
-        """How many elements of each tensor this rank reads."""
-        if len(self._reads) != len(self.boxes):
-            self._reads = np.array([sum(box.size for box in boxes) for boxes in self.boxes], np.int64)
-        return self._reads
 
     def check_ties(self, digests: np.ndarray) -> None:
         for first, second in self.ties:
@@ -215,40 +228,60 @@ class Share:
                     "tie them in the trainer too, or start the engine with them untied",
                 )
 
-    def _append(self, spec: TensorSpec, name: str, known: list[Route]) -> None:
+    def _beside(self) -> list[str]:
+        prefixes = {model.prefix for model in self.plan.models}
+        if self.component or "" not in prefixes:
+            return []
+        return [prefix for prefix in prefixes - {""} if not any(name.startswith(prefix) for name in self.names)]
+
+    def _append(self, spec: TensorSpec, name: str, shape: Shape, known: list[Route]) -> None:
         index, taking = len(self.specs), [route for route in known if route.taken]
         self.specs.append(spec)
         self.names.append(name)
-        self.shapes.append(tuple(spec.shape))
+        self.shapes.append(shape)
         self.routes.append(taking)
-        self.boxes.append(boxes_of(taking, self.shapes[index]))
+        self.boxes.append(taking[0].boxes if len(taking) == 1 else boxes_of(taking, shape))
         wanted = {route.dtype for route in taking}
         self.dtypes.append(to_wire(wanted.pop()) if len(wanted) == 1 else spec.dtype if known else DTYPE_UNSPECIFIED)
+        writes = taking
         for route in taking:
             first = self._first_to_land.setdefault(frozenset(route.copies) or route, index)
             if first != index:
                 self.ties.append((first, index))
+                writes = [other for other in writes if other is not route]
+        self.writes.append(writes)
+
+    def _group_from(self, start: int) -> None:
+        grown: dict[Group, None] = {}
+        for index in range(start, len(self.writes)):
+            for route in self.writes[index]:
+                if route.replayed and not route.layers:
+                    continue
+                key = route.owner, route.owner.group_of(route.group)
+                group = self._by_label.get(key)
+                if group is None or (group.label is None and group.loaded_bytes >= _BATCH_BYTES):
+                    group = self._by_label[key] = Group(*key)
+                self.group_of[route], grown[group] = group, None
+                group.tensors.append(index)
+                group.routes.append(route)
+                group.layers |= route.layers
+                if not route.replayed:
+                    group.loaded.append(route)
+                    group.loaded_bytes += math.prod(route.shape) * route.dtype.itemsize
+        for group in grown:
+            if group.label is None:
+                group.whole = group.loaded_bytes >= _BATCH_BYTES
+            else:
+                group.whole = not group.owner.missing(group.routes, group.label)
+        self.groups = sorted(dict.fromkeys(self.groups) | grown, key=lambda group: group.tensors[-1])
 
 
-def _have_infinity(tensors: Sequence[torch.Tensor]) -> np.ndarray:
-    memory, sums = Memory(tensors), Sums(len(tensors))
-    reader(tensors, memory).run(memory, None, sums)
-    return (sums.read()[1] & INFINITE).astype(bool)
-
-
-def _parameter(routes: Routes, slot: Slot) -> str:
-    """A name for a parameter that is the same on every rank, and is no checkpoint tensor's."""
-    live = routes.live
-    return f"{routes.prefix} {live.names[live.index[slot]] if slot in live.index else slot.key}"
-
-
-def boxes_of(routes: Sequence[Route], shape: Shape) -> list[Box]:
-    """Boxes that cover what the routes read, without overlap, so that their digests add up."""
-    boxes = sorted({copy.box for route in routes for copy in route.copies})
-    read, size = sum(box.size for box in boxes), math.prod(shape)
-    overlapping = read > size or (len(boxes) <= 16 and any(a.overlap(b) for a, b in itertools.combinations(boxes, 2)))
-    return [Box.whole(shape)] if size and (overlapping or any(route.computed for route in routes)) else boxes
-
-
-def part_id(boxes: Sequence[Box]) -> int:
+# A model has thousands of tensors, and cuts them in a dozen ways.
+@functools.lru_cache(4096)
+def part_id(boxes: tuple[Box, ...]) -> int:
     return int.from_bytes(hashlib.blake2b(repr(boxes).encode(), digest_size=8).digest(), "little")
+
+
+@functools.lru_cache(4096)
+def _elements(boxes: tuple[Box, ...]) -> int:
+    return sum(box.size for box in boxes)

@@ -12,34 +12,26 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from omnictl.plan.holdings import Holdings, Slot, storage_of
+from omnictl.plan.parameters import Parameters, Slot, Span, storage_of
 from omnictl.tensors.boxes import Box, Shape, row_major
+from omnictl.tensors.copy import Region
 from omnictl.tensors.dtypes import fits
 
 aten = torch.ops.aten
-
-
-class Landing(NamedTuple):
-    """Some elements of a parameter, from `offset` bytes after its first."""
-
-    slot: Slot
-    offset: int
-    count: int  # type: ignore[assignment]
-    dtype: torch.dtype
 
 
 class Copy(NamedTuple):
     """A box of a checkpoint tensor that is copied as it is. `strides` are the target's, in the box's dimensions."""
 
     box: Box
-    landing: Landing
+    span: Span
     strides: Shape
 
 
 class Fill(NamedTuple):
     """A constant that the loader writes, such as the padding of a vocabulary."""
 
-    landing: Landing
+    span: Span
     shape: Shape
     strides: Shape
     value: float
@@ -51,14 +43,14 @@ class Trace:
 
     shape: Shape
     copies: list[Copy] = dataclasses.field(default_factory=list)
-    landings: set[Landing] = dataclasses.field(default_factory=set)
+    spans: set[Span] = dataclasses.field(default_factory=set)
     #: Whether it did more than copy, and with which other tensors.
     computed: bool = False
     companions: set[str] = dataclasses.field(default_factory=set)
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, holdings: Holdings, sources: dict[str, torch.Tensor]) -> None:
+    def __init__(self, parameters: Parameters, sources: dict[str, torch.Tensor]) -> None:
         """`sources` are row-major meta tensors, each with a storage of its own."""
         super().__init__()
         self.traces = {name: Trace(tuple(source.shape)) for name, source in sources.items()}
@@ -66,7 +58,7 @@ class Recorder(TorchDispatchMode):
         #: Parameters that the loader reads, or changes other than from the checkpoint.
         self.involved: set[Slot] = set()
         self._held: dict[int, list[tuple[Slot, torch.Tensor]]] = {}
-        for slot, tensor in zip(holdings.slots, holdings.tensors, strict=True):
+        for slot, tensor in zip(parameters.slots, parameters.tensors, strict=True):
             self._held.setdefault(storage_of(tensor), []).append((slot, tensor))
         self._sources = {storage_of(source): (name, source.dtype) for name, source in sources.items()}
         #: For each storage, the checkpoint tensors that its values depend on.
@@ -79,13 +71,13 @@ class Recorder(TorchDispatchMode):
     def depends_on(self, tensors: Iterable[torch.Tensor]) -> set[str]:
         return {name for tensor in tensors for name in self._taint.get(storage_of(tensor), ())}
 
-    def computed(self, names: set[str], landing: Landing | None = None) -> None:
+    def computed(self, names: set[str], span: Span | None = None) -> None:
         for name in names:
             trace = self.traces[name]
             trace.computed = True
             trace.companions |= names - {name}
-            if landing:
-                trace.landings.add(landing)
+            if span:
+                trace.spans.add(span)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -113,45 +105,41 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _copy(self, target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-        original, landing = self._original(source), self._landing(target)
-        if original is None or landing is None:
+        original, span = self._original(source), self._span(target)
+        if original is None or span is None:
             return self._mutate(aten.copy_.default, (target, source), {}, [target, source])
         if [size for size in target.shape if size != 1] != [size for size in source.shape if size != 1]:
             raise AssertionError(f"a {list(source.shape)} part of it does not fit a {list(target.shape)} parameter")
         name, dtype = self._sources[storage_of(original)]
         trace = self.traces[name]
-        trace.landings.add(landing)
+        trace.spans.add(span)
         if target.numel():
             plain = fits(dtype, target.dtype) and source.dtype in (dtype, target.dtype)
             if plain and (placed := _place(trace.shape, original, target)):
-                trace.copies.append(Copy(placed[0], landing, placed[1]))
+                trace.copies.append(Copy(placed[0], span, placed[1]))
             else:
                 trace.computed = True
         return target
 
     def _mutate(self, func: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
-        given = dict(zip((it.name for it in func._schema.arguments), args, strict=False)) | kwargs
-        written = [given.get(it.name) for it in func._schema.arguments if it.alias_info and it.alias_info.is_write]
-        targets = [leaf for leaf in tree_leaves(written) if isinstance(leaf, torch.Tensor)]
-        names = self.depends_on(tensors)
-        if func in (aten.fill_.Scalar, aten.zero_.default) and (landing := self._landing(args[0])):
+        targets, names = written_by(func, args, kwargs), self.depends_on(tensors)
+        if func in (aten.fill_.Scalar, aten.zero_.default) and (span := self._span(args[0])):
             if not self._scalar:
                 value = args[1] if len(args) > 1 else 0
-                self.fills.add(Fill(landing, tuple(args[0].shape), args[0].stride(), value))
+                self.fills.add(Fill(span, tuple(args[0].shape), args[0].stride(), value))
                 return args[0]
             names, self._scalar = self._scalar, set()
-        self._involve(tensor for tensor in tensors if not (names and any(tensor is it for it in targets)))
+        self._involve(tensor for tensor in tensors if not (names and any(tensor is target for target in targets)))
         if not names and all(storage_of(target) in self._temporary for target in targets):
             return func(*args, **kwargs)
         for target in targets:
-            landing = self._landing(target)
-            self.computed(names, landing)
-            if landing is None:
+            span = self._span(target)
+            self.computed(names, span)
+            if span is None:
                 self._taint[storage_of(target)] = names | self.depends_on([target])
                 if target.is_meta and torch.Tag.inplace_view in func.tags:
                     return func(*args, **kwargs)
-        returns = func._schema.returns
-        return None if not returns else targets[0] if len(returns) == 1 else tuple(targets)
+        return suppressed(func, targets)
 
     def _compute(self, func: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
         names = self.depends_on(tensors)
@@ -161,8 +149,8 @@ class Recorder(TorchDispatchMode):
             self._scalar = self._scalar | names
             return 1.0 if args[0].is_floating_point() else 1
         if names:
-            args = tree_map_only(torch.Tensor, lambda it: it.to("meta"), args)
-            kwargs = kwargs | {key: it for key, it in (("device", "meta"), ("pin_memory", None)) if key in kwargs}
+            args = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), args)
+            kwargs = kwargs | {key: new for key, new in (("device", "meta"), ("pin_memory", None)) if key in kwargs}
         result = func(*args, **kwargs)
         for tensor in tree_leaves(result):
             if isinstance(tensor, torch.Tensor):
@@ -184,19 +172,43 @@ class Recorder(TorchDispatchMode):
         return tensor if source and source[1] == tensor.dtype else self._originals.get(_key(tensor))
 
     def _involve(self, tensors: Iterable[torch.Tensor]) -> None:
-        self.involved.update(landing.slot for landing in map(self._landing, tensors) if landing)
+        self.involved.update(span.slot for span in map(self._span, tensors) if span)
 
-    def _landing(self, view: torch.Tensor) -> Landing | None:
+    def _span(self, view: torch.Tensor) -> Span | None:
         """Parameters may share a storage, as tied ones or as neighbours in a flat buffer."""
         start = view.storage_offset() * view.element_size()
         offsets = [
-            (int(start - it.storage_offset() * it.element_size()), slot)
-            for slot, it in self._held.get(storage_of(view), ())
+            (int(start - held.storage_offset() * held.element_size()), slot)
+            for slot, held in self._held.get(storage_of(view), ())
         ]
         if not offsets:
             return None
-        offset, slot = min(offsets, key=lambda it: (it[0] < 0, abs(it[0])))
-        return Landing(slot, offset, view.numel(), view.dtype)
+        offset, slot = min(offsets, key=lambda found: (found[0] < 0, abs(found[0])))
+        return Span(slot, offset, view.numel(), view.dtype)
+
+
+def region_of(copy: Copy, part: Box, base: int) -> Region:
+    """Where a part of a copy's box goes, in a memory whose tensor number `base` is the copy's parameter."""
+    span = copy.span
+    return Region(
+        base, span.offset + copy.box.offset(part, copy.strides) * span.dtype.itemsize, copy.strides, span.dtype
+    )
+
+
+def written_by(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """The tensors that an operation changes in place."""
+    arguments = func._schema.arguments
+    given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
+    written = [
+        given.get(argument.name) for argument in arguments if argument.alias_info and argument.alias_info.is_write
+    ]
+    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, torch.Tensor)]
+
+
+def suppressed(func: Any, targets: list[torch.Tensor]) -> Any:
+    """What an operation that changes `targets` would have returned."""
+    returns = func._schema.returns
+    return None if not returns else targets[0] if len(returns) == 1 else tuple(targets)
 
 
 @functools.cache
@@ -220,7 +232,8 @@ def _place(shape: Shape, source: torch.Tensor, target: torch.Tensor) -> tuple[Bo
     extent, strides = [1] * len(shape), [1] * len(shape)
     free = {step: dimension for dimension, step in enumerate(steps) if shape[dimension] > 1}
     along = [
-        [(size, step) for size, step in zip(it.shape, it.stride(), strict=True) if size != 1] for it in (source, target)
+        [(size, step) for size, step in zip(view.shape, view.stride(), strict=True) if size != 1]
+        for view in (source, target)
     ]
     for (size, step), (_, stride) in zip(*along, strict=True):
         dimension = free.pop(step, None)

@@ -4,44 +4,59 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Mapping
+import functools
+import itertools
+import logging
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
-from omnictl.errors import Error, Reason
-from omnictl.plan.holdings import LiveHoldings, Slot, storage_of
-from omnictl.plan.recorder import Copy, Fill, Landing, Trace
+from omnictl.errors import Error, Reason, listing
+from omnictl.plan.check import Trial, passing
+from omnictl.plan.parameters import LiveParameters, Slot, Span, storage_of
+from omnictl.plan.recorder import Copy, Fill, Trace
 from omnictl.plan.trace import Tracing, trace
 from omnictl.shim.model import Model
-from omnictl.tensors.boxes import Shape
+from omnictl.tensors.boxes import Box, Shape
 from omnictl.tensors.dtypes import CASTABLE, fits
+
+_log = logging.getLogger("omnictl")
+_NUMBERS = re.compile(r"\d+")
 
 
 @dataclasses.dataclass(eq=False)
 class Route:
-    owner: Routes
+    """The way of one checkpoint tensor into one model."""
+
+    owner: ModelPlan
     #: What the loader calls it, and the shape and dtype that it expects.
     name: str
     shape: Shape
     dtype: torch.dtype
-    landings: frozenset[Landing] = frozenset()
+    spans: frozenset[Span] = frozenset()
     copies: tuple[Copy, ...] = ()
     computed: bool = False
     layers: frozenset[str] = frozenset()
-    #: Tensors of one group reach the loader together or not at all.
+    #: Tensors of one group are sent together or not at all.
     group: str | None = None
-    replayable: bool = False
-    #: Whether a real load has been seen to give what the copies would.
-    checked: bool = False
+    #: Whether the worker makes the copies itself. If not, the whole tensor goes to the engine's loader.
+    replayed: bool = False
 
     @property
     def taken(self) -> bool:
-        return self.computed or bool(self.landings)
+        return self.computed or bool(self.spans)
 
     @property
-    def replayed(self) -> bool:
-        return self.replayable and self.checked
+    def readable(self) -> bool:
+        """Whether the model holds the values just as they were sent."""
+        return self.replayed and not self.layers and not self.owner.model.hooks_whole_model
+
+    @functools.cached_property
+    def boxes(self) -> tuple[Box, ...]:
+        return boxes_of([self], self.shape)
 
 
 class _Need(NamedTuple):
@@ -49,62 +64,89 @@ class _Need(NamedTuple):
     group: str | None
 
 
-class Routes:
+class ModelPlan:
+    """The routes into one model."""
+
     def __init__(
-        self, model: Model, prefix: str, live: LiveHoldings, learnt: Mapping[str, torch.Tensor] | None
+        self, model: Model, prefix: str, live: LiveParameters, learnt: Mapping[str, torch.Tensor] | None
     ) -> None:
         self.model, self.prefix, self.live = model, prefix, live
         self.aliases = dict(model.aliases())
         self.by_name: dict[str, Route] = {}
         self.fills: set[Fill] = set()
+        #: Rises when a known route changes its way or its group.
+        self.changes = 0
+        self.fillable = frozenset(model.fillable_layers())
+        #: By layer, the parameters that are filled in scratch memory, as the loader sees them.
+        self.blanks: dict[str, dict[Slot, torch.Tensor]] = {}
+        #: The parameters that only the loader can write.
         self._involved: set[Slot] = set()
         self._groups: dict[str, str] = {}
+        self._grouped_needs: Mapping[str | None, list[str]] | None = None
+        self._verdicts: dict[object, bool] = {}
         catalog = model.catalog() or learnt
         self.catalogued = catalog is not None
-        self._catalog = {it: meta for it, meta in (catalog or {}).items() if it not in self.aliases}
+        self._catalog = {name: meta for name, meta in (catalog or {}).items() if name not in self.aliases}
         tracing = trace(model, {name: meta for name, meta in self._catalog.items() if not model.derived(name)})
         for name in tracing.failures:  # the loader needs real values, so nothing is known of where they go
             tracing.traces[name] = Trace(tuple(self._catalog[name].shape), computed=True, companions={""})
-        self._add(tracing, self._catalog)
+        self._unfillable = set(tracing.layers.values()) - self.fillable
+        for slot, layer in tracing.layers.items():
+            traced = tracing.parameters.at(slot)
+            if layer in self.fillable and traced.is_meta and type(traced.data) is torch.Tensor:
+                self.blanks.setdefault(layer, {})[slot] = traced.data
+        self.blank_of = {slot: blank for blanks in self.blanks.values() for slot, blank in blanks.items()}
+        routes = self._add(tracing, self._catalog)
         self._need_routes()
         if not self.catalogued:
             self._need_parameters(tracing)
+        # Where a checkpoint leaves a gap in a parameter, only the engine knows what belongs there.
+        self._involved |= {slot for slot, blank in self.blank_of.items() if self._required[slot] < blank.numel()}
+        self._choose_ways(routes, tracing)
 
-    def look_up(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Route]:
+    def look_up(self, tensors: Mapping[str, tuple[Shape, torch.dtype]]) -> dict[str, Route]:
         """The routes of those of `tensors` that this model knows. Raises for a wrong shape or dtype."""
+        derived = set(filter(self.model.derived, tensors))
         names = {name: self.aliases.get(name, name) for name in tensors}
         new = {
-            names[name]: meta
-            for name, meta in tensors.items()
-            if names[name] not in self._catalog and not self.model.derived(name) and not self._suits(names[name], meta)
+            names[name]: torch.empty(shape, dtype=dtype, device="meta")
+            for name, (shape, dtype) in tensors.items()
+            if names[name] not in self._catalog and name not in derived and not self._suits(names[name], shape, dtype)
         }
         if new:
             self._trace_uncatalogued(new)
         found = {}
-        for name, meta in tensors.items():
+        for name, (shape, dtype) in tensors.items():
             route = self.by_name.get(names[name])
-            if self.model.derived(name):
-                found[name] = Route(self, name, tuple(meta.shape), meta.dtype)
+            if name in derived:
+                found[name] = Route(self, name, shape, dtype)
             elif route is not None and (route.taken or not self.model.shares_checkpoint):
-                self._check(name, meta, route)
+                self._check(name, shape, dtype, route)
                 found[name] = route
         return found
 
-    def missing(self, routes: Iterable[Route]) -> set[str]:
-        """What `routes` leave unwritten. A tensor also counts as sent if others fill its parameters."""
-        routes = set(routes)
-        landings = [landing for route in routes for landing in route.landings]
+    def missing(self, routes: Sequence[Route], group: str | None = None) -> set[str]:
+        """What `routes` leave unwritten, of the model or of one group.
+
+        A tensor also counts as sent if others fill its parameters, as single experts fill a packed tensor's.
+        """
+        absent = set(self.needs if group is None else self._needs_by_group().get(group, ()))
         if self.catalogued:
-            absent = self.needs.keys() - {route.name for route in routes}
-        else:
-            absent, landings = set(self.needs), landings + [fill.landing for fill in self.fills]
-        full = {slot for slot, count in _counts(landings).items() if count >= self._required[slot]}
+            absent -= {route.name for route in routes}
+        if not absent:
+            return absent
+        spans = [span for route in routes for span in route.spans]
+        if not self.catalogued:
+            spans += [fill.span for fill in self.fills]
+        full = {slot for slot, count in _counts(spans).items() if count >= self._required[slot]}
         return {name for name in absent if not (self.needs[name].slots and self.needs[name].slots <= full)}
 
     def adopt(self, routes: Iterable[Route]) -> Mapping[str, torch.Tensor]:
         """Makes `routes` the catalog, and returns it."""
         self.by_name, self.catalogued = {route.name: route for route in routes}, True
-        self._catalog = {it.name: torch.empty(it.shape, dtype=it.dtype, device="meta") for it in self.by_name.values()}
+        self._catalog = {
+            name: torch.empty(route.shape, dtype=route.dtype, device="meta") for name, route in self.by_name.items()
+        }
         self._need_routes()
         return self._catalog
 
@@ -113,9 +155,9 @@ class Routes:
             label = self._groups[label]
         return label
 
-    def _suits(self, name: str, meta: torch.Tensor) -> bool:
+    def _suits(self, name: str, shape: Shape, dtype: torch.dtype) -> bool:
         route = self.by_name.get(name)
-        return route is not None and route.shape == meta.shape and fits(meta.dtype, route.dtype)
+        return route is not None and route.shape == shape and fits(dtype, route.dtype)
 
     def _trace_uncatalogued(self, tensors: Mapping[str, torch.Tensor]) -> None:
         tracing = trace(self.model, tensors)
@@ -126,91 +168,132 @@ class Routes:
                     f"the engine's loader cannot take {self.prefix}{name} as {list(tensors[name].shape)} ({failure}); "
                     "check that it is the same model",
                 )
-        tracing.traces = {name: it for name, it in tracing.traces.items() if it.computed or it.landings}
-        self._add(tracing, tensors)
-        for name in tracing.traces:
+        tracing.traces = {name: traced for name, traced in tracing.traces.items() if traced.computed or traced.spans}
+        routes = self._add(tracing, tensors)
+        self._choose_ways(routes, tracing)
+        for route in routes:
             # A loader cuts what it needs from a tensor that is too large, so only the catalog can tell.
-            if twin := self._by_landings.get(self.by_name[name].landings):
-                self.by_name[name].shape = twin.shape
+            if twin := self._by_spans.get(route.spans):
+                route.shape = twin.shape
 
-    def _check(self, name: str, meta: torch.Tensor, route: Route) -> None:
-        if meta.shape != route.shape:
+    def _check(self, name: str, shape: Shape, dtype: torch.dtype, route: Route) -> None:
+        if shape != route.shape:
+            advice = "check that it is the same model, and send whole tensors or omnictl.Shard"
+            if len(route.shape) != 1 == len(shape) or 0 in shape:
+                advice = (
+                    "it is flat or empty, as ZeRO-3 and FSDP1 keep parameters; gather them, or send omnictl.Shard.flat"
+                )
             raise Error(
                 Reason.SHAPE_MISMATCH,
-                f"{self.prefix}{name} is {list(meta.shape)} and the engine's is {list(route.shape)}; "
-                "check that it is the same model, and send whole tensors, not shards",
+                f"{self.prefix}{name} is {list(shape)} and the engine's is {list(route.shape)}; {advice}",
             )
-        if not fits(meta.dtype, route.dtype):
+        if not fits(dtype, route.dtype):
             raise Error(
                 Reason.DTYPE_MISMATCH,
-                f"{self.prefix}{name} is {meta.dtype} and the engine's is {route.dtype}; only float32, bfloat16 and "
+                f"{self.prefix}{name} is {dtype} and the engine's is {route.dtype}; only float32, bfloat16 and "
                 "float16 are converted, and a quantised checkpoint needs quantised tensors with their scales",
             )
 
-    def _add(self, tracing: Tracing, metas: Mapping[str, torch.Tensor]) -> None:
+    def _add(self, tracing: Tracing, metas: Mapping[str, torch.Tensor]) -> list[Route]:
+        fills = {fill for fill in tracing.fills if fill.span.count}
         self._involved |= tracing.involved | self._overwritten(tracing)
-        self.fills |= {
-            fill for fill in tracing.fills if fill.landing.count and self._direct(fill.landing.slot, tracing)
-        }
-        for name, it in tracing.traces.items():
-            slots = {landing.slot for landing in it.landings}
-            layers = frozenset(tracing.layers[slot] for slot in slots if slot in tracing.layers)
-            if it.companions == {""}:
+        self._involved |= {fill.span.slot for fill in fills if fill.span.slot in self.blank_of}
+        self.fills |= {fill for fill in fills if self._in_place(fill.span.slot, tracing)}
+        routes = []
+        for name, traced in tracing.traces.items():
+            layers = frozenset(tracing.layers[span.slot] for span in traced.spans if span.slot in tracing.layers)
+            if traced.companions == {""}:
                 layers = frozenset(tracing.layers.values())
-            targets, dtype = {landing.dtype for landing in it.landings}, metas[name].dtype
+            targets, dtype = {span.dtype for span in traced.spans}, metas[name].dtype
             plain = len(targets) == 1 and (not (self.catalogued or layers) or {dtype, *targets} <= CASTABLE)
-            self.by_name[name] = Route(
+            companions = [f"with {other}" for other in {name, *traced.companions}] if traced.companions else []
+            route = Route(
                 self,
                 name,
-                it.shape,
+                traced.shape,
                 next(iter(targets)) if plain else dtype,
-                frozenset(it.landings),
-                () if it.computed else tuple(dict.fromkeys(it.copies)),
-                it.computed,
+                frozenset(traced.spans),
+                () if traced.computed else tuple(dict.fromkeys(traced.copies)),
+                traced.computed,
                 layers,
-                self._join([*layers, *(f"with {other}" for other in it.companions and {name, *it.companions})]),
-                not it.computed and all(self._direct(slot, tracing) for slot in slots),
+                self._join(sorted([*layers, *companions])),
             )
-        for route in self.by_name.values():
-            if any(landing.slot in self._involved for landing in route.landings):
-                route.replayable = False
+            self.by_name[name] = route
+            routes.append(route)
+        return routes
 
-    def _direct(self, slot: Slot, tracing: Tracing) -> bool:
-        """Whether the loader's target is the very memory that the engine computes with."""
-        if slot in tracing.layers or slot in self._involved or slot not in self.live.index:
+    def _choose_ways(self, new: Sequence[Route], tracing: Tracing) -> None:
+        """A route is replayed if it is all copies, and the loader has been seen to do just that to one of its kind."""
+        reloaded_groups = set(map(self.group_of, self._unfillable))
+
+        def barred(route: Route) -> bool:
+            involved = any(span.slot in self._involved for span in route.spans)
+            return involved or self.group_of(route.group) in reloaded_groups
+
+        if tracing.involved or tracing.fills or any(traced.companions for traced in tracing.traces.values()):
+            for route in self.by_name.values():
+                if route.replayed and barred(route):
+                    route.replayed, self.changes = False, self.changes + 1
+        slots = {span.slot for route in new for span in route.spans}
+        reachable = {slot for slot in slots if slot in self.blank_of or self._in_place(slot, tracing)}
+        kinds: dict[object, list[Route]] = {}
+        for route in new:
+            if not route.computed and all(span.slot in reachable for span in route.spans) and not barred(route):
+                kinds.setdefault(_kind(route), []).append(route)
+        untried = {kind: routes[0] for kind, routes in kinds.items() if kind not in self._verdicts}
+        trials = [Trial(route.name, route.shape, route.dtype, route.copies) for route in untried.values()]
+        passed = passing(self.model, self.live, trials)
+        self._verdicts |= {kind: route.name in passed for kind, route in untried.items()}
+        for kind, routes in kinds.items():
+            for route in routes:
+                route.replayed = self._verdicts[kind]
+        if failed := [self.prefix + trial.name for trial in trials if trial.name not in passed]:
+            _log.warning("the engine's loader does more than copy %s, so their like are not replayed", listing(failed))
+
+    def _in_place(self, slot: Slot, tracing: Tracing) -> bool:
+        """Whether the loader's target is the very memory that the engine computes with, and a copy may go there."""
+        if slot in self._involved or slot not in self.live.index or tracing.layers.get(slot) in self._unfillable:
             return False
-        traced, live = (
-            tracing.holdings.tensors[tracing.holdings.index[slot]],
-            self.live.tensors[self.live.index[slot]],
-        )
+        traced, live = tracing.parameters.at(slot), self.live.at(slot)
         same = storage_of(traced) == storage_of(live) and traced.storage_offset() == live.storage_offset()
         return same and not live.is_meta and type(live.data) is torch.Tensor
 
     @staticmethod
     def _overwritten(tracing: Tracing) -> set[Slot]:
         """Parameters in which a fill meets a copy, so that their order matters."""
-        filled = {fill.landing for fill in tracing.fills if fill.landing.count}
-        written = _counts(filled) + _counts(it for traced in tracing.traces.values() for it in traced.landings)
-        held = tracing.holdings
-        return {it.slot for it in filled if written[it.slot] > held.tensors[held.index[it.slot]].numel()}
+        filled = {fill.span for fill in tracing.fills if fill.span.count}
+        written = _counts(filled) + _counts(span for traced in tracing.traces.values() for span in traced.spans)
+        return {span.slot for span in filled if written[span.slot] > tracing.parameters.at(span.slot).numel()}
 
     def _join(self, labels: list[str]) -> str | None:
-        roots = [self.group_of(label) or label for label in labels]
-        self._groups.update(dict.fromkeys(roots, roots[0]) if roots else {})
+        roots = list(dict.fromkeys(self.group_of(label) or label for label in labels))
+        if len(roots) > 1:
+            self._groups.update(dict.fromkeys(roots, roots[0]))
+            self.changes += 1
+            self._grouped_needs = None
         return roots[0] if roots else None
 
+    def _needs_by_group(self) -> Mapping[str | None, list[str]]:
+        if self._grouped_needs is None:
+            grouped: dict[str | None, list[str]] = {}
+            for name, need in self.needs.items():
+                grouped.setdefault(self.group_of(need.group), []).append(name)
+            self._grouped_needs = grouped
+        return self._grouped_needs
+
     def _need_routes(self) -> None:
-        self._by_landings = {route.landings: route for route in self.by_name.values() if route.landings}
+        self._by_spans = {route.spans: route for route in self.by_name.values() if route.spans}
         self.needs = {
-            name: _Need(frozenset(landing.slot for landing in route.landings), route.group)
+            name: _Need(frozenset(span.slot for span in route.spans), route.group)
             for name, route in self.by_name.items()
             if route.taken
         }
-        self._required = _counts(landing for route in self.by_name.values() for landing in route.landings)
+        self._required = _counts(span for route in self.by_name.values() for span in route.spans)
+        self._grouped_needs = None
 
     def _need_parameters(self, tracing: Tracing) -> None:
         """Without a catalog the engine's needs go by the names of its parameters."""
-        seen, held = set(), tracing.holdings
+        seen, held = set(), tracing.parameters
         for name, slot, tensor in zip(held.names, held.slots, held.tensors, strict=True):
             if isinstance(tensor, torch.nn.Parameter) and tensor.numel() and id(tensor) not in seen:
                 seen.add(id(tensor))
@@ -218,8 +301,22 @@ class Routes:
                 self._required[slot] = tensor.numel()
 
 
-def _counts(landings: Iterable[Landing]) -> collections.Counter[Slot]:
+def boxes_of(routes: Sequence[Route], shape: Shape) -> tuple[Box, ...]:
+    """Boxes that cover what the routes read, without overlap, so that their digests add up."""
+    boxes = sorted({copy.box for route in routes for copy in route.copies})
+    read, size = sum(box.size for box in boxes), math.prod(shape)
+    overlapping = read > size or (len(boxes) <= 16 and any(a.overlap(b) for a, b in itertools.combinations(boxes, 2)))
+    return (Box.whole(shape),) if size and (overlapping or any(route.computed for route in routes)) else tuple(boxes)
+
+
+def _kind(route: Route) -> object:
+    """Equal for tensors that differ only in the number of their layer or expert, and are cut in the same way."""
+    copies = [(type(span.slot.owner), span.slot.key, span.dtype, box, strides) for box, span, strides in route.copies]
+    return _NUMBERS.sub("", route.name), route.shape, route.dtype, *copies
+
+
+def _counts(spans: Iterable[Span]) -> collections.Counter[Slot]:
     counts: collections.Counter[Slot] = collections.Counter()
-    for landing in set(landings):
-        counts[landing.slot] += landing.count
+    for span in set(spans):
+        counts[span.slot] += span.count
     return counts

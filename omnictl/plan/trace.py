@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import torch
 
-from omnictl.plan.holdings import Holdings, Slot
+from omnictl.plan.parameters import Parameters, Slot
 from omnictl.plan.recorder import Fill, Recorder, Trace
 from omnictl.shim.model import Model
 
@@ -17,7 +17,7 @@ _MOST_RUNS = 200
 
 @dataclasses.dataclass
 class Tracing:
-    holdings: Holdings
+    parameters: Parameters
     #: The layer of each parameter that post-load processing concerns.
     layers: dict[Slot, str]
     traces: dict[str, Trace] = dataclasses.field(default_factory=dict)
@@ -30,17 +30,19 @@ def trace(model: Model, tensors: Mapping[str, torch.Tensor]) -> Tracing:
     """Only the shapes and dtypes of `tensors` are used."""
     processed = model.processed()
     with model.tracing(), torch.no_grad():
-        holdings = Holdings([model.module])
-        named = zip(holdings.names, holdings.slots, strict=True)
-        tracing = Tracing(holdings, {slot: processed[name] for name, slot in named if name in processed})
-        before = _Attributes(holdings)
+        parameters = Parameters([model.module])
+        named = zip(parameters.names, parameters.slots, strict=True)
+        tracing = Tracing(parameters, {slot: processed[name] for name, slot in named if name in processed})
+        before = Assignments(parameters)
         pending, failure = [list(tensors)] if tensors else [], Exception()
         for _ in range(_MOST_RUNS):
             if not pending:
                 break
             names = pending.pop()
-            sources = {it: torch.empty(tensors[it].shape, dtype=tensors[it].dtype, device="meta") for it in names}
-            recorder = Recorder(holdings, sources)
+            sources = {
+                name: torch.empty(tensors[name].shape, dtype=tensors[name].dtype, device="meta") for name in names
+            }
+            recorder = Recorder(parameters, sources)
             try:
                 with recorder:
                     model.load(iter([(name, source.detach()) for name, source in sources.items()]))
@@ -61,15 +63,15 @@ def trace(model: Model, tensors: Mapping[str, torch.Tensor]) -> Tracing:
     return tracing
 
 
-class _Attributes:
+class Assignments:
     """Assignments are not tensor operations, so the recorder cannot suppress them. They are undone afterwards."""
 
-    def __init__(self, holdings: Holdings) -> None:
-        self._holdings = holdings
-        self._data = [tensor.data for tensor in holdings.tensors]
+    def __init__(self, parameters: Parameters) -> None:
+        self._parameters = parameters
+        self._data = [tensor.data for tensor in parameters.tensors]
         self._tables = [
             (module, table, dict(table))
-            for _, module in holdings.modules
+            for _, module in parameters.modules
             for table in (vars(module), module._parameters, module._buffers)
         ]
 
@@ -85,7 +87,7 @@ class _Attributes:
                 for key in table.keys() - saved.keys():
                     del table[key]
                 table.update(saved)
-        for slot, tensor, data in zip(self._holdings.slots, self._holdings.tensors, self._data, strict=True):
+        for slot, tensor, data in zip(self._parameters.slots, self._parameters.tensors, self._data, strict=True):
             if (tensor.data_ptr(), tensor.shape, tensor.stride()) != (data.data_ptr(), data.shape, data.stride()):
                 replaced.add(slot)
                 tensor.data = data

@@ -93,7 +93,10 @@ class Ranks:
     def stage(self, request: pb.StageRequest, deadline: Deadline) -> pb.StageResponse:
         request.secret = self._secret
         request.infinite[:] = self._infinite
-        return next(iter(self._call(self._peers(), "Stage", request, deadline).values()))
+        first, *others = self._call(self._peers(), "Stage", request, deadline).values()
+        if not request.update.HasField("lora"):  # each rank digests its own slices of the files
+            first.digest = (first.digest + sum(reply.digest for reply in others)) % 2**64
+        return first
 
     def drop(self, key: int) -> None:
         """Does not wait: a worker that misses it drops the update when the next one is staged."""

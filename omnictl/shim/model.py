@@ -11,9 +11,12 @@ import torch
 
 from omnictl.errors import Error, Reason
 from omnictl.shim.engine import Options
+from omnictl.shim.packed import PackedAdapter
 from omnictl.sources.names import DERIVED
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
+#: Tensors on the model's device, each by the module that has it as a parameter, and its name there.
+Filled = Mapping[tuple[torch.nn.Module, str], torch.Tensor]
 
 
 class LoraPair(NamedTuple):
@@ -35,6 +38,8 @@ class Model(abc.ABC):
     shares_checkpoint = False
     #: Adapters are cast to this before the engine's thread gets them. A rank whose models differ gets float32.
     adapter_dtype = torch.float32
+    #: True where a post-load hook may read any parameter. An update must then bring all, and ends in `process_model`.
+    hooks_whole_model = False
 
     @abc.abstractmethod
     def catalog(self) -> Mapping[str, torch.Tensor] | None:
@@ -47,7 +52,8 @@ class Model(abc.ABC):
     def load(self, tensors: Tensors) -> None:
         """Runs the engine's own loader on any subset of the checkpoint, with no post-load processing.
 
-        It is traced, with meta tensors and all writes suppressed, to learn where each tensor goes.
+        It is traced, with meta tensors and all writes suppressed, to learn where each tensor goes. It then runs on
+        random tensors, with the parameters moved to scratch memory, to check the trace.
         """
 
     def aliases(self) -> Mapping[str, str]:
@@ -65,10 +71,14 @@ class Model(abc.ABC):
     def processed(self) -> Mapping[str, str]:
         """The parameters that post-load processing reads, repacks or replaces, each with a name for its layer.
 
-        Keys are as in `module.named_parameters()` under `tracing`. What lands in them is never replayed, and an
-        update must bring such a layer whole or not at all. When in doubt, list a parameter.
+        Keys are as in `module.named_parameters()` under `tracing`. An update must bring such a layer whole or
+        not at all. When in doubt, list a parameter.
         """
         return {}
+
+    def fillable_layers(self) -> Collection[str]:
+        """The layers of `processed` that `process_filled` takes. Any other goes through `reload`, which is slower."""
+        return ()
 
     def check(self, options: Options) -> bool:
         """Raises to refuse an update before any write. True if `options` need every tensor to go through `reload`.
@@ -80,10 +90,28 @@ class Model(abc.ABC):
     def reload(self, tensors: Tensors, layers: Collection[str], options: Options) -> None:
         """Loads `tensors` for real, and runs post-load processing exactly once on each of `layers` that they fill.
 
-        They are the tensors of `layers`, those that the loader computes with, and any whose plan is still to be
-        checked. Each may be on any device. It may be kept until this returns, and must not be changed.
+        They are the tensors of `layers`, or some that the loader computes with. All are on the model's device.
         """
         self.load(tensors)
+
+    def process_filled(self, layers: Collection[str], filled: Filled, tensors: Tensors) -> None:
+        """Like `reload`, for `layers` in which the worker has already made the loader's copies.
+
+        `filled` has the values of parameters that `tracing` shows on the meta device; any other was written in
+        place. `tensors` is a list, usually empty, of those that are still to be loaded.
+        """
+        raise NotImplementedError
+
+    def process_model(self) -> None:  # noqa: B027
+        """With `hooks_whole_model`, runs that hook, after every layer has been loaded and processed."""
+
+    def kernel_tensors(self) -> Iterable[torch.Tensor]:
+        """What processing leaves elsewhere than in a module's own attributes, so that a rollback restores it too."""
+        return ()
+
+    def around_write(self) -> contextlib.AbstractContextManager[object]:
+        """Is open on every rank during each write, even one that fails at once. Ranks process layers in one order."""
+        return contextlib.nullcontext()
 
     def finish(self, version: int, options: Options) -> None:  # noqa: B027
         """Ends every update, replayed or not: clears this rank's caches and applies `options`."""
@@ -95,6 +123,10 @@ class Model(abc.ABC):
         before any change, a module that binds to nothing, a wrong shape or too high a rank. Requests keep running.
         """
         raise Error(Reason.UNIMPLEMENTED, "this model has no LoRA layers")
+
+    def add_packed_adapter(self, adapter_id: int, adapter: PackedAdapter) -> None:
+        """Like `add_adapter`, for a model that can take the values from its own device."""
+        self.add_adapter(adapter_id, adapter.unpack(adapter.on_host()))
 
     def remove_adapter(self, adapter_id: int) -> None:  # noqa: B027
         """Frees an adapter that no request uses any more. An id that it does not hold is ignored."""

@@ -1,76 +1,60 @@
-"""Receives an adapter, and hands each model its modules."""
+"""Receives an adapter into one piece of memory, and hands each model its modules."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from omnictl import manifest as manifests
 from omnictl.deadline import Deadline
-from omnictl.errors import Error, Reason
-from omnictl.lora import fold
-from omnictl.shim.model import LoraPair, Model
+from omnictl.errors import Error, Reason, listing
+from omnictl.lora import Folding, Form
+from omnictl.plan.plan import Plan
+from omnictl.shim.model import LoraPair
+from omnictl.shim.packed import PackedAdapter
 from omnictl.sources.adapter import read_adapter
+from omnictl.tensors.copy import Copier, Memory, Move, Region, Sums
+from omnictl.tensors.dtypes import from_wire
 from omnictl.tensors.inspect import digests_of
 from omnictl.v1.types_pb2 import TensorSpec
 from omnictl.v1.weight_service_pb2 import Update
-from omnictl.worker.offer import Assembly
+from omnictl.worker.offer import Offer, Shard
 from omnictl.worker.supply import Supply
 
+_CPU = torch.device("cpu")
 
-class Adapter:
+
+class Adapter(NamedTuple):
     """An adapter in the worker's own memory, with its scales folded in."""
 
-    def __init__(self, update: Update, config: str, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype) -> None:
-        prefix = manifests.prefix(update.component)
-        self.pairs = {prefix + module: pair for module, pair in fold(config, tensors, dtype).items()}
-        self.tensors, self.bytes = len(tensors), sum(tensor.nbytes for tensor in tensors.values())
-        self.digest = 0
-        if update.path:
-            digests = zip(tensors, digests_of(list(tensors.values())).tolist(), strict=True)
-            self.digest = manifests.summary([(config, 0), *digests])
-            if update.digest not in (0, self.digest):
-                raise manifests.changed_files(update.path)
+    packed: PackedAdapter
+    #: What its component puts before each module's name.
+    prefix: str
+    modules: Sequence[str]
+    #: The weights of the base model that were saved with it.
+    bases: Mapping[str, torch.Tensor]
+    tensors: int
+    bytes: int
+    digest: int
 
-    @classmethod
-    def read(cls, update: Update, roots: Sequence[str], dtype: torch.dtype) -> Adapter:
-        lora = update.lora
-        config, tensors = read_adapter(
-            update.path,
-            config=lora.peft_config or None,
-            adapter=lora.adapter or None,
-            component=update.component,
-            on_engine=True,
-            roots=roots,
-        )
-        return cls(update, config, tensors, dtype)
-
-    @classmethod
-    def receive(cls, update: Update, supply: Supply, dtype: torch.dtype, deadline: Deadline) -> Adapter:
-        specs: list[TensorSpec] = []
-        assembly, whole = Assembly(), {}
-        while bucket := supply.next(deadline):
-            specs += bucket.tensors
-            manifests.check(specs)
-            for shard in bucket.offer.shards(specs):
-                tensor = assembly.add(shard, bucket.offer, tuple(specs[shard.tensor].shape))
-                if tensor is not None:
-                    whole[shard.tensor] = tensor.to("cpu", copy=True)
-            bucket.release()
-        tensors = [whole[index] for index in sorted(whole)]
-        if len(tensors) != len(specs) or digests_of(tensors).astype("<u8").tobytes() != supply.expected(deadline):
-            raise Error(Reason.TRANSFER_FAILED, "the adapter arrived with other values than were sent; add it again")
-        named = {spec.name: it for spec, it in zip(specs, tensors, strict=True)}
-        return cls(update, update.lora.peft_config, named, dtype)
-
-    def load(self, adapter_id: int, models: Sequence[tuple[str, Model]]) -> list[str]:
+    def load(self, adapter_id: int, plan: Plan) -> list[str]:
         """Returns the modules that lie in no component of this rank. A component's drafts take no adapters."""
-        targets = {manifests.prefix(component): model for component, model in reversed(models)}
+        if self.bases:
+            _require_same_bases(plan, {self.prefix + name: tensor for name, tensor in self.bases.items()})
+        targets = {model.prefix: model.model for model in reversed(plan.models)}
+        named = tuple(targets.keys() - {""})
+        if "" in targets and not self.prefix and not (named and any(name.startswith(named) for name in self.modules)):
+            targets[""].add_packed_adapter(adapter_id, self.packed)
+            return []
         shares: dict[str, dict[str, LoraPair]] = {}
         unbound = []
-        for module, pair in self.pairs.items():
-            prefix = max((it for it in targets if module.startswith(it)), key=len, default=None)
+        for name, pair in self.packed.unpack(self.packed.on_host()).items():
+            module = self.prefix + name
+            prefix = max(filter(module.startswith, targets), key=len, default=None)
             if prefix is None:
                 unbound.append(module)
             else:
@@ -78,3 +62,151 @@ class Adapter:
         for prefix, pairs in shares.items():
             targets[prefix].add_adapter(adapter_id, pairs)
         return unbound
+
+
+class Adapters:
+    """Runs on a server thread, while the engine generates."""
+
+    def __init__(self) -> None:
+        # An adapter is replaced at every training step, and its names and shapes stay.
+        self._folding = functools.lru_cache(4)(_folding)
+        self._side_stream: torch.Stream | None = None
+
+    def read(self, update: Update, roots: Sequence[str], plan: Plan) -> Adapter:
+        config, tensors = read_adapter(
+            update.path,
+            config=update.lora.peft_config or None,
+            adapter=update.lora.adapter or None,
+            component=update.component,
+            on_engine=True,
+            roots=roots,
+        )
+        forms = {name: Form(tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
+        folding = Folding(config, forms, _dtype(plan))
+        digest = manifests.summary(
+            [(config, 0), *zip(tensors, digests_of(list(tensors.values())).tolist(), strict=True)]
+        )
+        if update.digest not in (0, digest):
+            raise manifests.changed_files(update.path)
+        return self._finish(update, folding, folding.gather(tensors), digest)
+
+    def receive(self, update: Update, supply: Supply, plan: Plan, deadline: Deadline) -> Adapter:
+        # Where each tensor goes is known only with the last name. Until then a bucket stays, unless a sender needs it.
+        stay = sum(bucket.last for bucket in supply.first(deadline)) >= (update.transfer.senders or 1)
+        specs: list[TensorSpec] = []
+        buckets, kept = [], []
+        while bucket := supply.next(deadline):
+            specs += bucket.tensors
+            if stay:
+                buckets.append(bucket)
+            else:
+                kept += [(shard, bucket.offer.view(shard).to(_CPU, copy=True)) for shard in bucket.offer.shards(specs)]
+                bucket.release()
+
+        config = update.lora.peft_config
+        folding = self._folding(config, tuple(spec.SerializeToString() for spec in specs), _dtype(plan))
+        on_device = stay and all(set(bucket.offer.memory.devices) <= {plan.device} for bucket in buckets)
+        buffers = folding.allocate(plan.live.room_for(folding.nbytes) if on_device else _CPU)
+        targets, sums = Memory(buffers), Sums(len(specs), flags=False)
+        for bucket in buckets:
+            _copier(bucket.offer, specs, folding, targets).run(bucket.offer.memory, targets, sums)
+        if kept:
+            sources = Memory([copy for _, copy in kept])
+            shards = [
+                shard._replace(region=Region(base, 0, copy.stride(), copy.dtype))
+                for base, (shard, copy) in enumerate(kept)
+            ]
+            Copier(_moves(shards, folding), sources, targets).run(sources, targets, sums)
+        digests: np.ndarray = sums.read()[0]
+        for bucket in buckets:
+            bucket.release()
+        if digests.astype("<u8").tobytes() != supply.expected(deadline):
+            raise Error(Reason.TRANSFER_FAILED, "the adapter arrived with other values than were sent; add it again")
+        digest = manifests.summary([(config, 0), *zip(folding.forms, digests.tolist(), strict=True)])
+        return self._finish(update, folding, buffers, digest)
+
+    def _finish(self, update: Update, folding: Folding, buffers: Sequence[torch.Tensor], digest: int) -> Adapter:
+        memory = folding.scale(buffers)
+        packed = PackedAdapter(memory, self._send_to_host(memory), folding.pairs)
+        prefix, bases = manifests.prefix(update.component), folding.bases(buffers)
+        return Adapter(packed, prefix, folding.modules, bases, len(folding.forms), folding.sent_bytes, digest)
+
+    def _send_to_host(self, memory: torch.Tensor) -> Callable[[], torch.Tensor]:
+        """Starts a copy beside the engine's work. The result waits for it, and does not keep the device's memory."""
+        if memory.is_cpu:
+            return lambda: memory
+        device = torch.get_device_module(memory.device)
+        stream = self._side_stream = self._side_stream or device.Stream(memory.device)
+        host = torch.empty(memory.shape, dtype=memory.dtype, device="cpu", pin_memory=True)
+        stream.wait_stream(device.current_stream(memory.device))
+        with device.stream(stream):
+            host.copy_(memory, non_blocking=True)
+        memory.record_stream(stream)
+        return functools.partial(_when_copied, stream.record_event(), host)
+
+
+def _when_copied(copied: torch.Event, host: torch.Tensor) -> torch.Tensor:
+    copied.synchronize()
+    return host
+
+
+def _dtype(plan: Plan) -> torch.dtype:
+    dtypes = {model.model.adapter_dtype for model in plan.models}
+    return dtypes.pop() if len(dtypes) == 1 else torch.float32
+
+
+def _folding(config: str, serialized: Sequence[bytes], dtype: torch.dtype) -> Folding:
+    specs = list(map(TensorSpec.FromString, serialized))
+    manifests.check(specs)
+    return Folding(
+        config, {spec.name: Form(tuple(spec.shape), from_wire(spec.dtype, spec.name)) for spec in specs}, dtype
+    )
+
+
+def _copier(offer: Offer, specs: Sequence[TensorSpec], folding: Folding, targets: Memory) -> Copier:
+    """It is kept with the offer, which a sender repeats."""
+    key = folding, targets.devices
+    if not isinstance(offer.program, tuple) or offer.program[0] != key:
+        offer.program = key, Copier(_moves(offer.shards(specs), folding), offer.memory, targets)
+    return offer.program[1]
+
+
+def _moves(shards: Sequence[Shard], folding: Folding) -> list[Move]:
+    moves, forms = [], list(folding.forms.items())
+    for shard in shards:
+        name, (shape, _) = forms[shard.tensor]
+        place = folding.places[name]
+        skipped = sum(start * stride for start, stride in zip(shard.box.origin, place.strides, strict=True))
+        target = place._replace(offset=place.offset + skipped * place.dtype.itemsize)
+        moves.append(Move(shard.tensor, shape, *shard.box, shard.region, target, shard.region.dtype))
+    return moves
+
+
+def _require_same_bases(plan: Plan, bases: Mapping[str, torch.Tensor]) -> None:
+    """PEFT saves an adapted embedding or head whole. If training has changed it, the pairs alone are another model."""
+    changed = []
+    plan.live.follow()
+    for name, saved in bases.items():
+        model = max(
+            (model for model in plan.models if name.startswith(model.prefix)),
+            key=lambda model: len(model.prefix),
+            default=None,
+        )
+        own = name.removeprefix(model.prefix) if model else name
+        route = model.by_name.get(model.aliases.get(own, own)) if model else None
+        if route is None or not route.readable:
+            continue
+        for box, span, strides in route.copies:
+            live = plan.live.view(span, box.extent, strides).cpu()
+            # Either side may have been rounded to the other's dtype.
+            if saved.shape != route.shape or not torch.equal(
+                live.to(saved.dtype).to(live.dtype), saved[box.slices()].to(live.dtype)
+            ):
+                changed.append(name)
+                break
+    if changed:
+        raise Error(
+            Reason.BAD_ADAPTER,
+            f"the adapter was saved with other values of {listing(changed)} than the engine holds; send those with "
+            "update_weights first, or leave them out with ignore=['*.base_layer.*']",
+        )

@@ -8,10 +8,10 @@ import torch
 
 from omnictl.manifest import no_base
 from omnictl.plan.plan import Share
+from omnictl.plan.recorder import region_of
 from omnictl.tensors import sparse
 from omnictl.tensors.copy import Copier, Move, Sums
 from omnictl.worker.offer import Offer, Shard, malformed
-from omnictl.worker.program import target
 
 _LARGEST_WINDOW = 1 << 30
 
@@ -26,13 +26,13 @@ class Delta:
         self._share, self._generation = share, share.plan.generation
         self._scratch = share.plan.scratch(message.window_bytes + message.window_bytes % 2)
         self.windows = [Offer(window, {0: self._scratch}) for window in message.windows]
-        patchable, live = share.patchable(checked=True), share.plan.live.memory
+        patchable, live = share.patchable(), share.plan.live.memory
         self._packers = []
         for window in self.windows:
             shards = window.shards(share.specs)
             if not all(patchable[shard.tensor] for shard in shards):
                 raise no_base()
-            self._packers.append(Copier([it for shard in shards for it in self._moves(shard)], live, window.memory))
+            self._packers.append(Copier([move for shard in shards for move in self._moves(shard)], live, window.memory))
 
     @classmethod
     def of(cls, offer: Offer, share: Share) -> Delta:
@@ -58,5 +58,5 @@ class Delta:
         share = self._share
         for copy in {copy.box: copy for route in share.routes[shard.tensor] for copy in route.copies}.values():
             if part := copy.box.overlap(shard.box):
-                source = target(share.plan, copy, part)
+                source = region_of(copy, part, share.plan.live.index[copy.span.slot])
                 yield Move(-1, share.shapes[shard.tensor], *part, source, shard.at(part), source.dtype)

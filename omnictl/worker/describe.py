@@ -9,21 +9,28 @@ import numpy as np
 import torch
 
 from omnictl import manifest as manifests
-from omnictl.plan.plan import Plan, Share, boxes_of, part_id
+from omnictl.plan.plan import Plan, Share, part_id
+from omnictl.plan.recorder import region_of
 from omnictl.plan.routes import Route
 from omnictl.tensors.boxes import Box
-from omnictl.tensors.copy import Copier, Move, Sums
+from omnictl.tensors.copy import Copier, Memory, Move, Sums
 from omnictl.tensors.dtypes import to_wire
-from omnictl.tensors.inspect import digestible, digests_of
+from omnictl.tensors.inspect import digestible, reader
 from omnictl.v1 import weight_service_pb2 as pb
 from omnictl.v1.types_pb2 import RankId, TensorSpec
-from omnictl.worker.program import target
 
 
 class _Sent(NamedTuple):
     digest: int
     dtype: torch.dtype
-    boxes: list[Box]
+    boxes: tuple[Box, ...]
+
+
+class _Write(NamedTuple):
+    share: Share
+    digests: np.ndarray
+    dtypes: dict[int, torch.dtype]
+    states: _States
 
 
 class Ledger:
@@ -31,39 +38,84 @@ class Ledger:
 
     def __init__(self) -> None:
         self._sent: dict[tuple[object, str], _Sent] = {}
+        #: The latest write. It is entered into `_sent` only when needed, as the next one usually replaces it wholly.
+        self._latest: _Write | None = None
         self._layers: dict[torch.nn.Module, int] = {}
 
     def copy(self) -> Ledger:
         twin = Ledger()
-        twin._sent, twin._layers = dict(self._sent), dict(self._layers)
+        twin._sent, twin._latest, twin._layers = dict(self._sent), self._latest, dict(self._layers)
         return twin
 
-    def record(self, share: Share, digests: np.ndarray, reloaded: dict[int, torch.dtype]) -> None:
-        routes = [(index, route) for index in reloaded for route in share.routes[index] if not route.replayable]
-        for index, route in routes:
-            self._sent[route.owner.model, route.name] = _Sent(int(digests[index]), reloaded[index], share.boxes[index])
-        self._layers |= _states(route for _, route in routes)
+    def record(self, share: Share, digests: np.ndarray, dtypes: dict[int, torch.dtype]) -> None:
+        """`dtypes` has the tensors to record, by index, with the dtype that each came in."""
+        if self._latest and self._latest.share is share and self._latest.dtypes.keys() == dtypes.keys():
+            states = self._latest.states
+        else:
+            self._enter_latest()
+            states = _States(route for index in dtypes for route in share.routes[index] if not route.readable)
+        self._latest = _Write(share, digests, dtypes, states)
+        self._layers |= states.read()
 
     def describe(self, plan: Plan, request: pb.DescribeWeightsRequest, rank: RankId) -> list[pb.WeightInfo]:
         prefix = manifests.prefix(request.component)
         routes = [
             route
-            for routes in plan.models
-            for route in routes.by_name.values()
-            if route.taken and (routes.prefix + route.name).startswith(prefix)
+            for model in plan.models
+            for route in model.by_name.values()
+            if route.taken and (model.prefix + route.name).startswith(prefix)
         ]
         infos = [_info(route, prefix) for route in routes]
         if request.digests:
-            plan.synchronize()
-            live, states = _live_digests(plan, routes), _states(it for it in routes if not it.replayable)
-            for route, info, digest in zip(routes, infos, live, strict=True):
-                if route.replayable:
-                    sent = _Sent(digest, route.dtype, boxes_of([route], route.shape))
-                    _attest(info, rank, sent, pb.EVIDENCE_LIVE)
-                elif (key := (route.owner.model, route.name)) in self._sent and (owners := _owners(route)):
+            self._enter_latest()
+            plan.live.synchronize()
+            states = _States(route for route in routes if not route.readable).read()
+            for route, info, digest in zip(routes, infos, _live_digests(plan, routes), strict=True):
+                if route.readable:
+                    _attest(info, rank, _Sent(digest, route.dtype, route.boxes), pb.EVIDENCE_LIVE)
+                elif (key := (route.owner.model, route.name)) in self._sent and route.spans:
+                    owners = {span.slot.owner for span in route.spans}
                     same = all(states.get(owner) == self._layers.get(owner) for owner in owners)
                     _attest(info, rank, self._sent[key], pb.EVIDENCE_LAST_COMMIT if same else pb.EVIDENCE_CORRUPT)
         return infos
+
+    def _enter_latest(self) -> None:
+        if self._latest is None:
+            return
+        share, digests, dtypes, _ = self._latest
+        for index, dtype in dtypes.items():
+            for route in share.routes[index]:
+                self._sent[route.owner.model, route.name] = _Sent(int(digests[index]), dtype, share.boxes[index])
+
+
+class _States:
+    """One digest for each layer that some routes land in. Buffers that they don't land in may change as it runs."""
+
+    def __init__(self, routes: Iterable[Route]) -> None:
+        self._slots = {span.slot for route in routes for span in route.spans}
+        self._owners = list({slot.owner for slot in self._slots})
+        self._forms: list[object] | None = None
+
+    def read(self) -> dict[torch.nn.Module, int]:
+        held = [
+            (owner, tensor.data)
+            for owner in self._owners
+            for key, tensor in (*owner._parameters.items(), *owner._buffers.items())
+            if tensor is not None and (key in owner._parameters or (owner, key) in self._slots)
+        ]
+        forms: list[object] = [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for _, tensor in held]
+        if forms != self._forms:
+            self._chosen = [index for index, (_, tensor) in enumerate(held) if digestible(tensor)]
+        tensors = [held[index][1] for index in self._chosen]
+        memory, sums = Memory(tensors), Sums(len(tensors), flags=False)
+        if forms != self._forms:
+            self._forms, self._reader = forms, reader(tensors, memory)
+        self._reader.run(memory, None, sums)
+        states: dict[torch.nn.Module, int] = {}
+        for index, digest in zip(self._chosen, sums.read()[0].tolist(), strict=True):
+            owner = held[index][0]
+            states[owner] = (states.get(owner, 0) * 31 + digest) % 2**64
+        return states
 
 
 def _info(route: Route, cut: str) -> pb.WeightInfo:
@@ -75,37 +127,18 @@ def _info(route: Route, cut: str) -> pb.WeightInfo:
 
 def _attest(info: pb.WeightInfo, rank: RankId, sent: _Sent, evidence: pb.Evidence) -> None:
     info.spec.dtype, info.evidence = to_wire(sent.dtype), evidence
-    info.ranks.add(rank=rank, digest=sent.digest, elements=sum(it.size for it in sent.boxes), part=part_id(sent.boxes))
+    elements = sum(box.size for box in sent.boxes)
+    info.ranks.add(rank=rank, digest=sent.digest, elements=elements, part=part_id(sent.boxes))
 
 
 def _live_digests(plan: Plan, routes: Sequence[Route]) -> list[int]:
+    live = plan.live
     moves = [
-        Move(index, route.shape, *copy.box, target(plan, copy, copy.box), None, route.dtype)
+        Move(index, route.shape, *box, region_of(copy, box, live.index[copy.span.slot]), None, route.dtype)
         for index, route in enumerate(routes)
-        if route.replayable
-        for copy in {copy.box: copy for copy in route.copies}.values()
+        if route.readable
+        for box, copy in {copy.box: copy for copy in route.copies}.items()
     ]
     sums = Sums(len(routes), flags=False)
-    Copier(moves, plan.live.memory).run(plan.live.memory, None, sums)
+    Copier(moves, live.memory).run(live.memory, None, sums)
     return sums.read()[0].tolist()
-
-
-def _owners(route: Route) -> set[torch.nn.Module]:
-    return {landing.slot.owner for landing in route.landings}
-
-
-def _states(routes: Iterable[Route]) -> dict[torch.nn.Module, int]:
-    """One digest for each layer that the routes land in. Buffers that they don't land in may change as it runs."""
-    slots = {landing.slot for route in routes for landing in route.landings}
-    held = [
-        (owner, tensor)
-        for owner in {slot.owner for slot in slots}
-        for key, tensor in (*owner._parameters.items(), *owner._buffers.items())
-        if tensor is not None and (key in owner._parameters or (owner, key) in slots) and digestible(tensor)
-    ]
-    states: dict[torch.nn.Module, int] = {}
-    for (owner, _), digest in zip(
-        held, digests_of([tensor for _, tensor in held]).tolist() if held else (), strict=True
-    ):
-        states[owner] = (states.get(owner, 0) * 31 + digest) % 2**64
-    return states

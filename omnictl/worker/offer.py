@@ -125,27 +125,5 @@ class Bucket:
     more_staged: bool = False
 
 
-class Assembly:
-    """Puts whole tensors together from their shards."""
-
-    def __init__(self) -> None:
-        self._parts: dict[int, tuple[torch.Tensor, int]] = {}
-
-    def add(self, shard: Shard, offer: Offer, shape: Shape) -> torch.Tensor | None:
-        """The tensor, once it is whole. It is a view of the bucket if it came in one shard."""
-        view = offer.view(shard)
-        if shard.box.extent == shape:
-            return view
-        # A tensor that is larger than a bucket may be more than the device has free.
-        if shard.tensor not in self._parts:
-            self._parts[shard.tensor] = torch.empty(shape, dtype=view.dtype, device="cpu"), 0
-        whole, count = self._parts.pop(shard.tensor)
-        whole[shard.box.slices()] = view
-        if (count := count + shard.box.size) >= whole.numel():
-            return whole
-        self._parts[shard.tensor] = whole, count
-        return None
-
-
 def malformed(cause: str) -> Error:
     return Error(Reason.INVALID_ARGUMENT, f"the sender's description is wrong: {cause}")

@@ -2,65 +2,104 @@
 
 from __future__ import annotations
 
-import numpy as np
+from typing import NamedTuple
 
-from omnictl.plan.plan import Plan, Share
-from omnictl.plan.recorder import Copy
-from omnictl.tensors.boxes import Box
-from omnictl.tensors.copy import Copier, Move, Region
+import numpy as np
+import torch
+
+from omnictl.plan.parameters import Slot
+from omnictl.plan.plan import Group, Share
+from omnictl.plan.recorder import region_of
+from omnictl.plan.routes import Route
+from omnictl.tensors.boxes import Box, row_major
+from omnictl.tensors.copy import Copier, Memory, Move, Region
 from omnictl.worker.offer import Offer, Shard
+
+#: What a scratch tensor stands for: a layer's blank parameter, or a whole tensor on its way to the loader.
+Scratch = Slot | Route
+
+
+class GroupCopies(NamedTuple):
+    """A bucket's copies into one group's scratch memory."""
+
+    copier: Copier
+    #: The tensors of the copier's target memory, on the meta device. They are allocated when they are first written.
+    targets: dict[Scratch, torch.Tensor]
 
 
 class Program:
+    """It keeps no tensor of the offer, whose memory may change between runs."""
+
     def __init__(self, offer: Offer, share: Share, *, writes: bool = True) -> None:
         """Without `writes` it only digests what the rank would read."""
-        self._share, self._generation = share, share.plan.generation
-        #: The shards of tensors that go through the engine's loader.
-        self.reloaded: list[Shard] = []
+        if share.generation != share.plan.generation:
+            share.regroup()
+        self._share, self._generation = share, share.generation
+        #: What goes straight into the model, and what passes the engine's loader or its processing.
         self.replayed_bytes = self.reloaded_bytes = 0
-        #: How many elements of each tensor it reads.
-        self.reads = np.zeros(len(share.specs), np.int64)
+        #: Whether `copier` changes the model.
+        self.touches = False
+        #: The dtype that each tensor comes in, for those that cannot be read back.
+        self.dtypes: dict[int, torch.dtype] = {}
         self._moves: list[Move] = []
-        self._predictions: list[Move] = []
-        for shard in offer.shards(share.specs):
-            self._add(shard, writes)
+        self._grouped: dict[Group, tuple[list[Move], dict[Scratch, tuple[int, torch.Tensor]]]] = {}
+        shards = offer.shards(share.specs)
+        #: For each shard: its tensor, how many elements it has, and how many of them the rank reads.
+        self.tensors = np.array([shard.tensor for shard in shards], np.int64)
+        self.sizes = np.array([shard.box.size for shard in shards], np.int64)
+        self.reads = np.array([self._add(shard, writes) for shard in shards], np.int64)
+        #: Makes the copies into the model itself, and digests whatever the groups' copiers do not.
         self.copier = Copier(self._moves, offer.memory, share.plan.live.memory)
-        #: Digests what the unchecked routes would write, to compare with what the loader does write.
-        self.predictor = Copier(self._predictions, offer.memory) if self._predictions else None
-        del self._moves, self._predictions
+        self.groups: dict[Group, GroupCopies] = {}
+        for group, (moves, scratch) in self._grouped.items():
+            targets = {key: form for key, (_, form) in scratch.items()}
+            memory = Memory(list(targets.values()))
+            memory.devices = [share.plan.device] * len(targets)
+            self.groups[group] = GroupCopies(Copier(moves, offer.memory, memory), targets)
+        del self._moves, self._grouped
 
     @classmethod
     def of(cls, offer: Offer, share: Share) -> Program:
         kept = offer.program
-        if kept is None or kept._share is not share or kept._generation != share.plan.generation:
+        if not isinstance(kept, cls) or kept._share is not share or kept._generation != share.plan.generation:
             offer.program = cls(offer, share)
         return offer.program
 
-    def _add(self, shard: Shard, writes: bool) -> None:
+    def _add(self, shard: Shard, writes: bool) -> int:
+        """Returns how many of the shard's elements the rank reads."""
         share, index, dtype = self._share, shard.tensor, shard.region.dtype
-        shape = share.shapes[index]
+        shape, live = share.shapes[index], share.plan.live
         undigested = {box: part for box in share.boxes[index] if (part := box.overlap(shard.box))}
-        self.reads[index] += sum(part.size for part in undigested.values())
-        routes = share.routes[index] if writes else []
-        for route in routes:
-            parts = [(copy, part) for copy in route.copies if (part := copy.box.overlap(shard.box))]
-            size = (shard.box.size if route.computed else sum(part.size for _, part in parts)) * route.dtype.itemsize
-            if route.replayed:
-                self.replayed_bytes += size
-                for copy, part in parts:
-                    slot = index if undigested.pop(copy.box, None) else -1
-                    self._moves.append(Move(slot, shape, *part, shard.at(part), target(share.plan, copy, part), dtype))
+        read = sum(part.size for part in undigested.values())
+        for route in share.writes[index] if writes else ():
+            written = 0
+            for copy in route.copies:
+                part = copy.box.overlap(shard.box)
+                written += part.size if part else 0
+                if not (part and route.replayed):
+                    continue
+                slot = copy.span.slot
+                if slot in route.owner.blank_of:
+                    moves, base = self._scratch(route, slot, route.owner.blank_of[slot])
+                else:
+                    moves, base, self.touches = self._moves, live.index[slot], True
+                digest = index if undigested.pop(copy.box, None) else -1
+                moves.append(Move(digest, shape, *part, shard.at(part), region_of(copy, part, base), dtype))
+            if not route.replayed:
+                moves, base = self._scratch(route, route, torch.empty(shape, dtype=route.dtype, device="meta"))
+                whole, strides = Box.whole(shape), row_major(shape)
+                target = Region(base, whole.offset(shard.box, strides) * route.dtype.itemsize, strides, route.dtype)
+                digest = index if undigested.pop(whole, None) else -1
+                moves.append(Move(digest, shape, *shard.box, shard.region, target, dtype))
+            if route.readable:
+                self.replayed_bytes += written * route.dtype.itemsize
             else:
-                self.reloaded_bytes += size
-                for copy, part in parts if route.replayable else ():
-                    self._predictions.append(Move(index, shape, *part, shard.at(part), None, copy.landing.dtype))
+                self.reloaded_bytes += (shard.box.size if route.computed else written) * route.dtype.itemsize
+                self.dtypes[index] = dtype
         self._moves += [Move(index, shape, *part, shard.at(part), None, dtype) for part in undigested.values()]
-        if not all(route.replayed for route in routes):
-            self.reloaded.append(shard)
+        return read
 
-
-def target(plan: Plan, copy: Copy, part: Box) -> Region:
-    """Where a part of a copy's box lies in the model."""
-    landing = copy.landing
-    offset = landing.offset + copy.box.offset(part, copy.strides) * landing.dtype.itemsize
-    return Region(plan.live.index[landing.slot], offset, copy.strides, landing.dtype)
+    def _scratch(self, route: Route, key: Scratch, form: torch.Tensor) -> tuple[list[Move], int]:
+        """The moves of the route's group, and the scratch tensor's number in their target memory."""
+        moves, scratch = self._grouped.setdefault(self._share.group_of[route], ([], {}))
+        return moves, scratch.setdefault(key, (len(scratch), form))[0]

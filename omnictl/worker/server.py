@@ -4,34 +4,119 @@ from __future__ import annotations
 
 import contextlib
 import hmac
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+import torch
+
+from omnictl import manifest as manifests
 from omnictl.credentials import Tls
 from omnictl.deadline import Deadline
-from omnictl.errors import Error, Reason, as_error
+from omnictl.errors import Error, Reason, as_error, listing
 from omnictl.internal.v1 import remote_pb2
 from omnictl.internal.v1 import worker_pb2 as pb
+from omnictl.plan.infinite import refuse_infinite
+from omnictl.plan.plan import Plan, Share
 from omnictl.rpc import address as addresses
 from omnictl.rpc.server import PUBLIC_SERVICES, Server
-from omnictl.shim.model import Model
+from omnictl.shim.engine import Options
 from omnictl.v1.engine_service_pb2 import GetStatusResponse, ReplicaStatus, WorkerStatus
 from omnictl.v1.types_pb2 import Header
+from omnictl.worker.adapters import Adapter, Adapters
+from omnictl.worker.delta import Delta
+from omnictl.worker.files import Files
+from omnictl.worker.offer import Bucket
+from omnictl.worker.program import Program
 from omnictl.worker.receive import Inbox
 from omnictl.worker.remote import RemoteService
-from omnictl.worker.staged import Staged
-from omnictl.worker.weights import Weights
+from omnictl.worker.supply import Supply
 
 _PUBLIC_CALLS = {method.name for service in PUBLIC_SERVICES for method in service.methods}
 
 
+class Staged:
+    """An update that a worker has been told to expect. It is checked on a server thread while the engine generates."""
+
+    def __init__(self, request: pb.StageRequest, inbox: Inbox) -> None:
+        self.key, self.update = request.key, request.update
+        self.options: Options = {
+            option.name: getattr(option, option.WhichOneof("value") or "") for option in self.update.engine_options
+        }
+        #: The tensors that may bring an infinity.
+        self.infinite = frozenset(request.infinite)
+        #: None while the tensors have no names: until files are planned, and for a stream that names them as it goes.
+        self.share: Share | None = None
+        #: Whether the options need every tensor to go through the engine's loader.
+        self.reload_all = False
+        #: Whether the tensors may turn out to be others than those of `share`.
+        self.streamed = False
+        #: How many senders there are, 0 for files, and whether all their buckets are here before the write.
+        self.senders, self.all_here = 0, False
+        self.adapter: Adapter | None = None
+        self._supply: Supply | None = None
+        if self.update.HasField("transfer"):
+            self._supply = delivery = inbox.delivery(self.update.transfer.transfer_id)
+            self.senders = delivery.senders = self.update.transfer.senders or 1
+        elif self.update.path and not self.update.HasField("lora"):
+            self._supply = Files(self.update.path, self.update.component, request.roots)
+
+    @property
+    def supply(self) -> Supply:
+        if self._supply is None:
+            raise Error(Reason.WRONG_STATE, "this update brings no tensors")
+        return self._supply
+
+    def check(self, plan: Plan, deadline: Deadline) -> None:
+        """Waits for the weights, checks all that can be checked, and compiles what the commit will run."""
+        buckets, share = self.supply.first(deadline), self.share
+        self.streamed = any(bucket.streamed for bucket in buckets)
+        self.all_here = 0 < self.senders <= sum(bucket.last for bucket in buckets)
+        if share is not None:
+            planned = list(itertools.takewhile(lambda bucket: bucket.departs_at is None, buckets))
+            offers = [bucket.offer for bucket in planned]
+            if deltas := [offer for offer in offers if offer.delta]:
+                if self.reload_all or not self.update.transfer.base_update_id:
+                    raise manifests.no_base()
+                offers += [window for offer in deltas for window in Delta.of(offer, share).windows]
+            read = np.zeros(len(share.specs), np.int64)
+            for offer in offers:
+                program = Program.of(offer, share)
+                np.add.at(read, program.tensors, program.reads)
+            if self.all_here and len(planned) == len(buckets) and (read != share.reads).any():
+                raise incomplete(share, read)
+            if not self.streamed:
+                self.supply.check(share, deadline)
+        if infinite := {index for bucket in buckets for index in bucket.infinite}:
+            names = self._names(buckets)
+            refuse_infinite(plan, [names[index] for index in sorted(infinite) if index < len(names)], self.infinite)
+
+    def close(self, why: Error | None = None) -> None:
+        if self._supply is not None:
+            self._supply.close(why)
+
+    def _names(self, buckets: Sequence[Bucket]) -> list[str]:
+        """The manifest's names, as far as `buckets` tell them."""
+        names, planned = list(self.share.names) if self.share else [], self.share is not None
+        for bucket in buckets:
+            if not planned or bucket.departs_at is not None:
+                names, planned = names[: bucket.departs_at], False
+                names += [manifests.prefix(self.update.component) + spec.name for spec in bucket.tensors]
+        return names
+
+
+def incomplete(share: Share, read: np.ndarray) -> Error:
+    names = listing(share.names[index] for index in np.flatnonzero(read != share.reads))
+    return Error(Reason.TRANSFER_FAILED, f"the shards of {names} do not add up to whole tensors")
+
+
 class WorkerServer:
-    def __init__(
-        self, weights: Weights, models: Sequence[tuple[str, Model]], status: WorkerStatus, start: pb.Start
-    ) -> None:
-        self.weights, self.status = weights, status
+    def __init__(self, plan: Plan, status: WorkerStatus, start: pb.Start) -> None:
+        #: The engine's thread replaces the plan when the model no longer fits it.
+        self.plan, self.status = plan, status
         self.header = Header(replica=start.replica, incarnation=status.incarnation, rank=status.rank)
-        self._models, self._secret = models, start.secret
+        self._secret, self._adapters = start.secret, Adapters()
         self._changed = threading.Condition()
         self._staged: Staged | None = None
         #: Keys rise, so every attempt up to this one is over.
@@ -40,9 +125,9 @@ class WorkerServer:
         self._closed = False
         tls = Tls(*start.tls) if start.tls else None
         self._server = Server(addresses.facing(start.replica), start.token, start.insecure, tls)
-        self._inbox = Inbox(weights.plan.device)
+        self._inbox = Inbox(plan.device)
         status.address, status.link = self._server.address, self._inbox.name
-        remote = RemoteService(self._inbox, weights.plan.device, status.incarnation)
+        remote = RemoteService(self._inbox, plan.device, status.incarnation)
         self._server.add(remote_pb2.DESCRIPTOR.services_by_name["RemoteService"], remote)
         own = pb.DESCRIPTOR.services_by_name["WorkerService"]
         self._server.start(self, [*PUBLIC_SERVICES, own], lambda _aspect: True)
@@ -80,15 +165,29 @@ class WorkerServer:
 
     def Stage(self, request: pb.StageRequest, deadline: Deadline) -> pb.StageResponse:
         self._authorize(request.secret)
-        staged = self._begin(request)
+        staged, plan, update = self._begin(request), self.plan, request.update
         try:
-            if request.update.HasField("lora"):
-                adapter = staged.take_adapter((model for _, model in self._models), deadline)
+            if plan.device.type != "cpu":
+                torch.get_device_module(plan.device).set_device(plan.device)
+            if update.HasField("lora"):
+                if update.path:
+                    adapter = self._adapters.read(update, request.roots, plan)
+                else:
+                    adapter = self._adapters.receive(update, staged.supply, plan, deadline)
+                staged.adapter = adapter
+                staged.close()
                 return pb.StageResponse(tensors=adapter.tensors, bytes=adapter.bytes, digest=adapter.digest)
-            staged.reload_all = any([model.check(staged.options) for _, model in self._models])  # noqa: C419
-            if fingerprint := request.update.transfer.manifest_fingerprint:
-                staged.share = self.weights.share_for(fingerprint)
-            staged.check(self.weights.plan, deadline)
+            for model in plan.models:
+                staged.reload_all |= bool(model.model.check(staged.options))
+            if fingerprint := update.transfer.manifest_fingerprint:
+                staged.share = plan.shares.get(fingerprint)
+                if staged.share is None:
+                    raise manifests.unknown_fingerprint()
+            if not update.previous:
+                staged.check(plan, deadline)
+            if update.path and staged.share and isinstance(files := staged.supply, Files) and files.digests is not None:
+                digests = zip(staged.share.names, files.digests.tolist(), strict=True)
+                return pb.StageResponse(digest=manifests.summary(digests))
             return pb.StageResponse()
         except Exception as exception:
             self._drop(request.key, as_error(exception))

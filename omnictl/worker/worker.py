@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import os
@@ -14,16 +15,21 @@ import torch
 
 from omnictl import telemetry, values
 from omnictl.credentials import Tls
+from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, as_error, to_failure
 from omnictl.internal.v1 import worker_pb2 as pb
+from omnictl.plan.infinite import find_infinite
+from omnictl.plan.plan import Plan, Share
 from omnictl.rpc.channel import Channel
 from omnictl.shim.model import Model
 from omnictl.transport import cuda
 from omnictl.v1.engine_service_pb2 import CollectiveRpcRequest, WorkerStatus
 from omnictl.v1.types_pb2 import RankId
+from omnictl.worker.describe import Ledger
 from omnictl.worker.files import Files
-from omnictl.worker.server import WorkerServer
-from omnictl.worker.weights import Weights
+from omnictl.worker.previous import Previous
+from omnictl.worker.server import Staged, WorkerServer
+from omnictl.worker.write import Write
 
 _log = logging.getLogger("omnictl")
 _JOIN_SECONDS = 60
@@ -39,12 +45,19 @@ class Worker:
         The methods that users list for collective RPC are looked up on `methods_of`.
         """
         self._models = [
-            (component, model) for component, it in models.items() for model in ([it] if isinstance(it, Model) else it)
+            (component, model)
+            for component, held in models.items()
+            for model in ([held] if isinstance(held, Model) else held)
         ]
         self._rank = RankId(stage=stage, rank=rank)
         self._methods_of = methods_of
         self._methods: dict[str, Callable[..., object]] = {}
         self._server: WorkerServer | None = None
+        #: The catalogs that models without one have taken from an update.
+        self._learnt: dict[Model, Mapping[str, torch.Tensor]] = {}
+        self._ledger = Ledger()
+        #: The weights that a write has replaced and kept, with that write's key.
+        self._previous: tuple[int, Previous, Ledger] | None = None
         #: The update that an undo returns to.
         self._earlier_id = ""
 
@@ -80,21 +93,27 @@ class Worker:
             self._plan(server, command.plan, outcome)
         elif kind == "write":
             self._earlier_id = server.header.update_id
-            with server.using(command.write.key) as staged:
-                server.weights.write(staged, command.write, outcome.written)
+            with contextlib.ExitStack() as stack:
+                for _, model in self._models:
+                    stack.enter_context(model.around_write())
+                staged = stack.enter_context(server.using(command.write.key))
+                self._write(server, staged, command.write, outcome.written)
             server.header.version, server.header.update_id = command.write.version, staged.update.update_id
         elif kind == "undo":
-            server.weights.undo(command.undo)
+            if self._previous and self._previous[0] == command.undo.key:  # or else this rank had changed nothing
+                self._restore(command.undo.version)
             server.header.version, server.header.update_id = command.undo.version, self._earlier_id
         elif kind == "load_lora":
             with server.using(command.load_lora.key) as staged:
                 if staged.adapter:
-                    outcome.unbound.modules.extend(staged.adapter.load(command.load_lora.id, self._models))
+                    outcome.unbound.modules.extend(staged.adapter.load(command.load_lora.id, server.plan))
         elif kind == "unload_lora":
             for _, model in self._models:
                 model.remove_adapter(command.unload_lora)
         elif kind == "describe":
-            outcome.described.CopyFrom(server.weights.describe(command.describe, self._rank))
+            plan = self._follow(server) if command.describe.digests else server.plan
+            outcome.described.weights.extend(self._ledger.describe(plan, command.describe, self._rank))
+            outcome.described.skipped.extend(plan.skipped(command.describe.component))
         elif kind == "call" and values.addresses(command.call, self._rank):
             outcome.value.CopyFrom(values.invoke(self._method(command.call), command.call))
 
@@ -105,11 +124,12 @@ class Worker:
             if self._server:
                 self._server.close()
             self._methods = self._find_methods(start.methods)
-            weights = Weights(self._models)
-            self._server = WorkerServer(weights, self._models, self._status(weights.plan.device), start)
+            self._learnt, self._ledger, self._previous = {}, Ledger(), None
+            plan = Plan(self._models, self._learnt)
+            self._server = WorkerServer(plan, self._status(plan.device), start)
             join.worker.CopyFrom(self._server.status)
-            join.needed.extend(weights.plan.needed())
-            join.infinite.extend(weights.plan.infinite())
+            join.needed.extend(plan.needed())
+            join.infinite.extend(find_infinite(plan))
         except Exception as exception:
             join.failure.CopyFrom(to_failure(as_error(exception, Reason.ENGINE_FAILED)))
             raise
@@ -132,18 +152,66 @@ class Worker:
             methods=list(self._methods),
         )
 
-    @staticmethod
-    def _plan(server: WorkerServer, plan: pb.Plan, outcome: pb.Outcome) -> None:
-        if plan.beginning:
-            outcome.share.CopyFrom(server.weights.beginning(plan.tensors, plan.component))
-        elif not plan.key:
-            share = server.weights.share(plan.tensors, plan.component, plan.fingerprint)
+    def _follow(self, server: WorkerServer) -> Plan:
+        """The plan, made anew if the model has changed in more than its addresses."""
+        if not server.plan.live.follow():
+            server.plan = Plan(self._models, self._learnt)
+        return server.plan
+
+    def _plan(self, server: WorkerServer, command: pb.Plan, outcome: pb.Outcome) -> None:
+        plan = self._follow(server)
+        if command.beginning:
+            outcome.share.CopyFrom(Share(plan, command.component, command.tensors).reading())
+        elif not command.key:
+            share = plan.share(command.tensors, command.component, command.fingerprint)
             outcome.share.CopyFrom(share.message())
-            outcome.share.patchable.extend(share.patchable(checked=False))
-        elif isinstance(files := (staged := server.staged(plan.key)).supply, Files):
-            staged.share = server.weights.share(files.specs, plan.component)
+            outcome.share.patchable.extend(share.patchable())
+        elif isinstance(files := (staged := server.staged(command.key)).supply, Files):
+            staged.share = plan.share(files.specs, command.component)
             outcome.share.CopyFrom(staged.share.message())
             outcome.share.tensors.extend(files.specs)
+
+    def _write(self, server: WorkerServer, staged: Staged, command: pb.Write, written: pb.Written) -> None:
+        if staged.update.previous:
+            written.touched = True
+            return self._restore(command.version)
+        self._previous = None
+        plan, share = self._follow(server), staged.share
+        if share is None:
+            share = Share(plan, staged.update.component)
+        elif share.plan is not plan:
+            share = plan.share(share.specs, share.component)
+        write = Write(staged, share, written)
+        with contextlib.ExitStack() as stack:
+            if staged.reload_all:
+                stack.enter_context(plan.without_replay())
+            if staged.update.keep_previous:
+                previous = Previous(plan, share if write.closed and not staged.streamed else None)
+                self._previous = staged.key, previous, self._ledger.copy()
+                stack.callback(previous.trim)
+            digests = write.run(Deadline(command.seconds))
+            written.touched = True
+            for _, model in self._models:
+                model.finish(command.version, staged.options)
+        share = write.share
+        if write.dtypes:
+            self._ledger.record(share, digests, write.dtypes)
+        learnt = {} if all(model.catalogued for model in plan.models) else plan.learn(share)
+        self._learnt |= learnt
+        written.changed = bool(learnt) or share is not staged.share
+        written.share.CopyFrom(share.message())
+        if not write.closed:
+            written.share.tensors.extend(share.specs)
+        if learnt:
+            written.share.needed.extend(plan.needed())
+
+    def _restore(self, version: int) -> None:
+        if self._previous is None:
+            raise Error(Reason.WRONG_STATE, "this worker has kept no weights")
+        (_, previous, self._ledger), self._previous = self._previous, None
+        previous.restore()
+        for _, model in self._models:
+            model.finish(version, {})
 
     def _find_methods(self, listed: Sequence[str]) -> dict[str, Callable[..., object]]:
         methods: dict[str, Callable[..., object]] = {}

@@ -16,6 +16,9 @@ from sglang.srt.environ import envs
 from sglang.srt.layers.quantization import unquant
 from sglang.srt.utils import cpu_has_amx_support, is_cpu, is_npu
 
+from omnictl.shim.kernels import tensors_within
+from omnictl.shim.model import Filled
+
 #: A parameter this small may be a scale whose initial value counts where a checkpoint has none.
 SMALL = 4096
 
@@ -36,10 +39,10 @@ class Blank(NamedTuple):
             values = parameter.data.cpu().reshape(-1).view(torch.uint8).numpy().tobytes()
         return cls(type(parameter), parameter.shape, parameter.dtype, dict(vars(parameter)), values)
 
-    def build(self, device: torch.device) -> torch.Tensor:
-        if self.values:
+    def build(self, device: torch.device, data: torch.Tensor | None) -> torch.Tensor:
+        if data is None and self.values:
             data = torch.frombuffer(bytearray(self.values), dtype=self.dtype).reshape(self.shape).to(device)
-        else:
+        elif data is None:
             data = torch.zeros(self.shape, dtype=self.dtype, device=device)
         parameter = torch.Tensor._make_subclass(self.kind, data)
         vars(parameter).update(self.attributes)
@@ -79,24 +82,26 @@ def remembered(layer: torch.nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def unprocessed(layer: Any, device: torch.device) -> Iterator[None]:
+def unprocessed(layer: Any, device: torch.device, filled: Filled) -> Iterator[None]:
     """Shows `layer` as it was built. On a real device, what is made of it meanwhile becomes the layer's contents."""
     built: AsBuilt = layer._omnictl_as_built
     method, live, live_method = layer.quant_method, vars(layer), vars(layer.quant_method)
-    parameters = {name: blank and blank.build(device) for name, blank in built.parameters.items()}
+    parameters = {
+        name: blank and blank.build(device, filled.get((layer, name))) for name, blank in built.parameters.items()
+    }
     buffers = {
         name: None if old is None else old.to(device, copy=True) for name, old in built.layer["_buffers"].items()
     }
+    old = {} if device.type == "meta" else {**tensors_of(layer), **kernel_tensors(layer)}
     layer.__dict__ = fresh = {**built.layer, "_parameters": parameters, "_buffers": buffers}
     method.__dict__ = dict(built.method)
     try:
         yield
-        new = tensors_of(layer)
+        new = {**tensors_of(layer), **kernel_tensors(layer)} if old else {}
     finally:
         layer.__dict__, method.__dict__ = live, live_method
     if device.type == "meta":
         return
-    old = tensors_of(layer)
     for name in old.keys() & new.keys():
         _overwrite(old[name], new[name], name)
     # Such as a KV cache scale, which attention also keeps as a number.
@@ -119,6 +124,12 @@ def tensors_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     """A module's own parameters and buffers, and the tensors that it keeps as plain attributes."""
     every = {**vars(module), **module._buffers, **module._parameters}
     return {name: value for name, value in every.items() if isinstance(value, torch.Tensor)}
+
+
+def kernel_tensors(layer: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """What a layer's quantisation method holds. With mxfp4 that is the experts themselves."""
+    method = vars(layer).get("quant_method") or layer._modules.get("quant_method")
+    return {f"quant_method{list(path)}": tensor for path, tensor in tensors_within(method).items()}
 
 
 def _overwrite(old: torch.Tensor, new: torch.Tensor, name: str) -> None:

@@ -13,7 +13,7 @@ import torch
 from sglang.srt.managers import io_struct
 from sglang.srt.runtime_context import get_exec
 
-from omnictl_sglang.layers import SMALL, tensors_of
+from omnictl_sglang.layers import SMALL, kernel_tensors, tensors_of
 
 #: SGLang's tags for each of ours. Graphs are of no use without the KV cache.
 REGIONS = {"weights": ["weights"], "kv_cache": ["kv_cache", "cuda_graph"]}
@@ -62,7 +62,7 @@ class Memory:
             for model in self._models
             for module in model.modules()
             if not hasattr(module, "base_layer")  # A LoRA wrapper's own tensors are outside the saver's regions.
-            for tensor in tensors_of(module).values()
+            for tensor in (*tensors_of(module).values(), *kernel_tensors(module).values())
             if tensor.device == device
         }
         saved = []

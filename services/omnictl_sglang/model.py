@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from sglang.srt.layers.utils import get_layer_id
 from sglang.srt.lora.layers import BaseLayerWithLoRA
 from sglang.srt.managers import mm_schedule
 from sglang.srt.model_loader.loader import DefaultModelLoader, device_loading_context
@@ -19,7 +17,7 @@ from sglang.srt.utils import dynamic_import
 from omnictl.errors import Error, Reason, listing
 from omnictl.shim import LoraPair, Model, catalog_of
 from omnictl.shim.engine import Options
-from omnictl.shim.model import Tensors
+from omnictl.shim.model import Filled, Tensors
 from omnictl_sglang import hooks, layers
 from omnictl_sglang.adapters import Adapters
 
@@ -27,7 +25,7 @@ from omnictl_sglang.adapters import Adapters
 PLAIN_FORMATS = ("auto", "safetensors", "pt", "flattened_bucket")
 #: Their `post_load_weights` reads nothing but each attention's `kv_b_proj`.
 PLAIN_MLA = ("DeepseekV2WeightLoaderMixin.post_load_weights", "DeepseekV3ForCausalLMNextN.post_load_weights")
-#: The one layer of a model whose `post_load_weights` may read anything.
+#: The one layer of a quantised model whose `post_load_weights` may read any parameter before it is repacked.
 WHOLE = "the whole model"
 
 
@@ -59,7 +57,9 @@ class RunnerModel(Model):
         self._repacking = {name: layer for name, layer in self._modules.items() if layers.repacks(layer)}
         self._post_loaders = [module for module in self._modules.values() if hasattr(module, "post_load_weights")]
         self._mla = {f"{name}.kv_b_proj": one for name, one in self._modules.items() if hasattr(one, "w_kc")}
-        self._whole = any(one.post_load_weights.__qualname__ not in PLAIN_MLA for one in self._post_loaders)
+        reads_anything = any(one.post_load_weights.__qualname__ not in PLAIN_MLA for one in self._post_loaders)
+        self._whole = reads_anything and bool(self._repacking)
+        self.hooks_whole_model = reads_anything and not self._repacking
 
     def borrows_from(self, target: RunnerModel) -> None:
         """What a draft shares with its target, such as EAGLE's embedding and head, changes only with the target."""
@@ -78,7 +78,13 @@ class RunnerModel(Model):
 
     def aliases(self) -> Mapping[str, str]:
         names = [name for name in self.catalog() or () if name.endswith("embed_tokens.weight")]
-        tied = getattr(self.runner.model_config.hf_text_config, "tie_word_embeddings", False)
+        config = self.runner.model_config
+        tied = getattr(config.hf_text_config, "tie_word_embeddings", False)
+        if tied and "lm_head.weight" in (self.catalog() or ()):  # a config may contradict itself, so ask the model
+            weights = {name: getattr(module, "weight", None) for name, module in self._modules.items()}
+            heads = [weight for name, weight in weights.items() if name.rpartition(".")[2] == "lm_head"]
+            tables = [weight for name, weight in weights.items() if name.endswith("embed_tokens")]
+            tied = not heads or any(head is table for head in heads for table in tables)
         return {"lm_head.weight": names[0]} if tied and len(names) == 1 else {}
 
     def check(self, options: Options) -> bool:
@@ -108,12 +114,14 @@ class RunnerModel(Model):
     def tracing(self) -> Iterator[None]:
         with self._without_lora(), contextlib.ExitStack() as stack:
             for layer in filter(layers.remembered, self._repacking.values()):
-                stack.enter_context(layers.unprocessed(layer, torch.device("meta")))
+                stack.enter_context(layers.unprocessed(layer, torch.device("meta"), {}))
             yield
 
     def processed(self) -> Mapping[str, str]:
         with self.tracing():
             owners = {name: name.rpartition(".")[0] for name, _ in self.module.named_parameters()}
+        if self.hooks_whole_model:
+            return {}
         if self._whole:
             return dict.fromkeys(owners, WHOLE)
         return {name: owner for name, owner in owners.items() if owner in self._repacking or owner in self._mla}
@@ -123,20 +131,44 @@ class RunnerModel(Model):
             self._load(tensors, {})
 
     def reload(self, tensors: Tensors, layers: Collection[str], options: Options) -> None:
-        with self._without_lora():
-            for some_tensors, some_layers in _by_block(tensors, layers):
-                self._reload(some_tensors, some_layers, options)
+        with self._without_lora(), self._deriving(layers), self._processing(layers, {}):
+            self._load(tensors, options)
 
-    def _reload(self, tensors: Tensors, names: Collection[str], options: Options) -> None:
+    def fillable_layers(self) -> Collection[str]:
+        if self._whole:
+            return ()
+        return [name for name, layer in self._repacking.items() if layers.remembered(layer) and name not in self._mla]
+
+    def process_filled(self, layers: Collection[str], filled: Filled, tensors: Tensors) -> None:
+        with self._processing(layers, filled):
+            if tensors:
+                self.load(tensors)
+
+    def process_model(self) -> None:
+        inner = {id(child) for module in self._post_loaders for child in module.modules() if child is not module}
+        dtype = self.runner.model_config.dtype
+        with self._without_lora(), layers.same_addresses(self._modules.values()), set_default_torch_dtype(dtype):
+            for module in self._post_loaders:
+                if id(module) not in inner:  # an outer model's hook calls its language model's
+                    module.post_load_weights()
+
+    def kernel_tensors(self) -> Iterable[torch.Tensor]:
+        return [tensor for layer in self._repacking.values() for tensor in layers.kernel_tensors(layer).values()]
+
+    def _deriving(self, names: Collection[str]) -> contextlib.AbstractContextManager[None]:
+        """`load_weights` calls `post_load_weights` itself, which only MLA's layers and the whole model need."""
+        modules = self._modules.values() if WHOLE in names else [self._mla[name] for name in names if name in self._mla]
+        return layers.same_addresses(modules) if modules else self._without_post_load()
+
+    @contextlib.contextmanager
+    def _processing(self, names: Collection[str], filled: Filled) -> Iterator[None]:
         device = torch.device(self.runner.device)
-        whole = WHOLE in names
-        repacking = [layer for name, layer in self._repacking.items() if whole or name in names]
-        deriving = list(self._modules.values()) if whole else [self._mla[name] for name in names if name in self._mla]
+        chosen = self._repacking if WHOLE in names else names
+        repacking = [self._repacking[name] for name in chosen if name in self._repacking]
         with contextlib.ExitStack() as stack:
-            stack.enter_context(layers.same_addresses(deriving) if deriving else self._without_post_load())
             for layer in repacking:
-                stack.enter_context(layers.unprocessed(layer, device))
-            self._load(tensors, options)  # load_weights calls post_load_weights itself
+                stack.enter_context(layers.unprocessed(layer, device, filled))
+            yield
             for layer in repacking:
                 with device_loading_context(layer, device), set_default_torch_dtype(self.runner.model_config.dtype):
                     layer.quant_method.process_weights_after_loading(layer)
@@ -200,19 +232,3 @@ def clear_embedding_cache() -> None:
     """A flush of the KV cache leaves the image encoder's outputs."""
     if mm_schedule.embedding_cache is not None:
         mm_schedule.embedding_cache.clear()
-
-
-def _by_block(tensors: Tensors, names: Collection[str]) -> list[tuple[Tensors, list[str]]]:
-    """Splits a reload by transformer block, so that only one block at a time exists unquantised."""
-    if not names:
-        return [(tensors, [])]
-    tensors = list(tensors)
-    blocks = {get_layer_id(f"{name}.") for name in names} & {get_layer_id(name) for name, _ in tensors}
-    groups: dict[int | None, tuple[list, list[str]]] = collections.defaultdict(lambda: ([], []))
-    for name, tensor in tensors:
-        block = get_layer_id(name)
-        groups[block if block in blocks else None][0].append((name, tensor))
-    for name in names:
-        block = get_layer_id(f"{name}.")
-        groups[block if block in blocks else None][1].append(name)
-    return [group for group in groups.values() if group[0]]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,11 +15,37 @@ from vllm.model_executor.models.utils import is_pp_missing_parameter
 
 from omnictl.errors import Error, Reason, as_error, listing
 from omnictl.shim import LoraPair
+from omnictl.shim.packed import PackedAdapter, Replay
 from omnictl_vllm import hooks
 from omnictl_vllm.admission import ID_BASE, is_resolved, lora_request
 
 _log = logging.getLogger("omnictl")
 _REMEMBERED_NAMES = 1 << 16
+_REMEMBERED_LAYOUTS = 4
+
+Pairs = Mapping[str, LoraPair]
+
+
+class _LazyAdapter(LoRAModel):
+    """An adapter whose slot is filled already. vLLM needs its tensors only if it evicts it, and then wants it back."""
+
+    def __init__(self, lora_id: int, rank: int, build: Callable[[], dict[str, Any]]) -> None:
+        super().__init__(lora_id, rank, {})
+        self._build = build
+        del self.loras
+
+    @functools.cached_property
+    def loras(self) -> dict[str, Any]:
+        return self._build()
+
+
+class _Layout:
+    """What is known of adapters with the same modules and shapes."""
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        #: How vLLM fills each slot. None where it does more than copy, as it does for experts.
+        self.replays: dict[int, Replay | None] = {}
 
 
 class Adapters:
@@ -36,17 +62,60 @@ class Adapters:
         # An adapter is swapped at every training step, and its names stay.
         self._vllm_name = functools.lru_cache(_REMEMBERED_NAMES)(self._rename)
         #: By vLLM's id and vLLM's module names. vLLM evicts its own copy whenever it likes.
-        self._held: dict[int, dict[str, LoraPair]] = {}
+        self._held: dict[int, Callable[[], Pairs]] = {}
+        self._layouts: dict[object, _Layout] = {}
+        self._registering: _LazyAdapter | None = None
+        self._reset: Replay | None = None
         hooks.intercept_adapter_loads(worker_manager, self._load)
 
     def add(self, adapter_id: int, pairs: Mapping[str, LoraPair], catalog: Mapping[str, torch.Tensor]) -> None:
         bound = self._bind(pairs, catalog)
+        self._add(adapter_id, lambda: bound, self._worker_manager.add_adapter)
+
+    def add_packed(self, adapter_id: int, adapter: PackedAdapter, catalog: Mapping[str, torch.Tensor]) -> None:
+        """Fills a slot from the device's memory. After the first adapter of a layout, that is one kernel."""
+        memory, on_host, unpack = adapter
+        if memory.device.type != torch.device(self._manager.device).type or self._manager.is_pooling_model:
+            return self.add(adapter_id, unpack(on_host()), catalog)
+        layout = self._layouts.pop(unpack, None)
+        if layout is None:
+            layout = _Layout(lora_model(1, self._bind(unpack(memory), catalog)).rank)
+        self._layouts = dict([*list(self._layouts.items())[1 - _REMEMBERED_LAYOUTS :], (unpack, layout)])
+        load = functools.partial(self._load_packed, layout, memory, lambda: self._bind(unpack(memory), catalog))
+        self._add(adapter_id, lambda: self._bind(unpack(on_host()), catalog), load)
+
+    def _load_packed(self, layout: _Layout, memory: torch.Tensor, on_device: Callable[[], Pairs], request: Any) -> None:
+        manager, lora_id = self._manager, request.lora_int_id
+        on_host = self._held[lora_id]
+        adapter = self._registering = _LazyAdapter(lora_id, layout.rank, lambda: self._merged(on_host()))
+        try:
+            with hooks.bookkeeping_only(manager):
+                self._worker_manager.add_adapter(request)
+        finally:
+            self._registering = None
+        slot = manager.lora_index_to_id.index(lora_id)
+        if replay := layout.replays.get(slot):
+            return replay.run(memory)
+        manager.deactivate_adapter(lora_id)  # its slot is then the first free one again
+        adapter.loras = self._merged(on_device())
+        if slot in layout.replays:
+            manager.activate_adapter(lora_id)
+        else:
+            layout.replays[slot] = Replay.record(memory, lambda: manager.activate_adapter(lora_id))
+        del adapter.loras
+        torch.get_device_module(memory.device).synchronize(memory.device)
+
+    def _merged(self, pairs: Pairs) -> dict[str, Any]:
+        adapter = lora_model(1, pairs)
+        hooks.merge_fused_modules(self._manager, adapter)
+        return adapter.loras
+
+    def _add(self, adapter_id: int, pairs: Callable[[], Pairs], load: Callable[[Any], object]) -> None:
         self.remove(adapter_id)
         request = lora_request("", adapter_id)
-        self._held[request.lora_int_id] = bound
+        self._held[request.lora_int_id] = pairs
         try:
-            # Now, and not at the first request: a failure inside a step would kill the engine.
-            self._worker_manager.add_adapter(request)
+            load(request)  # now, and not at the first request: a failure inside a step would kill the engine
         except Exception as error:
             self.remove(adapter_id)
             cause = as_error(error, Reason.BAD_ADAPTER)
@@ -61,23 +130,31 @@ class Adapters:
         """A level-2 sleep discards the device's slots, while vLLM still takes them for full. Its own adapters too."""
         for lora_id in filter(None, list(self._manager.lora_index_to_id)):
             self._manager.deactivate_adapter(lora_id)
+        nothing = torch.empty(1, device="cpu")
+        if self._reset and not self._manager.is_pooling_model:
+            self._reset.run(nothing)
+        else:
+            self._reset = Replay.record(nothing, self._reset_slots)
         for layer in self._manager.modules.values():
-            for slot in range(self._manager.lora_slots):
-                layer.reset_lora(slot)
             if isinstance(layer, LogitsProcessorWithLoRA):
                 layer.reset_sharded_to_full_mapping()
         hooks.forget_adapter_mapping(self._manager)
+
+    def _reset_slots(self) -> None:
+        for layer in self._manager.modules.values():
+            for slot in range(self._manager.lora_slots):
+                layer.reset_lora(slot)
 
     def _load(self, request: Any) -> LoRAModel | None:
         lora_id = request.lora_int_id
         if not is_resolved(request):
             return None
+        if self._registering is not None:
+            return self._registering
         if lora_id not in self._held:
             # A stop string or an abort ends a request in the front end, and the scheduler may step it once more.
             _log.debug("a finished request asked for the removed adapter %s", request.lora_name)
-        # vLLM cannot register an empty adapter, which a pipeline rank's share may also be.
-        pairs = self._held.get(lora_id) or {"nothing": LoraPair(torch.zeros(1, 1), torch.zeros(1, 1))}
-        return lora_model(lora_id, pairs)
+        return lora_model(lora_id, self._held.get(lora_id, dict)())
 
     def _bind(self, pairs: Mapping[str, LoraPair], catalog: Mapping[str, torch.Tensor]) -> dict[str, LoraPair]:
         """This rank's pairs, as vLLM wants them. vLLM itself skips what binds to nothing, and pads a wrong shape."""
@@ -113,6 +190,8 @@ class Adapters:
 
 
 def lora_model(lora_id: int, pairs: Mapping[str, LoraPair]) -> LoRAModel:
+    # vLLM cannot register an empty adapter, which a pipeline rank's share may also be.
+    pairs = pairs or {"nothing": LoraPair(torch.zeros(1, 1), torch.zeros(1, 1))}
     # With a scale of 1, nothing scales the held tensors in place.
     layers = {name: LoRALayerWeights(name, a.shape[0], a.shape[0], a, b, scaling=1) for name, (a, b) in pairs.items()}
     return LoRAModel(lora_id, max(layer.rank for layer in layers.values()), layers)

@@ -39,7 +39,7 @@ class VllmEngine(Engine):
         self._shares_caches = any((config.kv_transfer_config, config.kv_events_config, config.ec_transfer_config))
         # Idle data-parallel ranks still step together, so one could wait in a collective while another writes.
         self._always_pauses = self._shares_caches or config.parallel_config.data_parallel_size > 1
-        self._paused = False
+        self._started = self._paused = False
         self._asleep: set[str] = set()
         self._level = 1
 
@@ -52,6 +52,10 @@ class VllmEngine(Engine):
         """Calls a method of each `EngineCore` and waits for the results."""
 
     def run(self, command: bytes) -> Sequence[bytes]:
+        # The first command reads the weights, and a sleeping engine would die of that.
+        if not self._started and self.sleep_tags and any(self.call("is_sleeping")):
+            raise Error(Reason.WRONG_STATE, "the engine is asleep or paused; wake and resume it before you attach")
+        self._started = True
         return self._on_workers("omnictl_execute", command)
 
     def pause(self, keep: bool) -> None:
@@ -105,7 +109,7 @@ class VllmEngine(Engine):
         # The last tag also resumes the scheduler, which has nothing to run while the gate is closed.
         self.call("wake_up", list(tags))
         self._asleep -= set(tags)
-        if "weights" in tags:
+        if "weights" in tags and not self.no_lora:
             self._on_workers("omnictl_woke")
 
     def close(self) -> None:

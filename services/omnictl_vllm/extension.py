@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import pkgutil
 from typing import TYPE_CHECKING, Any
@@ -29,6 +30,7 @@ class WorkerExtension:
 
     def omnictl_execute(self, command: bytes) -> bytes | str:
         """Returns the command's result, or why this rank has no worker."""
+        starting = self._omnictl_worker is None
         try:
             if self._omnictl_worker is None:
                 self._omnictl_worker, self._omnictl_model = _start(self)
@@ -36,7 +38,13 @@ class WorkerExtension:
         except Exception as error:
             _log.exception("omnictl cannot start in this worker")
             return f"{type(error).__name__}: {error}"
-        return self._omnictl_worker.execute(command)
+        result = self._omnictl_worker.execute(command)
+        # Each sleep and wake runs the garbage collector. vLLM has hidden its own objects from it, and the plan is as
+        # lasting and as large.
+        if starting and gc.get_freeze_count():
+            gc.collect()
+            gc.freeze()
+        return result
 
     def omnictl_woke(self) -> bytes | str:
         """Repairs what a sleep discarded and no update brings back. Returns text if that fails."""

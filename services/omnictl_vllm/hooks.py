@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from omnictl.shim.hooks import Supported
@@ -24,6 +25,7 @@ FRONT_END = (
 WORKER = (
     "vllm.lora.layers.logits_processor:LogitsProcessorWithLoRA.reset_sharded_to_full_mapping",
     "vllm.lora.model_manager:LoRAModelManager.deactivate_adapter",
+    "vllm.lora.model_manager:LoRAModelManager._create_merged_loras_inplace",
     "vllm.lora.worker_manager:WorkerLoRAManager._load_adapter",
     "vllm.model_executor.layers.attention:is_deferred_attention_layer",
     "vllm.model_executor.layers.fused_moe.oracle.unquantized:UnquantizedMoeBackend",
@@ -49,6 +51,28 @@ def intercept_adapter_loads(worker_manager: Any, load: Callable[[Any], Any]) -> 
     """Asks `load` first whenever vLLM wants an adapter, which is again after each eviction. None means "not mine"."""
     from_disk = worker_manager._load_adapter
     worker_manager._load_adapter = lambda request: load(request) or from_disk(request)
+
+
+@contextlib.contextmanager
+def bookkeeping_only(manager: Any) -> Iterator[None]:
+    """Meanwhile the manager registers an adapter and gives it a slot, and touches no tensor."""
+    modules, manager.modules = manager.modules, {}
+    manager._create_merged_loras_inplace = lambda _: None
+    try:
+        yield
+    finally:
+        manager.modules = modules
+        del manager._create_merged_loras_inplace
+
+
+def merge_fused_modules(manager: Any, adapter: Any) -> None:
+    """What the manager does to an adapter as it registers it."""
+    type(manager)._create_merged_loras_inplace(manager, adapter)
+
+
+def allow_processing(layer: Any) -> None:
+    """Online quantisation marks a layer, so that it is not processed twice."""
+    vars(layer).pop("_already_called_process_weights_after_loading", None)
 
 
 def forget_adapter_mapping(manager: Any) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,9 +17,11 @@ from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
 from omnictl.shim import LoraPair, Model, catalog_of
 from omnictl.shim.engine import Options
-from omnictl.shim.model import Tensors
+from omnictl.shim.model import Filled, Tensors
+from omnictl.shim.packed import PackedAdapter
 from omnictl_vllm.adapters import Adapters
 from omnictl_vllm.processing import Processing
+from omnictl_vllm.votes import VOTES
 
 
 def models_of(worker: Any) -> dict[str, list[VllmModel]]:
@@ -47,6 +49,7 @@ class VllmModel(Model):
         self.model_config = model_config or self._config.model_config
         self.module = worker.model_runner.get_model() if module is None else module
         self._processing = Processing(self.module, self.model_config)
+        self.hooks_whole_model = self._processing.model_hook is not None
         manager = getattr(worker.model_runner, "lora_manager", None) if self._takes_adapters else None
         self._adapters = None if manager is None else Adapters(manager)
         if manager is not None:
@@ -91,6 +94,30 @@ class VllmModel(Model):
         with torch.no_grad(), set_current_vllm_config(self._config), self._processing.reloading(layers):
             self.load(tensors)
 
+    def fillable_layers(self) -> Collection[str]:
+        return self._processing.fillable()
+
+    def process_filled(self, layers: Collection[str], filled: Filled, tensors: Tensors) -> None:
+        with set_current_vllm_config(self._config), self._processing.refilling(layers, filled):
+            if tensors:
+                self.load(tensors)
+
+    def process_model(self) -> None:
+        with set_current_vllm_config(self._config):
+            self._processing.model_hook()
+
+    def kernel_tensors(self) -> Iterable[torch.Tensor]:
+        return self._processing.kernel_tensors()
+
+    def around_write(self) -> contextlib.AbstractContextManager[object]:
+        return VOTES.during_write() if self._processing.exists else contextlib.nullcontext()
+
+    def add_packed_adapter(self, adapter_id: int, adapter: PackedAdapter) -> None:
+        if self._adapters is not None:
+            self._adapters.add_packed(adapter_id, adapter, self._catalog_with_aliases)
+        else:
+            super().add_packed_adapter(adapter_id, adapter)
+
     def add_adapter(self, adapter_id: int, pairs: Mapping[str, LoraPair]) -> None:
         if self._adapters is not None:
             self._adapters.add(adapter_id, pairs, self._catalog_with_aliases)
@@ -112,14 +139,20 @@ class VllmModel(Model):
             self._adapters.refill()
 
     def _ties_its_head(self) -> bool:
+        """A config may say one thing at its top and another for its text model, so the live model is asked first."""
         config = self.model_config
-        if any(getattr(it, "tie_word_embeddings", False) for it in (config.hf_config, config.hf_text_config)):
+        tables = {
+            name: table for name, table in self.module.named_modules() if isinstance(table, VocabParallelEmbedding)
+        }
+        weights = [getattr(table, "weight", None) for table in tables.values() if not isinstance(table, ParallelLMHead)]
+        heads = {name: table for name, table in tables.items() if isinstance(table, ParallelLMHead)}
+        if any(head.weight is weight for head in heads.values() if hasattr(head, "weight") for weight in weights):
             return True
-        # When a tied model's checkpoint holds a head too, vLLM clears the flag, and ties the two if they are equal.
-        tables = [it for it in self.module.modules() if isinstance(it, VocabParallelEmbedding)]
-        weights = [getattr(it, "weight", None) for it in tables if not isinstance(it, ParallelLMHead)]
-        heads = [it.weight for it in tables if isinstance(it, ParallelLMHead) and hasattr(it, "weight")]
-        return any(head is weight for head in heads for weight in weights)
+        top, text = (getattr(part, "tie_word_embeddings", None) for part in (config.hf_config, config.hf_text_config))
+        if not any(name.endswith("lm_head.weight") for name in self.catalog() or ()):
+            return bool(top or text)
+        # The checkpoint has a head. A rank without one either uses the embedding, or is an earlier pipeline stage.
+        return not any("lm_head" in name for name in heads) and bool(text if top is None else top)
 
     @contextlib.contextmanager
     def _unwrapped(self) -> Iterator[None]:

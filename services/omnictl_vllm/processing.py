@@ -1,4 +1,4 @@
-"""Finds the layers that vLLM processes after loading, and reloads just those through vLLM's own layerwise path."""
+"""Finds the layers that vLLM processes after loading, and processes just those again, in place."""
 
 from __future__ import annotations
 
@@ -22,6 +22,9 @@ from vllm.model_executor.model_loader.reload.meta import SKIP_LOAD_TENSORS, SKIP
 from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
 from vllm.platforms import current_platform
 
+from omnictl.errors import Error, Reason, listing
+from omnictl.shim.kernels import Path, tensor_at, tensors_within
+from omnictl.shim.model import Filled
 from omnictl_vllm import hooks
 
 _UNPACKED_EXPERTS = (UnquantizedMoeBackend.TRITON, UnquantizedMoeBackend.BATCHED_TRITON)
@@ -56,6 +59,22 @@ class Processing:
     def __init__(self, module: nn.Module, model_config: Any) -> None:
         self._module, self._model_config = module, model_config
         self._layers = _layers_of(module, model_config.dtype)
+        #: The model's own hook. Nothing says what it reads.
+        self.model_hook: Any = getattr(module, "process_weights_after_loading", None)
+        self.exists = bool(self._layers or self.model_hook)
+        #: Where each repacked module's quantisation method holds tensors. It is found at the first update.
+        self._kernel_paths: dict[nn.Module, list[Path]] = {}
+        if self.model_hook:
+            self._require_loadable()
+
+    def fillable(self) -> list[str]:
+        return [name for name, layer in self._layers.items() if all(map(_is_fillable, layer.repacked))]
+
+    def kernel_tensors(self) -> list[torch.Tensor]:
+        modules = [module for layer in self._layers.values() for module in layer.repacked]
+        weights = {tensor.untyped_storage().data_ptr() for module in modules for tensor in module.parameters(False)}
+        held = [tensor for module in modules for tensor in tensors_within(module.quant_method).values()]
+        return [tensor for tensor in held if tensor.untyped_storage().data_ptr() not in weights]
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -74,24 +93,72 @@ class Processing:
                 for own_name, parameter in module.named_parameters(recurse=False)
                 if own_name not in SKIP_LOAD_TENSORS
             }
-            return {name: layer_of[id(it)] for name, it in self._module.named_parameters() if id(it) in layer_of}
+            return {name: layer_of[id(held)] for name, held in self._module.named_parameters() if id(held) in layer_of}
 
     @contextlib.contextmanager
     def reloading(self, names: Collection[str]) -> Iterator[None]:
         """Load inside this. Each named layer is then processed once, into the memory that CUDA graphs captured."""
         layers = [self._layers[name] for name in names]
         repacked = [module for layer in layers for module in layer.repacked]
-        with _layerwise(repacked, self._model_config) if repacked else contextlib.nullcontext():
+        with (
+            self._in_place(repacked),
+            _layerwise(repacked, self._model_config) if repacked else contextlib.nullcontext(),
+        ):
             yield
         for layer in layers:
             for hook in layer.hooks:
                 hook()
 
+    @contextlib.contextmanager
+    def refilling(self, names: Collection[str], filled: Filled) -> Iterator[None]:
+        """Like `reloading`, for fillable layers whose parameters have, or will get, their values in `filled`."""
+        layers = [self._layers[name] for name in names]
+        repacked = [module for layer in layers for module in layer.repacked]
+        with self._in_place(repacked), contextlib.ExitStack() as stack:
+            for module in repacked:
+                stack.enter_context(_refilled(module, filled))
+            yield
+        for layer in layers:
+            for hook in layer.hooks:
+                hook()
+
+    @contextlib.contextmanager
+    def _in_place(self, modules: list[nn.Module]) -> Iterator[None]:
+        """Processing builds a new kernel around new tensors, but CUDA graphs and a rollback know only the old."""
+        before = [self._beside_parameters(module) for module in modules]
+        yield
+        for module, olds in zip(modules, before, strict=True):
+            for path, new in self._beside_parameters(module).items():
+                old = olds.get(path, new)
+                alike = old is not new and (old.shape, old.stride(), old.dtype) == (new.shape, new.stride(), new.dtype)
+                if alike and old.device == new.device and old.data_ptr() != new.data_ptr() and 0 not in old.stride():
+                    new.data = old.data.copy_(new.data)
+
+    def _beside_parameters(self, module: nn.Module) -> dict[object, torch.Tensor]:
+        if module not in self._kernel_paths:
+            self._kernel_paths[module] = list(tensors_within(module.quant_method))
+        held: dict[Any, Any] = {path: tensor_at(module.quant_method, path) for path in self._kernel_paths[module]}
+        held |= vars(module)
+        return {key: value for key, value in held.items() if isinstance(value, torch.Tensor)}
+
+    def _require_loadable(self) -> None:
+        """A model's own hook may drop or reshape parameters for good, and nothing could then load them again."""
+        repacked = {module for layer in self._layers.values() for module in layer.repacked}
+        lost = [
+            f"{prefix}.{name}"
+            for prefix, module in self._module.named_modules()
+            for name, created in get_layerwise_info(module).restore_metadata[0].items()
+            if module not in repacked and getattr(getattr(module, name, None), "shape", None) != created.shape
+        ]
+        if lost:
+            raise Error(
+                Reason.UNIMPLEMENTED,
+                f"{type(self._module).__name__} has replaced {listing(lost, 3)} with a form that vLLM cannot load "
+                "again; start it with another kernel backend",
+            )
+
 
 def _layers_of(model: nn.Module, dtype: torch.dtype) -> dict[str, _Layer]:
-    if model_hook := getattr(model, "process_weights_after_loading", None):
-        # Nothing says what a model's own hook reads.
-        return {"the whole model": _Layer(repacked=list(model.modules()), hooks=[model_hook])}
     names = {module: name for name, module in model.named_modules()}
     layers: dict[str, _Layer] = {}
     for module, name in names.items():
@@ -140,17 +207,38 @@ def _read_by(attention: Any, block: nn.Module) -> list[nn.Module]:
         scope = []
     else:
         scope = list(block.modules())
-    return [it for it in scope if it is not attention and next(it.parameters(recurse=False), None) is not None]
+    return [module for module in scope if module is not attention and list(module.parameters(recurse=False))]
+
+
+def _is_fillable(module: nn.Module) -> bool:
+    """Attention's scales, tensor subclasses and loaded buffers are left to vLLM's own reload."""
+    parameters, buffers = get_layerwise_info(module).restore_metadata
+    plain = all(
+        type(tensor.data) is torch.Tensor and not nn.parameter.is_lazy(tensor) for tensor in parameters.values()
+    )
+    return (
+        plain
+        and not is_deferred_attention_layer(module)
+        and not any(hasattr(tensor, "weight_loader") for tensor in buffers.values())
+    )
 
 
 @contextlib.contextmanager
-def _as_created(module: nn.Module) -> Iterator[None]:
-    """Shows a module's parameters as they were before any loading, on the meta device."""
-    live = dict(module._parameters)
-    created = {name: it for name, it in live.items() if it is None or name in SKIP_TENSORS}
-    for name, recorded in get_layerwise_info(module).restore_metadata[0].items():
-        created[name] = restore_layer_refs(to_meta_tensor(recorded), module)
-        hooks.load_directly(created[name])
+def _as_created(module: nn.Module, filled: Filled | None = None) -> Iterator[None]:
+    """Shows a module's parameters as they were before any loading: on the meta device, or else with `filled`."""
+    info, live = get_layerwise_info(module), module._parameters
+    created = {name: tensor for name, tensor in live.items() if tensor is None or name in SKIP_TENSORS}
+    for name, recorded in info.restore_metadata[0].items():
+        if filled is None:
+            parameter = to_meta_tensor(recorded)
+        else:
+            data = filled.get((module, name))
+            if data is None:
+                data = torch.zeros_like(recorded.data, device=info.restore_device)
+            parameter = torch.Tensor._make_subclass(type(recorded), data)
+            parameter.__dict__ = dict(vars(recorded))
+        created[name] = restore_layer_refs(parameter, module)
+        hooks.load_directly(parameter)
     module._parameters = created
     try:
         yield
@@ -159,12 +247,37 @@ def _as_created(module: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _refilled(module: Any, filled: Filled) -> Iterator[None]:
+    """Processes the module as a cold start would, and copies the results to the live parameters and buffers."""
+    parameters, buffers = module._parameters, module._buffers
+    for name in get_layerwise_info(module).restore_metadata[0]:
+        vars(module).pop(name, None)  # processing may have left a plain attribute in a parameter's place
+    module._buffers = dict(buffers)
+    try:
+        with _as_created(module, filled):
+            yield
+            _drop_cpu_kernel(module)
+            hooks.allow_processing(module)
+            module.quant_method.process_weights_after_loading(module)
+            for name, old in (*parameters.items(), *buffers.items()):
+                if old is not None and (new := getattr(module, name)) is not old:
+                    old.data.copy_(new.data)
+                    vars(module).pop(name, None)
+    finally:
+        module._buffers = buffers
+
+
+def _drop_cpu_kernel(module: nn.Module) -> None:
+    """The CPU backend packs its experts only when it builds its kernel, so a plain reload leaves them unpacked."""
+    method = module.quant_method
+    if isinstance(method, UnquantizedFusedMoEMethod) and method.unquantized_backend is UnquantizedMoeBackend.CPU:
+        method.moe_kernel = None
+
+
+@contextlib.contextmanager
 def _layerwise(modules: list[nn.Module], model_config: Any) -> Iterator[None]:
     for module in modules:
-        method = getattr(module, "quant_method", None)
-        # The CPU backend packs its experts only when it builds its kernel, so a plain reload leaves them unpacked.
-        if isinstance(method, UnquantizedFusedMoEMethod) and method.unquantized_backend is UnquantizedMoeBackend.CPU:
-            method.moe_kernel = None
+        _drop_cpu_kernel(module)
     selection = _Selection(modules)
     initialize_layerwise_reload(selection)
     try:

@@ -160,7 +160,9 @@ class AdapterTests(SharedEngine):
     def test_a_peft_model_sends_its_base_or_merges_and_stays_as_it_was(self, subject, fleet):
         model = subject.peft_model("b", "x")
         before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-        fleet.update_weights(model)
+        with refusal("INVALID_ARGUMENT", "merge=False"):
+            fleet.update_weights(model)
+        fleet.update_weights(model, merge=False)
         subject.check("b")
         fleet.update_weights(model, merge=True)
         subject.check("b", "x")

@@ -6,7 +6,7 @@ import contextlib
 import fnmatch
 import functools
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,11 +19,12 @@ from vllm_omni.diffusion.offloader.config import OffloadStrategy, resolve_offloa
 from omnictl.errors import Error, Reason
 from omnictl.shim import LoraPair, Model, catalog_of
 from omnictl.shim.engine import Options
-from omnictl.shim.model import Tensors
+from omnictl.shim.model import Filled, Tensors
 from omnictl.sources.module import module_aliases, module_tensors
 from omnictl_vllm.omni.diffusion_adapters import Adapters
 from omnictl_vllm.omni.worker import Facts
 from omnictl_vllm.processing import Processing
+from omnictl_vllm.votes import VOTES
 
 
 class DiffusionStage:
@@ -109,6 +110,7 @@ class _Loaded(_Component):
         except AttributeError:  # The loader maps this prefix to modules of other names.
             self.module = stage.root
         self._processing = Processing(self.module, stage.worker.od_config)
+        self.hooks_whole_model = self._processing.model_hook is not None
 
     def catalog(self) -> Mapping[str, torch.Tensor] | None:
         return self._catalog
@@ -139,6 +141,24 @@ class _Loaded(_Component):
     def reload(self, tensors: Tensors, layers: Collection[str], options: Options) -> None:
         with self._loading(), self._processing.reloading(layers):
             self.load(tensors)
+
+    def fillable_layers(self) -> Collection[str]:
+        return self._processing.fillable()
+
+    def process_filled(self, layers: Collection[str], filled: Filled, tensors: Tensors) -> None:
+        with self._loading(), self._processing.refilling(layers, filled):
+            if tensors:
+                self.load(tensors)
+
+    def process_model(self) -> None:
+        with self._loading():
+            self._processing.model_hook()
+
+    def kernel_tensors(self) -> Iterable[torch.Tensor]:
+        return self._processing.kernel_tensors()
+
+    def around_write(self) -> contextlib.AbstractContextManager[object]:
+        return VOTES.during_write() if self._processing.exists else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _loading(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +18,18 @@ class Slot(NamedTuple):
     key: str
 
 
-class Holdings:
+class Span(NamedTuple):
+    """Some elements of a parameter, from `offset` bytes after its first."""
+
+    slot: Slot
+    offset: int
+    count: int  # type: ignore[assignment]
+    dtype: torch.dtype
+
+
+class Parameters:
+    """A model's parameters and buffers, as they are now."""
+
     def __init__(self, roots: Sequence[torch.nn.Module]) -> None:
         self.modules = [named for root in roots for named in root.named_modules(remove_duplicate=False)]
         self.slots: list[Slot] = []
@@ -31,9 +43,17 @@ class Holdings:
                     self.tensors.append(tensor)
         self.index = {slot: index for index, slot in enumerate(self.slots)}
 
+    def at(self, slot: Slot) -> torch.Tensor:
+        return self.tensors[self.index[slot]]
 
-class LiveHoldings(Holdings):
-    """Holdings that are written to, again and again."""
+    def view(self, span: Span, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+        held = self.at(span.slot)
+        start = (held.storage_offset() * held.element_size() + span.offset) // span.dtype.itemsize
+        return torch.empty(0, dtype=span.dtype, device=held.device).set_(held.untyped_storage(), start, shape, strides)
+
+
+class LiveParameters(Parameters):
+    """Parameters that are written to, again and again."""
 
     def __init__(self, roots: Sequence[torch.nn.Module]) -> None:
         super().__init__(roots)
@@ -43,44 +63,54 @@ class LiveHoldings(Holdings):
         self._geometry = self._geometry_now()
         self._pointers = [tensor.data_ptr() for tensor in self.tensors]
         self._strides = list(map(torch.Tensor.stride, self.tensors))
+        self._inference = any(tensor.is_inference() for tensor in self.tensors)
         self.memory = Memory(self.tensors, self._pointers)
+        sizes: dict[torch.device, int] = {}
+        for tensor in self.tensors:
+            sizes[tensor.device] = sizes.get(tensor.device, 0) + tensor.nbytes
+        #: Where most of the bytes are.
+        self.device = max(sizes, key=sizes.__getitem__, default=torch.device("cpu"))
 
     def follow(self) -> bool:
         """Follows tensors to new addresses. False if more than addresses changed, so that a plan no longer holds."""
         tensors: list[Any] = [table.get(key) for table, key in zip(self._tables, self._keys, strict=True)]
-        if self._children_now() != self._children or any(tensor is None for tensor in tensors):
+        if self._children_now() != self._children or type(None) in set(map(type, tensors)):
             return False
         self.tensors = tensors
-        pointers = [tensor.data_ptr() for tensor in tensors]
-        if pointers == self._pointers:  # a transpose in place keeps the address
-            return list(map(torch.Tensor.stride, tensors)) == self._strides
+        with torch._C.DisableTorchFunctionSubclass():  # vLLM's parameters would run Python for each call
+            pointers = list(map(torch.Tensor.data_ptr, tensors))
+            if pointers == self._pointers:  # a transpose in place keeps the address
+                return list(map(torch.Tensor.stride, tensors)) == self._strides
         if self._geometry_now() != self._geometry:
             return False
         self._pointers, self.memory = pointers, Memory(self.tensors, pointers)
         return True
 
-    def view(self, landing: Any, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
-        held = self.tensors[self.index[landing.slot]]
-        start = (held.storage_offset() * held.element_size() + landing.offset) // landing.dtype.itemsize
-        empty = torch.empty(0, dtype=landing.dtype, device=held.device)
-        return empty.set_(held.untyped_storage(), start, shape, strides)
+    def writing(self) -> contextlib.AbstractContextManager[object]:
+        return torch.inference_mode() if self._inference else torch.no_grad()
 
-    def device(self) -> torch.device:
-        """Where most of the bytes are."""
-        sizes: dict[torch.device, int] = {}
-        for tensor in self.tensors:
-            sizes[tensor.device] = sizes.get(tensor.device, 0) + tensor.nbytes
-        return max(sizes, key=sizes.__getitem__, default=torch.device("cpu"))
+    def synchronize(self) -> None:
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).synchronize(self.device)
+
+    def room_for(self, size: int) -> torch.device:
+        """The model's own device if `size` more bytes leave it plenty, and otherwise the CPU."""
+        module = torch.get_device_module(self.device)
+        plenty = hasattr(module, "mem_get_info") and module.mem_get_info(self.device)[0] > 2 * size + (2 << 30)
+        return self.device if plenty else torch.device("cpu")
 
     def _children_now(self) -> list[torch.nn.Module | None]:
         return [child for _, module in self.modules for child in module._modules.values()]
 
     def _geometry_now(self) -> list[object]:
         sharing: dict[int, int] = {}
-        return [
-            (it.shape, it.stride(), it.dtype, it.device, it.storage_offset(), sharing.setdefault(storage_of(it), index))
-            for index, it in enumerate(self.tensors)
-        ]
+        geometry: list[object] = []
+        for index, tensor in enumerate(self.tensors):
+            first = sharing.setdefault(storage_of(tensor), index)
+            geometry.append(
+                (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.storage_offset(), first)
+            )
+        return geometry
 
 
 def storage_of(tensor: torch.Tensor) -> int:
