@@ -199,7 +199,8 @@ class Worker:
         learnt = {} if all(model.catalogued for model in plan.models) else plan.learn(share)
         self._learnt |= learnt
         written.changed = bool(learnt) or share is not staged.share
-        written.share.CopyFrom(share.message())
+        if written.changed:
+            written.share.CopyFrom(share.message())
         if not write.closed:
             written.share.tensors.extend(share.specs)
         if learnt:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+from concurrent.futures import Future
 from typing import Any
 
 from vllm.outputs import STREAM_FINISHED
@@ -22,6 +23,7 @@ class AsyncEngine(VllmEngine):
         if llm.engine_core.client_count > 1:
             raise Error(Reason.INVALID_ARGUMENT, "every request must pass one gate; start vLLM with one API server")
         self._llm, self._add_request = llm, llm.add_request
+        self._posted: Future[Any] | None = None
         try:
             self._loop, self._on_loop = asyncio.get_running_loop(), True
         except RuntimeError:
@@ -42,6 +44,11 @@ class AsyncEngine(VllmEngine):
     def call(self, method: str, *args: object) -> list[Any]:
         call = functools.partial(self._llm.engine_core.call_utility_all_async, method, *args)
         return on_loop(self._loop, call, lambda: self._llm.errored)
+
+    def post(self, method: str, *args: object) -> None:
+        # The loop starts coroutines in order, so a later `call` cannot overtake it.
+        call = self._llm.engine_core.call_utility_all_async(method, *args)
+        self._posted = asyncio.run_coroutine_threadsafe(call, self._loop)
 
     async def add_request(
         self,
@@ -64,6 +71,8 @@ class AsyncEngine(VllmEngine):
         request = _Request(self._llm, self._loop)
         ticket = await self.admission.enter(replica, adapter, request.abort)
         try:
+            if self._posted and not self._posted.done():
+                await asyncio.wait([asyncio.wrap_future(self._posted)])
             return request.follow(await add(self._resolve(prompt, lora_request, ticket), *args, **kwargs), ticket)
         except BaseException:
             ticket.close()

@@ -51,6 +51,10 @@ class VllmEngine(Engine):
     def call(self, method: str, *args: object) -> list[Any]:
         """Calls a method of each `EngineCore` and waits for the results."""
 
+    @abc.abstractmethod
+    def post(self, method: str, *args: object) -> None:
+        """Like `call`, for one that cannot fail. It does not wait, but later calls and requests come after it."""
+
     def run(self, command: bytes) -> Sequence[bytes]:
         # The first command reads the weights, and a sleeping engine would die of that.
         if not self._started and self.sleep_tags and any(self.call("is_sleeping")):
@@ -80,7 +84,7 @@ class VllmEngine(Engine):
             self.admission.retire_caches()
 
     def label(self, version: int) -> None:
-        self.call("set_weight_version", str(version))
+        self.post("set_weight_version", str(version))
 
     def adapters_changed(self, ids: Mapping[str, int]) -> None:
         self.admission.names.update(ids)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import secrets
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 from omnictl.shim.hooks import Supported
@@ -19,6 +21,7 @@ FRONT_END = (
     "vllm.v1.engine.core:EngineCore.release_kv_cache_memory",
     "vllm.v1.engine.core:EngineCore.set_weight_version",
     "vllm.v1.engine.core_client:AsyncMPClient.call_utility_all_async",
+    "vllm.v1.engine.core_client:SyncMPClient._send_input",
     "vllm.v1.engine.core_client:SyncMPClient.call_utility",
     "vllm.v1.engine.output_processor:RequestOutputCollector.put",
 )
@@ -37,6 +40,15 @@ WORKER = (
     f"{_RELOAD}.meta:SKIP_TENSORS",
     f"{_RELOAD}.sanitize:restore_layer_refs",
 )
+
+
+def post_utility(client: Any, method: str, args: tuple[object, ...]) -> None:
+    """The synchronous client's `call_utility`, without its wait for the answer."""
+    from vllm.v1.engine import EngineCoreRequestType
+
+    call_id = secrets.randbits(63) + 1
+    client.utility_results[call_id] = Future()
+    client._send_input(EngineCoreRequestType.UTILITY, (0, call_id, method, args))
 
 
 def adapter_manager(worker_manager: Any) -> Any:

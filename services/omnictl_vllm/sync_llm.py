@@ -15,6 +15,7 @@ from typing import Any
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 
 from omnictl.shim import Replica, Settings, Ticket
+from omnictl_vllm import hooks
 from omnictl_vllm.admission import ID_BASE, is_resolved
 from omnictl_vllm.engine import VllmEngine
 
@@ -50,6 +51,13 @@ class SyncEngine(VllmEngine):
                 return [getattr(self._core.engine_core, method)(*args)]
             return [self._core.call_utility(method, *args)]
 
+    def post(self, method: str, *args: object) -> None:
+        if hasattr(self._core, "engine_core"):
+            self.call(method, *args)
+        else:
+            with self.turn():
+                hooks.post_utility(self._core, method, args)
+
     def pause(self, keep: bool) -> None:
         # One turn for the call and the flag, or a step could begin to wait for a paused engine, with the lock.
         with self.turn():
@@ -77,7 +85,7 @@ class SyncEngine(VllmEngine):
                 if self._aborted and (ids := self._take_aborted()):
                     self._core.abort_requests(ids)
                     return EngineCoreOutputs(
-                        outputs=[EngineCoreOutput(it, [], finish_reason=FinishReason.ABORT) for it in ids]
+                        outputs=[EngineCoreOutput(one, [], finish_reason=FinishReason.ABORT) for one in ids]
                     )
                 if not self._callers and not self._paused:
                     return self._core.get_output()

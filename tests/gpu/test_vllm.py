@@ -41,6 +41,7 @@ ENGINES = {
     "fp8": ("llama", {**GRAPHS, "quantization": "fp8", "enable_sleep_mode": True}),
     "fp8-checkpoint": ("fp8-llama", GRAPHS),
     "fp8-moe-checkpoint": ("fp8-moe", GRAPHS),
+    "fp8-moe": ("moe", {**GRAPHS, "quantization": "fp8"}),
 }
 #: Shorter than a block of the prefix cache, so that a repeat runs the same kernels and gives the same bits.
 SHORT_PROMPT = models.PROMPT[:12]
@@ -175,6 +176,17 @@ def test_a_trainers_fp32_module_and_a_stream_equal_a_cold_load(running, name):
         assert engine.answer() == engine.cold["b"]
         fleet.update_weights(iter(on_device(engine.kind, "a").items()), max_staging_bytes=4 << 20)
         assert engine.answer() == engine.cold["a"]
+
+
+@pytest.mark.parametrize("name", ["fp8", "fp8-moe", "fp8-moe-checkpoint"])
+def test_a_rollback_also_returns_the_scales_that_a_kernel_holds(running, name):
+    engine = running(name)
+    with engine.connect() as fleet:
+        fleet.update_weights(on_device(engine.kind, "a"))
+        fleet.update_weights(on_device(engine.kind, "b"), keep_previous=True)
+        assert engine.answer() == engine.cold["b"]
+        fleet.rollback()
+    assert engine.answer() == engine.cold["a"]
 
 
 @pytest.mark.parametrize("name", ["fp8"])

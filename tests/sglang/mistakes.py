@@ -19,9 +19,9 @@ def wider_model():
 
 
 def other_family():
-    from transformers import GPT2Config, GPT2LMHeadModel
+    from transformers import GPT2Config, GPT2Model
 
-    return GPT2LMHeadModel(GPT2Config(vocab_size=models.VOCABULARY, n_embd=32, n_layer=1, n_head=2))
+    return GPT2Model(GPT2Config(vocab_size=models.VOCABULARY, n_embd=32, n_layer=1, n_head=2))
 
 
 def adapter(model, targets, rank=2):
