@@ -1,7 +1,8 @@
-"""Prints what the installed vLLM and vLLM-Omni require, less what needs a GPU or serves models that no test runs."""
+"""Prints what the named distributions require, less what needs a GPU or serves models that no test runs."""
 
 import importlib.metadata
 import re
+import sys
 
 UNWANTED = (
     *("torch", "torchaudio", "torchcodec", "torchvision"),
@@ -12,7 +13,7 @@ UNWANTED = (
 
 if __name__ == "__main__":
     unwanted = re.compile("|".join(UNWANTED).replace("*", ".*"), re.IGNORECASE)
-    for distribution in ("vllm", "vllm-omni"):
+    for distribution in sys.argv[1:]:
         for requirement in importlib.metadata.requires(distribution):
             name = re.split(r"[^\w.-]", requirement)[0]
             if "extra ==" not in requirement and not unwanted.fullmatch(name):
