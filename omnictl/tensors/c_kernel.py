@@ -1,26 +1,36 @@
 """The CPU's kernel. As with Triton, its source is compiled on the machine that runs it, so the wheel stays pure.
 
-numpy makes a pass each to copy, to widen, to multiply and to look for NaN, and takes twice as long.
+torch makes a pass each to copy, to widen, to multiply and to look for NaN, and takes many times as long.
 """
 
 from __future__ import annotations
 
 import ctypes
+import os
 import subprocess
 import tempfile
-from functools import lru_cache
+from concurrent import futures
 from pathlib import Path
 
 import torch
 
-from omnictl.tensors.host_path import in_threads
 from omnictl.tensors.tables import Launch, Variant
+from omnictl.threads import DaemonPool
 
+_WORTH_COMPILING_BYTES = 1 << 20
+#: How long the first copy waits for the compiler. If that takes longer, copies run in torch until it is done.
+_PATIENCE_SECONDS = 10
+_COMPILE_SECONDS = 600
 _PIECES_IN_A_CALL = 32
-_COMPILE_SECONDS = 30
+_THREAD_BYTES = 4 << 20
+_MOST_THREADS = 16
+
+_library: futures.Future[ctypes.CDLL] | None = None
 
 
 class CKernel:
+    """Usable once `ready` has said so."""
+
     alignment = 4
     band, columns = 64, 2048
 
@@ -29,21 +39,41 @@ class CKernel:
         return variant.dense and (variant.source == variant.cast_to or narrows)
 
     def load(self, launch: Launch) -> None:
-        _library()
+        assert _library is not None
+        self._move = _library.result(0).move
 
     def run(self, launch: Launch, sources: torch.Tensor, targets: torch.Tensor, sums: torch.Tensor) -> None:
-        move, variant, pieces = _library().move, launch.variant, launch.matrix_of.numel()
+        """Shares the pieces among as many threads as they are worth. None outlives the call, to meet a fork."""
+        variant, pieces = launch.variant, launch.matrix_of.numel()
         tables = [ctypes.c_void_p(t.data_ptr()) for t in (launch.matrix_of, launch.matrices, sources, targets, sums)]
+        remaining = iter(range(0, pieces, _PIECES_IN_A_CALL))
 
-        def call(first: int) -> None:
-            move(*tables, first, min(first + _PIECES_IN_A_CALL, pieces), variant.stores, variant.digests_cast)
+        def work() -> None:
+            for first in remaining:
+                self._move(*tables, first, min(first + _PIECES_IN_A_CALL, pieces), variant.stores, variant.digests_cast)
 
-        in_threads(call, range(0, pieces, _PIECES_IN_A_CALL), launch.nbytes)
+        others = min(len(os.sched_getaffinity(0)), _MOST_THREADS, launch.nbytes // _THREAD_BYTES) - 1
+        if others < 1:
+            return work()
+        with futures.ThreadPoolExecutor(others, "omnictl-copy") as pool:
+            running = [pool.submit(work) for _ in range(others)]
+            work()
+        for future in running:
+            future.result()
 
 
-@lru_cache(maxsize=1)
-def _library() -> ctypes.CDLL:
-    """Built afresh in a private folder. That is quick, and a cached file is one that others could replace."""
+def ready(size: int) -> bool:
+    """Whether the kernel is there for a copy of `size` bytes, which builds it if that pays. Raises if `cc` failed."""
+    global _library
+    if _library is None and size > _WORTH_COMPILING_BYTES:
+        with DaemonPool(1, "omnictl-cc") as pool:
+            _library = pool.submit(_build)
+        futures.wait([_library], _PATIENCE_SECONDS)
+    return _library is not None and _library.done() and _library.result() is not None
+
+
+def _build() -> ctypes.CDLL:
+    """Builds afresh in a private folder. That is quick, and a cached file is one that others could replace."""
     with tempfile.TemporaryDirectory(prefix="omnictl-") as folder:
         source, built = Path(__file__).with_suffix(".c"), f"{folder}/kernel.so"
         sizes = f"-DBAND={CKernel.band}", f"-DCOLUMNS={CKernel.columns}"

@@ -64,12 +64,11 @@ class Memory:
 
 
 class Sums:
-    """A digest and flags for each slot, added up over any number of runs on any devices."""
+    """A digest and flags for each slot, added up over runs on any devices. Runs on the CPU must take turns."""
 
     def __init__(self, slots: int, flags: bool = True) -> None:
         self.wants_flags = flags  # if not, they may be left unset, which saves the CPU a pass
-        self._digests = np.zeros(slots, np.uint64)
-        self._flags = np.zeros(slots, np.uint8)
+        self._slots = slots
         self._partial: dict[Any, torch.Tensor] = {}
         self._lock = threading.Lock()
 
@@ -80,7 +79,7 @@ class Sums:
     def fetch(self) -> Callable[[], tuple[np.ndarray, np.ndarray]]:
         """Starts to `read`. The result waits only for the work that has been queued so far, on any thread."""
         with self._lock:
-            digests, flags, partial = self._digests.copy(), self._flags.copy(), dict(self._partial)
+            partial = dict(self._partial)
         arriving: list[tuple[torch.Tensor, Any]] = []
         for stream, tensor in partial.items():
             if stream is None:
@@ -90,25 +89,20 @@ class Sums:
                 arriving.append((tensor.to("cpu", non_blocking=True), stream.record_event()))
 
         def result() -> tuple[np.ndarray, np.ndarray]:
+            digests, flags = np.zeros(self._slots, np.uint64), np.zeros(self._slots, np.uint8)
             for tensor, event in arriving:
                 if event is not None:
                     event.synchronize()
                 values = tensor.numpy()[:-1]
-                digests[:] += values[:, 0].view(np.uint64)
-                flags[:] |= values[:, 1].astype(np.uint8)
+                digests += values[:, 0].view(np.uint64)
+                flags |= values[:, 1].astype(np.uint8)
             return digests, flags
 
         return result
-
-    def add(self, slots: np.ndarray, digests: np.ndarray, flags: np.ndarray) -> None:
-        with self._lock:
-            np.add.at(self._digests, slots, digests)
-            if flags.any():
-                np.bitwise_or.at(self._flags, slots, flags)
 
     def on(self, device: torch.device, stream: Any) -> torch.Tensor:
         """Rows of (digest, flags) for work on one stream to add to. A spare last row keeps it from being empty."""
         with self._lock:
             if stream not in self._partial:
-                self._partial[stream] = torch.zeros(len(self._digests) + 1, 2, dtype=torch.int64, device=device)
+                self._partial[stream] = torch.zeros(self._slots + 1, 2, dtype=torch.int64, device=device)
             return self._partial[stream]

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import shutil
 import weakref
 from unittest import mock
@@ -12,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from omnictl.errors import Error
-from omnictl.tensors import c_kernel, host_path, kernel_path, torch_path
+from omnictl.tensors import c_kernel, copy, torch_path
 from omnictl.tensors.batches import batches_of
 from omnictl.tensors.copy import Copier, Memory, Move, Region, Sums
 from tests.copies import (
@@ -32,17 +33,17 @@ shapes = st.lists(st.lists(st.sampled_from([0, 1, 2, 3, 4, 7, 8]), max_size=4).m
 
 
 def run_in_plain_torch(moves, sources, targets, sums):
-    """The path that accelerators take when they have no kernel."""
+    """The path of a device that has no kernel."""
     for batch in batches_of(moves, sources, targets):
         torch_path.run(batch, sources, targets, sums, None)
 
 
 def run_as_if_large(moves, sources, targets, sums):
-    with mock.patch.object(kernel_path, "_WORTH_COMPILING_BYTES", 0):
+    with mock.patch.object(c_kernel, "_WORTH_COMPILING_BYTES", 0):
         run_copier(moves, sources, targets, sums)
 
 
-every_path = pytest.mark.parametrize("run", [run_copier, run_as_if_large, run_in_plain_torch])
+every_path = pytest.mark.parametrize("run", [run_as_if_large, run_in_plain_torch])
 
 
 def test_the_digest_never_changes():
@@ -61,9 +62,6 @@ def test_any_boxes_in_any_layout_give_the_same_bytes_digest_and_flags(run, seed,
 @every_path
 @pytest.mark.parametrize("seed", range(6))
 def test_boxes_larger_than_a_piece_are_cut_without_loss(run, seed, monkeypatch):
-    monkeypatch.setattr(host_path, "_SMALL_BYTES", 64)
-    monkeypatch.setattr(host_path, "_CACHED_BYTES", 512)
-    monkeypatch.setattr(host_path, "_TASK_BYTES", 2048)
     monkeypatch.setattr(torch_path, "_PIECE_BYTES", 2048)
     check_random_moves(seed, [(3001,), (90, 33), (300, 1), (3, 700), (3, 8400), (5, 9, 24)], run=run)
 
@@ -76,23 +74,43 @@ def test_a_large_slice_takes_the_kernel_on_several_threads_and_agrees_with_torch
     source = bits.view(old).masked_fill(bits.view(old).isnan(), 0)
     regions = Region(0, 4100 * old.itemsize, (8200, 1), old), Region(0, 0, (4100, 1), torch.bfloat16)
     moves = [Move(0, (2100, 8200), (0, 4100), (2100, 4100), *regions, torch.bfloat16)]
-    monkeypatch.setattr(host_path.HostPath, "run", lambda *_: pytest.fail("took the slow path"))
     results = []
-    for run in (run_copier, run_in_plain_torch):
+    for run in (run_in_plain_torch, run_copier):
         target, sums = torch.zeros(2100, 4100, dtype=torch.bfloat16), Sums(1)
         run(moves, Memory([source]), Memory([target]), sums)
         assert torch.equal(target.view(torch.int16), source[:, 4100:].bfloat16().view(torch.int16))
         results.append([values.tolist() for values in sums.read()])
+        monkeypatch.setattr(torch_path, "run", lambda *_: pytest.fail("took the slow path"))
     assert results[0] == results[1]
 
 
 def test_without_a_compiler_there_is_one_warning_and_the_same_result(monkeypatch, caplog):
-    monkeypatch.setattr(kernel_path.KernelPath, "usable", frozenset({"cpu"}))
-    monkeypatch.setattr(c_kernel, "_library", c_kernel._library.__wrapped__)
+    monkeypatch.setattr(copy, "with_kernel", {"cpu"})
+    monkeypatch.setattr(c_kernel, "_library", None)
     monkeypatch.setenv("PATH", "")
     for seed in range(20):
         check_random_moves(seed, [(8, 16)], run=run_as_if_large)
     assert caplog.text.count("needs a C compiler") == 1
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_a_slow_compiler_holds_up_no_copy_and_its_kernel_is_used_once_it_is_there(monkeypatch, tmp_path):
+    os.mkfifo(tmp_path / "go")
+    (tmp_path / "cc").write_text(f'#!/bin/sh\nread line < {tmp_path}/go\nexec {shutil.which("cc")} "$@"\n')
+    (tmp_path / "cc").chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setattr(c_kernel, "_library", None)
+    monkeypatch.setattr(c_kernel, "_PATIENCE_SECONDS", 0)
+    memory, sums = Memory([torch.randn(600, 512)]), Sums(1)
+    copier = Copier([whole(0, memory.tensors[0])], memory)
+    copier.run(memory, None, sums)
+    in_torch = int(sums.read()[0][0])
+
+    (tmp_path / "go").write_text("\n")
+    c_kernel._library.result(60)
+    monkeypatch.setattr(torch_path, "run", lambda *_: pytest.fail("took the slow path"))
+    copier.run(memory, None, sums)
+    assert int(sums.read()[0][0]) == 2 * in_torch % 2**64
 
 
 def test_a_wide_row_and_a_broadcast_source_have_the_reference_digest():

@@ -8,5 +8,5 @@ import tests.faults.actors  # noqa: F401
 from omnictl.tensors import c_kernel
 
 with contextlib.suppress(OSError):
-    c_kernel._library()
+    c_kernel.ready(1 << 30)
 gc.freeze()

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 import omnictl.tensors
-from omnictl.tensors import torch_path
+from omnictl.tensors import copy, torch_path
 from omnictl.tensors.copy import Copier, Memory, Move, Region, Sums
-from omnictl.tensors.kernel_path import KernelPath
 from tests.copies import CASTABLE, FP8, check_random_moves, measure, raw, reference_flags, run_copier, whole
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -27,7 +26,7 @@ def test_any_boxes_in_any_layout_give_the_same_bytes_digest_and_flags(devices):
         small = [tuple(rng.choices([0, 1, 2, 3, 7, 16, 32], k=rng.randint(0, 3))) for _ in range(3)]
         large = rng.choice([(300, 64), (3, 2080), (3, 50, 96)])
         check_random_moves(seed, [*small, large], *devices)
-    assert "cuda" in KernelPath.usable
+    assert "cuda" in copy.with_kernel
 
 
 def test_flags_are_exact_for_every_value_of_the_small_types():
@@ -81,7 +80,7 @@ def test_a_copier_follows_its_tensors_to_unaligned_addresses_and_other_streams(k
 
 
 def test_without_triton_there_is_one_warning_and_the_same_result(monkeypatch, caplog):
-    monkeypatch.setattr(KernelPath, "usable", KernelPath.usable)
+    monkeypatch.setattr(copy, "with_kernel", {"cpu", "cuda"})
     monkeypatch.delattr(omnictl.tensors, "triton_kernel", raising=False)
     monkeypatch.setitem(sys.modules, "omnictl.tensors.triton_kernel", None)
     for seed in range(10):
