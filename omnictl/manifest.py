@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 
 import numpy as np
 
@@ -48,6 +48,13 @@ def check(tensors: Sequence[TensorSpec]) -> None:
         seen.add(name)
     if twice:
         raise duplicates(twice)
+
+
+def check_component(component: str, needed: Set[str]) -> None:
+    start = prefix(component)
+    if component and not any(name.startswith(start) for name in needed):
+        parts = listing(sorted({name.partition(".")[0] for name in needed}))
+        raise Error(Reason.UNKNOWN_COMPONENT, f"the engine has no component {component!r}; it has {parts}")
 
 
 def duplicates(names: Iterable[str]) -> Error:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from omnictl import record as records
 from omnictl.deadline import Deadline
@@ -18,61 +19,32 @@ from omnictl.v1.types_pb2 import Header
 _log = logging.getLogger("omnictl")
 #: How often a keeper surveys its fleet, and how long a replica may take to answer.
 SURVEY_SECONDS, ANSWER_SECONDS = 1.0, 10.0
+_PROBE_SECONDS = 0.05
 _STATUS = pb.GetStatusRequest(record=True)
 
 
-class Member:
-    def __init__(self, peer: Peer) -> None:
-        self.peer = peer
-        #: Its last answer, kept while it is silent.
-        self.status = pb.ReplicaStatus(header=Header(replica=peer.name))
-        #: Why it gave none last time.
-        self.silence: Error | None = None
-        #: While it is silent, the call that finds out when it is back.
-        self.probe: Call | None = None
+class Member(NamedTuple):
+    """A replica, as one survey found it."""
+
+    peer: Peer
+    #: Its last answer, kept while it is silent.
+    status: pb.ReplicaStatus
+    #: Why it gave none.
+    silence: Error | None = None
+    #: Its copy of the record, if it has answered.
+    record: Record | None = None
 
     def report(self) -> pb.ReplicaStatus:
-        status, silence = self.status, self.silence
-        if silence is None:
+        status = self.status
+        if self.silence is None:
             return status
         return pb.ReplicaStatus(
             header=status.header,
             engine=status.engine,
             model=status.model,
             state=pb.REPLICA_STATE_NOT_READY,
-            not_ready=silence.message,
+            not_ready=self.silence.message,
         )
-
-    def is_due(self) -> bool:
-        """Waiting for one that was silent last time would make every survey as slow as a dead host."""
-        probe = self.probe
-        if self.silence is None or (probe and probe.done() and not probe.exception()):
-            return True
-        if probe is None or probe.done():
-            self.probe = self.peer.start("GetStatus", pb.GetStatusRequest(), ANSWER_SECONDS)
-        return False
-
-    def hear(self, call: Call) -> Report | None:
-        name, self.probe = self.peer.name, None
-        try:
-            if not call.done():
-                self.probe = call
-                raise no_answer(name, "GetStatus")
-            reply = call.result()
-            if reply.gateway or len(reply.replicas) != 1 or reply.replicas[0].header.HasField("rank"):
-                raise Error(Reason.USE_REPLICA, f"{name}: this is a gateway or a worker; give replicas' addresses")
-            status = reply.replicas[0]
-            record = records.parse(Record, status.record)
-        except Error as error:
-            if not self.silence:
-                _log.info("%s", error)
-            self.silence = error.with_traceback(None)
-            return None
-        status.ClearField("record")
-        if self.silence or status.header.incarnation != self.status.header.incarnation:
-            _log.info("%s answers, at version %d", name, status.header.version)
-        self.status, self.silence = status, None
-        return Report(record, not status.behind)
 
 
 class Members:
@@ -80,56 +52,78 @@ class Members:
 
     def __init__(self, find: Callable[[], Sequence[Peer]], ledger: Ledger) -> None:
         self.ledger = ledger
-        #: As of the last survey. A replica that has several addresses is here once.
+        #: As of the last survey that had time to hear them all.
         self.all: list[Member] = []
         self._find = find
-        self._by_peer: dict[Peer, Member] = {}
+        self._known: dict[Peer, Member] = {}
+        #: For each that is silent, the call that finds out when it is back.
+        self._probes: dict[Peer, Call] = {}
 
     def survey(self, deadline: Deadline) -> list[Member]:
-        """Reads every status, learns of other writers' updates, and gives the record to those that lack it."""
-        ledger, known = self.ledger, self._by_peer
-        self._by_peer = by_peer = {peer: known.get(peer) or Member(peer) for peer in self._find()}
+        """Reads every status, learns of other writers' updates, and gives the record to those that lack it.
+
+        A replica that has several addresses is listed once.
+        """
+        ledger, known = self.ledger, self._known
         seen = ledger.record, ledger.confirmed
-        reports = self._ask([member for member in by_peer.values() if member.is_due()], deadline)
-        distinct: dict[object, Member] = {}
-        for member in by_peer.values():
-            key = member.status.header.incarnation or member
-            if key not in distinct or distinct[key].silence:
-                distinct[key] = member
-        ledger.size = len(distinct)
-        ledger.learn({member.status.header.incarnation: report for member, report in reports.items()}, seen)
-        if ledger.in_charge:
-            self._align({member: reports[member].record for member in distinct.values() if member in reports}, deadline)
-        self.all = members = list(distinct.values())
-        return members
+        members = {
+            peer: known.get(peer) or Member(peer, pb.ReplicaStatus(header=Header(replica=peer.name)))
+            for peer in self._find()
+        }
+        hasty = self._ask(members, self._due(members, deadline), deadline)
+        ledger.size = len(_distinct(members.values()))
+        ledger.learn(_reports(members.values()), seen)
+        if ledger.in_charge and (told := self._align(_distinct(members.values()), deadline)):
+            hasty = self._ask(members, told, deadline) or hasty
+            ledger.confirm(_reports(members.values()))
+            for peer in told:
+                _log.info("%s: %s", peer.name, members[peer].report().not_ready or "up to date")
+        found = _distinct(members.values())
+        if not hasty:
+            self._known, self.all = members, found
+        return found
 
-    def peers(self) -> tuple[list[Peer], dict[Peer, Error]]:
-        """Those that answered last time, and why each of the others did not."""
-        members = self.all
-        silent = {member.peer: why for member in members if (why := member.silence)}
-        return [member.peer for member in members if member.peer not in silent], silent
+    def _due(self, members: dict[Peer, Member], deadline: Deadline) -> list[Peer]:
+        """Waiting long for one that was silent last time would make every survey as slow as a dead host."""
+        earlier = self._probes
+        probes, fresh = {}, []
+        for peer in (peer for peer, member in members.items() if member.silence):
+            probe = earlier.get(peer)
+            if probe is None or (probe.done() and probe.exception()):
+                fresh.append(probe := peer.start("GetStatus", pb.GetStatusRequest(), ANSWER_SECONDS))
+            probes[peer] = probe
+        wait(fresh, deadline.left(_PROBE_SECONDS))
+        self._probes = {peer: probe for peer, probe in probes.items() if not probe.done()}
+        return [
+            peer for peer in members if peer not in probes or (probes[peer].done() and not probes[peer].exception())
+        ]
 
-    def _ask(self, members: Sequence[Member], deadline: Deadline) -> dict[Member, Report]:
-        calls = {member: member.peer.start("GetStatus", _STATUS, ANSWER_SECONDS) for member in members}
-        wait(calls.values(), _patience(deadline))
-        return {member: report for member, call in calls.items() if (report := member.hear(call))}
+    def _ask(self, members: dict[Peer, Member], peers: Sequence[Peer], deadline: Deadline) -> bool:
+        """Brings `members` up to date. Returns whether the deadline cut the wait for any of them short."""
+        calls = {peer: peer.start("GetStatus", _STATUS, ANSWER_SECONDS) for peer in peers}
+        complete = wait(calls.values(), _patience(deadline))
+        for peer, call in calls.items():
+            members[peer] = _heard(members[peer], call)
+        return not complete
 
-    def _align(self, copies: dict[Member, Record], deadline: Deadline) -> None:
+    def _align(self, members: Iterable[Member], deadline: Deadline) -> list[Peer]:
+        """Returns those that have taken the record. The others have changed meanwhile, and are told next time."""
         record, calls = self.ledger.record, {}
-        for member, copy in copies.items():
-            status = member.status
+        for peer, status, _, copy in members:
             # An update that is still open on a replica may yet reach all the others, and so be the fleet's.
-            is_open = status.active_update_id and status.active_update_id == copy.stamp.update_id
-            if not is_open and (copy.stamp != record.stamp or _adapters(copy) != _adapters(record)):
+            if copy is None or (status.active_update_id and status.active_update_id == copy.stamp.update_id):
+                continue
+            if copy.stamp != record.stamp or _adapters(copy) != _adapters(record):
                 request = AlignRequest(record=record, incarnation=status.header.incarnation, seen=copy.stamp)
-                calls[member] = member.peer.start("Align", request, ANSWER_SECONDS)
+                calls[peer] = peer.start("Align", request, ANSWER_SECONDS)
         wait(calls.values(), _patience(deadline))
-        # The others have changed meanwhile, and are told next time.
-        told = [member for member, call in calls.items() if call.done() and not call.exception()]
-        reports = self._ask(told, deadline)
-        self.ledger.confirm({member.status.header.incarnation: report for member, report in reports.items()})
-        for member in reports:
-            _log.info("%s: %s", member.peer.name, member.status.not_ready or "up to date")
+        return [peer for peer, call in calls.items() if call.done() and not call.exception()]
+
+
+def split(members: Sequence[Member]) -> tuple[list[Peer], dict[Peer, Error]]:
+    """Those that have answered, and why each of the others has not."""
+    silent = {member.peer: member.silence for member in members if member.silence}
+    return [member.peer for member in members if member.peer not in silent], silent
 
 
 def remove_adapter(
@@ -141,6 +135,43 @@ def remove_adapter(
         raise combined(sorted(errors.values(), key=lambda error: error.reason == Reason.UNKNOWN_ADAPTER))
     failures = {peer: error for peer, error in errors.items() if error.reason != Reason.UNKNOWN_ADAPTER}
     return [entry for reply in replies.values() for entry in reply.replicas], failures
+
+
+def _heard(member: Member, call: Call) -> Member:
+    name = member.peer.name
+    try:
+        if not call.done():
+            raise no_answer(name, "GetStatus")
+        reply = call.result()
+        if reply.gateway or len(reply.replicas) != 1 or reply.replicas[0].header.HasField("rank"):
+            raise Error(Reason.USE_REPLICA, f"{name}: this is a gateway or a worker; give replicas' addresses")
+        status = reply.replicas[0]
+        record = records.parse(Record, status.record)
+    except Error as error:
+        if not member.silence:
+            _log.info("%s", error)
+        return Member(member.peer, member.status, error.with_traceback(None))
+    status.ClearField("record")
+    if member.silence or status.header.incarnation != member.status.header.incarnation:
+        _log.info("%s answers, at version %d", name, status.header.version)
+    return Member(member.peer, status, None, record)
+
+
+def _distinct(members: Iterable[Member]) -> list[Member]:
+    distinct: dict[object, Member] = {}
+    for member in members:
+        key = member.status.header.incarnation or member.peer
+        if key not in distinct or distinct[key].silence:
+            distinct[key] = member
+    return list(distinct.values())
+
+
+def _reports(members: Iterable[Member]) -> dict[str, Report]:
+    return {
+        status.header.incarnation: Report(record, not status.behind)
+        for _, status, _, record in members
+        if record is not None
+    }
 
 
 def _patience(deadline: Deadline) -> float:

@@ -115,6 +115,7 @@ class Transaction:
         self._drained = True
 
     def start_commit(self, deadline: Deadline, *, hold: bool = False) -> None:
+        self._require_enough()
         together = hold or len(self.taking_part()) > 1 or bool(self.errors or self.dropped)
         if together:  # a lone replica drains in its commit, which saves two calls
             self.drain(deadline)
@@ -159,9 +160,11 @@ class Transaction:
         if self._over:
             return
         self._over = True
-        self._wind_up(self._reachable(self._asked), "AbortUpdate", pb.AbortUpdateRequest(lease=self.lease), limit)
+        seconds = _TELL_SECONDS if self._has_overrun() else _WIND_UP_SECONDS
+        patience = Deadline(limit.left(seconds) if limit else seconds)
+        self._wind_up(self._reachable(self._asked), "AbortUpdate", pb.AbortUpdateRequest(lease=self.lease), patience)
         if self._calls:  # once these have ended, the lease is free for the caller's next try
-            self._collect(seconds=limit.left(_WIND_UP_SECONDS) if limit else _WIND_UP_SECONDS)
+            self._collect(seconds=patience.left())
         if self._committing:
             self._tell_others(limit)
 
@@ -178,7 +181,8 @@ class Transaction:
         if not self.statuses:
             raise combined(located(from_failure(status.failure), peer.name) for peer, status in statuses.items())
         self._read_reports()
-        self.update.version, self.update.rewind = max(status.version for status in self.taking_part()), True
+        self.version = max(status.version for status in self.taking_part())
+        self.update.version, self.update.rewind = self.version, True
 
     # What the sender of the tensors asks
 
@@ -361,6 +365,10 @@ class Transaction:
     def _require_enough(self) -> None:
         errors = [*self.errors.values(), *self.dropped.values()]
         require_enough(len(self.taking_part()), self._min_replicas, errors)
+
+    def _has_overrun(self) -> bool:
+        """Whether a peer has let the deadline pass. It may be frozen, and the caller's time is up."""
+        return any(error.reason == Reason.TIMEOUT for error in self.errors.values())
 
     def _reachable(self, peers: Sequence[Peer]) -> list[Peer]:
         return [peer for peer in peers if peer not in self.errors or self.errors[peer].reason != Reason.UNREACHABLE]

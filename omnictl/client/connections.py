@@ -101,6 +101,7 @@ class Connections:
                 self._missed[peer, request.missed.lora.name, request.missed.component] = request
 
     def remove_adapter(self, name: str, deadline: Deadline) -> None:
+        self.ledger.sent.clear()  # from here on, an earlier id is no retry, and must not report an adapter that is gone
         self.survey(deadline)
         _, errors = remove_adapter(self.channels(), name, len(self._channels), deadline)
         self.survey(deadline)

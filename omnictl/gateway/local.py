@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,15 +13,13 @@ from omnictl.fanout import Call
 from omnictl.rpc.channel import Connection
 from omnictl.threads import DaemonPool
 
-_THREADS = 64
-
 
 class LocalChannel(Connection):
     def __init__(self, service: object, name: str, on_call: Callable[[], None], on_close: Callable[[], None]) -> None:
         super().__init__(name)
         self.address = name
         self._service, self._on_call, self._on_close = service, on_call, on_close
-        self._pool = DaemonPool(_THREADS, "omnictl-gateway-call")
+        self._pool = DaemonPool(sys.maxsize, "omnictl-gateway-call")  # or calls that wait could crowd out a resume
 
     def call(self, method: str, request: Any, seconds: float) -> Any:
         """On another thread too, so that Ctrl-C cannot leave a step of the gateway half done."""

@@ -12,8 +12,8 @@ from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, from_failure, to_failure
 from omnictl.fanout import Peer, call_each, combined
 from omnictl.gateway.updates import Updates
-from omnictl.members import Members, remove_adapter
-from omnictl.replica.requests import update_of
+from omnictl.members import Members, remove_adapter, split
+from omnictl.replica.service import update_of
 from omnictl.rpc.channel import Channel
 from omnictl.threads import repeat
 from omnictl.transaction import LEASE_SECONDS, require_enough
@@ -133,9 +133,9 @@ class Service:
 
     def _survey(self, deadline: Deadline) -> tuple[list[Peer], dict[Peer, Error]]:
         """The replicas that answer, and why each of the others does not."""
-        if not self._members.survey(deadline):
+        if not (members := self._members.survey(deadline)):
             raise Error(Reason.NOT_READY, "the fleet has no replicas; start some, and wait for them")
-        return self._members.peers()
+        return split(members)
 
     def _all(self, method: str, request: Any, deadline: Deadline) -> list[Any]:
         """Calls every replica that answers, and then fails if any did not."""

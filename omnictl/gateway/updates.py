@@ -10,7 +10,7 @@ from omnictl import record as records
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, to_failure
 from omnictl.fanout import Peer, call_each, combined
-from omnictl.members import Members
+from omnictl.members import Members, split
 from omnictl.transaction import APPLIED, Transaction, require_enough
 from omnictl.v1 import weight_service_pb2 as pb
 
@@ -24,8 +24,7 @@ class Updates:
         self._transactions: dict[tuple[str, str], Transaction] = {}
 
     def plan(self, request: pb.PlanUpdateRequest, deadline: Deadline) -> list[pb.UpdatePlan]:
-        self._members.survey(deadline)
-        peers, silent = self._members.peers()
+        peers, silent = split(self._members.survey(deadline))
         plans, refusals = call_each(peers, "PlanUpdate", request, deadline)
         require_enough(len(plans), request.min_replicas, [*silent.values(), *refusals.values()])
         return [plan for reply in plans.values() for plan in reply.replicas]
@@ -36,8 +35,7 @@ class Updates:
             raise Error(
                 Reason.BUSY, f"update {request.update.update_id!r} is in another call; follow it with GetUpdate"
             )
-        self._members.survey(deadline)
-        peers, silent = self._members.peers()
+        peers, silent = split(self._members.survey(deadline))
         require_enough(len(peers), request.min_replicas, list(silent.values()))
         transaction = Transaction([*peers, *silent], request.update, request.min_replicas, silent, self._members.ledger)
         transaction.lease.lease_id = request.lease_id
@@ -48,16 +46,13 @@ class Updates:
         except Error:
             transaction.abort(deadline)
             raise
-        statuses = transaction.taking_part()
-        for status in statuses:
-            status.version = transaction.version
-        return self._reply(transaction.lease, statuses, transaction.errors)
+        return self._before_commit(transaction)
 
     def drain(self, lease: pb.Lease, deadline: Deadline) -> list[pb.UpdateStatus]:
         transaction = self._transaction(lease, deadline)
         with _aborting(transaction, deadline):
             transaction.drain(deadline)
-        return self._reply(lease, transaction.taking_part(), transaction.errors)
+        return self._before_commit(transaction)
 
     def commit(self, request: pb.CommitUpdateRequest, deadline: Deadline) -> list[pb.UpdateStatus]:
         """An error only if no replica has applied it. The caller knows whether those that have are enough."""
@@ -99,6 +94,13 @@ class Updates:
         statuses = self._ask_all("GetUpdate", request, deadline)
         return self._reply(pb.Lease(update_id=request.update_id), list(statuses.values()), {})
 
+    def _before_commit(self, transaction: Transaction) -> list[pb.UpdateStatus]:
+        """Each entry has the fleet's next version. A replica's own count says nothing if it is the odd one out."""
+        statuses = transaction.taking_part()
+        for status in statuses:
+            status.version = transaction.version
+        return self._reply(transaction.lease, statuses, transaction.errors)
+
     def _transaction(self, lease: pb.Lease, deadline: Deadline) -> Transaction:
         """After a restart of the gateway, the replicas that know the update are those that take part."""
         if transaction := self._transactions.get((lease.update_id, lease.lease_id)):
@@ -118,9 +120,7 @@ class Updates:
 
     def _ask_all(self, method: str, request: Any, deadline: Deadline) -> dict[Peer, pb.UpdateStatus]:
         """The replies of those that know the update."""
-        if not self._members.all:
-            self._members.survey(deadline)
-        peers, silent = self._members.peers()
+        peers, silent = split(self._members.all or self._members.survey(deadline))
         replies, errors = call_each(peers, method, request, deadline)
         require_enough(len(replies), 1, [*errors.values(), *silent.values()])
         return {peer: reply.replicas[0] for peer, reply in replies.items()}

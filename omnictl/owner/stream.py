@@ -144,9 +144,10 @@ class StreamTransfer(Transfer):
         self._staging.flush()
 
     def digests(self) -> bytes:
+        self._staging.flush()
         while not self._ended:
             self._pack_next()
-        self._staging.flush()
+            self._staging.flush()  # no worker reads these buckets, so no receipt keeps their slots from being reused
         total = np.zeros(len(self._series.specs), "<u8")
         for bucket, (digests, _) in zip(self._series.buckets, self._sums, strict=True):
             total[bucket.tensors.start : bucket.tensors.stop] += digests

@@ -10,7 +10,6 @@ from omnictl.deadline import Deadline
 from omnictl.internal.v1.worker_pb2 import Command, Outcome
 from omnictl.replica.machine import Machine
 from omnictl.replica.ranks import raise_failures
-from omnictl.replica.requests import check_component
 from omnictl.v1 import weight_service_pb2 as pb
 
 # Pages stay well under the 4 MiB that a stock gRPC client accepts.
@@ -22,7 +21,7 @@ def describe_weights(
 ) -> Iterator[pb.DescribeWeightsResponse]:
     machine.require_workers()
     state, prefix = machine.state, manifests.prefix(request.component)
-    check_component(request.component, state.needed)
+    manifests.check_component(request.component, state.needed)
 
     def job() -> tuple[pb.DescribeWeightsResponse, set[str], list[Outcome]]:
         if request.digests:

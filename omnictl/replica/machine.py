@@ -18,6 +18,8 @@ from omnictl.shim.engine import Engine
 from omnictl.v1.types_pb2 import InFlight
 
 T = TypeVar("T")
+#: How often a drain looks whether it should give up.
+_POLL_SECONDS = 0.05
 
 
 class Machine:
@@ -77,7 +79,7 @@ class Machine:
         draining = mode == "drain" or grace > 0
         if mode == "abort" and not draining:
             self.gate.abort(adapter)
-        while (draining or mode == "abort") and not self.gate.wait_empty(adapter, deadline.left(0.05)):
+        while (draining or mode == "abort") and not self.gate.wait_empty(adapter, deadline.left(_POLL_SECONDS)):
             if error := stop():
                 raise error
             self.require_workers()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence, Set
@@ -9,14 +10,21 @@ from collections.abc import Sequence, Set
 import numpy as np
 
 from omnictl import manifest as manifests
+from omnictl import record as records
+from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, listing
-from omnictl.internal.v1.worker_pb2 import Outcome, Share
+from omnictl.internal.v1 import worker_pb2 as work
+from omnictl.internal.v1.member_pb2 import Part
+from omnictl.replica.machine import Machine
+from omnictl.replica.ranks import raise_failures
+from omnictl.replica.state import Attempt
+from omnictl.v1 import weight_service_pb2 as pb
 from omnictl.v1.types_pb2 import TensorSpec
 
 
 class Manifest:
     def __init__(
-        self, tensors: Sequence[TensorSpec], component: str, shares: Sequence[tuple[int, Share]], needed: Set[str]
+        self, tensors: Sequence[TensorSpec], component: str, shares: Sequence[tuple[int, work.Share]], needed: Set[str]
     ) -> None:
         """`shares` has each rank's, with its stage. Raises if no rank knows one of the tensors."""
         prefix = manifests.prefix(component)
@@ -41,13 +49,22 @@ class Manifest:
         by_stage = itertools.groupby(shares, key=lambda it: it[0])
         self._stages = [_Stage([share for _, share in ranks], sizes) for _, ranks in by_stage]
 
+    @functools.cached_property
+    def content_keys(self) -> np.ndarray:
+        return manifests.content_keys(self.tensors)
+
+    @functools.cached_property
+    def name_hashes(self) -> bytes:
+        prefix = manifests.prefix(self.component)
+        return records.name_hashes({*self.written, *(prefix + spec.name for spec in self.tensors)})
+
     def require_whole(self, partial: bool) -> None:
         if not self.tensors:
             raise Error(Reason.MISSING_TENSOR, "the update has no tensors; check the source, which may be used up")
         if self.missing and not partial:
             raise manifests.missing_tensors(self.missing)
 
-    def check_digests(self, outcomes: Sequence[Outcome]) -> None:
+    def check_digests(self, outcomes: Sequence[work.Outcome]) -> None:
         """What the ranks read must add up to what the senders saw."""
         if not outcomes[0].written.expected:  # files, which each rank has checked against its own first reading
             return
@@ -64,7 +81,7 @@ class Manifest:
                 "until the call returns",
             )
 
-    def digest(self, outcomes: Sequence[Outcome]) -> int:
+    def digest(self, outcomes: Sequence[work.Outcome]) -> int:
         """Of all that the ranks read, however they share it."""
         whole = np.zeros(len(self.tensors), np.uint64)
         by_stage = itertools.groupby(outcomes, key=lambda it: it.rank.stage)
@@ -73,7 +90,85 @@ class Manifest:
         return manifests.summary((spec.name, it) for spec, it in zip(self.tensors, whole.tolist(), strict=True) if it)
 
 
-def shares_written(planned: Manifest | None, outcomes: Sequence[Outcome]) -> list[tuple[int, Share]]:
+class Manifests:
+    """Plans manifests with the ranks, and remembers the latest by their fingerprints."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine, self._state, self._ranks = machine, machine.state, machine.ranks
+        self._manifests: dict[bytes, Manifest] = {}
+
+    def plan(self, request: pb.PlanUpdateRequest, deadline: Deadline) -> pb.UpdatePlan:
+        self._machine.require_workers()
+        manifests.check(request.tensors)
+        manifests.check_component(request.component, self._state.needed)
+        if request.beginning:
+            plan = work.Plan(tensors=request.tensors, component=request.component, beginning=True)
+            return pb.UpdatePlan(header=self._state.header, dtypes=self._plan(plan, deadline).dtypes)
+        fingerprint = manifests.fingerprint(request.tensors, request.component)
+        plan = work.Plan(fingerprint=fingerprint, tensors=request.tensors, component=request.component)
+        manifest = self._plan(plan, deadline)
+        with self._machine.changed:
+            self._manifests.pop(fingerprint, None)
+            self._manifests[fingerprint] = manifest
+            if len(self._manifests) > manifests.REMEMBERED:
+                del self._manifests[next(iter(self._manifests))]
+        manifest.require_whole(request.partial)
+        return pb.UpdatePlan(
+            header=self._state.header,
+            manifest_fingerprint=fingerprint,
+            dtypes=manifest.dtypes,
+            patchable=manifest.patchable,
+        )
+
+    def of_files(self, attempt: Attempt, deadline: Deadline) -> Manifest:
+        return self._plan(work.Plan(key=attempt.key, component=attempt.update.component), deadline)
+
+    def of_transfer(self, update: pb.Update) -> Manifest:
+        manifest = self._manifests.get(update.transfer.manifest_fingerprint)
+        if manifest is None or manifest.component != update.component:
+            raise manifests.unknown_fingerprint()
+        return manifest
+
+    def as_written(self, update: pb.Update, planned: Manifest | None, outcomes: Sequence[work.Outcome]) -> Manifest:
+        """The planned manifest, unless the write itself has told the ranks more."""
+        if planned and not any(outcome.written.changed for outcome in outcomes):
+            return planned
+        shares = _shares_written(planned, outcomes)
+        with self._machine.changing() as state:
+            if planned:
+                self._manifests.clear()
+            if needed := {name for _, share in shares for name in share.needed}:
+                state.need(needed)
+        tensors = shares[0][1].tensors or (planned.tensors if planned else [])
+        return Manifest(tensors, update.component, shares, state.needed)
+
+    def part(self, attempt: Attempt, manifest: Manifest, outcomes: Sequence[work.Outcome]) -> Part:
+        """The record's entry for what was written. Raises if the update's id stands for another content."""
+        update, whole = attempt.update, len(manifest.written) == len(self._state.needed)
+        hashes = b"" if whole else manifest.name_hashes
+        if not update.path:
+            part = Part(digest=manifests.content(manifest.content_keys, outcomes[0].written.expected), tensors=hashes)
+        else:
+            part = Part(digest=manifest.digest(outcomes), tensors=hashes, path=update.path if whole else "")
+            part.engine = self._machine.engine.name
+            if update.digest not in (0, part.digest):
+                raise manifests.changed_files(update.path)
+        if attempt.expected_digest not in (0, part.digest):
+            raise manifests.reused_id(update.update_id, "with other tensors or values")
+        return part
+
+    def _plan(self, plan: work.Plan, deadline: Deadline) -> Manifest:
+        def job() -> list[work.Outcome]:
+            self._state.require_awake()
+            return self._ranks.run(work.Command(plan=plan))
+
+        outcomes = self._machine.on_engine("planning the update", job, deadline)
+        raise_failures(outcomes)
+        shares = [(outcome.rank.stage, outcome.share) for outcome in outcomes]
+        return Manifest(plan.tensors or shares[0][1].tensors, plan.component, shares, self._state.needed)
+
+
+def _shares_written(planned: Manifest | None, outcomes: Sequence[work.Outcome]) -> list[tuple[int, work.Share]]:
     """Each rank's share after a write, with its stage. A rank sends its share again only if that has changed."""
     return [
         planned.shares[index]
@@ -86,7 +181,7 @@ def shares_written(planned: Manifest | None, outcomes: Sequence[Outcome]) -> lis
 class _Stage:
     """Ranks may each hold a whole tensor, a part of it, or the same part as another rank."""
 
-    def __init__(self, shares: Sequence[Share], sizes: np.ndarray) -> None:
+    def __init__(self, shares: Sequence[work.Share], sizes: np.ndarray) -> None:
         elements, parts = _numbers([it.elements for it in shares]), _numbers([it.parts for it in shares])
         self._whole = elements == sizes
         self._order = np.argsort(parts, axis=0)

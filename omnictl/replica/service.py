@@ -6,29 +6,27 @@ from collections.abc import Iterator, Sequence
 
 from omnictl import telemetry
 from omnictl.deadline import Deadline
-from omnictl.internal.v1.member_pb2 import AlignRequest, AlignResponse
 from omnictl.internal.v1.worker_pb2 import JoinRequest, JoinResponse
 from omnictl.replica.catch_up import CatchUp
 from omnictl.replica.control import Control
 from omnictl.replica.describe import describe_weights
 from omnictl.replica.machine import Machine
-from omnictl.replica.requests import update_of
 from omnictl.replica.updates import Updates
 from omnictl.v1 import engine_service_pb2 as engines
 from omnictl.v1 import lora_service_pb2 as loras
 from omnictl.v1 import weight_service_pb2 as weights
 
 
-class Service:
+class Service(Updates):
     def __init__(self, machine: Machine, roots: Sequence[str] | None) -> None:
-        self._machine = machine
-        self._updates = Updates(machine, roots)
+        super().__init__(machine, roots)
         self._control = Control(machine)
-        self.catch_up = CatchUp(machine, self._updates).run
+        self.catch_up = CatchUp(machine, self).run
 
     def tick(self) -> None:
         self._machine.watch_workers()
-        self._updates.tick()
+        self._end_lapsed_lease()
+        self._adapters.unload_retired()
         header = self._machine.state.header
         telemetry.record("version", header.version, header.replica)
         telemetry.record("ready", int(self._machine.gate.refusal() is None), header.replica)
@@ -37,36 +35,8 @@ class Service:
         self._machine.ranks.join(request)
         return JoinResponse()
 
-    def Align(self, request: AlignRequest, _: Deadline) -> AlignResponse:
-        self._updates.align(request)
-        return AlignResponse()
-
     def UpdateWeights(self, request: weights.UpdateWeightsRequest, deadline: Deadline) -> weights.UpdateWeightsResponse:
-        return weights.UpdateWeightsResponse(replicas=[self._updates.run(request.update, deadline)])
-
-    def PlanUpdate(self, request: weights.PlanUpdateRequest, deadline: Deadline) -> weights.PlanUpdateResponse:
-        return weights.PlanUpdateResponse(replicas=[self._updates.plan(request, deadline)])
-
-    def PrepareUpdate(self, request: weights.PrepareUpdateRequest, deadline: Deadline) -> weights.PrepareUpdateResponse:
-        return weights.PrepareUpdateResponse(replicas=[self._updates.prepare(request, deadline)])
-
-    def DrainUpdate(self, request: weights.DrainUpdateRequest, deadline: Deadline) -> weights.DrainUpdateResponse:
-        return weights.DrainUpdateResponse(replicas=[self._updates.drain(request.lease, deadline)])
-
-    def CommitUpdate(self, request: weights.CommitUpdateRequest, deadline: Deadline) -> weights.CommitUpdateResponse:
-        return weights.CommitUpdateResponse(replicas=[self._updates.commit(request, deadline)])
-
-    def ReleaseUpdate(self, request: weights.ReleaseUpdateRequest, deadline: Deadline) -> weights.ReleaseUpdateResponse:
-        return weights.ReleaseUpdateResponse(replicas=[self._updates.release(request.lease, deadline)])
-
-    def AbortUpdate(self, request: weights.AbortUpdateRequest, _: Deadline) -> weights.AbortUpdateResponse:
-        return weights.AbortUpdateResponse(replicas=[self._updates.abort(request)])
-
-    def RenewLease(self, request: weights.RenewLeaseRequest, _: Deadline) -> weights.RenewLeaseResponse:
-        return weights.RenewLeaseResponse(replicas=[self._updates.renew(request.lease)])
-
-    def GetUpdate(self, request: weights.GetUpdateRequest, _: Deadline) -> weights.GetUpdateResponse:
-        return weights.GetUpdateResponse(replicas=[self._updates.get(request.update_id)])
+        return weights.UpdateWeightsResponse(replicas=[self.run(request.update, deadline)])
 
     def DescribeWeights(
         self, request: weights.DescribeWeightsRequest, deadline: Deadline
@@ -74,14 +44,14 @@ class Service:
         return describe_weights(self._machine, request, deadline)
 
     def Rollback(self, request: weights.RollbackRequest, deadline: Deadline) -> weights.RollbackResponse:
-        return weights.RollbackResponse(replicas=[self._updates.run(update_of(request), deadline)])
+        return weights.RollbackResponse(replicas=[self.run(update_of(request), deadline)])
 
     def AddLora(self, request: loras.AddLoraRequest, deadline: Deadline) -> loras.AddLoraResponse:
-        return loras.AddLoraResponse(replicas=[self._updates.run(update_of(request), deadline)])
+        return loras.AddLoraResponse(replicas=[self.run(update_of(request), deadline)])
 
     def RemoveLora(self, request: loras.RemoveLoraRequest, deadline: Deadline) -> loras.RemoveLoraResponse:
         self._control.remove_adapter(request.name, request.replicas or 1, deadline)
-        self._updates.unload_now(deadline)
+        self._adapters.unload_now(deadline)
         return loras.RemoveLoraResponse(replicas=[self._loras()])
 
     def ListLoras(self, _request: loras.ListLorasRequest, _: Deadline) -> loras.ListLorasResponse:
@@ -128,3 +98,18 @@ class Service:
         status = self._control.status()
         status.running_requests = status.waiting_requests = 0
         return status
+
+
+def update_of(request: loras.AddLoraRequest | weights.RollbackRequest) -> weights.Update:
+    """These two calls are updates under another name."""
+    update = weights.Update(update_id=request.update_id, in_flight=request.in_flight)
+    if request.HasField("grace_seconds"):
+        update.grace_seconds = request.grace_seconds
+    if isinstance(request, weights.RollbackRequest):
+        update.previous = True
+    else:
+        update.component, update.path = request.component, request.path
+        update.lora.CopyFrom(
+            weights.LoraTarget(name=request.name, peft_config=request.peft_config, adapter=request.adapter)
+        )
+    return update

@@ -1,4 +1,4 @@
-"""An update on one replica, from plan to release."""
+"""An update on one replica, from prepare to release."""
 
 from __future__ import annotations
 
@@ -6,10 +6,7 @@ import functools
 import logging
 import math
 import uuid
-import weakref
 from collections.abc import Sequence, Set
-
-import numpy as np
 
 from omnictl import manifest as manifests
 from omnictl import record as records
@@ -17,11 +14,11 @@ from omnictl import telemetry
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, as_error, listing
 from omnictl.internal.v1 import worker_pb2 as work
-from omnictl.internal.v1.member_pb2 import AlignRequest, Part, Record, Terms
+from omnictl.internal.v1.member_pb2 import AlignRequest, AlignResponse, Record, Terms
+from omnictl.replica.adapters import Adapters
 from omnictl.replica.machine import Machine
-from omnictl.replica.manifests import Manifest, shares_written
+from omnictl.replica.manifests import Manifest, Manifests
 from omnictl.replica.ranks import raise_failures
-from omnictl.replica.requests import check_component, check_ids, check_update
 from omnictl.replica.state import Attempt
 from omnictl.v1 import weight_service_pb2 as pb
 
@@ -29,53 +26,37 @@ _log = logging.getLogger("omnictl")
 _DEFAULT_LEASE, _LONGEST_LEASE = 60.0, 3600.0
 #: A drain leaves a tenth of the call's time to the write, or this much.
 _WRITE_SECONDS = 30.0
+_OPTION_TYPES = {"flag": bool, "number": int, "text": str}
+_LONGEST_ID = 256
+_LAST_VERSION = 2**63 - 2
 
 
 class Updates:
+    """Answers the calls of an update's steps. `Service` adds the replica's other calls."""
+
     def __init__(self, machine: Machine, roots: Sequence[str] | None) -> None:
         """`roots` holds the paths that may be read: empty for all, and None for none."""
         self._machine, self._state, self._ranks = machine, machine.state, machine.ranks
         self._roots = roots
-        self._manifests: dict[bytes, Manifest] = {}
+        self._manifests, self._adapters = Manifests(machine), Adapters(machine)
         #: The active attempt's. None for an adapter, and for a stream that names its tensors as they come.
         self._manifest: Manifest | None = None
-        #: For each manifest, the keys of its content's digest and the hashes of its names.
-        self._hashes: weakref.WeakKeyDictionary[Manifest, tuple[np.ndarray, bytes]] = weakref.WeakKeyDictionary()
 
-    def plan(self, request: pb.PlanUpdateRequest, deadline: Deadline) -> pb.UpdatePlan:
-        self._machine.require_workers()
-        manifests.check(request.tensors)
-        check_component(request.component, self._state.needed)
-        if request.beginning:
-            plan = work.Plan(tensors=request.tensors, component=request.component, beginning=True)
-            return pb.UpdatePlan(header=self._state.header, dtypes=self._plan(plan, deadline).dtypes)
-        fingerprint = manifests.fingerprint(request.tensors, request.component)
-        plan = work.Plan(fingerprint=fingerprint, tensors=request.tensors, component=request.component)
-        manifest = self._plan(plan, deadline)
-        with self._machine.changed:
-            self._manifests.pop(fingerprint, None)
-            self._manifests[fingerprint] = manifest
-            if len(self._manifests) > manifests.REMEMBERED:
-                del self._manifests[next(iter(self._manifests))]
-        manifest.require_whole(request.partial)
-        return pb.UpdatePlan(
-            header=self._state.header,
-            manifest_fingerprint=fingerprint,
-            dtypes=manifest.dtypes,
-            patchable=manifest.patchable,
-        )
+    def PlanUpdate(self, request: pb.PlanUpdateRequest, deadline: Deadline) -> pb.PlanUpdateResponse:
+        return pb.PlanUpdateResponse(replicas=[self._manifests.plan(request, deadline)])
 
-    def prepare(self, request: pb.PrepareUpdateRequest, deadline: Deadline) -> pb.UpdateStatus:
-        check_ids(request.lease_id)
+    def PrepareUpdate(self, request: pb.PrepareUpdateRequest, deadline: Deadline) -> pb.PrepareUpdateResponse:
+        _check_ids(request.lease_id)
         seconds = request.lease_seconds or _DEFAULT_LEASE
         if not 0 < seconds <= _LONGEST_LEASE:
             raise Error(Reason.INVALID_ARGUMENT, f"lease_seconds must be above 0 and at most {_LONGEST_LEASE:.0f}")
-        return self._report(self._prepare(request.update, request.lease_id, seconds, deadline, request.keeps_record))
+        attempt = self._prepare(request.update, request.lease_id, seconds, deadline, request.keeps_record)
+        return pb.PrepareUpdateResponse(replicas=[self._report(attempt)])
 
-    def drain(self, lease: pb.Lease, deadline: Deadline) -> pb.UpdateStatus:
+    def DrainUpdate(self, request: pb.DrainUpdateRequest, deadline: Deadline) -> pb.DrainUpdateResponse:
         machine = self._machine
         with machine.changing() as state:
-            attempt = state.leased(lease)
+            attempt = state.leased(request.lease)
             due = state.close_gate(attempt)
         if due:
             attempt.traceparent = telemetry.carried()
@@ -90,9 +71,9 @@ class Updates:
                     attempt.status.state = pb.UPDATE_STATE_DRAINED
             except Error as error:
                 raise self._fail(attempt, error) from None
-        return self._report(attempt)
+        return pb.DrainUpdateResponse(replicas=[self._report(attempt)])
 
-    def commit(self, request: pb.CommitUpdateRequest, deadline: Deadline) -> pb.UpdateStatus:
+    def CommitUpdate(self, request: pb.CommitUpdateRequest, deadline: Deadline) -> pb.CommitUpdateResponse:
         terms = records.parse(Terms, request.terms) if request.terms else None
         with self._machine.aligning() as state:
             attempt = state.leased(request.lease)
@@ -103,7 +84,7 @@ class Updates:
                 attempt.traceparent = telemetry.carried()
                 self._drain(attempt, _before_the_write(deadline))
             self._commit(attempt, request.hold, deadline)
-        return self._report(attempt)
+        return pb.CommitUpdateResponse(replicas=[self._report(attempt)])
 
     def run(self, update: pb.Update, deadline: Deadline, catching_up: bool = False) -> pb.UpdateStatus:
         """Prepares and commits, under a lease that lasts as long as the call."""
@@ -111,14 +92,15 @@ class Updates:
         attempt.catching_up = catching_up
         lease = pb.Lease(update_id=update.update_id, lease_id=attempt.lease_id)
         try:
-            status = self.commit(pb.CommitUpdateRequest(lease=lease), deadline)
+            [status] = self.CommitUpdate(pb.CommitUpdateRequest(lease=lease), deadline).replicas
         except Error as error:
             self._stop(attempt, error)
             raise
         status.ClearField("record")
         return status
 
-    def release(self, lease: pb.Lease, deadline: Deadline) -> pb.UpdateStatus:
+    def ReleaseUpdate(self, request: pb.ReleaseUpdateRequest, deadline: Deadline) -> pb.ReleaseUpdateResponse:
+        lease = request.lease
         with self._machine.changed:
             attempt = self._state.leased(lease)
             progress = attempt.status.state
@@ -126,10 +108,10 @@ class Updates:
             self._machine.on_engine("the release", lambda: self._release(attempt), deadline)
         elif progress != pb.UPDATE_STATE_COMMITTED:
             raise Error(Reason.WRONG_STATE, f"update {lease.update_id!r} has not been applied; commit or abort it")
-        return self._report(attempt)
+        return pb.ReleaseUpdateResponse(replicas=[self._report(attempt)])
 
-    def abort(self, request: pb.AbortUpdateRequest) -> pb.UpdateStatus:
-        check_ids(request.lease.lease_id, request.missed.lora.name)
+    def AbortUpdate(self, request: pb.AbortUpdateRequest, _: Deadline) -> pb.AbortUpdateResponse:
+        _check_ids(request.lease.lease_id, request.missed.lora.name)
         with self._machine.aligning() as state:
             state.spend(request.lease.lease_id)
             if request.record:
@@ -140,78 +122,46 @@ class Updates:
                 attempt = state.leased(request.lease)
             except Error:  # it never arrived, and now never will
                 update_id = request.lease.update_id
-                return pb.UpdateStatus(header=state.header, update_id=update_id, state=pb.UPDATE_STATE_ABORTED)
+                status = pb.UpdateStatus(header=state.header, update_id=update_id, state=pb.UPDATE_STATE_ABORTED)
+                return pb.AbortUpdateResponse(replicas=[status])
         self._stop(attempt, Error(Reason.ABORTED, "its writer aborted the update"))
-        return self._report(attempt)
+        return pb.AbortUpdateResponse(replicas=[self._report(attempt)])
 
-    def renew(self, lease: pb.Lease) -> pb.UpdateStatus:
+    def RenewLease(self, request: pb.RenewLeaseRequest, _: Deadline) -> pb.RenewLeaseResponse:
         with self._machine.changing() as state:
-            attempt = state.leased(lease)
+            attempt = state.leased(request.lease)
             attempt.renewals += 1
             if attempt.expires != math.inf:
                 state.renew(attempt)
-        return self._report(attempt)
+        return pb.RenewLeaseResponse(replicas=[self._report(attempt)])
 
-    def align(self, request: AlignRequest) -> None:
+    def Align(self, request: AlignRequest, _: Deadline) -> AlignResponse:
         with self._machine.aligning() as state:
             active = state.active
             writing = active and (active.stamp.serial or active.update.update_id == request.record.stamp.update_id)
             if writing or (request.incarnation, request.seen) != (state.header.incarnation, state.record.stamp):
                 raise Error(Reason.BUSY, "it has changed since its status was read")
             state.align(request.record)
+        return AlignResponse()
 
-    def get(self, update_id: str) -> pb.UpdateStatus:
+    def GetUpdate(self, request: pb.GetUpdateRequest, _: Deadline) -> pb.GetUpdateResponse:
         with self._machine.changed:
-            return self._report(self._state.find(update_id))
+            return pb.GetUpdateResponse(replicas=[self._report(self._state.find(request.update_id))])
 
-    def tick(self) -> None:
-        """Ends a lapsed lease, and unloads the adapters that nothing uses any more."""
+    def _end_lapsed_lease(self) -> None:
         with self._machine.changed:
             lapsed = self._state.lapsed()
         if lapsed:
             self._stop(
                 lapsed, Error(Reason.ABORTED, "the lease lapsed, as its writer stopped renewing it; start again")
             )
-        self.unload_retired()
-
-    def unload_retired(self) -> None:
-        with self._machine.changed:
-            state = self._state
-            if not state.retired or "weights" in state.asleep or state.falling_asleep:
-                return
-            unused = state.retired - {ticket.adapter_id for ticket in self._machine.gate.running()}
-            state.retired -= unused
-            for adapter_id in sorted(unused | state.stuck.keys()) if unused else ():
-                self._machine.later(functools.partial(self._unload, adapter_id))
-
-    def unload_now(self, deadline: Deadline) -> None:
-        """Raises if the engine fails to unload an adapter that no request uses."""
-        known = set(self._state.stuck)
-        self.unload_retired()
-        stuck = self._machine.on_engine("the removal", lambda: dict(self._state.stuck), deadline)
-        if causes := [why for adapter_id, why in stuck.items() if adapter_id not in known]:
-            raise Error(Reason.ENGINE_FAILED, f"the name is removed, but {causes[0]}")
-
-    def _unload(self, adapter_id: int) -> None:
-        """On the lane. One that fails is tried again with the next."""
-        try:
-            raise_failures(self._ranks.run(work.Command(unload_lora=adapter_id)))
-        except Error as error:
-            why = f"the engine could not unload an adapter, whose memory stays in use ({error}); read the engine's log"
-            _log.error("%s", why)
-            telemetry.record("failures", 1, self._state.header.replica, kind="unload", reason=error.reason.name)
-            with self._machine.changing() as state:
-                state.stuck[adapter_id] = why
-        else:
-            with self._machine.changing() as state:
-                state.stuck.pop(adapter_id, None)
 
     def _prepare(
         self, update: pb.Update, lease_id: str, lease_seconds: float, deadline: Deadline, keeps_record: bool = False
     ) -> Attempt:
         self._machine.require_workers()
         update.update_id = update.update_id or uuid.uuid4().hex
-        check_update(update, self._machine, self._roots is not None)
+        _check_update(update, self._machine, self._roots is not None)
         with self._machine.changing() as state:
             self._machine.wait_for_lease(deadline, lease_id)
             attempt, new = state.begin(update, lease_id, lease_seconds, keeps_record)
@@ -233,11 +183,9 @@ class Updates:
         manifest, base = None, update.transfer.base_update_id
         if update.path and attempt.lora is None:
             self._ranks.stage(request, deadline)  # opens the files, so that names are checked before values are read
-            manifest = self._plan(work.Plan(key=attempt.key, component=update.component), deadline)
-        elif fingerprint := update.transfer.manifest_fingerprint:
-            manifest = self._manifests.get(fingerprint)
-            if manifest is None or manifest.component != update.component:
-                raise manifests.unknown_fingerprint()
+            manifest = self._manifests.of_files(attempt, deadline)
+        elif update.transfer.manifest_fingerprint:
+            manifest = self._manifests.of_transfer(update)
         if manifest:
             manifest.require_whole(update.partial)
         if base and not self._state.wrote_last(base, manifest.written if manifest else self._names(update)):
@@ -246,27 +194,7 @@ class Updates:
         status.tensors, status.bytes, attempt.staged_digest = staged.tensors, staged.bytes, staged.digest
         self._manifest = manifest
         if attempt.adapter_id:
-            self._load_adapter(attempt, deadline)
-
-    def _load_adapter(self, attempt: Attempt, deadline: Deadline) -> None:
-        load = work.Command(load_lora=work.LoadLora(key=attempt.key, id=attempt.adapter_id))
-        outcomes = self._machine.on_engine("loading the adapter", lambda: self._ranks.run(load), deadline)
-        raise_failures(outcomes)
-        if unbound := set.intersection(*(set(it.unbound.modules) for it in outcomes)):
-            raise Error(
-                Reason.BAD_ADAPTER,
-                f"the engine has no {listing(sorted(unbound))}; say with `component` which part the adapter is for",
-            )
-
-    def _plan(self, plan: work.Plan, deadline: Deadline) -> Manifest:
-        def job() -> list[work.Outcome]:
-            self._state.require_awake()
-            return self._ranks.run(work.Command(plan=plan))
-
-        outcomes = self._machine.on_engine("planning the update", job, deadline)
-        raise_failures(outcomes)
-        shares = [(it.rank.stage, it.share) for it in outcomes]
-        return Manifest(plan.tensors or shares[0][1].tensors, plan.component, shares, self._state.needed)
+            self._adapters.load(attempt, deadline)
 
     def _drain(self, attempt: Attempt, deadline: Deadline) -> None:
         machine, update = self._machine, attempt.update
@@ -316,10 +244,10 @@ class Updates:
                 departed = any(outcome.written.changed for outcome in outcomes)
                 raise_failures(outcomes)
             if not update.previous:
-                manifest = self._as_written(update, manifest, outcomes)
+                manifest = self._manifests.as_written(update, manifest, outcomes)
                 manifest.require_whole(update.partial)
                 manifest.check_digests(outcomes)
-                part = self._part(attempt, manifest, outcomes)
+                part = self._manifests.part(attempt, manifest, outcomes)
             with telemetry.span("clear_caches"):
                 machine.engine.clear_caches()
             machine.engine.label(status.version)
@@ -343,25 +271,6 @@ class Updates:
             status.reloaded_bytes = sum(outcome.written.reloaded_bytes for outcome in outcomes)
             state.applied_weights(attempt, part, manifest.written, manifest.missing)
 
-    def _part(self, attempt: Attempt, manifest: Manifest, outcomes: Sequence[work.Outcome]) -> Part:
-        """The record's entry for what was written. Raises if the update's id stands for another content."""
-        update, whole = attempt.update, len(manifest.written) == len(self._state.needed)
-        if manifest not in self._hashes:
-            prefix = manifests.prefix(manifest.component)
-            names = () if whole else {*manifest.written, *(prefix + spec.name for spec in manifest.tensors)}
-            self._hashes[manifest] = manifests.content_keys(manifest.tensors), records.name_hashes(names)
-        keys, hashes = self._hashes[manifest]
-        if not update.path:
-            part = Part(digest=manifests.content(keys, outcomes[0].written.expected), tensors=hashes)
-        else:
-            part = Part(digest=manifest.digest(outcomes), tensors=hashes, path=update.path if whole else "")
-            part.engine = self._machine.engine.name
-            if update.digest not in (0, part.digest):
-                raise manifests.changed_files(update.path)
-        if attempt.expected_digest not in (0, part.digest):
-            raise manifests.reused_id(update.update_id, "with other tensors or values")
-        return part
-
     def _undo(self, attempt: Attempt) -> bool:
         """On the lane. True if every rank has put back what the failed write replaced."""
         if not self._state.keeps(attempt.update):
@@ -375,19 +284,6 @@ class Updates:
             _log.exception("the previous weights could not be put back")
             return False
         return True
-
-    def _as_written(self, update: pb.Update, planned: Manifest | None, outcomes: Sequence[work.Outcome]) -> Manifest:
-        """The planned manifest, unless the write itself has told the ranks more."""
-        if planned and not any(it.written.changed for it in outcomes):
-            return planned
-        shares = shares_written(planned, outcomes)
-        with self._machine.changing() as state:
-            if planned:
-                self._manifests.clear()
-            if needed := {name for _, share in shares for name in share.needed}:
-                state.need(needed)
-        tensors = shares[0][1].tensors or (planned.tensors if planned else [])
-        return Manifest(tensors, update.component, shares, state.needed)
 
     def _switch_adapter(self, attempt: Attempt) -> None:
         """On the lane. The adapter is loaded already; only its name moves."""
@@ -412,7 +308,8 @@ class Updates:
         self._machine.settle()
         state.time_pause(attempt)
         self._measure(attempt)
-        self.unload_retired()
+        if state.retired:
+            self._adapters.unload_retired()
 
     def _stop(self, attempt: Attempt, why: Error) -> None:
         """Ends an attempt, or has the call that is busy with it do so."""
@@ -464,3 +361,40 @@ class Updates:
 def _before_the_write(deadline: Deadline) -> Deadline:
     left = deadline.left()
     return Deadline(left - min(left / 10, _WRITE_SECONDS))
+
+
+def _check_ids(*ids: str) -> None:
+    """A replica remembers these."""
+    if max(map(len, ids)) > _LONGEST_ID:
+        raise Error(Reason.LIMIT_EXCEEDED, f"ids and adapter names have at most {_LONGEST_ID} characters")
+
+
+def _check_update(update: pb.Update, machine: Machine, reads_files: bool) -> None:
+    """Refuses an update that is ill-formed, or that this engine cannot take, before it gets the lease."""
+    engine, source = machine.engine, update.WhichOneof("source")
+    if source is None or not getattr(update, source):
+        raise Error(
+            Reason.INVALID_ARGUMENT, "the update has no source; set `path` to a checkpoint on the engine's disk"
+        )
+    if source == "path" and not reads_files:
+        raise Error(Reason.PATH_NOT_ALLOWED, "it is open to other hosts, so it reads no files; start it with --root")
+    if source == "transfer" and machine.state.header.incarnation not in update.transfer.incarnations:
+        raise manifests.unknown_fingerprint()
+    _check_ids(update.update_id, update.lora.name, update.transfer.transfer_id)
+    if not 0 <= update.version <= _LAST_VERSION:
+        raise Error(Reason.INVALID_ARGUMENT, f"version {update.version} is not between 0 and {_LAST_VERSION}")
+    if not update.grace_seconds >= 0:
+        raise Error(Reason.INVALID_ARGUMENT, f"grace is a number of seconds, not {update.grace_seconds}")
+    machine.mode(update.in_flight)
+    manifests.check_component(update.component, machine.state.needed)
+    for option in update.engine_options:
+        if engine.options.get(option.name, "") is not _OPTION_TYPES.get(option.WhichOneof("value") or ""):
+            known = listing(f"{name} ({kind.__name__})" for name, kind in engine.options.items()) or "none"
+            raise Error(Reason.INVALID_ARGUMENT, f"no engine option {option.name!r} of that type; it has {known}")
+    if update.HasField("lora"):
+        if engine.no_lora:
+            raise Error(Reason.UNIMPLEMENTED, engine.no_lora)
+        if not update.lora.name or update.lora.name == engine.model:
+            raise Error(Reason.INVALID_ARGUMENT, "an adapter needs a name, other than the model's")
+        if source == "previous" or update.keep_previous or update.transfer.manifest_fingerprint:
+            raise Error(Reason.INVALID_ARGUMENT, "an adapter comes from a path or a transfer, and keeps no previous")

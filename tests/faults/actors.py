@@ -11,6 +11,8 @@ from pathlib import Path
 import torch
 
 import omnictl
+from omnictl import transaction
+from omnictl.client import connections
 from omnictl.gateway.server import Gateway
 from omnictl.shim import Engine, Replica, Settings, Worker
 from tests.toy import ToyModel
@@ -144,7 +146,7 @@ def relay(listen, target):
 
 def trainer(folder, address, pipe):
     """Sends each version that it is asked for, and answers with the error, if any."""
-    omnictl.transaction.LEASE_SECONDS = omnictl.client.connections.LEASE_SECONDS = LEASE_SECONDS
+    transaction.LEASE_SECONDS = connections.LEASE_SECONDS = LEASE_SECONDS
 
     def tensors(version):
         for index, (name, (shape, *_)) in enumerate(SPECS.items()):

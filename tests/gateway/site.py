@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import threading
 import time
 
 import torch
@@ -12,6 +13,7 @@ import omnictl
 from omnictl.gateway.server import Gateway
 from omnictl.rpc.channel import Channel
 from omnictl.settings import Settings
+from tests.conformance.base import in_background, refusal
 
 PATIENCE = 60
 INPUT = torch.tensor([1.0, -2.0, 0.5, 3.0])
@@ -74,6 +76,26 @@ class Replica:
         with self._server.step(adapter) as version, torch.no_grad():
             return version, self._policy(INPUT).tolist()
 
+    @contextlib.contextmanager
+    def busy(self, adapter=None, *, in_one_step=False):
+        """Keeps a request open on another thread. Yields a future of its outcome, which an abort settles early."""
+        admitted, over = threading.Event(), threading.Event()
+
+        def request():
+            with self._server.step(adapter) if in_one_step else self._server.request(adapter):
+                admitted.set()
+                while not over.wait(0.02):
+                    with self._server.step():
+                        pass
+
+        outcome = in_background(request)
+        assert admitted.wait(PATIENCE)
+        try:
+            yield outcome
+        finally:
+            over.set()
+            outcome.exception(PATIENCE)
+
     def close(self):
         self._server.close()
 
@@ -93,7 +115,8 @@ class Site(contextlib.ExitStack):
         return self.enter_context(Gateway(addresses, Settings(listen=listen, **settings)))
 
     def connect(self, *servers, **options):
-        return self.enter_context(omnictl.connect(*(it.address for it in servers), timeout=PATIENCE, **options))
+        addresses = [server if isinstance(server, str) else server.address for server in servers]
+        return self.enter_context(omnictl.connect(*addresses, timeout=PATIENCE, **options))
 
     def channel(self, address):
         return self.enter_context(contextlib.closing(Channel(address)))
@@ -125,6 +148,16 @@ def healthy(address, aspect=""):
     with contextlib.closing(Channel(address)) as channel:
         reply = channel.call("Check", HealthCheckRequest(service=aspect), PATIENCE)
     return reply.status == HealthCheckResponse.SERVING
+
+
+def states(fleet):
+    return [(replica.state, replica.version) for replica in fleet.status().replicas]
+
+
+def assert_kept_out(replica):
+    assert not healthy(replica.address) and healthy(replica.address, "liveness")
+    with refusal("NOT_READY"):
+        replica.answer()
 
 
 def assert_serves(replica, version, tensors, name=None, adapter=None):

@@ -9,10 +9,10 @@ import torch
 import omnictl
 from tests.gateway.site import (
     LORA,
+    assert_kept_out,
     assert_serves,
     eventually,
     head,
-    healthy,
     lora,
     saved,
     status_of,
@@ -20,13 +20,6 @@ from tests.gateway.site import (
     weights,
 )
 from tests.toy import Toy, assert_holds, random_like
-
-
-def assert_kept_out(replica):
-    assert not healthy(replica.address) and healthy(replica.address, "liveness")
-    with pytest.raises(omnictl.Error) as refusal:
-        replica.answer()
-    assert refusal.value.reason == "NOT_READY"
 
 
 def test_it_waits_for_a_gateway_but_not_for_a_first_update(site):

@@ -13,10 +13,11 @@ from unittest import mock
 
 import greenlet
 
-from omnictl import fanout, record
+from omnictl import fanout, record, transaction
 from omnictl.client import connections
 from omnictl.deadline import Deadline
-from omnictl.replica import gate, machine, ranks
+from omnictl.gateway import service
+from omnictl.replica import gate, machine, ranks, updates
 
 
 class Broken(BaseException):
@@ -136,7 +137,8 @@ class Kernel:
         due, at_step = self._due, self.at_step
         try:
             while not ended:
-                require(due and due[0][0] < limit, "5: nothing hangs", f"the story is stuck at {self.now:.0f} s")
+                if not due or due[0][0] >= limit:
+                    raise Broken(f"5: nothing hangs: the story is stuck at {self.now:.0f} s")
                 self.now, _, process, action, args = heapq.heappop(due)
                 self.steps += 1
                 if self.steps in at_step:
@@ -281,10 +283,15 @@ class Lane:
 def installed():
     """Puts the fakes under the state machine. They follow `Condition.kernel`."""
     threading = types.SimpleNamespace(Condition=Condition)
+    uuid = types.SimpleNamespace(
+        uuid4=lambda: types.SimpleNamespace(hex=f"{Condition.kernel.random.getrandbits(64):x}")
+    )
     fakes = [
         *((module, "threading", threading) for module in (gate, machine, ranks)),
         (fanout, "queue", types.SimpleNamespace(SimpleQueue=Queue, Empty=queue.Empty)),
         (record, "time", types.SimpleNamespace(time_ns=lambda: int((Condition.kernel.now + 1000) * 1e9))),
+        *((module, "uuid", uuid) for module in (record, transaction, updates, service)),
+        (machine, "_POLL_SECONDS", 0.7),
         (connections, "repeat", repeat),
         (connections, "_open", lambda address, *_: Condition.kernel.connect(address)),
     ]

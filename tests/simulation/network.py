@@ -57,7 +57,6 @@ class Network:
         return future
 
     def _answer(self, peer, server, method, request, seconds, future):
-        self.kernel.note(peer.process.name, "->", server.process.name, method)
         reply = error = None
         try:
             reply = server.answer(method, request, Deadline(seconds).sooner())

@@ -1,5 +1,6 @@
 """What the fleet should hold, judged from what its writers sent and were told, and never from omnictl's record."""
 
+from omnictl.record import order
 from tests.simulation.kernel import require
 from tests.simulation.worker import NAMES, START
 
@@ -14,23 +15,25 @@ class Oracle:
         self._ever = {name: {START} for name in NAMES} | {ADAPTER: {None}}
         #: The version of the last success, for the weights and for the adapter.
         self._versions = {}
-        self._last_success = None
+        self._last_success = self._adapter = None
 
     @property
     def certain(self):
         return all(len(contents) == 1 for contents in self.allowed.values())
 
-    def watched(self, ledger):
+    def watched(self, ledger, is_new=lambda: True):
         """A new keeper knows only what the replicas that answer it remember. That is a documented limit."""
         elect, world = ledger._elect, self._world
 
         def watching(reports):
+            if not is_new():
+                return elect(reports)
             stamps = [report.record.stamp for report in reports]
             whole = [stamp for stamp in stamps if stamp.width >= len(world.replicas)]
             if self._last_success is None:
                 world.confused |= world.meddled
             else:
-                world.confused |= not any(stamp.serial >= self._last_success for stamp in whole)
+                world.confused |= not any(order(stamp) >= self._last_success for stamp in whole)
                 world.confused |= world.meddled and len(reports) < len(world.replicas)
             return elect(reports)
 
@@ -47,20 +50,23 @@ class Oracle:
         self.allowed[ADAPTER].add(None)
         self._versions.pop(ADAPTER, None)
 
-    def succeeded(self, update, content, version, serial, repeated):
-        self._last_success = max(serial, self._last_success or 0)
+    def succeeded(self, update, content, version, replicas, repeated):
+        self._note_success(replicas)
         if repeated:
             return
         if not update.previous:
             for name in self._written(update, content):
                 self.allowed[name] = {content.number}
         key = update.lora.name
+        self._adapter = content.number if key else self._adapter
         before, self._versions[key] = self._versions.get(key), version
         if not (before is None or update.rewind or self._world.confused):
             require(version > before, "6: the fleet's version never falls", update.update_id, before, version)
 
     def removed(self):
-        self.allowed[ADAPTER] = {None}
+        self._note_success(self._world.replicas.values())
+        if self.allowed[ADAPTER] == {None, self._adapter}:
+            self.allowed[ADAPTER] = {None}
 
     def check(self, replica):
         """Once a keeper has reached it."""
@@ -71,6 +77,11 @@ class Oracle:
         elif right and self.certain and not (replica.harmed or replica.written):
             why = replica.state.not_ready()
             require(False, "a replica stays ready unless the fleet has moved on", replica.address, held, why)
+
+    def _note_success(self, replicas):
+        stamps = [replica.state.record.stamp for replica in replicas]
+        whole = [order(stamp) for stamp in stamps if stamp.width >= len(self._world.replicas)]
+        self._last_success = max([*whole, self._last_success or (0, 0)])
 
     @staticmethod
     def _written(update, content):

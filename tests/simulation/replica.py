@@ -83,6 +83,8 @@ class Replica(Engine):
         return rank.weights | {name: rank.adapters.get(number) for name, number in self.machine.gate.adapters.items()}
 
     def answer(self, method, request, deadline):
+        if method == "RemoveLora" and request.replicas >= len(self.world.replicas):  # it has no id, and may come late
+            self.world.oracle.removing()
         return getattr(self.service, method)(request, deadline)
 
     # The engine, as the replica drives it
@@ -232,9 +234,12 @@ class Replica(Engine):
             del state.faults["start"]
 
     def _tick(self):
+        """A tick is left out where it would find nothing to do."""
         while True:
             self.kernel.block(0.5 + self.kernel.random.random() * 3)
-            self.service.tick()
+            state, well = self.state, not any(worker.process.dead or worker.process.frozen for worker in self.ranks)
+            if state.active or state.retired or state.faults or not well:
+                self.service.tick()
             if (self.state.stale or self.state.awaited) and not self.catching_up:
                 self.catching_up = True
                 self.kernel.spawn(self.process, self._catch_up)

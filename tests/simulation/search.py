@@ -8,15 +8,16 @@ import collections
 import gc
 import json
 import logging
+import math
 import multiprocessing
 import sys
 import time
 import traceback
 
 from tests.simulation.kernel import Broken, installed
-from tests.simulation.world import World
+from tests.simulation.world import LONG, World
 
-_BATCH = 250
+_BATCH, _REPORT_EVERY = 100, 10_000
 
 
 def failure(seed, seen=None, only_fault=None):
@@ -41,19 +42,28 @@ def _search(seeds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("schedules", type=int)
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--first", type=int, default=0, help="how many schedules to pass over")
+    parser.add_argument("--long", action="store_true", help=f"only the long schedules, which every {LONG}th seed has")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="stop early after this long")
     args = parser.parse_args()
     logging.disable()
     gc.freeze()
     gc.set_threshold(50_000)
-    seeds, started = range(args.first, args.first + args.schedules), time.monotonic()
+    step, started = LONG if args.long else 1, time.monotonic()
+    seeds = range(args.first * step, (args.first + args.schedules) * step, step)
     batches = [seeds[start : start + _BATCH] for start in range(0, len(seeds), _BATCH)]
     failures, reached = {}, collections.Counter()
     with multiprocessing.get_context("fork").Pool(args.jobs) as pool:
-        for failed, seen in pool.imap_unordered(_search, batches):
+        for failed, seen in pool.imap(_search, batches):
             failures |= failed
             reached += seen
+            for seed, why in failed.items():
+                print(f"seed {seed}: {why}", file=sys.stderr)
+            if not (reached["schedules"] + len(failures)) % _REPORT_EVERY:
+                print(f"{reached['schedules']} schedules passed, {len(failures)} failed", file=sys.stderr)
+            if time.monotonic() - started > args.seconds:
+                break
     print(json.dumps({"failures": failures, "reached": reached, "seconds": round(time.monotonic() - started)}))
     return bool(failures)
 

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import json
+import logging
 import math
 import subprocess
 import sys
@@ -12,25 +13,28 @@ import pytest
 
 from omnictl import record, transaction
 from omnictl.record import Ledger
+from omnictl.replica.adapters import Adapters
 from omnictl.replica.machine import Machine
 from omnictl.replica.state import State
 from omnictl.replica.updates import Updates
 from omnictl.transaction import Transaction
 from tests.simulation.kernel import installed
 from tests.simulation.search import failure
-from tests.simulation.world import FAULTS, VICTIMS, World
+from tests.simulation.world import FAULTS, LONG, VICTIMS, World
 
 SCHEDULES = 3000
 
 
 @pytest.fixture(autouse=True)
 def fakes():
+    logging.disable()
     with installed():
         yield
+    logging.disable(logging.NOTSET)
 
 
 def test_guarantees_hold_and_survivors_converge():
-    command = [sys.executable, "-m", "tests.simulation.search", str(SCHEDULES), "--jobs", "2"]
+    command = [sys.executable, "-m", "tests.simulation.search", str(SCHEDULES), "--long", "--jobs", "2"]
     result = json.loads(subprocess.run(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE).stdout)
     assert result["failures"] == {}
     reached = collections.Counter(result["reached"])
@@ -44,7 +48,7 @@ def test_guarantees_hold_and_survivors_converge():
 
 @pytest.mark.parametrize("victim", VICTIMS)
 def test_guarantees_hold_with_a_crash_at_every_step(victim):
-    for step in itertools.count(5):
+    for step in itertools.count(10):  # the writer starts in the steps before
         seen = collections.Counter()
         assert failure(0, seen, (step, "kill", victim)) is None, f"step {step}"
         if not seen[f"kill {victim}"]:  # the update was over before this step
@@ -54,7 +58,7 @@ def test_guarantees_hold_with_a_crash_at_every_step(victim):
 
 def test_a_seed_replays_its_schedule():
     logs = [[], [], []]
-    for seed, log in zip([7, 8, 7], logs, strict=True):
+    for seed, log in zip([70, 80, 70], logs, strict=True):
         World(seed, log).run()
     assert logs[0] == logs[2] != logs[1]
 
@@ -110,7 +114,7 @@ BUGS = {
     "a failed prepare is ignored": (transaction, "require_enough", content_with_one, "4: one failed prepare"),
     "a dropped replica serves on": (State, "told", lambda _: nothing, "4: a dropped replica"),
     "a lease never lapses": (State, "lapsed", lambda _: nothing, "5: leases"),
-    "replaced adapters stay loaded": (Updates, "unload_retired", lambda _: nothing, "5: everything is released"),
+    "replaced adapters stay loaded": (Adapters, "unload_retired", lambda _: nothing, "5: everything is released"),
     "a retry applies again": (State, "begin", forgetting, "6: an update id applies once"),
     "a version goes back": (record, "version_after", lambda _: lambda *args: args[2] or 1, "6: versions rise"),
     "two writers hold the lease": (State, "require_no_writer", lambda _: nothing, ""),
@@ -131,4 +135,4 @@ BUGS = {
 def test_a_planted_bug_is_caught(bug, monkeypatch):
     owner, name, plant, promise = BUGS[bug]
     monkeypatch.setattr(owner, name, plant(getattr(owner, name)))
-    assert any((why := failure(seed)) and why.startswith(promise) for seed in range(SCHEDULES))
+    assert any((why := failure(seed)) and why.startswith(promise) for seed in range(0, SCHEDULES * LONG, LONG))

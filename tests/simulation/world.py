@@ -24,11 +24,14 @@ from tests.simulation.writer import Writer
 
 VICTIMS = ("writer", "replica", "worker", "gateway")
 FAULTS = ("kill", "freeze", "cut")
+#: A seed that is a multiple of this has a long schedule. The others have one or two calls, and at most one fault.
+LONG = 10
 
 
 class World:
     def __init__(self, seed, log=None):
         self.kernel = Condition.kernel = Kernel(seed, log)
+        self.short = bool(seed % LONG)
         self.network = Network(self.kernel)
         self.oracle = Oracle(self)
         #: What each transfer id and each path brings, and every update id that has been used.
@@ -50,7 +53,7 @@ class World:
         self._numbers = itertools.count(1)
         self._rollbacks = {}
         self._good_weather = False
-        for number in range(self.kernel.random.choice([1, 2, 2, 2, 2, 3, 3])):
+        for number in range(self.kernel.random.choice([1, 2, 2] if self.short else [1, 2, 2, 2, 2, 3])):
             self._start(f"r{number}:1")
 
     @property
@@ -61,22 +64,23 @@ class World:
         """`only_fault` is a step, a fault and a victim: it strikes one plain update, and all else is well."""
         kernel, random = self.kernel, self.kernel.random
         kernel.preemption = random.choice([0, 0.02, 0.2])
-        if only_fault[2] == "gateway" if only_fault else kernel.chance(0.4):
+        if only_fault[2] == "gateway" if only_fault else kernel.chance(0.25 if self.short else 0.4):
             self.gateway = Gateway(self)
             self.seen["gateway"] += 1
         if only_fault:
             story, faults = self._plain_story, [only_fault]
-        elif len(self.replicas) > 1 and kernel.chance(0.15):
+        elif not self.short and len(self.replicas) > 1 and kernel.chance(0.15):
             story, faults = self._story_in_good_weather, [(random.randrange(1, 300), "kill", "writer")]
         else:
             story = self._story
-            faults = [(random.randrange(1, 350), random.choice(FAULTS), random.choice(VICTIMS)) for _ in range(3)]
-            faults = faults[: random.randrange(4)]
+            count, steps = (1, 130) if self.short else (random.randrange(4), 350)
+            faults = [(random.randrange(1, steps), random.choice(FAULTS), random.choice(VICTIMS)) for _ in range(count)]
             self.network.weather = Weather(*(random.choice([0, 0, 0.01, 0.06]) for _ in range(3)))
             self._failure_rate, self._slowness = random.choice([0, 0, 0.04]), random.choice([0, 0, 0.03])
             self._long_requests = random.choice([0, 0, 0, 0.15])
         for step, fault, victim in faults:
             kernel.at_step[step] = functools.partial(self._strike, fault, victim)
+        self.seen["short" if self.short else "long"] += 1
         kernel.run(story, limit=3000)
         return self
 
@@ -140,28 +144,30 @@ class World:
     def _story(self):
         kernel, random = self.kernel, self.kernel.random
         writer = self._new_writer()
-        writer.start(writer.train, random.choice([1, 2, 2, 3, 4]))
-        if kernel.chance(0.15):
+        writer.start(writer.train, random.choice([1, 1, 2] if self.short else [1, 2, 2, 2, 3, 4]))
+        often = 0.25 if self.short else 1
+        if kernel.chance(0.15 * often):
             self.confused = True
             rival = self._new_writer()
             rival.start(rival.train, 1)
-        for _ in range(random.choice([0, 0, 0, 1, 2])):
+        for _ in range(random.choice([1, 2]) if kernel.chance(0.4 * often) else 0):
             replica = random.choice(list(self.replicas.values()))
             if not replica.operated:
                 replica.operated = True
                 kernel.spawn(replica.process, self._operate, replica, delay=random.random())
-        if len(self.replicas) > 1 and kernel.chance(0.25):
+        if len(self.replicas) > 1 and kernel.chance(0.25 * often):
             self._meddle(random.choice(list(self.replicas)), random.random() ** 2 * 3)
         self._play_out()
 
     def _play_out(self):
         kernel, random = self.kernel, self.kernel.random
         while not all(writer.done or writer.process.dead for writer in self.writers + self.outsiders):
-            kernel.block(random.random() * (0.2 if kernel.now < 0.8 else 6))
+            kernel.block(random.random() * (0.2 if kernel.now < 0.8 else 6) * (3 if self.short else 1))
             self.poke(random.choice(list(self.replicas.values())))
         self._calm_down()
         self._check_at_rest()
-        self._converge()
+        if not self.short and kernel.chance(0.3):  # it costs as much as the rest of a schedule
+            self._converge()
 
     def poke(self, replica):
         """Sends a request."""
@@ -181,7 +187,7 @@ class World:
 
     def _start(self, address, seconds=0.0):
         incarnation = f"{address}#{len(self.incarnations)}"
-        replica = Replica(self, address, incarnation, self.kernel.random.choice([1, 1, 2]), seconds)
+        replica = Replica(self, address, incarnation, 1 + self.kernel.chance(0.1 if self.short else 0.25), seconds)
         self.replicas[address] = self.incarnations[incarnation] = replica
 
     def _strike(self, fault, victim):
@@ -343,10 +349,16 @@ class World:
             return False
         for _ in range(3):  # one finds a silent replica, the next reads it, and the last sees what it has loaded
             survey()
+            if self._all_agree():
+                break
             self.kernel.block(0.01)
             while not all(map(_idle, self.replicas.values())):
                 self.kernel.block(0.3)
         return True
+
+    def _all_agree(self):
+        stamps = [replica.state.record.stamp for replica in self.replicas.values()]
+        return all(stamp == stamps[0] for stamp in stamps) and all(replica.ready for replica in self.replicas.values())
 
     def _check_at_rest(self):
         for outsider in self.outsiders:

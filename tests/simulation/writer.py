@@ -38,7 +38,7 @@ class Writer:
         def run():
             self.connections = Connections([self.direct] if self.direct else self.world.addresses, "", None)
             if not self.direct:
-                self.world.oracle.watched(self.connections.ledger)
+                self.world.oracle.watched(self.connections.ledger, lambda: not self._bases)
             story(*args)
             self.done = True
 
@@ -121,6 +121,8 @@ class Writer:
             self.world.oracle.removing()
         with contextlib.suppress(Error):
             self.connections.remove_adapter(ADAPTER, Deadline(20))
+            if not self.direct:
+                self.world.oracle.removed()
 
     def send(self, update, content, min_replicas=0, seconds=40, gives_up=False):
         """The statuses, if it succeeds. Like the client, it tries once more if a replica is not as it knew it."""
@@ -241,8 +243,7 @@ class Writer:
         if content.names and not update.path:
             self._bases[content.names] = update.update_id, content.number
         if not self.direct:
-            serial = max(replica.state.record.stamp.serial for replica in replicas)
-            world.oracle.succeeded(update, content, statuses[0].version, serial, repeated)
+            world.oracle.succeeded(update, content, statuses[0].version, replicas, repeated)
             self._check_dropped(transaction, content, repeated)
 
     def _check_dropped(self, transaction, content, repeated):

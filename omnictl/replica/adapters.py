@@ -1,0 +1,63 @@
+"""Loads adapters into the engine, and unloads those that no name or request uses any more."""
+
+from __future__ import annotations
+
+import functools
+import logging
+
+from omnictl import telemetry
+from omnictl.deadline import Deadline
+from omnictl.errors import Error, Reason, listing
+from omnictl.internal.v1 import worker_pb2 as work
+from omnictl.replica.machine import Machine
+from omnictl.replica.ranks import raise_failures
+from omnictl.replica.state import Attempt
+
+_log = logging.getLogger("omnictl")
+
+
+class Adapters:
+    def __init__(self, machine: Machine) -> None:
+        self._machine, self._state, self._ranks = machine, machine.state, machine.ranks
+
+    def load(self, attempt: Attempt, deadline: Deadline) -> None:
+        load = work.Command(load_lora=work.LoadLora(key=attempt.key, id=attempt.adapter_id))
+        outcomes = self._machine.on_engine("loading the adapter", lambda: self._ranks.run(load), deadline)
+        raise_failures(outcomes)
+        if unbound := set.intersection(*(set(outcome.unbound.modules) for outcome in outcomes)):
+            raise Error(
+                Reason.BAD_ADAPTER,
+                f"the engine has no {listing(sorted(unbound))}; say with `component` which part the adapter is for",
+            )
+
+    def unload_retired(self) -> None:
+        with self._machine.changed:
+            state = self._state
+            if not state.retired or "weights" in state.asleep or state.falling_asleep:
+                return
+            unused = state.retired - {ticket.adapter_id for ticket in self._machine.gate.running()}
+            state.retired -= unused
+            for adapter_id in sorted(unused | state.stuck.keys()) if unused else ():
+                self._machine.later(functools.partial(self._unload, adapter_id))
+
+    def unload_now(self, deadline: Deadline) -> None:
+        """Raises if the engine fails to unload an adapter that no request uses."""
+        known = set(self._state.stuck)
+        self.unload_retired()
+        stuck = self._machine.on_engine("the removal", lambda: dict(self._state.stuck), deadline)
+        if causes := [why for adapter_id, why in stuck.items() if adapter_id not in known]:
+            raise Error(Reason.ENGINE_FAILED, f"the name is removed, but {causes[0]}")
+
+    def _unload(self, adapter_id: int) -> None:
+        """On the lane. One that fails is tried again with the next."""
+        try:
+            raise_failures(self._ranks.run(work.Command(unload_lora=adapter_id)))
+        except Error as error:
+            why = f"the engine could not unload an adapter, whose memory stays in use ({error}); read the engine's log"
+            _log.error("%s", why)
+            telemetry.record("failures", 1, self._state.header.replica, kind="unload", reason=error.reason.name)
+            with self._machine.changing() as state:
+                state.stuck[adapter_id] = why
+        else:
+            with self._machine.changing() as state:
+                state.stuck.pop(adapter_id, None)
