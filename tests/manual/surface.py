@@ -22,11 +22,11 @@ import omnictl.shim
 import omnictl.trainers.transformers
 import omnictl_verl
 import omnictl_vllm
+from omnictl import telemetry
 from omnictl.cli import _parser, main
 from omnictl.client.results import CallResult, ReplicaInfo, Status, Verdict
 from omnictl.client.update import PreparedUpdate
 from omnictl.replica.gate import Gate
-from omnictl.telemetry import metrics
 from omnictl.v1.engine_service_pb2 import ReplicaStatus
 from omnictl.v1.types_pb2 import Lora
 from omnictl_torch.hosted import HostedModel
@@ -170,7 +170,7 @@ def _words():
     for path, kinds in WORDS.items():
         texts = _texts(ROOT / path)
         yield from (f"{kind} {word}" for kind, words in kinds.items() for word in words if word in texts)
-    for name, (kind, unit, _) in metrics._INSTRUMENTS.items():
+    for name, (kind, unit, _) in telemetry._INSTRUMENTS.items():
         yield f"metric omnictl.{name}, a {kind} in {unit}"
     for path in _modules():
         for node in ast.walk(ast.parse(path.read_text())):
