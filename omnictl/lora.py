@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ import torch
 from omnictl.errors import Error, Reason, listing
 from omnictl.shim.model import LoraPair
 from omnictl.sources.lora_config import MERGE, Scale, Scales, as_config
+from omnictl.sources.spelling import PACKED, Experts, Shapes, Spelling
 from omnictl.tensors.boxes import Shape, row_major
 from omnictl.tensors.copy import Region
 from omnictl.tensors.dtypes import fits
@@ -50,12 +51,23 @@ class Folding:
 
     A linear layer's `a` is [rank, in] and its `b` is [out, rank]. An embedding's `a` is [rank, width] and its `b` is
     [vocabulary, rank], so that its table too changes by `b @ a`. Anything that a pair cannot express is BAD_ADAPTER.
+    Modules get the names in `spelling`, and PEFT's one pair for packed experts becomes a pair for each expert.
     """
 
-    def __init__(self, peft_config: str, forms: Mapping[str, Form], dtype: torch.dtype) -> None:
+    def __init__(self, peft_config: str, forms: Mapping[str, Form], dtype: torch.dtype, spelling: Spelling) -> None:
         self.forms, self._dtype = forms, dtype
-        self._pairs = _pairs(peft_config, forms)
-        self.modules = list(self._pairs)
+        scales = Scales(as_config(peft_config))
+        self._pairs = _pairs(scales, forms)
+        self._names = {module: spelling.module(module) for module in self._pairs if not spelling.is_packed(module)}
+        self._experts = {
+            module: _experts(module, forms[a.key].shape[0] // scales.of(module).rank, forms[b.key], spelling)
+            for module, (a, b) in self._pairs.items()
+            if module not in self._names
+        }
+        self.modules = list(self._names.values())
+        self.modules += [name for experts in self._experts.values() for names in experts.modules for name in names]
+        if twice := [module for module, count in Counter(self.modules).items() if count > 1]:
+            raise _bad(f"the adapter has two pairs for {listing(twice)}, under different names; send one")
         #: Where each tensor is to be copied to, among the buffers of `allocate`.
         self.places: dict[str, Region] = {}
         self._buffers = [Form((0,), dtype)]
@@ -71,7 +83,7 @@ class Folding:
         self._bases = {}
         for key, form in forms.items():
             if match := _BASE.fullmatch(key):
-                self._bases[f"{match[1]}.{match[2]}"] = len(self._buffers)
+                self._bases[spelling.name(f"{match[1]}.{match[2]}")] = len(self._buffers)
                 self.places[key] = Region(len(self._buffers), 0, row_major(form.shape), form.dtype)
                 self._buffers.append(form)
         self.nbytes, self.sent_bytes = _bytes(self._buffers), _bytes(forms.values())
@@ -106,7 +118,13 @@ class Folding:
     def pairs(self, memory: torch.Tensor) -> dict[str, LoraPair]:
         """Each module's pair, as views of the flat tensor or of a copy of it."""
         views = {key: memory.as_strided(shape, (shape[1], 1), start) for key, (shape, start) in self._matrices.items()}
-        return {module: LoraPair(views[a.key], views[b.key]) for module, (a, b) in self._pairs.items()}
+        pairs: dict[str, LoraPair] = {}
+        for module, (a, b) in self._pairs.items():
+            if module in self._experts:
+                pairs.update(_split(views[a.key], views[b.key], self._experts[module]))
+            else:
+                pairs[self._names[module]] = LoraPair(views[a.key], views[b.key])
+        return pairs
 
     def bases(self, buffers: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
         """The base model's tensors that PEFT saved with the adapter, by their names in the checkpoint."""
@@ -132,17 +150,37 @@ class Folding:
 
 
 def fold(
-    peft_config: str, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype = torch.float32
+    peft_config: str,
+    tensors: Mapping[str, torch.Tensor],
+    dtype: torch.dtype = torch.float32,
+    shapes: Shapes | None = None,
 ) -> dict[str, LoraPair]:
-    """Each module's pair, in fresh memory on the CPU."""
-    folding = Folding(
-        peft_config, {key: Form(tuple(tensor.shape), tensor.dtype) for key, tensor in tensors.items()}, dtype
-    )
+    """Each module's pair, in fresh memory on the CPU, for an engine whose checkpoint has these `shapes`."""
+    forms = {key: Form(tuple(tensor.shape), tensor.dtype) for key, tensor in tensors.items()}
+    folding = Folding(peft_config, forms, dtype, Spelling(shapes or {}))
     return folding.pairs(folding.scale(folding.gather(tensors)))
 
 
-def _pairs(peft_config: str, forms: Mapping[str, Form]) -> dict[str, tuple[_Half, _Half]]:
-    scales = Scales(as_config(peft_config))
+def _experts(module: str, count: int, b: Form, spelling: Spelling) -> Experts:
+    experts = spelling.experts(module, count)
+    if not experts.fits or b.shape[0] % len(experts.modules):
+        raise _bad(
+            f"by its shapes and the config's rank, {module} is for {count} experts with {b.shape[0]} outputs, which "
+            "the engine's are not; check that the adapter is for this model, and that the config is PEFT's own"
+        )
+    return experts
+
+
+def _split(a: torch.Tensor, b: torch.Tensor, experts: Experts) -> Iterator[tuple[str, LoraPair]]:
+    """PEFT stacks A's rows expert by expert, and B's columns rank by rank. The gate and the up projection share A."""
+    projections, count = len(experts.modules), len(experts.modules[0])
+    firsts = a.unflatten(0, (count, -1)).unbind(0)
+    outputs = [b[row::projections] for row in range(projections)] if experts.interleaved else b.chunk(projections)
+    for names, rows in zip(experts.modules, outputs, strict=True):
+        yield from zip(names, map(LoraPair, firsts, rows.unflatten(1, (-1, count)).unbind(2)), strict=True)
+
+
+def _pairs(scales: Scales, forms: Mapping[str, Form]) -> dict[str, tuple[_Half, _Half]]:
     modules: dict[str, dict[str, Form]] = defaultdict(dict)
     others = []
     for key, form in forms.items():
@@ -167,7 +205,7 @@ def _checked(module: str, halves: dict[str, Form], scale: Scale) -> tuple[_Half,
     if halves.keys() != set(keys):
         raise _bad(f"{module} has {listing(halves)}, but a pair is {keys[0]} and {keys[1]}")
     if "base_layer" in module.split("."):
-        raise _bad(f"{module} is an adapter on a bare parameter, such as packed experts (target_parameters); {MERGE}")
+        raise _bad(f"{module} is an adapter on a bare parameter that is not one of packed experts; {MERGE}")
     for key in keys:
         tensor, name = halves[key], f"{module}.{key}"
         if len(tensor.shape) > 2:
@@ -177,7 +215,8 @@ def _checked(module: str, halves: dict[str, Form], scale: Scale) -> tuple[_Half,
         if tensor.dtype not in _DTYPES:
             raise _bad(f"{name} is {tensor.dtype}; an adapter must be fp32, bf16 or fp16")
     a, b = (halves[key] for key in keys)
-    if not a.shape[0] == b.shape[1] == scale.rank:
+    stacked = a.shape[0] // scale.rank if PACKED.fullmatch(module) else 1
+    if not a.shape[0] == b.shape[1] == scale.rank * stacked:
         raise _bad(
             f"{module} has {keys[0]} {list(a.shape)} and {keys[1]} {list(b.shape)}, "
             f"but the config's r and rank_pattern give it rank {scale.rank}"

@@ -16,9 +16,10 @@ from omnictl.sources.adapter_files import read_saved
 from omnictl.sources.community import as_diffusers
 from omnictl.sources.files import Disk, StrPath
 from omnictl.sources.layout import Layout, Scan, layout_of
-from omnictl.sources.lora_config import MERGE, Scale, Scales, as_config, with_scales
+from omnictl.sources.lora_config import MERGE, Scale, Scales, as_config, targeted_parameters, with_scales
 from omnictl.sources.merge import active_adapters
 from omnictl.sources.names import PEFT_PREFIX, Patterns, is_ignored, patterns_of, strip_torch_wrappers, strip_wrappers
+from omnictl.sources.spelling import PACKED
 
 Tensors = dict[str, torch.Tensor]
 Adapter = tuple[dict[str, Any], Tensors, dict[str, Scale]]
@@ -27,6 +28,7 @@ Adapter = tuple[dict[str, Any], Tensors, dict[str, Scale]]
 _HALF = re.compile(r"(.+)\.(?:lora_([AB])|lora(?:_linear_layer\.|[._])(down|up))(?:\.([^.]+))?\.weight")
 _EMBEDDING_HALF = re.compile(r"(.+)\.(lora_embedding_[AB])(?:\.([^.]+))?")
 _KOHYA_MODULE = re.compile(r"lora_(?:unet|te\d?|transformer)_[^.]*")
+_EXPERTS_HALF = re.compile(r"((?:.+\.)?experts)((?:\.base_layer)*)(\.lora_[AB]\.weight)")
 _FIRST_HALVES = (".lora_A.weight", ".lora_embedding_A")
 
 
@@ -44,7 +46,8 @@ def read_adapter(
 
     `source` is a model with PEFT layers, a PEFT or diffusers folder or file, or tensors with a `config`. Modules
     come without `component`'s prefix, and the config gives them the same scales with it. Keys that are not halves
-    of pairs are passed on, for `omnictl.lora.fold` to refuse, unless `ignore` matches them.
+    of pairs are passed on, for the worker to check or refuse, unless `ignore` matches them. A pair on packed experts
+    has the packed tensor's name as its MODULE.
     """
     patterns = patterns_of(ignore)
     configs = {} if config is None else {"": as_config(config)}
@@ -85,28 +88,36 @@ def _from_model(model: nn.Module, adapter: str | None, ignore: Patterns) -> Adap
     tensors, scales = {}, {}
     # Looking an attribute up on a module is slow, so this reads the tables behind them.
     for prefix, positions in layout.adapted.items():
-        layer = vars(scan.modules[positions[0]])
-        children = layer["_modules"]
+        children = vars(scan.modules[positions[0]])["_modules"]
         if "modules_to_save" in children and adapter in children["modules_to_save"]:
             copied = [name for name in layout.slots if name.startswith(prefix)]
             if not all(is_ignored(ignore, layout.renamed.get(name, name)) for name in copied):
                 raise _bad(f"{prefix[:-1]} is trained whole (modules_to_save), which no adapter can hold; {MERGE}")
-        if adapter not in layer.get("scaling", ()):
-            continue
-        weight = layout.renamed.get(f"{prefix}weight", "")
-        if not weight.endswith(".weight"):
-            raise _bad(f"{prefix[:-1]} has no weight of its own in the model's checkpoint; {MERGE}")
-        module = weight.removesuffix(".weight")
-        if ignore and is_ignored(ignore, f"{module}.lora_A.weight"):
-            continue
-        scales[module] = Scale(layer["r"][adapter], float(layer["scaling"][adapter]))
-        for half in ("A", "B"):
-            if (linear := children[f"lora_{half}"]._modules.get(adapter)) is not None:
-                matrix = linear._parameters.get("weight")
-                tensors[f"{module}.lora_{half}.weight"] = linear.weight if matrix is None else matrix
-            else:
-                tensors[f"{module}.lora_embedding_{half}"] = children[f"lora_embedding_{half}"][adapter]
+        # Adapters on several parameters of one module, such as packed experts, wrap one another.
+        for layer in (vars(scan.modules[position]) for position in positions):
+            if adapter not in layer.get("scaling", ()):
+                continue
+            module, children = _module_of(layout, prefix, layer.get("parameter_name", "weight")), layer["_modules"]
+            if ignore and is_ignored(ignore, f"{module}.lora_A.weight"):
+                continue
+            scales[module] = Scale(layer["r"][adapter], float(layer["scaling"][adapter]))
+            for half in ("A", "B"):
+                if (linear := children[f"lora_{half}"]._modules.get(adapter)) is not None:
+                    matrix = linear._parameters.get("weight")
+                    tensors[f"{module}.lora_{half}.weight"] = linear.weight if matrix is None else matrix
+                else:
+                    tensors[f"{module}.lora_embedding_{half}"] = children[f"lora_embedding_{half}"][adapter]
     return config, dict(zip(tensors, map(torch.Tensor.detach, tensors.values()), strict=True)), scales
+
+
+def _module_of(layout: Layout, prefix: str, parameter: str) -> str:
+    """The name that a pair goes under. For packed experts, it is the parameter's."""
+    if parameter != "weight" and PACKED.fullmatch(prefix + parameter):
+        return prefix + parameter
+    weight = layout.renamed.get(prefix + parameter, "")
+    if not weight.endswith(".weight"):
+        raise _bad(f"{prefix[:-1]} has no weight of its own in the model's checkpoint; {MERGE}")
+    return weight.removesuffix(".weight")
 
 
 def _check_frozen(layout: Layout, scan: Scan, ignore: Patterns) -> None:
@@ -187,9 +198,7 @@ def _canonical(tensors: Tensors, adapter: str | None, ignore: Patterns) -> Tenso
             f"kohya's names, such as {flat[0]}, do not tell where their dots were; "
             "load the file with diffusers' load_lora_weights, then send the pipeline's transformer or unet"
         )
-    frozen = {f"{module}.base_layer.{name}" for module in _adapted(parsed) for name in ("weight", "bias")}
-    # PEFT saves a targeted embedding or head with its frozen base layer, and a model's state_dict() has all of them.
-    return {key: tensor for key, tensor in found.items() if key not in frozen}
+    return found
 
 
 def _parse(key: str) -> tuple[str, str | None]:
@@ -202,8 +211,20 @@ def _parse(key: str) -> tuple[str, str | None]:
     return key, None
 
 
-def _adapted(parsed: list[tuple[str, str | None]]) -> set[str]:
-    return {key.removesuffix(half) for key, _ in parsed for half in _FIRST_HALVES if key.endswith(half)}
+def _with_experts_named(tensors: Tensors, config: Mapping[str, Any]) -> Tensors:
+    """PEFT's keys tell two packed tensors apart only by how deeply their wrappers are nested."""
+    halves = {key: match for key in tensors if (match := _EXPERTS_HALF.fullmatch(key))}
+    depths: dict[str, int] = {}
+    for match in halves.values():
+        depths[match[1]] = max(depths.get(match[1], 0), match[2].count(".") + 1)
+    parameters = {module: targeted_parameters(config, module) for module in depths}
+    if unknown := [module for module, depth in depths.items() if len(parameters[module]) != depth]:
+        raise _bad(
+            f"the config's target_parameters do not tell which packed tensors of {listing(unknown, 1)} the pairs are "
+            "for; pass the config as PEFT has completed it, which is model.peft_config[NAME]"
+        )
+    names = {key: f"{m[1]}.{parameters[m[1]][-1 - m[2].count('.')]}{m[3]}" for key, m in halves.items()}
+    return {names.get(key, key): tensor for key, tensor in tensors.items()}
 
 
 def _ranks(tensors: Tensors) -> dict[str, int]:
@@ -219,16 +240,21 @@ def _scaled(tensors: Tensors, configs: dict[str, dict[str, Any]], ignore: Patter
     """Each module's scale: by its `.alpha` tensor, else by its component's config, else 1, as diffusers has it."""
     configs = {prefix: _without_copies(config, ignore) for prefix, config in configs.items()}
     rules = {prefix: Scales(config) for prefix, config in configs.items()}
-    scales = {}
+    first = next(iter(configs.values()), {"peft_type": "LORA"})
+    tensors, scales = _with_experts_named(tensors, first), {}
     for module, rank in _ranks(tensors).items():
         prefix = next((prefix for prefix in rules if module.startswith(prefix)), None)
         if (alpha := tensors.pop(f"{module}.alpha", None)) is not None:
             if alpha.numel() != 1 or not alpha.float().isfinite():
                 raise _bad(f"{module}.alpha must be one finite number")
             scales[module] = Scale(rank, float(alpha) / rank)
+        elif prefix is None:
+            scales[module] = Scale(rank, 1.0)
         else:
-            scales[module] = Scale(rank, 1.0) if prefix is None else rules[prefix].of(module.removeprefix(prefix))
-    return next(iter(configs.values()), {"peft_type": "LORA"}), tensors, scales
+            own = module.removeprefix(prefix)
+            bare = "weight" in targeted_parameters(configs[prefix], own)  # PEFT's patterns then see its whole name
+            scales[module] = rules[prefix].of(f"{own}.weight" if bare else own)
+    return first, tensors, scales
 
 
 def _bad(message: str) -> Error:

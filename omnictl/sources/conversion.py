@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from omnictl.errors import Error, Reason
-from omnictl.sources.tree import is_a
+from omnictl.sources.tree import is_a, wrapped
 
 Geometry = tuple[torch.Size, tuple[int, ...]]
 
@@ -84,7 +84,7 @@ class Conversion:
         own = {name.removeprefix(self._prefix): tensor for name, tensor in tensors.items()}
         try:
             with torch.no_grad(), _KeepViews():
-                reverted = revert_weight_conversion(_unsharded(model), own)
+                reverted = revert_weight_conversion(_plain(model), own)
         except Exception as error:
             raise Error(
                 Reason.INVALID_ARGUMENT,
@@ -98,9 +98,11 @@ def geometry_of(tensor: torch.Tensor) -> Geometry:
     return tensor.shape, tensor.stride()
 
 
-def _unsharded(module: Any) -> Any:
-    """transformers finds conversions by the names of classes, and `fully_shard` puts a subclass in each one's place."""
-    children = {name: None if child is None else _unsharded(child) for name, child in module._modules.items()}
+def _plain(module: Any) -> Any:
+    """The tree as transformers built it: conversions look up classes and parameters, which FSDP and PEFT hide."""
+    while (inner := wrapped(module)) is not None:
+        module = inner
+    children = {name: None if child is None else _plain(child) for name, child in module._modules.items()}
     sharded = is_a(module, "torch.distributed.fsdp", "FSDPModule")
     if not sharded and all(map(operator.is_, children.values(), module._modules.values())):
         return module

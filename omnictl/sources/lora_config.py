@@ -25,6 +25,7 @@ _READ_HERE = {
     "alpha_pattern",
     "init_lora_weights",
     "bias",
+    "target_parameters",
 }
 # These say where the adapter goes, which its tensors also tell, or how it was initialised and trained.
 _HARMLESS = {
@@ -39,7 +40,6 @@ _MERGEABLE = {
     "modules_to_save": "these modules are trained whole",
     "trainable_token_indices": "these rows of the embedding are trained whole",
     "lora_bias": "lora_B has a trained bias",
-    "target_parameters": "the adapter is on bare parameters, such as packed experts",
     "use_bdlora": "the factors are block-diagonal",
     "kasa_config": "KaSA changes the base weights",
 }
@@ -49,6 +49,8 @@ _UNMERGEABLE = {
     "layer_replication": "the adapter adds layers to the model",
     "use_qalora": "QA-LoRA pools the adapter's inputs",
 }
+#: The bare parameters that can be served: a layer's matrix, and packed experts in the order that transformers has them.
+_PARAMETERS = ("weight", "gate_up_proj", "up_proj", "down_proj")
 _PLAIN_INITS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
@@ -119,6 +121,13 @@ def with_scales(config: dict[str, Any], scales: Mapping[str, Scale], prefix: str
     }
 
 
+def targeted_parameters(config: Mapping[str, Any], module: str) -> list[str]:
+    """The parameters of `module` that `target_parameters` names, in the order in which PEFT wraps them."""
+    targets = tuple(f".{target}" for target in config.get("target_parameters") or ())
+    found = [name for name in _PARAMETERS if f".{module}.{name}".endswith(targets)] if targets else []
+    return [name for name in found if name != "up_proj" or "gate_up_proj" not in found]  # no module has both
+
+
 def changes_base(config: Mapping[str, Any]) -> str:
     """The field by which PEFT changed the base weights when it made this adapter, as PiSSA does, or ""."""
     if config.get("kasa_config"):
@@ -132,6 +141,9 @@ def _check_fields(config: Mapping[str, Any]) -> None:
         raise _bad(f"peft_type is {kind!r}, and engines serve only LORA; if PEFT can merge it, {MERGE}")
     if (bias := config.get("bias") or "none") != "none":
         raise _bad(f"bias={bias!r} cannot be served as an adapter: the base's biases are trained; {MERGE}")
+    targets = config.get("target_parameters") or []
+    if not isinstance(targets, list) or any(str(target).rpartition(".")[2] not in _PARAMETERS for target in targets):
+        raise _bad(f"target_parameters={targets!r:.200} must list only weights and packed experts; or {MERGE}")
     for name, value in config.items():
         if not value or name in _READ_HERE or name in _HARMLESS:
             continue

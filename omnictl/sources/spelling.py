@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import collections
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -16,12 +17,35 @@ import torch
 Shapes = Mapping[str, Sequence[int]]
 
 #: Names of the models that have several spellings. For the rest, the engine need not be asked.
-VARIABLE = re.compile(r"(?<![^.])(?:language_model|vision_tower|visual|experts|mixer|wte)\.")
-PACKED = re.compile(r"((?:.*\.)?)experts\.(gate_up_proj|down_proj)(?:\.weight)?")
+VARIABLE = re.compile(r"(?<![^.])(?:language_model|vision_tower|visual|experts|block_sparse_moe|mixer|wte|gpt_neox)\.")
+PACKED = re.compile(r"((?:.*\.)?)experts\.(gate_up_proj|up_proj|down_proj)(?:\.weight)?")
 
 _NESTING = re.compile(r"^(?:model\.|language_model\.|backbone\.|transformer\.(?=wte\.|wpe\.|h\.|ln_f\.))+")
-_EXPERT_NAMINGS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+_SYNONYMS = (
+    ("vision_tower.vision_model.", "vision_tower."),
+    (".block_sparse_moe.", ".mlp."),
+    (".mlp.router.layer.", ".mlp.gate."),  # Granite
+    (".mlp.router.", ".mlp.gate."),  # Granite and Phi
+    (".mlp.input_linear.weight", ".mlp.experts.gate_up_proj"),  # Granite
+    (".mlp.output_linear.weight", ".mlp.experts.down_proj"),  # Granite
+    (".mlp.gate.moe_statics.", ".mlp.moe_statics."),  # ERNIE
+    ("embed_out.", "lm_head."),  # GPT-NeoX
+)
+#: The projections in each packed tensor, as most checkpoints name them and as Mixtral's does.
+_PROJECTIONS = {
+    "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
+    "up_proj": (("up_proj",), ("w3",)),
+    "down_proj": (("down_proj",), ("w2",)),
+}
 _REMEMBERED = 4
+
+
+class Experts(NamedTuple):
+    #: For each projection in a packed tensor, the name of each expert's.
+    modules: list[list[str]]
+    #: Whether the engine has that many experts.
+    fits: bool
+    interleaved: bool
 
 
 class Spelling:
@@ -47,7 +71,7 @@ class Spelling:
             transposed = rows != columns and tuple(self.shapes[name]) == (count, columns, rows)
             return [(name, tensor.detach().mT if transposed else tensor)]
         if (name, count) not in self._experts:
-            self._experts[name, count] = self._expert_names(match[1], match[2] == "gate_up_proj", count)
+            self._experts[name, count] = self._expert_names(match[1], match[2], count)
         names = self._experts[name, count]
         if not names or rows % len(names):
             return [(name, tensor)]
@@ -56,13 +80,35 @@ class Spelling:
             pair for some, stack in zip(names, stacks, strict=True) for pair in zip(some, stack.unbind(0), strict=True)
         ]
 
-    def _expert_names(self, parent: str, fused: bool, count: int) -> list[list[str]]:
-        for gate, up, down in _EXPERT_NAMINGS:
-            parts = (gate, up) if fused else (down,)
+    def module(self, name: str) -> str:
+        return self.name(f"{name}.weight").removesuffix(".weight")
+
+    def is_packed(self, module: str) -> bool:
+        return bool(PACKED.fullmatch(module)) and len(self.shapes.get(self.name(f"{module}.weight"), ())) != 2
+
+    def experts(self, packed: str, count: int) -> Experts:
+        """The modules that an adapter on one of transformers' packed tensors stands for."""
+        match, packed = PACKED.fullmatch(packed), self.name(packed)
+        assert match is not None
+        if names := self._expert_names(match[1], match[2], count + 1):
+            fits = names[0][-2] in self.shapes and names[0][-1] not in self.shapes
+            return Experts([[name.removesuffix(".weight") for name in some[:-1]] for some in names], fits, False)
+        block = packed.rpartition("experts.")[0] or match[1]
+        modules = [[f"{block}experts.{n}.{part}" for n in range(count)] for part in _PROJECTIONS[match[2]][0]]
+        fits = self.shapes.get(packed, [count])[0] == count
+        return Experts(modules, fits, is_interleaved(f"{block}experts", self.shapes))
+
+    def _expert_names(self, parent: str, packed: str, count: int) -> list[list[str]]:
+        for parts in _PROJECTIONS[packed]:
             if (first := self.name(f"{parent}experts.0.{parts[0]}.weight")) in self.shapes:
                 block = first.rpartition("experts.0.")[0]
                 return [[f"{block}experts.{expert}.{part}.weight" for expert in range(count)] for part in parts]
         return []
+
+
+def is_interleaved(experts: str, names: Container[str]) -> bool:
+    """Whether the gate's and the up projection's outputs alternate, as in GPT-OSS, whose experts alone have biases."""
+    return f"{experts}.gate_up_proj_bias" in names
 
 
 _recent: collections.deque[Spelling] = collections.deque(maxlen=_REMEMBERED)
@@ -78,5 +124,7 @@ def spelling_of(shapes: Shapes) -> Spelling:
 
 def _essence(name: str) -> str:
     """What all spellings of a name have in common."""
-    name = _NESTING.sub("", name).replace("vision_tower.vision_model.", "vision_tower.")
-    return name.replace(".block_sparse_moe.", ".mlp.")
+    name = _NESTING.sub("", name)
+    for rare, usual in _SYNONYMS:
+        name = name.replace(rare, usual)
+    return name

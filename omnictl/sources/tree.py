@@ -38,7 +38,7 @@ def is_trained_copy(module: nn.Module) -> bool:
 def walk(module: nn.Module, prefix: str = "") -> Iterator[Node]:
     """Every module in `state_dict` order, less wrappers and what belongs to adapters."""
     wrappers = []
-    while (inner := _wrapped(module)) is not None:
+    while (inner := wrapped(module)) is not None:
         wrappers.append(module)
         module = inner
     yield Node(prefix, module, tuple(wrappers))
@@ -58,7 +58,7 @@ def peft_configs(node: Node) -> dict[str, Any]:
     return found
 
 
-def _wrapped(module: nn.Module) -> nn.Module | None:
+def wrapped(module: nn.Module) -> nn.Module | None:
     children = module._modules
     for name in TORCH_WRAPPERS:
         if name in children:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from omnictl.plan.plan import Plan
 from omnictl.shim.model import LoraPair
 from omnictl.shim.packed import PackedAdapter
 from omnictl.sources.adapter import read_adapter
+from omnictl.sources.spelling import Spelling
 from omnictl.tensors.copy import Copier, Memory, Move, Region, Sums
 from omnictl.tensors.dtypes import from_wire
 from omnictl.tensors.inspect import digests_of
@@ -70,6 +72,7 @@ class Adapters:
     def __init__(self) -> None:
         # An adapter is replaced at every training step, and its names and shapes stay.
         self._folding = functools.lru_cache(4)(_folding)
+        self._spellings: weakref.WeakKeyDictionary[Plan, dict[str, Spelling]] = weakref.WeakKeyDictionary()
         self._side_stream: torch.Stream | None = None
 
     def read(self, update: Update, roots: Sequence[str], plan: Plan) -> Adapter:
@@ -82,7 +85,7 @@ class Adapters:
             roots=roots,
         )
         forms = {name: Form(tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
-        folding = Folding(config, forms, _dtype(plan))
+        folding = Folding(config, forms, _dtype(plan), self._spelling(plan, update.component))
         digest = manifests.summary(
             [(config, 0), *zip(tensors, digests_of(list(tensors.values())).tolist(), strict=True)]
         )
@@ -103,8 +106,8 @@ class Adapters:
                 kept += [(shard, bucket.offer.view(shard).to(_CPU, copy=True)) for shard in bucket.offer.shards(specs)]
                 bucket.release()
 
-        config = update.lora.peft_config
-        folding = self._folding(config, tuple(spec.SerializeToString() for spec in specs), _dtype(plan))
+        config, spelling = update.lora.peft_config, self._spelling(plan, update.component)
+        folding = self._folding(config, tuple(spec.SerializeToString() for spec in specs), _dtype(plan), spelling)
         on_device = stay and all(set(bucket.offer.memory.devices) <= {plan.device} for bucket in buckets)
         buffers = folding.allocate(plan.live.room_for(folding.nbytes) if on_device else _CPU)
         targets, sums = Memory(buffers), Sums(len(specs), flags=False)
@@ -124,6 +127,19 @@ class Adapters:
             raise Error(Reason.TRANSFER_FAILED, "the adapter arrived with other values than were sent; add it again")
         digest = manifests.summary([(config, 0), *zip(folding.forms, digests.tolist(), strict=True)])
         return self._finish(update, folding, buffers, digest)
+
+    def _spelling(self, plan: Plan, component: str) -> Spelling:
+        """The names in one component's checkpoint."""
+        known, prefix = self._spellings.setdefault(plan, {}), manifests.prefix(component)
+        if component not in known:
+            shapes: dict[str, Sequence[int]] = {}
+            for model in plan.models:
+                own = {name: route.shape for name, route in model.by_name.copy().items()}
+                own |= {alias: own[name] for alias, name in model.aliases.items() if name in own}
+                shapes |= {model.prefix + name: shape for name, shape in own.items()}
+            inside = {name.removeprefix(prefix): shape for name, shape in shapes.items() if name.startswith(prefix)}
+            known[component] = Spelling(inside)
+        return known[component]
 
     def _finish(self, update: Update, folding: Folding, buffers: Sequence[torch.Tensor], digest: int) -> Adapter:
         memory = folding.scale(buffers)
@@ -155,12 +171,11 @@ def _dtype(plan: Plan) -> torch.dtype:
     return dtypes.pop() if len(dtypes) == 1 else torch.float32
 
 
-def _folding(config: str, serialized: Sequence[bytes], dtype: torch.dtype) -> Folding:
+def _folding(config: str, serialized: Sequence[bytes], dtype: torch.dtype, spelling: Spelling) -> Folding:
     specs = list(map(TensorSpec.FromString, serialized))
     manifests.check(specs)
-    return Folding(
-        config, {spec.name: Form(tuple(spec.shape), from_wire(spec.dtype, spec.name)) for spec in specs}, dtype
-    )
+    forms = {spec.name: Form(tuple(spec.shape), from_wire(spec.dtype, spec.name)) for spec in specs}
+    return Folding(config, forms, dtype, spelling)
 
 
 def _copier(offer: Offer, specs: Sequence[TensorSpec], folding: Folding, targets: Memory) -> Copier:

@@ -146,7 +146,6 @@ def test_one_of_several_adapters_is_picked_by_name(tmp_path):
         ("llama", {"modules_to_save": ["lm_head"]}),
         ("llama", {"bias": "all"}),
         ("llama", {"init_lora_weights": "pissa"}),
-        ("mixtral", {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
     ],
     ids=str,
 )

@@ -70,7 +70,7 @@ def test_pairs_are_fresh_and_folding_twice_gives_the_same(dtype):
         ("bias", "lora_only", True),
         ("lora_bias", True, True),
         ("trainable_token_indices", [0], True),
-        ("target_parameters", ["experts.down_proj"], True),
+        ("target_parameters", ["experts.down_proj_bias"], True),
         *[("init_lora_weights", name, True) for name in ("pissa", "pissa_niter_4", "OLoRA", "corda", "loftq", "new")],
         ("peft_type", "IA3", True),
         ("use_something_new", True, True),
@@ -111,7 +111,7 @@ def test_every_field_of_the_installed_peft_is_accepted_at_its_default():
         ({"q.lora_A.weight": torch.ones(2, 3).int()}, "int32"),
         ({"q.lora_A.weight": torch.full((2, 3), torch.nan)}, "q.lora_A.weight holds NaN"),
         ({"q.lora_B.weight": torch.full((5, 2), 3e38)}, "q.lora_B.weight holds NaN or infinity"),
-        ({**pair("experts"), **pair("experts.base_layer")}, "target_parameters"),
+        ({**pair("experts"), **pair("experts.base_layer")}, "bare parameter"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -262,7 +262,9 @@ def test_a_mapping_is_refused_if_names_collide_or_it_is_an_adapter():
         sent(peft.get_peft_model_state_dict(adapted(modules_to_save=["lm_head"])))
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "qwen3-moe", "llava", "gpt2"])
+@pytest.mark.parametrize(
+    "kind", ["mixtral", "qwen3-moe", "granite", "phi", "ernie", "neox", "nemotron", "llava", "gpt2"]
+)
 def test_every_form_of_a_model_is_fitted_to_the_engines_spelling(tmp_path, kind):
     module = train(model(kind))
     as_saved, in_memory = saved(module, tmp_path), copies(module.state_dict())
@@ -270,7 +272,7 @@ def test_every_form_of_a_model_is_fitted_to_the_engines_spelling(tmp_path, kind)
         name.removeprefix("transformer.").replace("vision_tower.", "vision_tower.vision_model."): tensor
         for name, tensor in as_saved.items()
     }
-    if kind == "gpt2":
+    if module.config.tie_word_embeddings:
         del in_memory["lm_head.weight"]
     for engine in (as_saved, on_the_hub):
         for source in (module, in_memory, iter(in_memory.items()), tmp_path):

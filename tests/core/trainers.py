@@ -23,6 +23,22 @@ _CONFIGS = {
     "qwen3-moe": lambda: transformers.Qwen3MoeConfig(
         **_SIZES, num_experts=3, num_experts_per_tok=2, moe_intermediate_size=4
     ),
+    "gpt-oss": lambda: transformers.GptOssConfig(**_SIZES, head_dim=8, num_local_experts=3, num_experts_per_tok=2),
+    "granite": lambda: transformers.GraniteMoeConfig(**_SIZES, num_local_experts=3),
+    "phi": lambda: transformers.PhimoeConfig(**_SIZES, num_local_experts=3),
+    "ernie": lambda: transformers.Ernie4_5_MoeConfig(**_SIZES, moe_num_experts=3, moe_k=2, moe_intermediate_size=4),
+    "neox": lambda: transformers.GPTNeoXConfig(**_SIZES),
+    "nemotron": lambda: transformers.NemotronHConfig(
+        **{**_SIZES, "layers_block_type": ["attention", "moe"], "n_routed_experts": 3, "moe_intermediate_size": 4}
+    ),
+    "qwen3-vl-moe": lambda: transformers.Qwen3VLMoeConfig(
+        text_config={
+            **{**_SIZES, "head_dim": 8, "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 4},
+            "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]},
+        },
+        vision_config={"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 16}
+        | {"num_position_embeddings": 4, "deepstack_visual_indexes": []},
+    ),
     "gpt2": lambda: transformers.GPT2Config(
         vocab_size=32, n_embd=16, n_layer=1, n_head=2, bos_token_id=1, eos_token_id=2
     ),
@@ -35,8 +51,10 @@ KINDS = tuple(_CONFIGS)
 
 def model(kind="llama"):
     torch.manual_seed(0)
-    auto = transformers.AutoModelForImageTextToText if kind == "llava" else transformers.AutoModelForCausalLM
-    return auto.from_config(_CONFIGS[kind]()).eval()
+    config = _CONFIGS[kind]()
+    sees = hasattr(config, "vision_config")
+    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    return auto.from_config(config).eval()
 
 
 def adapted(base=None, **config):
