@@ -63,7 +63,10 @@ class Files(Supply):
             if stage:
                 Program.of(bucket.offer, share)
                 kept.append(bucket)
-        self._checkpoint.end_reading()
+        try:
+            self._checkpoint.end_reading()
+        finally:
+            self._require_open()  # another thread may have closed the files meanwhile
         self.digests, flags = sums.read()
         check_flags(flags, share.names, share.dtypes)
         share.check_ties(self.digests)
