@@ -127,12 +127,15 @@ def split(members: Sequence[Member]) -> tuple[list[Peer], dict[Peer, Error]]:
 
 
 def remove_adapter(
-    peers: Sequence[Peer], name: str, width: int, deadline: Deadline
+    peers: Sequence[Peer], name: str, width: int, ledger: Ledger, deadline: Deadline
 ) -> tuple[list[ReplicaLoras], dict[Peer, Error]]:
     """What each replica has left, and the failures. That a replica lacks the adapter is one only if all do."""
+    on_record = [lora for lora in ledger.record.loras if lora.name == name]
     replies, errors = call_each(peers, "RemoveLora", RemoveLoraRequest(name=name, replicas=width), deadline)
     if errors and not replies:
         raise combined(sorted(errors.values(), key=lambda error: error.reason == Reason.UNKNOWN_ADAPTER))
+    for lora in on_record:
+        ledger.removed(lora)
     failures = {peer: error for peer, error in errors.items() if error.reason != Reason.UNKNOWN_ADAPTER}
     return [entry for reply in replies.values() for entry in reply.replicas], failures
 

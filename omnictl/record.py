@@ -282,6 +282,12 @@ class Ledger:
                 self._adopt(record)
                 self.confirmed = frozenset(incarnations)
 
+    def removed(self, lora: Lora) -> None:
+        """Takes a removal of its own on record, unless the name has been given to another adapter meanwhile."""
+        with self._lock:
+            if self.in_charge and lora in self.record.loras:
+                self._adopt(without_adapter(self.record, lora.name, self.width))
+
     def learn(self, reports: Mapping[str, Report], seen: tuple[Record, frozenset[str]]) -> None:
         """`reports` is by incarnation. `seen` has `record` and `confirmed` from before the replicas were asked."""
         with self._lock:
@@ -326,13 +332,18 @@ class Ledger:
             return record
         # Replicas that were given different adapters one by one do not lose them to a connection that is new.
         record, shared = _copy(record), list(record.loras)
-        if not self._is_whole(record.stamp, reports):
+        if self._is_whole(record.stamp, reports):  # one that has only missed it has nothing of its own
+            reports = [report for report in reports if not self._precedes(report.record.stamp, record.stamp)]
+        else:
             shared = [lora for lora in shared if all(lora in report.record.loras for report in reports)]
         names = {name for report in reports for name in _adapter_names(report.record)}
         del record.loras[:]
         record.loras.extend(shared)
         record.local_loras[:] = sorted(names - {lora.name for lora in shared})
         return record
+
+    def _precedes(self, stamp: Stamp, later: Stamp) -> bool:
+        return stamp.run == later.run and stamp.width >= self.size and order(stamp) < order(later)
 
     def _replaces(self, stamp: Stamp, confirmed: bool, reports: Sequence[Report]) -> bool:
         """`confirmed` says that the replica with `stamp` has gone on to it from this keeper's record."""

@@ -23,6 +23,16 @@ _log = logging.getLogger("omnictl")
 _EXPORTERS = {"grpc": "grpc", "http/protobuf": "http"}
 
 
+def show_log() -> None:
+    """Prints omnictl's own log on stderr, in a process that omnictl's command line has started."""
+    if not _log.handlers:
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        _log.addHandler(handler)
+        _log.setLevel(logging.INFO)
+        _log.propagate = False
+
+
 class _Signal:
     """Traces or metrics."""
 

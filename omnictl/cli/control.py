@@ -1,19 +1,25 @@
-"""The commands that need no tensors, and so no torch: `status`, `call`, `pause`, `resume`, `sleep` and `wake`."""
+"""The commands that need no torch: `status`, `history`, `call`, `pause`, `resume`, `sleep` and `wake`."""
 
 from __future__ import annotations
 
 import argparse
+import collections
+import dataclasses
 import json
 import time
 from typing import TYPE_CHECKING, Any
 
 from omnictl.cli.arguments import Commands, add_client, add_in_flight, assignment, connect, exit_when_terminated, value
-from omnictl.cli.output import failure, fields, print_failure, print_json, progress, say, table
+from omnictl.cli.output import counted, duration, failure, fields, print_failure, print_json, progress, say, table
+from omnictl.errors import listing
 from omnictl.fanout import combined
 
 if TYPE_CHECKING:
     from omnictl.client.fleet import Fleet
-    from omnictl.client.results import CallResult, ReplicaInfo, Status
+    from omnictl.client.results import CallResult, PastUpdate, ReplicaInfo, Status
+
+#: A larger fleet's status is summed up, and lists at most so many of the odd ones.
+_LISTED = 8
 
 
 def add_commands(commands: Commands) -> None:
@@ -22,6 +28,9 @@ def add_commands(commands: Commands) -> None:
     mode("--watch", action="store_true", help="print it again at every change, until interrupted")
     mode("--wait", action="store_true", help="first wait until every replica is up and ready")
     parser.add_argument("--workers", action="store_true", help="list the workers too")
+    parser.add_argument("--all", action="store_true", help=f"list every replica, even of more than {_LISTED}")
+
+    add_client(commands, "history", history)
 
     parser = add_client(commands, "call", call)
     parser.intermixed = True
@@ -52,7 +61,20 @@ def status(args: argparse.Namespace) -> None:
         if args.wait:
             with progress("Waiting"):
                 fleet.wait_ready()
-        say(_status_text(fleet.status(), args.json, args.workers))
+        say(_status_text(fleet.status(), args.json, args.workers, args.all))
+
+
+def history(args: argparse.Namespace) -> None:
+    """Show what became of the latest updates, oldest first."""
+    with connect(args) as fleet:
+        updates = fleet.history()
+    if args.json:
+        print_json({"updates": [dataclasses.asdict(update) for update in updates]})
+    elif updates:
+        heads = "TIME", "UPDATE", "KIND", "ADAPTER", "VERSION", "TOOK", "REPLICAS", "OUTCOME"
+        say(table(heads, map(_history_cells, updates)))
+    else:
+        say("no updates")
 
 
 def call(args: argparse.Namespace) -> int:
@@ -100,24 +122,26 @@ def _change(args: argparse.Namespace, doing: str, method: str, **options: Any) -
     with connect(args) as fleet:
         with progress(doing):
             getattr(fleet, method)(**options)
-        say(_status_text(fleet.status(), args.json, workers=False))
+        say(_status_text(fleet.status(), args.json))
 
 
 def _watch(fleet: Fleet, args: argparse.Namespace) -> None:
     exit_when_terminated()
     shown = None
     for current in fleet.watch():
-        if (text := _status_text(current, args.json, args.workers)) != shown:
+        if (text := _status_text(current, args.json, args.workers, args.all)) != shown:
             say(text if args.json else f"{time.strftime('%H:%M:%S')}\n{text}\n")
             shown = text
 
 
-def _status_text(current: Status, as_json: bool, workers: bool) -> str:
+def _status_text(current: Status, as_json: bool, workers: bool = False, every: bool = False) -> str:
     replicas = current.replicas
     if as_json:
         listed = [fields(r.message) | {"address": r.address, "version": r.version, "state": r.state} for r in replicas]
         return json.dumps({"replicas": listed})
-    parts = [table(("REPLICA", "ENGINE", "STATE", "VERSION", "WORKERS", "ADAPTERS", "MODEL"), map(_cells, replicas))]
+    if len(replicas) > _LISTED and not (every or workers):
+        return _summary(replicas)
+    parts = [_table(replicas)]
     if workers:
         rows = [
             (r.address, w.rank.stage, w.rank.rank, "yes" if w.alive else "no", w.host, w.pid, w.device, w.address)
@@ -125,8 +149,53 @@ def _status_text(current: Status, as_json: bool, workers: bool) -> str:
             for w in r.message.workers
         ]
         parts += ["", table(("REPLICA", "STAGE", "RANK", "ALIVE", "HOST", "PID", "DEVICE", "ADDRESS"), rows)]
-    notes = (f"{r.address}: {note}" for r in replicas for note in (r.not_ready, *r.message.warnings) if note)
-    return "\n".join([*parts, *notes])
+    return "\n".join([*parts, *_notes(replicas)])
+
+
+def _summary(replicas: list[ReplicaInfo]) -> str:
+    """Counts the states, says what most replicas hold, and lists the others."""
+    groups = collections.defaultdict(list)
+    for replica in replicas:
+        adapters = tuple(f"{lora.name} (version {lora.version})" for lora in replica.message.loras)
+        groups[replica.state, replica.version, replica.message.header.update_id, adapters].append(replica)
+    (state, version, _, adapters), usual = max(groups.items(), key=lambda group: len(group[1]))
+    states = collections.Counter(replica.state for replica in replicas).most_common()
+    lines = [f"{counted(len(replicas), 'replica')}: {', '.join(f'{count} {name}' for name, count in states)}"]
+    if state != "unreachable":
+        models = listing(sorted({f"{replica.message.model} on {replica.engine}" for replica in usual}), 3)
+        with_adapters = f", with {listing(adapters)}" if adapters else ""
+        lines.append(f"{len(usual)} {state} at version {version}{with_adapters}: {models}")
+    odd = [replica for group in groups.values() if group is not usual for replica in group]
+    if odd:
+        lines.append(_table(odd[:_LISTED]))
+    notes = _notes(replicas)
+    lines += notes[:_LISTED]
+    if max(len(odd), len(notes)) > _LISTED:
+        lines.append("and more; --all lists every replica")
+    return "\n".join(lines)
+
+
+def _table(replicas: list[ReplicaInfo]) -> str:
+    return table(("REPLICA", "ENGINE", "STATE", "VERSION", "WORKERS", "ADAPTERS", "MODEL"), map(_cells, replicas))
+
+
+def _notes(replicas: list[ReplicaInfo]) -> list[str]:
+    """Replicas that say the same are named together."""
+    places = collections.defaultdict(list)
+    for replica in replicas:
+        for note in filter(None, (replica.not_ready, *replica.message.warnings)):
+            places[note.removeprefix(f"{replica.address}: ")].append(replica.address)
+    return [f"{listing(addresses, 4)}: {note}" for note, addresses in places.items()]
+
+
+def _history_cells(update: PastUpdate) -> tuple[object, ...]:
+    began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(update.time))
+    version = "" if update.version is None else update.version
+    outcome = f"{update.outcome}: {update.message}" if update.message else update.outcome
+    cells = began, update.update_id, update.kind, update.adapter, version, duration(update.seconds)
+    # An id, a name and a message are callers' text, which must not break a row or reach the terminal as a command.
+    texts = map(str, (*cells, len(update.replicas), outcome))
+    return tuple(text if text.isprintable() else repr(text) for text in texts)
 
 
 def _cells(replica: ReplicaInfo) -> tuple[object, ...]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import logging
 
+from omnictl import telemetry
 from omnictl.cli.arguments import (
     TO_VARIABLE,
     Commands,
@@ -34,11 +34,10 @@ def gateway(args: argparse.Namespace) -> None:
 
     It holds no tensors and stores nothing, so it can be restarted at any time.
     """
-    logging.basicConfig(format="%(asctime)s %(message)s")
-    logging.getLogger("omnictl").setLevel(logging.INFO)
     exit_when_terminated()
     from omnictl.gateway.server import Gateway
 
     with Gateway(targets(args), listening(args)) as server:
+        telemetry.show_log()
         say(f"gateway on {server.address}")
         server.wait()

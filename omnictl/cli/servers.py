@@ -10,6 +10,7 @@ import sys
 import sysconfig
 from typing import NoReturn
 
+from omnictl import telemetry
 from omnictl.cli.arguments import (
     Commands,
     add_server,
@@ -44,6 +45,7 @@ def serve(args: argparse.Namespace) -> None:
     require_packages("`omnictl serve`", "transformers")
     exit_when_terminated()
     with installed()["embedded"].load().host(args.model, chosen, dtype=args.dtype, device=args.device) as server:
+        telemetry.show_log()
         print(f"serving {args.model} on {server.address}", flush=True)
         server.wait()
 

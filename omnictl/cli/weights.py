@@ -24,8 +24,6 @@ def add_commands(commands: Commands) -> None:
     add = parser.add_argument
     _add_selection(parser)
     add("--partial", action="store_true", help="let tensors be missing; they keep their values")
-    add("--version", type=int, help="the version to give the weights (default: the next)")
-    add("--rewind", action="store_true", help="allow a version that is not above the current one")
     add("--keep-previous", action="store_true", help="keep the old weights, for `rollback` and to undo a failed write")
     add("--max-staging-bytes", type=byte_count, metavar="SIZE", help="stream a larger update; such as 512MiB or 2GB")
     add("--engine-option", type=assignment, action="append", metavar="KEY=VALUE", help="an engine's reload setting")
@@ -117,6 +115,8 @@ def add_lora(args: argparse.Namespace) -> None:
             _source(args, Reason.BAD_ADAPTER),
             config=config,
             adapter=args.adapter,
+            version=args.version,
+            rewind=args.rewind,
             ignore=args.ignore,
             component=args.component,
             in_flight=args.in_flight,
@@ -145,6 +145,8 @@ def _add_source(parser: Parser, what: str) -> None:
     add = parser.add_argument
     add("path", metavar="PATH", help=what)
     add("--on-engine", action="store_true", help="PATH is on the engines' disks, and they read it")
+    add("--version", type=int, help="the version to give it (default: the next)")
+    add("--rewind", action="store_true", help="allow a version that is not above the current one")
     add("--update-id", metavar="ID", help="a command that repeats an id applies once")
     add("--min-replicas", type=int, metavar="N", help="succeed if this many apply it (default: all)")
     add("--transport", choices=("auto", "cuda-ipc", "shm", "nccl", "gloo"), default="auto", help="default: auto")

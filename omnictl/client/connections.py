@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import uuid
 from collections.abc import Sequence
 
-from omnictl import ray
+from omnictl import history, ray
 from omnictl.credentials import Tls
 from omnictl.deadline import DEFAULT_SECONDS, Deadline
 from omnictl.errors import Error, Reason
@@ -18,7 +19,7 @@ from omnictl.rpc.channel import Channel
 from omnictl.threads import repeat
 from omnictl.transaction import LEASE_SECONDS, Transaction
 from omnictl.v1.engine_service_pb2 import GetStatusRequest, ReplicaStatus
-from omnictl.v1.weight_service_pb2 import AbortUpdateRequest
+from omnictl.v1.weight_service_pb2 import AbortUpdateRequest, Update
 
 
 class Connections:
@@ -38,6 +39,8 @@ class Connections:
         self._gateways: set[Peer] = set()
         #: Updates that other peers applied, of which a gateway has yet to hear. By gateway, adapter and component.
         self._missed: dict[tuple[Peer, str, str], AbortUpdateRequest] = {}
+        #: The message and the lease id of the last transaction.
+        self._last: tuple[Update | None, str] = None, ""
         self._closed = threading.Event()
         self._keeping = False
 
@@ -86,7 +89,7 @@ class Connections:
     def begin(self, transaction: Transaction) -> None:
         if interrupted := self.active:
             interrupted.abort()
-        self.active = transaction
+        self.active, self._last = transaction, (transaction.update, transaction.lease.lease_id)
         if not self._keeping:
             self._keeping = True
             repeat("omnictl-lease", LEASE_SECONDS / 5, self._renew, self._closed)
@@ -100,10 +103,16 @@ class Connections:
             if peer in self._gateways:
                 self._missed[peer, request.missed.lora.name, request.missed.component] = request
 
+    def report_failure(self, update: Update, error: Error, seconds: float) -> None:
+        """The replicas may have seen only an abort, or nothing at all."""
+        update.update_id = update.update_id or uuid.uuid4().hex
+        lease_id = self._last[1] if self._last[0] is update else uuid.uuid4().hex
+        history.report(self._channels, history.failure(update, lease_id, error, seconds))
+
     def remove_adapter(self, name: str, deadline: Deadline) -> None:
         self.ledger.sent.clear()  # from here on, an earlier id is no retry, and must not report an adapter that is gone
         self.survey(deadline)
-        _, errors = remove_adapter(self.channels(), name, len(self._channels), deadline)
+        _, errors = remove_adapter(self.channels(), name, len(self._channels), self.ledger, deadline)
         self.survey(deadline)
         if errors:
             raise combined(errors.values())

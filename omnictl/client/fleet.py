@@ -9,11 +9,11 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from omnictl import values
+from omnictl import history, values
 from omnictl.client import requests, status
 from omnictl.client.connections import Connections
 from omnictl.client.requests import Order
-from omnictl.client.results import CallResult, OnEngine, Report, Status, Verdict
+from omnictl.client.results import CallResult, OnEngine, PastUpdate, Report, Status, Verdict
 from omnictl.client.update import PreparedUpdate, Updater
 from omnictl.credentials import Tls, with_defaults
 from omnictl.deadline import DEFAULT_SECONDS, Deadline
@@ -236,6 +236,10 @@ class Fleet:
     def status(self, *, timeout: float | None = None) -> Status:
         """A replica that does not answer is listed as unreachable. It is an error only if none does."""
         return status.status(self._connections.channels(), self._deadline(timeout))
+
+    def history(self, *, timeout: float | None = None) -> list[PastUpdate]:
+        """What became of the latest updates, oldest first, as the replicas that answer remember it."""
+        return list(map(PastUpdate._of, history.of_fleet(self._connections.channels(), self._deadline(timeout))))
 
     def watch(self, *, timeout: float | None = None) -> Iterator[Status]:
         """The status now, and again at each change. `timeout` is for the first."""

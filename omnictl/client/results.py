@@ -9,6 +9,7 @@ from typing import Any
 
 from omnictl.errors import Error
 from omnictl.v1.engine_service_pb2 import ReplicaState, ReplicaStatus
+from omnictl.v1.weight_service_pb2 import UpdateEntry, UpdateKind
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +86,39 @@ class ReplicaInfo:
 @dataclasses.dataclass(frozen=True)
 class Status:
     replicas: list[ReplicaInfo]
+
+
+@dataclasses.dataclass(frozen=True)
+class PastUpdate:
+    update_id: str
+    #: The version that it made. None if it was not applied.
+    version: int | None
+    #: "weights", "adapter" or "rollback", and the adapter's name if it is about one.
+    kind: str
+    adapter: str
+    #: When it began, as `time.time()` gives it, and how long it took.
+    time: float
+    seconds: float
+    #: "applied", or else the error's reason, with its message.
+    outcome: str
+    message: str
+    #: The replicas on which it had this outcome.
+    replicas: list[str]
+
+    @classmethod
+    def _of(cls, entry: UpdateEntry) -> PastUpdate:
+        kind = UpdateKind.Name(entry.kind) if entry.kind in UpdateKind.values() else "unknown"
+        return cls(
+            entry.update_id,
+            None if entry.HasField("failure") else entry.version,
+            kind.removeprefix("UPDATE_KIND_").lower(),
+            entry.adapter,
+            entry.time,
+            entry.seconds,
+            entry.failure.reason or "applied",
+            entry.failure.message,
+            list(entry.replicas),
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -108,6 +108,10 @@ class Updater:
                 update.close()
                 self.close()
                 raise
+            except Error as error:
+                if update.leads and not update.report:
+                    self.connections.report_failure(order.update, error, time.monotonic() - order.given)
+                raise
             if update.report and update.leads:
                 if adapter:
                     self.kept.keep(order.update, update.report.version, adapter, self.connections.gateway)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 import uuid
 from collections.abc import Iterator
 from typing import Any, cast
 
+from omnictl import history
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, from_failure, to_failure
 from omnictl.fanout import Peer, call_each, combined
@@ -56,6 +58,15 @@ class Service:
     def GetUpdate(self, request: weights.GetUpdateRequest, deadline: Deadline) -> weights.GetUpdateResponse:
         return weights.GetUpdateResponse(replicas=self._updates.get(request, deadline))
 
+    def ListUpdates(self, request: weights.ListUpdatesRequest, deadline: Deadline) -> weights.ListUpdatesResponse:
+        peers, silent = self._survey(deadline)
+        require_enough(len(peers), 1, list(silent.values()))
+        return weights.ListUpdatesResponse(updates=history.of_fleet(peers, deadline))
+
+    def ReportFailure(self, request: weights.ReportFailureRequest, _: Deadline) -> weights.ReportFailureResponse:
+        history.report(split(self._members.all)[0], request.update)
+        return weights.ReportFailureResponse()
+
     def DescribeWeights(
         self, request: weights.DescribeWeightsRequest, deadline: Deadline
     ) -> Iterator[weights.DescribeWeightsResponse]:
@@ -80,8 +91,8 @@ class Service:
         """A replica that is silent now loses the adapter when it answers again."""
         peers, silent = self._survey(deadline)
         require_enough(len(peers), 1, list(silent.values()))
-        left, errors = remove_adapter(peers, request.name, self._members.ledger.width, deadline)
-        self._members.survey(deadline)  # so that the removal is on record, even if every replica dies now
+        ledger = self._members.ledger
+        left, errors = remove_adapter(peers, request.name, ledger.width, ledger, deadline)
         if refusals := [error for error in errors.values() if error.reason != Reason.UNREACHABLE]:
             raise combined(refusals)
         return loras.RemoveLoraResponse(replicas=left)
@@ -157,10 +168,15 @@ class Service:
             with contextlib.suppress(Error):  # no replica may have the lease yet
                 self._updates.renew(weights.RenewLeaseRequest(lease=lease), Deadline(LEASE_SECONDS))
 
+        began = time.monotonic()
         repeat("omnictl-lease", LEASE_SECONDS / 5, renew, over)
         try:
             self._updates.prepare(request, deadline)
             statuses = self._updates.commit(weights.CommitUpdateRequest(lease=lease), deadline)
+        except Error as error:
+            entry = history.failure(update, lease.lease_id, error, time.monotonic() - began)
+            history.report(split(self._members.all)[0], entry)
+            raise
         finally:
             over.set()
         errors = [from_failure(status.failure) for status in statuses if status.HasField("failure")]

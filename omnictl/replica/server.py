@@ -34,6 +34,8 @@ class Replica:
 
     def __init__(self, engine: Engine, settings: Settings, *, wait: bool = True) -> None:
         """Returns once the workers have started, or without `wait` at once, not ready until they have."""
+        if Settings.from_env():
+            telemetry.show_log()
         if fleet := ray.fleet_name(settings.listen):
             settings = dataclasses.replace(settings, listen=ray.node_address())
         self._registration: ray.Registration | None = None

@@ -27,6 +27,7 @@ class Service(Updates):
         self._machine.watch_workers()
         self._end_lapsed_lease()
         self._adapters.unload_retired()
+        self._history.tick()
         header = self._machine.state.header
         telemetry.record("version", header.version, header.replica)
         telemetry.record("ready", int(self._machine.gate.refusal() is None), header.replica)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import heapq
 import math
@@ -60,6 +61,10 @@ class Attempt:
     part: Part | None = None
     #: The commit's span, which the pause outlasts.
     traceparent: str = ""
+    #: When it began on the state's clock, how long it took, and when it ended on the wall clock.
+    began: float = 0.0
+    seconds: float = 0.0
+    ended_at: float = 0.0
 
     @property
     def lora(self) -> str | None:
@@ -98,6 +103,8 @@ class State:
         #: Other causes of not being ready, each under a key that whoever set it removes.
         self.faults: dict[str, str] = {"start": "its workers are starting"}
         self.active: Attempt | None = None
+        #: The latest attempts that were applied, oldest first.
+        self.successes: collections.deque[Attempt] = collections.deque(maxlen=_REMEMBERED)
         #: Adapter ids that no name leads to, to unload once their requests end.
         self.retired: set[int] = set()
         #: Why each of those that the engine failed to unload is still there.
@@ -237,6 +244,7 @@ class State:
         serial = next(self._serial)
         status = pb.UpdateStatus(update_id=update.update_id, state=pb.UPDATE_STATE_PREPARING)
         attempt = Attempt(update, lease_id, serial, status, lease_seconds, self._clock() + lease_seconds)
+        attempt.began = self._clock()
         attempt.keeps_record, attempt.serial_before, attempt.repeats = keeps_record, self.record.stamp.serial, earlier
         if not earlier:
             asked = update.version if update.HasField("version") else None
@@ -351,6 +359,7 @@ class State:
             return
         status = attempt.status
         self.time_pause(attempt)
+        attempt.seconds = self._clock() - attempt.began
         if status.state == pb.UPDATE_STATE_HELD or error is None:
             status.state = pb.UPDATE_STATE_COMMITTED
         else:

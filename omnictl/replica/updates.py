@@ -5,14 +5,15 @@ from __future__ import annotations
 import functools
 import logging
 import math
+import time
 import uuid
 from collections.abc import Sequence, Set
 
+from omnictl import history, telemetry
 from omnictl import manifest as manifests
 from omnictl import record as records
-from omnictl import telemetry
 from omnictl.deadline import Deadline
-from omnictl.errors import Error, Reason, as_error, listing
+from omnictl.errors import Error, Reason, as_error, from_failure, listing
 from omnictl.internal.v1 import worker_pb2 as work
 from omnictl.internal.v1.member_pb2 import AlignRequest, AlignResponse, Record, Terms
 from omnictl.replica.adapters import Adapters
@@ -39,6 +40,7 @@ class Updates:
         self._machine, self._state, self._ranks = machine, machine.state, machine.ranks
         self._roots = roots
         self._manifests, self._adapters = Manifests(machine), Adapters(machine)
+        self._history = history.History(machine.state)
         #: The active attempt's. None for an adapter, and for a stream that names its tensors as they come.
         self._manifest: Manifest | None = None
 
@@ -148,6 +150,16 @@ class Updates:
         with self._machine.changed:
             return pb.GetUpdateResponse(replicas=[self._report(self._state.find(request.update_id))])
 
+    def ListUpdates(self, _request: pb.ListUpdatesRequest, _: Deadline) -> pb.ListUpdatesResponse:
+        return pb.ListUpdatesResponse(updates=self._history.entries())
+
+    def ReportFailure(self, request: pb.ReportFailureRequest, _: Deadline) -> pb.ReportFailureResponse:
+        entry = request.update
+        _check_ids(entry.update_id, entry.lease_id, entry.adapter)
+        entry.ClearField("replicas")
+        self._history.reported(entry)
+        return pb.ReportFailureResponse()
+
     def _end_lapsed_lease(self) -> None:
         with self._machine.changed:
             lapsed = self._state.lapsed()
@@ -159,12 +171,17 @@ class Updates:
     def _prepare(
         self, update: pb.Update, lease_id: str, lease_seconds: float, deadline: Deadline, keeps_record: bool = False
     ) -> Attempt:
-        self._machine.require_workers()
         update.update_id = update.update_id or uuid.uuid4().hex
-        _check_update(update, self._machine, self._roots is not None)
-        with self._machine.changing() as state:
-            self._machine.wait_for_lease(deadline, lease_id)
-            attempt, new = state.begin(update, lease_id, lease_seconds, keeps_record)
+        _check_ids(update.update_id, update.lora.name, update.transfer.transfer_id)
+        try:
+            self._machine.require_workers()
+            _check_update(update, self._machine, self._roots is not None)
+            with self._machine.changing() as state:
+                self._machine.wait_for_lease(deadline, lease_id)
+                attempt, new = state.begin(update, lease_id, lease_seconds, keeps_record)
+        except Error as error:
+            self._history.failed(history.failure(update, lease_id, error), writer_reports=keeps_record)
+            raise
         if not new:
             return attempt
         try:
@@ -345,9 +362,15 @@ class Updates:
             telemetry.elapsed("pause", attempt.traceparent, status.pause_seconds, replica=replica)
             telemetry.record("pause", status.pause_seconds, replica, kind=kind)
         if status.HasField("failure"):
-            telemetry.record("failures", 1, replica, kind=kind, reason=status.failure.reason)
-        else:
-            telemetry.record("bytes", status.bytes, replica, kind=kind)
+            entry = history.failure(attempt.update, attempt.lease_id, from_failure(status.failure), attempt.seconds)
+            self._history.failed(entry, writer_reports=attempt.keeps_record)
+            return
+        attempt.ended_at = time.time()
+        self._state.successes.append(attempt)
+        telemetry.record("bytes", status.bytes, replica, kind=kind)
+        what = "weights" if attempt.lora is None else f"adapter {attempt.lora!r}"
+        text = "omnictl %s: update %r made version %d of %s in %.3f s, and paused for %.3f s"
+        _log.info(text, replica, status.update_id, status.version, what, attempt.seconds, status.pause_seconds)
 
     def _names(self, update: pb.Update) -> set[str]:
         prefix = manifests.prefix(update.component)
@@ -380,7 +403,6 @@ def _check_update(update: pb.Update, machine: Machine, reads_files: bool) -> Non
         raise Error(Reason.PATH_NOT_ALLOWED, "it is open to other hosts, so it reads no files; start it with --root")
     if source == "transfer" and machine.state.header.incarnation not in update.transfer.incarnations:
         raise manifests.unknown_fingerprint()
-    _check_ids(update.update_id, update.lora.name, update.transfer.transfer_id)
     if not 0 <= update.version <= _LAST_VERSION:
         raise Error(Reason.INVALID_ARGUMENT, f"version {update.version} is not between 0 and {_LAST_VERSION}")
     if not update.grace_seconds >= 0:

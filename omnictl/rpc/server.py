@@ -47,6 +47,8 @@ _UNTRACED = {
     "GetStatus",
     "GetUpdate",
     "ListLoras",
+    "ListUpdates",
+    "ReportFailure",
     "RenewLease",
     "Collect",
     "Drop",

@@ -19,6 +19,13 @@ class UpdateState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     UPDATE_STATE_FAILED: _ClassVar[UpdateState]
     UPDATE_STATE_DRAINED: _ClassVar[UpdateState]
 
+class UpdateKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    UPDATE_KIND_UNSPECIFIED: _ClassVar[UpdateKind]
+    UPDATE_KIND_WEIGHTS: _ClassVar[UpdateKind]
+    UPDATE_KIND_ADAPTER: _ClassVar[UpdateKind]
+    UPDATE_KIND_ROLLBACK: _ClassVar[UpdateKind]
+
 class Evidence(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     EVIDENCE_UNSPECIFIED: _ClassVar[Evidence]
@@ -34,6 +41,10 @@ UPDATE_STATE_COMMITTED: UpdateState
 UPDATE_STATE_ABORTED: UpdateState
 UPDATE_STATE_FAILED: UpdateState
 UPDATE_STATE_DRAINED: UpdateState
+UPDATE_KIND_UNSPECIFIED: UpdateKind
+UPDATE_KIND_WEIGHTS: UpdateKind
+UPDATE_KIND_ADAPTER: UpdateKind
+UPDATE_KIND_ROLLBACK: UpdateKind
 EVIDENCE_UNSPECIFIED: Evidence
 EVIDENCE_LIVE: Evidence
 EVIDENCE_LAST_COMMIT: Evidence
@@ -300,6 +311,48 @@ class GetUpdateResponse(_message.Message):
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     replicas: _containers.RepeatedCompositeFieldContainer[UpdateStatus]
     def __init__(self, replicas: _Optional[_Iterable[_Union[UpdateStatus, _Mapping]]] = ...) -> None: ...
+
+class UpdateEntry(_message.Message):
+    __slots__ = ("update_id", "lease_id", "kind", "adapter", "version", "time", "seconds", "failure", "replicas")
+    UPDATE_ID_FIELD_NUMBER: _ClassVar[int]
+    LEASE_ID_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    update_id: str
+    lease_id: str
+    kind: UpdateKind
+    adapter: str
+    version: int
+    time: float
+    seconds: float
+    failure: _types_pb2.Failure
+    replicas: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, update_id: _Optional[str] = ..., lease_id: _Optional[str] = ..., kind: _Optional[_Union[UpdateKind, str]] = ..., adapter: _Optional[str] = ..., version: _Optional[int] = ..., time: _Optional[float] = ..., seconds: _Optional[float] = ..., failure: _Optional[_Union[_types_pb2.Failure, _Mapping]] = ..., replicas: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ListUpdatesRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListUpdatesResponse(_message.Message):
+    __slots__ = ("updates",)
+    UPDATES_FIELD_NUMBER: _ClassVar[int]
+    updates: _containers.RepeatedCompositeFieldContainer[UpdateEntry]
+    def __init__(self, updates: _Optional[_Iterable[_Union[UpdateEntry, _Mapping]]] = ...) -> None: ...
+
+class ReportFailureRequest(_message.Message):
+    __slots__ = ("update",)
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    update: UpdateEntry
+    def __init__(self, update: _Optional[_Union[UpdateEntry, _Mapping]] = ...) -> None: ...
+
+class ReportFailureResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class DescribeWeightsRequest(_message.Message):
     __slots__ = ("component", "digests")

@@ -64,6 +64,16 @@ class WeightServiceStub(object):
                 request_serializer=omnictl_dot_v1_dot_weight__service__pb2.GetUpdateRequest.SerializeToString,
                 response_deserializer=omnictl_dot_v1_dot_weight__service__pb2.GetUpdateResponse.FromString,
                 )
+        self.ListUpdates = channel.unary_unary(
+                '/omnictl.v1.WeightService/ListUpdates',
+                request_serializer=omnictl_dot_v1_dot_weight__service__pb2.ListUpdatesRequest.SerializeToString,
+                response_deserializer=omnictl_dot_v1_dot_weight__service__pb2.ListUpdatesResponse.FromString,
+                )
+        self.ReportFailure = channel.unary_unary(
+                '/omnictl.v1.WeightService/ReportFailure',
+                request_serializer=omnictl_dot_v1_dot_weight__service__pb2.ReportFailureRequest.SerializeToString,
+                response_deserializer=omnictl_dot_v1_dot_weight__service__pb2.ReportFailureResponse.FromString,
+                )
         self.DescribeWeights = channel.unary_stream(
                 '/omnictl.v1.WeightService/DescribeWeights',
                 request_serializer=omnictl_dot_v1_dot_weight__service__pb2.DescribeWeightsRequest.SerializeToString,
@@ -148,6 +158,20 @@ class WeightServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListUpdates(self, request, context):
+        """Lists what became of the latest updates, oldest first. A replica keeps 1,024 that it applied and 1,024 failures.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReportFailure(self, request, context):
+        """Says why a writer gave an update up, for ListUpdates, the log and the metrics. It changes nothing else.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DescribeWeights(self, request, context):
         """Lists the checkpoint tensors that the engine holds, with digests of its live memory if asked.
         """
@@ -209,6 +233,16 @@ def add_WeightServiceServicer_to_server(servicer, server):
                     servicer.GetUpdate,
                     request_deserializer=omnictl_dot_v1_dot_weight__service__pb2.GetUpdateRequest.FromString,
                     response_serializer=omnictl_dot_v1_dot_weight__service__pb2.GetUpdateResponse.SerializeToString,
+            ),
+            'ListUpdates': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListUpdates,
+                    request_deserializer=omnictl_dot_v1_dot_weight__service__pb2.ListUpdatesRequest.FromString,
+                    response_serializer=omnictl_dot_v1_dot_weight__service__pb2.ListUpdatesResponse.SerializeToString,
+            ),
+            'ReportFailure': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportFailure,
+                    request_deserializer=omnictl_dot_v1_dot_weight__service__pb2.ReportFailureRequest.FromString,
+                    response_serializer=omnictl_dot_v1_dot_weight__service__pb2.ReportFailureResponse.SerializeToString,
             ),
             'DescribeWeights': grpc.unary_stream_rpc_method_handler(
                     servicer.DescribeWeights,
@@ -385,6 +419,40 @@ class WeightService(object):
         return grpc.experimental.unary_unary(request, target, '/omnictl.v1.WeightService/GetUpdate',
             omnictl_dot_v1_dot_weight__service__pb2.GetUpdateRequest.SerializeToString,
             omnictl_dot_v1_dot_weight__service__pb2.GetUpdateResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListUpdates(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/omnictl.v1.WeightService/ListUpdates',
+            omnictl_dot_v1_dot_weight__service__pb2.ListUpdatesRequest.SerializeToString,
+            omnictl_dot_v1_dot_weight__service__pb2.ListUpdatesResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ReportFailure(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/omnictl.v1.WeightService/ReportFailure',
+            omnictl_dot_v1_dot_weight__service__pb2.ReportFailureRequest.SerializeToString,
+            omnictl_dot_v1_dot_weight__service__pb2.ReportFailureResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -3,9 +3,11 @@
 import json
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from omnictl.cli.arguments import byte_count
-from tests.cli.policy import CONFIG, output, save_adapter, save_checkpoint
+from tests.cli.policy import CONFIG, Policy, output, save_adapter, save_checkpoint
 
 
 def test_push_reaches_every_address_and_verify_agrees(start, run, tmp_path):
@@ -125,3 +127,42 @@ def test_a_call_that_fails_on_a_rank_exits_with_1(engine, run, refused):
 @pytest.mark.parametrize(("text", "count"), [("4096", 4096), ("512MiB", 512 << 20), ("1.5 GB", 15 * 10**8)])
 def test_sizes_have_decimal_and_binary_units(text, count):
     assert byte_count(text) == count
+
+
+def test_history_lists_updates_and_refusals_one_to_a_line(engine, run, refused, tmp_path):
+    assert run("history").out == "no updates\n"
+    new = save_checkpoint(tmp_path / "new", 1)
+    run("push", new, "--update-id", "two\nlines", "--version", 5)
+    run("lora", "add", "policy", save_adapter(tmp_path / "adapter"), "--version", 9, "--grace", 1)
+    refused("STALE_VERSION", "push", new, "--version", 2)
+    pushed, added, stale = run("history").rows
+    assert pushed[2:6] == ["'two\\nlines'", "weights", "-", "5"] and pushed[-1] == "applied"
+    assert added[3:6] == ["adapter", "policy", "9"] and "STALE_VERSION:" in stale
+    listed = run("history", "--json").json["updates"]
+    assert [(entry["version"], entry["replicas"]) for entry in listed] == [
+        (version, [engine.address]) for version in (5, 9, None)
+    ]
+
+
+def test_the_status_of_a_large_fleet_lists_only_the_odd_ones(start, run, tmp_path):
+    *usual, paused = [start().address for _ in range(9)]
+    run("push", save_checkpoint(tmp_path / "new", 1), "--to", ",".join([*usual, paused]))
+    run("pause", "--to", paused)
+    gone = f"unix:{tmp_path}/gone"
+    everyone = ",".join([*usual, paused, gone])
+    counts, most, _, *odd, why = run("status", "--to", everyone).out.splitlines()
+    assert counts == "10 replicas: 8 serving, 1 paused, 1 unreachable"
+    assert most == "8 serving at version 1: Policy on embedded"
+    assert [line.split()[0] for line in odd] == [paused, gone] and why.startswith(f"{gone}: unreachable")
+    assert len(run("status", "--all", "--to", everyone).rows) == 11
+
+
+def test_ignore_and_grace_reach_the_update(engine, run, refused, tmp_path):
+    path = tmp_path / "with_value_head.safetensors"
+    save_file(Policy(1).state_dict() | {"v_head.weight": torch.ones(1, 4)}, path)
+    refused("UNKNOWN_TENSOR", "push", path)
+    run("push", path, "--ignore", "v_head.*", "--in-flight", "abort", "--grace", 5, "--keep-previous")
+    run("verify", path, "--ignore", "v_head.*")
+    assert engine.answer() == output(1)
+    for words in (["push", path], ["rollback"], ["lora", "add", "policy", save_adapter(tmp_path / "adapter")]):
+        assert "grace" in refused("INVALID_ARGUMENT", *words, "--grace", -1)

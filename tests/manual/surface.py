@@ -24,7 +24,7 @@ import omnictl_verl
 import omnictl_vllm
 from omnictl import telemetry
 from omnictl.cli import _parser, main
-from omnictl.client.results import CallResult, ReplicaInfo, Status, Verdict
+from omnictl.client.results import CallResult, PastUpdate, ReplicaInfo, Status, Verdict
 from omnictl.client.update import PreparedUpdate
 from omnictl.replica.gate import Gate
 from omnictl.v1.engine_service_pb2 import ReplicaStatus
@@ -36,7 +36,7 @@ from tests.manual.pages import ROOT
 
 RECORD = Path(__file__).with_name("surface.txt")
 #: Callers get these from omnictl and never name or build them.
-UNNAMED = (CallResult, Gate, PreparedUpdate, ReplicaInfo, Server, Status, Verdict)
+UNNAMED = (CallResult, Gate, PastUpdate, PreparedUpdate, ReplicaInfo, Server, Status, Verdict)
 NOT_BUILT = (*UNNAMED, omnictl.Fleet, omnictl.Report, omnictl.shim.Ticket)
 #: Of these classes, only so much is promised.
 ONLY = {
@@ -147,6 +147,7 @@ def _json_keys():
             ("lora add", ["lora", "add", "policy", adapter], None),
             ("lora list", ["lora", "list"], Lora),
             ("status", ["status"], ReplicaStatus),
+            ("history", ["history"], None),
             ("call", ["call", "answer"], None),
             ("doctor", ["doctor", "--device", "cpu"], None),
             ("any failure", ["lora", "remove", "absent"], None),

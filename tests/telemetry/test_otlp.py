@@ -22,9 +22,10 @@ TREE = {
     *(f"{PREPARE}/gateway:PrepareUpdate/replica:PrepareUpdate/{it}:Stage" for it in ("rank0", "rank1")),
     f"{PREPARE}/gateway:PrepareUpdate/embedded:PrepareUpdate/embedded:Stage",
     *(
-        f"{COMMIT}/gateway:CommitUpdate/{it}:CommitUpdate/{it}:{step}"
-        for it in BOTH
-        for step in ("pause", "drain", "apply", "clear_caches")
+        f"{COMMIT}/gateway:{call}/{role}:{call}/{role}:{step}"
+        for role in BOTH
+        for call, steps in (("DrainUpdate", ("pause", "drain")), ("CommitUpdate", ("apply", "clear_caches")))
+        for step in steps
     ),
     *(f"{COMMIT}/gateway:CommitUpdate/replica:CommitUpdate/replica:apply/{it}:rank.write" for it in ("rank0", "rank1")),
     f"{COMMIT}/gateway:CommitUpdate/embedded:CommitUpdate/embedded:apply/embedded:rank.write",
@@ -52,7 +53,8 @@ def test_one_trace_follows_an_update_to_every_rank_and_the_metrics_arrive(collec
         eventually(lambda: dict(collector.paths(root)).keys() >= TREE, "a whole tree")
         spans = dict(collector.paths(root))
         at_replica = f"{COMMIT}/gateway:CommitUpdate/replica:CommitUpdate/replica:"
-        pause, apply = spans[f"{at_replica}pause"].message, spans[f"{at_replica}apply"].message
+        pause = spans[f"{COMMIT}/gateway:DrainUpdate/replica:DrainUpdate/replica:pause"].message
+        apply = spans[f"{at_replica}apply"].message
         assert pause.end_time_unix_nano >= apply.end_time_unix_nano
         assert spans[f"{at_replica}apply/rank1:rank.write"].attributes == {"omnictl.stage": 0, "omnictl.rank": 1}
 
@@ -70,7 +72,9 @@ def test_one_trace_follows_an_update_to_every_rank_and_the_metrics_arrive(collec
         assert eventually(lambda: collector.point("failures", reason="BAD_CHECKPOINT"), "counted").as_int == 1
         failed = eventually(lambda: [it for it in collector.spans if it.message.status.code == 2], "marked")
         assert "BAD_CHECKPOINT" in {it.attributes["error.type"] for it in failed}
-        eventually(lambda: (it := collector.point("lag", replica=replica)) and it.as_int == 2, "2 versions behind")
+        odd = site.address("embedded")
+        eventually(lambda: (lag := collector.point("lag", replica=odd)) and lag.as_int == -2, "2 versions ahead")
+        assert collector.point("lag", replica=replica).as_int == 0
     assert not [data for data in collector.received if TOKEN.encode() in data]
 
 
