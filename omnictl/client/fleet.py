@@ -251,6 +251,7 @@ class Fleet:
 
     def wait_ready(self, *, serving: bool = True, timeout: float | None = None) -> None:
         """Waits until every replica would answer a request, or with `serving=False` until each can take an update."""
+        self._updater.warm_up()
         deadline = self._deadline(timeout)
 
         def shortfall() -> list[Error]:

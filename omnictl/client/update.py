@@ -67,6 +67,12 @@ class Updater:
         with self._prepared(order, Deadline(seconds)) as update:
             yield PreparedUpdate(update, seconds)
 
+    def warm_up(self) -> None:
+        """Does what would make a GPU trainer's first update slow: most of it is starting Triton."""
+        torch = sys.modules.get("torch")
+        if torch and torch.cuda.is_initialized() and "owner" not in vars(self):
+            self.owner.load_kernel()
+
     def release_staging(self) -> None:
         """Gives the staging memory back, unless an update is using it."""
         with contextlib.suppress(Error), self._alone():
@@ -161,6 +167,8 @@ class Update:
         #: The workers that this process sends to, and the replicas that any rank cannot reach.
         self._destinations: list[Destination] = []
         self._unreached: dict[str, Error] = {}
+        #: The replicas that had started when the transfer did. None before that.
+        self._started: list[str] | None = None
         #: The incarnations of the replicas behind each peer.
         self._replicas: dict[Peer, list[str]] = {}
 
@@ -337,7 +345,7 @@ class Update:
         """Links to the workers, and starts the transfer. Replicas that cannot be reached are added to `absent`."""
         message, source, ranks = self.message, self._source, self._ranks
         # The buckets that a stream staged in its first try are still where its workers can read them.
-        resumes = self._transfer is not None and not self._transfer.repeatable
+        resumes = self._started is not None and self._transfer is not None and not self._transfer.repeatable
         if source:
             message.transfer.CopyFrom(pb.Transfer(transfer_id=uuid.uuid4().hex))
         destinations = self._workers(absent) if source and self.leads else []
@@ -364,12 +372,14 @@ class Update:
             self._leave_out(unreached, absent)
             owner.staging.begin(message.transfer.transfer_id)
             manifest = self._transfer.start()
+            if not resumes:
+                statuses = (status for statuses in self._connections.replicas.values() for status in statuses)
+                self._started = [status.header.incarnation for status in statuses if status.started]
         if ranks:
             unreached = self._compare(ranks, manifest, unreached)
             self._leave_out(unreached, absent)
         if source and self.leads:
-            reached = self._reached(resumes)
-            message.transfer.incarnations.extend(replica for replica in reached if replica not in unreached)
+            message.transfer.incarnations.extend(replica for replica in self._started or () if replica not in unreached)
         return manifest
 
     def _workers(self, absent: Mapping[Peer, Error]) -> list[Destination]:
@@ -378,12 +388,6 @@ class Update:
         self._require_enough(absent)
         statuses = [status for statuses in self._connections.replicas.values() for status in statuses]
         return [Destination(status.header, worker) for status in statuses for worker in status.workers]
-
-    def _reached(self, resumes: bool) -> list[str]:
-        if not resumes:
-            statuses = (status for statuses in self._connections.replicas.values() for status in statuses)
-            self._started = [status.header.incarnation for status in statuses if status.started]
-        return self._started
 
     def _leave_out(self, unreached: Mapping[str, Error], absent: dict[Peer, Error]) -> None:
         if not (unreached and self.leads):

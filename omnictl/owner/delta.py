@@ -125,7 +125,7 @@ class DeltaTransfer(MappingTransfer):
         Copier(base.whole_moves, self._memory, staging.memory).run(self._memory, staging.memory, sums)
         _write(patches, staging.memory.tensors[0], base.start)
         self._compare(sums.read()[0].tolist(), self._read(form).read()[0].tolist())
-        self._accept(sums, terms)
+        self._accept(*sums.read(), terms)
         self._unplanned = ()
         staging.seal(self.digests())
         staging.carry(0, size, lambda: None)

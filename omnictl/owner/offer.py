@@ -67,24 +67,24 @@ class MappingTransfer(Transfer):
         # That takes for granted that it has no infinity, which they must know of, and is not tried twice.
         early = bool(terms.fingerprint) and not (staging.carries or self._tried or self._layout.has_infinity)
         self._tried, self._infinite = True, []
-        sums = None if packing and packing.buckets[0].reader else self._read(form)
+        read = None if packing and packing.buckets[0].reader else self._read(form).fetch()
         if early:
             self._post_staged()
-        if packing and sums is None:
-            sums = self._stage_whole(packing)
-        elif packing:
+        if packing and read is None:
+            read = self._stage_whole(packing).fetch()
+        elif packing:  # a GPU fills the ring while the commit is on its way
             for number in range(packing.staged):
-                self._pack_bucket(packing, number)
+                self._pack_bucket(packing, number, in_background=early and staging.device.type != "cpu")
         else:
             staging.report(form.size, form.size)
-        assert sums is not None
-        self._accept(sums, terms)
+        assert read is not None
+        self._accept(*read(), terms)
         if early and self._infinite:
             raise Error(Reason.MANIFEST_UNKNOWN, "the workers have to be told of the source's infinities")
         staging.seal(self.digests())
         if not early:
             self._post_staged()
-        staging.flush()
+            staging.flush()
 
     def check_unchanged(self, *, thoroughly: bool) -> None:
         """The version counters show a step of the optimizer that has paused between the two readings."""
@@ -144,37 +144,39 @@ class MappingTransfer(Transfer):
         return sums
 
     def _stage_whole(self, packing: Packing) -> Sums:
-        """Packs from the front while it reads from the back, so that the two can overlap."""
+        """Packs one half while it reads the other, and then the reverse, so that a copy engine and the CPU overlap."""
         staging, buckets, count = self._staging, packing.buckets, len(self._layout.names)
         packed, read = Sums(count), Sums(count, flags=False)
-        for number, (bucket, opposite) in enumerate(zip(buckets, reversed(buckets), strict=True)):
-            staging.claim(number)
-            bucket.packer.run(self._memory, staging.memory, packed)
-            if number == (len(buckets) - 1) // 2:
-                bucket.packer.wait()
-            assert opposite.reader is not None
-            opposite.reader.run(self._memory, None, read)
-            if staging.carries:
-                staging.carry(number, bucket.size, bucket.packer.wait)
-            staging.report(bucket.size, packing.size)
-        for bucket in buckets:
-            bucket.packer.wait()
+        front, back = range(len(buckets) // 2), range(len(buckets) // 2, len(buckets))
+        for to_pack, to_read in (front, back), (back, front):
+            for number in to_pack:
+                bucket = buckets[number]
+                staging.claim(number)
+                bucket.packer.run(self._memory, staging.memory, packed)
+                if staging.carries:
+                    staging.carry(number, bucket.size, bucket.packer.wait)
+                staging.report(bucket.size, packing.size)
+            readers = [reader for number in to_read if (reader := buckets[number].reader)]
+            for reader in readers:
+                reader.run(self._memory, None, read)
+            for copier in (*readers, *(buckets[number].packer for number in to_pack)):
+                copier.wait()
         self._compare(packed.read()[0].tolist(), read.read()[0].tolist())
         return packed
 
-    def _accept(self, sums: Sums, terms: Terms) -> None:
+    def _accept(self, digests: np.ndarray, flags: np.ndarray, terms: Terms) -> None:
         """Refuses values that no engine should get."""
-        self._digests, flags = sums.read()
+        self._digests = digests
         for dtypes in terms.wanted or [()]:
             check_flags(flags, self._layout.names, dtypes)
         self._infinite = np.flatnonzero(flags & INFINITE).tolist()
         self._layout.has_infinity = bool(self._infinite)
 
-    def _pack_bucket(self, packing: Packing, number: int) -> None:
+    def _pack_bucket(self, packing: Packing, number: int, *, in_background: bool = False) -> None:
         staging, bucket = self._staging, packing.buckets[number]
         staging.claim(number)
         bucket.packer.run(self._memory, staging.memory, self._unused_sums)
-        staging.carry(number, bucket.size, bucket.packer.wait)
+        staging.carry(number, bucket.size, bucket.packer.wait, in_background=in_background)
         staging.report(bucket.size, packing.size)
 
     def _post_staged(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -18,6 +19,7 @@ from omnictl.owner.stream import Series, StreamTransfer
 from omnictl.sources.layout import is_sharded
 from omnictl.sources.shards import Shards
 from omnictl.sources.source import TensorMap, TensorStream
+from omnictl.tensors.inspect import digests_of
 from omnictl.v1.weight_service_pb2 import Update
 
 
@@ -50,6 +52,12 @@ class Owner:
         """The fingerprint, names and digests of the tensors that every rank has whole."""
         whole = {name: tensor for name, tensor in tensors.items() if not is_sharded(tensor)}
         return MappingTransfer(whole, None, "", self._layouts, self.staging).summary()
+
+    def load_kernel(self) -> None:
+        """Loads it for the calling thread's GPU, unless the trainer does not use that one or has filled it."""
+        if torch.cuda.memory_allocated():
+            with contextlib.suppress(torch.OutOfMemoryError):
+                digests_of([torch.zeros(16, 16, dtype=torch.bfloat16, device="cuda")])
 
     def close(self) -> None:
         self.staging.close()

@@ -90,7 +90,7 @@ class _Pass:
         if self._awaits_kernel or (self._launches and self._alignment != _alignment(sources, targets)):
             self._compile(sources, targets)
         for launch in self._launches:
-            pointers = sources.table(self._device), (targets or sources).table(self._device)
+            pointers = sources.table(self._device, stream), (targets or sources).table(self._device, stream)
             self._kernel.run(launch, *pointers, sums.on(self._device, stream))
         for batch in self._others:
             torch_path.run(batch, sources, targets, sums, stream)

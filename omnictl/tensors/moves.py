@@ -38,7 +38,7 @@ class Memory:
     def __init__(self, tensors: Sequence[torch.Tensor], pointers: Sequence[int] | None = None) -> None:
         self.tensors = tensors
         self.pointers = np.array([t.data_ptr() for t in tensors] if pointers is None else pointers, np.int64)
-        self._tables: dict[torch.device, torch.Tensor] = {}
+        self._tables: dict[Any, torch.Tensor] = {}
 
     @cached_property
     def devices(self) -> list[torch.device]:
@@ -46,21 +46,21 @@ class Memory:
 
     @cached_property
     def bounds(self) -> np.ndarray:
-        """For each tensor, the offsets at which its storage starts and ends."""
-        storages = [tensor.untyped_storage() for tensor in self.tensors]
-        starts = np.array([storage.data_ptr() for storage in storages], np.int64) - self.pointers
-        return np.stack([starts, starts + np.array([storage.nbytes() for storage in storages], np.int64)], 1)
+        """For each tensor, the offsets at which its storage starts and ends. They hold if the storage has moved."""
+        starts = np.array([-tensor.storage_offset() * tensor.itemsize for tensor in self.tensors], np.int64)
+        sizes = np.array([tensor.untyped_storage().nbytes() for tensor in self.tensors], np.int64)
+        return np.stack([starts, starts + sizes], 1)
 
     @cached_property
     def alignment(self) -> bytes:
         """How far past a multiple of 16 bytes each tensor starts."""
         return (self.pointers & 15).astype(np.uint8).tobytes()
 
-    def table(self, device: torch.device) -> torch.Tensor:
-        """The pointers, for a kernel to read."""
-        if device not in self._tables:
-            self._tables[device] = torch.from_numpy(self.pointers).to(device)
-        return self._tables[device]
+    def table(self, device: torch.device, stream: Any) -> torch.Tensor:
+        """The pointers, for a kernel on that stream to read. The upload does not wait for the stream's earlier work."""
+        if stream not in self._tables:
+            self._tables[stream] = torch.from_numpy(self.pointers).to(device, non_blocking=True)
+        return self._tables[stream]
 
 
 class Sums:

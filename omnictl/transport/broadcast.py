@@ -41,7 +41,7 @@ class Broadcast(Transport):
         """`host` is the owner's address, as its workers see it."""
         super().__init__(device)
         self.name, self.largest_bucket = kind.name, LARGEST_BUCKET[device.type]
-        #: How many owners send to the same workers, and how many workers each host has. They divide its memory.
+        #: How many owners send to the same workers, and how many workers share the memory of each host name and node.
         self.owners, self.crowds = 1, collections.Counter[str]()
         self._kind, self._host = kind, host
         self._group: Group | None = None
@@ -96,8 +96,10 @@ class Broadcast(Transport):
             return 0
         rooms = []
         for link in self.links:
-            survey, crowd = link.remote.survey, self.crowds[link.destination.worker.host] or 1
-            free = survey.host_free // crowd if on_host else survey.device_free
+            survey = link.remote.survey
+            of_host = survey.host_free // (self.crowds[link.destination.worker.host] or 1)
+            of_node = survey.node_free // (self.crowds[survey.node] or 1)
+            free = min(of_host, of_node) if on_host else survey.device_free
             rooms.append(free // self.owners // 2)
         return min(rooms, default=0)
 

@@ -86,6 +86,7 @@ class Chooser:
             elif isinstance(transport, Broadcast):
                 transport.owners = owners
                 transport.crowds = collections.Counter(destination.worker.host for destination in destinations)
+                transport.crowds.update(remote.survey.node for remote in self._remotes.values())
         self._close_unused_remotes()
         return list(self._transports.values())
 

@@ -37,7 +37,16 @@ os.register_at_fork(after_in_child=_unmap_in_child)
 
 def available() -> int:
     """How much more memory this process may use, within the limits of its cgroup and of each one above that."""
-    return max(0, min([_field(ROOT / "proc/meminfo", "MemAvailable:") * 1024, *_cgroup_room()]))
+    return max(0, min([node_free(), *_cgroup_room()]))
+
+
+def node_free() -> int:
+    return _field(ROOT / "proc/meminfo", "MemAvailable:") * 1024
+
+
+def node() -> str:
+    """The same in all containers of one machine."""
+    return (ROOT / "proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def shared(descriptor: int, size: int) -> torch.Tensor:

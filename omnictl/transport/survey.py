@@ -22,6 +22,7 @@ _SECRETS = ("KEY", "PSK", "SECRET", "TOKEN", "PASSWORD")
 
 def survey(device: torch.device, details: bool = False) -> SurveyResponse:
     found = SurveyResponse(host_free=host_memory.available(), nccl_obstacle=nccl.obstacle(device))
+    found.node, found.node_free = host_memory.node(), host_memory.node_free()
     if not found.nccl_obstacle:
         found.device_free, found.nccl_version = torch.cuda.mem_get_info(device)[0], nccl.version()
         found.nccl_without_cumem = os.environ.get("NCCL_CUMEM_ENABLE") == "0"

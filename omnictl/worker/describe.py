@@ -109,13 +109,18 @@ class _States:
         tensors = [held[index][1] for index in self._chosen]
         memory, sums = Memory(tensors), Sums(len(tensors), flags=False)
         if forms != self._forms:
-            self._forms, self._reader = forms, reader(tensors, memory)
+            self._forms, self._reader = forms, reader(list(map(_in_memory_order, tensors)), memory)
         self._reader.run(memory, None, sums)
         states: dict[torch.nn.Module, int] = {}
         for index, digest in zip(self._chosen, sums.read()[0].tolist(), strict=True):
             owner = held[index][0]
             states[owner] = (states.get(owner, 0) * 31 + digest) % 2**64
         return states
+
+
+def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    """Engines keep fp8 weights transposed, and reading across the strides would take fifty times as long."""
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
 
 
 def _info(route: Route, cut: str) -> pb.WeightInfo:

@@ -52,6 +52,18 @@ def test_level_one_leaves_the_weights_in_host_memory_only(serve, device):
     assert torch.equal(module(), before)
 
 
+def test_a_new_source_is_compiled_against_weights_that_have_moved_twice(serve):
+    module, trainer = (torch.nn.Linear(512, 512) for _ in range(2))
+    _, fleet = serve(module)
+    taken = []
+    for source in (iter, iter, dict):
+        fleet.sleep(level=2)
+        taken.append(torch.ones(512, 512))  # so that the weights wake at another address
+        fleet.wake()
+        fleet.update_weights(source(trainer.state_dict().items()))
+    assert torch.equal(module.weight, trainer.weight)
+
+
 def test_memory_that_torch_does_not_own_is_let_go_unharmed(serve):
     module, trainer = Tied(), Tied()
     array = module.first.weight.detach().numpy().copy()

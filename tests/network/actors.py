@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import socket
 import threading
 import time
 
@@ -39,6 +40,8 @@ class Engine:
 
     def __init__(self, listen, device="cpu"):
         use_device(torch.empty(0, device=device).device)
+        if pod := os.environ.get("POD_NAME"):
+            socket.gethostname = lambda: pod
         self._model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH, False, device) for _ in range(LAYERS)))
         self._model.load_state_dict(weights(0))
         self._server = omnictl.serve(self._model, listen=listen, token=TOKEN)
@@ -78,6 +81,9 @@ class Engine:
     def pretend(self, host_free, release):
         host_memory.available = lambda: host_free
         torch.__version__ = self._server._engine.version = release
+
+    def pretend_node_free(self, size):
+        host_memory.node_free = lambda: size
 
     def refuse_writes(self):
         """Its next write raises at the second bucket."""

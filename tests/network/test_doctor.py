@@ -28,6 +28,15 @@ def test_it_names_a_replica_and_a_worker_that_cannot_be_reached(world):
     assert first.startswith(f"{absent}: unreachable") and f"does not answer on {worker}" in second
 
 
+def test_pods_that_share_a_node_divide_its_memory(world):
+    pods = [world.engine(host, env={"POD_NAME": f"pod-{host.number}"}) for host in world.hosts[1:3]]
+    for pod in pods:
+        pod.pretend_node_free(1 << 30)
+    _, found = world.trainer(pods).doctor("--json")
+    assert len({worker["host"] for worker in found["workers"]}) == 2
+    assert [worker["staging_bytes"] for worker in found["workers"]] == [256 << 20] * 2
+
+
 def test_it_warns_of_settings_releases_and_memory(world):
     settings = {"NCCL_PROTO": "Simple", "NCCL_DEBUG": "WARN", "NCCL_SOCKET_PSK": "not to be shown"}
     odd, plain = world.engine(world.hosts[1], env=settings), world.engine(world.hosts[2])

@@ -14,7 +14,7 @@ class SurveyRequest(_message.Message):
     def __init__(self, details: bool = ...) -> None: ...
 
 class SurveyResponse(_message.Message):
-    __slots__ = ("incarnation", "host_free", "device_free", "nccl_obstacle", "nccl_version", "nccl_gpu", "versions", "settings", "shm_free", "nccl_without_cumem")
+    __slots__ = ("incarnation", "host_free", "device_free", "nccl_obstacle", "nccl_version", "nccl_gpu", "versions", "settings", "shm_free", "nccl_without_cumem", "node", "node_free")
     class VersionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +39,8 @@ class SurveyResponse(_message.Message):
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     SHM_FREE_FIELD_NUMBER: _ClassVar[int]
     NCCL_WITHOUT_CUMEM_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    NODE_FREE_FIELD_NUMBER: _ClassVar[int]
     incarnation: str
     host_free: int
     device_free: int
@@ -49,7 +51,9 @@ class SurveyResponse(_message.Message):
     settings: _containers.ScalarMap[str, str]
     shm_free: int
     nccl_without_cumem: bool
-    def __init__(self, incarnation: _Optional[str] = ..., host_free: _Optional[int] = ..., device_free: _Optional[int] = ..., nccl_obstacle: _Optional[str] = ..., nccl_version: _Optional[str] = ..., nccl_gpu: _Optional[str] = ..., versions: _Optional[_Mapping[str, str]] = ..., settings: _Optional[_Mapping[str, str]] = ..., shm_free: _Optional[int] = ..., nccl_without_cumem: bool = ...) -> None: ...
+    node: str
+    node_free: int
+    def __init__(self, incarnation: _Optional[str] = ..., host_free: _Optional[int] = ..., device_free: _Optional[int] = ..., nccl_obstacle: _Optional[str] = ..., nccl_version: _Optional[str] = ..., nccl_gpu: _Optional[str] = ..., versions: _Optional[_Mapping[str, str]] = ..., settings: _Optional[_Mapping[str, str]] = ..., shm_free: _Optional[int] = ..., nccl_without_cumem: bool = ..., node: _Optional[str] = ..., node_free: _Optional[int] = ...) -> None: ...
 
 class OpenLinkRequest(_message.Message):
     __slots__ = ("link",)
