@@ -10,7 +10,7 @@ from typing import Any
 
 import omnictl
 
-#: verl's own bucket is larger by default. A worker takes longer to map a larger one than it gains by it.
+#: verl's own bucket is larger by default. A colocated worker maps it at every update, which costs more than it gains.
 _LARGEST_BUFFER = 960 << 20
 
 

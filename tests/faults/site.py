@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import multiprocessing
 import os
 import shutil
 import tempfile
@@ -12,11 +11,9 @@ from pathlib import Path
 
 import omnictl
 from tests.faults import actors
+from tests.forks import forks
 
 PATIENCE = 150
-
-_processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["tests.faults.preload"])
 
 
 def eventually(look, what):
@@ -32,7 +29,7 @@ def eventually(look, what):
 
 def in_process(function):
     """What `function` returns in a fresh process."""
-    with ProcessPoolExecutor(1, _processes) as pool:
+    with ProcessPoolExecutor(1, forks) as pool:
         return pool.submit(function).result()
 
 
@@ -69,13 +66,13 @@ class Site:
         return f"unix:{self.folder}/{role}"
 
     def start(self, role, actor, *args):
-        process = _processes.Process(target=_act, args=(self._environment(role), actor, *args), daemon=True)
+        process = forks.Process(target=_act, args=(self._environment(role), actor, *args), daemon=True)
         process.start()
         self.processes[role] = process
         self._started.append(process)
 
     def start_sharded(self, **settings):
-        ends = [_processes.Pipe() for _ in range(actors.RANKS)]
+        ends = [forks.Pipe() for _ in range(actors.RANKS)]
         for rank, (_, end) in enumerate(ends):
             self.start(f"rank{rank}", actors.worker, self.folder, rank, end)
         settings["listen"] = self.address("replica")
@@ -89,7 +86,7 @@ class Site:
         self.start("gateway", actors.gateway, targets, {"listen": self.address("gateway")})
 
     def start_trainer(self):
-        self._trainer, end = _processes.Pipe()
+        self._trainer, end = forks.Pipe()
         self.start("trainer", actors.trainer, self.folder, self.address("gateway"), end)
         end.close()
 

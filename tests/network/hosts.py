@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import multiprocessing
 import os
 import signal
 import subprocess
@@ -17,16 +16,11 @@ import uuid
 from pathlib import Path
 
 import omnictl
+from tests.forks import forks
 
 DEADLINE = 120
 _PATH = {**os.environ, "PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
 _HOLD = ["sh", "-c", "echo; exec cat"]  # ends with its input, so also when the tests are killed
-
-# A fork of a process that has imported torch starts in milliseconds.
-_forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(
-    ["torch._dynamo", "omnictl.client.fleet", "omnictl.owner.owner", "omnictl_torch.server", "pytest"]
-)
 
 
 class Host:
@@ -92,8 +86,8 @@ class Actor:
 
     def __init__(self, host, kind, *args, env=None, **kwargs):
         self.host = host
-        self._pipe, theirs = _forks.Pipe()
-        self._process = _forks.Process(target=_act, args=(host, env or {}, theirs, kind, args, kwargs))
+        self._pipe, theirs = forks.Pipe()
+        self._process = forks.Process(target=_act, args=(host, env or {}, theirs, kind, args, kwargs))
         self._process.start()
         theirs.close()
         self.pid, self._built = self._process.pid, False

@@ -6,7 +6,6 @@ Every write fills its tensors from a number of its own, its stamp, so an engine'
 import asyncio
 import contextlib
 import json
-import multiprocessing
 import os
 import signal
 import sys
@@ -19,15 +18,13 @@ from safetensors.torch import save_file
 
 import omnictl
 import omnictl.cli
+from tests.forks import forks
 
 LAYERS = 6
 PATIENCE = 120
 LEASE_SECONDS = 4.0
 TORN = -1
 _RAMP = torch.arange(64 * 64.0).view(64, 64) / 4096
-
-_forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["tests.faults.preload"])
 
 
 def weights(stamp, layers=range(LAYERS)):
@@ -49,8 +46,8 @@ class Process:
     """Runs a function that answers each message on its pipe."""
 
     def __init__(self, function, *args):
-        self._pipe, end = _forks.Pipe()
-        self._process = _forks.Process(target=_run, args=(function, end, *args), daemon=True)
+        self._pipe, end = forks.Pipe()
+        self._process = forks.Process(target=_run, args=(function, end, *args), daemon=True)
         self._process.start()
         end.close()
         self.receive()

@@ -3,6 +3,11 @@
 import contextlib
 import gc
 
+import pytest  # noqa: F401
+import torch._dynamo  # noqa: F401
+
+import omnictl.client.fleet
+import omnictl.owner.owner  # noqa: F401
 import omnictl_torch.server  # noqa: F401
 import tests.faults.actors  # noqa: F401
 from omnictl.tensors import c_kernel
