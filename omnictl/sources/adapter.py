@@ -15,6 +15,7 @@ from omnictl.errors import Error, Reason, listing
 from omnictl.sources.adapter_files import read_saved
 from omnictl.sources.community import as_diffusers
 from omnictl.sources.files import Disk, StrPath
+from omnictl.sources.generators import of_one_step
 from omnictl.sources.layout import Layout, Scan, layout_of
 from omnictl.sources.lora_config import MERGE, Scale, Scales, as_config, targeted_parameters, with_scales
 from omnictl.sources.merge import active_adapters
@@ -163,7 +164,7 @@ def _collect(source: Any) -> Tensors:
     if not isinstance(source, Iterable) or isinstance(source, bytes | torch.Tensor):
         raise Error(Reason.INVALID_ARGUMENT, f"an adapter is {kinds}, not a {type(source).__name__}")
     tensors = {}
-    for item in source.items() if isinstance(source, Mapping) else source:
+    for item in source.items() if isinstance(source, Mapping) else of_one_step(source):
         match item:
             case (str(key), torch.Tensor() as tensor):
                 if key in tensors:

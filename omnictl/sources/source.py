@@ -15,6 +15,7 @@ import torch
 from omnictl import manifest as manifests
 from omnictl.errors import Error, Reason, as_error, listing
 from omnictl.sources.checkpoint import Checkpoint, read_checkpoint
+from omnictl.sources.generators import of_one_step
 from omnictl.sources.layout import is_sharded, layout_of, unwrapped
 from omnictl.sources.merge import check_base, merged_tensors
 from omnictl.sources.module import module_aliases, unfuse
@@ -79,7 +80,7 @@ def opened(source: Any, selection: Selection, known: Known, together: bool) -> I
     elif isinstance(source, (Mapping, list, tuple, ItemsView)):
         yield _from_mapping(source if isinstance(source, Mapping) else _as_mapping(source), merge, known, ignore)
     elif isinstance(source, Iterable) and not isinstance(source, (torch.Tensor, bytes)):
-        yield TensorStream(_from_iterable(source, merge, spelling_of(known()), ignore, together))
+        yield TensorStream(_from_iterable(of_one_step(source), merge, spelling_of(known()), ignore, together))
     else:
         raise Error(
             Reason.INVALID_ARGUMENT,
