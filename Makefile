@@ -15,10 +15,14 @@ CORE := $(call stamp,core,requirements/demo.txt requirements/dev.txt)
 PROTOC := $(call stamp,protoc,requirements/protoc.txt)
 VLLM := $(call stamp,vllm,$(call platform,vllm vllm_omni))
 SGLANG := $(call stamp,sglang,$(call platform,sglang))
+# Those two have the oldest releases that omnictl supports, which the Omni engines and verl need. These have the newest.
+NEWEST_vllm := 0.36.0
+NEWEST_sglang := 1.0.1
+release = $(call stamp,$(1)-$(2),$(call platform,$(1)))
 
 BIN := $(VENVS)/core/bin
 # The longest come first, so that the jobs end together.
-SUITES := rest vllm vllm_omni sglang sglang_omni mixed verl verl_sglang install ray core
+SUITES := rest vllm vllm_omni sglang sglang_omni mixed verl verl_sglang releases install ray core
 pytest = $(VENVS)/$(1)/bin/python -m pytest -p tests.no_skips $(PYTEST_ARGS)
 
 export PYTHON
@@ -26,11 +30,13 @@ export OMNICTL_TEST_VENVS := $(abspath $(VENVS))
 # Without cached bytecode, every engine that a test starts compiles its source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test $(addprefix test-,$(SUITES)) lint lint-python lint-types lint-imports lint-protos protos promise
+.PHONY: help demo test $(addprefix test-,$(SUITES)) try-vllm try-sglang \
+	lint lint-python lint-types lint-imports lint-protos protos promise
 
 help:
 	@echo 'make demo       train a model a little, and push it into two running replicas'
 	@echo 'make test       all tests, real engines included; or one of: $(addprefix test-,$(SUITES))'
+	@echo 'make try-vllm   RELEASE=0.37.0: what that release breaks; or try-sglang'
 	@echo 'make lint       ruff, mypy, import-linter, buf, and stale generated code'
 	@echo 'make protos     write the Python code of protos/'
 	@echo 'make promise    record the public surface, which later changes must keep'
@@ -48,10 +54,26 @@ test-core test-install: test-%: $(CORE)
 test-rest: $(CORE)
 	$(call pytest,core) tests $(addprefix --ignore=tests/,$(SUITES) platforms)
 
-test-vllm test-vllm_omni test-verl test-ray: test-%: $(VLLM)
+test-vllm: $(call release,vllm,$(NEWEST_vllm))
+	$(call pytest,vllm-$(NEWEST_vllm)) tests/vllm
+
+test-sglang: $(call release,sglang,$(NEWEST_sglang))
+	$(call pytest,sglang-$(NEWEST_sglang)) tests/sglang
+
+test-releases: $(VLLM) $(SGLANG)
+	$(call pytest,vllm) tests/releases/test_vllm.py
+	$(call pytest,sglang) tests/releases/test_sglang.py
+
+try-vllm: $(call release,vllm,$(or $(RELEASE),$(NEWEST_vllm)))
+	$(call pytest,$(notdir $(<D))) tests/releases/test_vllm.py
+
+try-sglang: $(call release,sglang,$(or $(RELEASE),$(NEWEST_sglang)))
+	$(call pytest,$(notdir $(<D))) tests/releases/test_sglang.py
+
+test-vllm_omni test-verl test-ray: test-%: $(VLLM)
 	$(call pytest,vllm) tests/$*
 
-test-sglang test-sglang_omni test-verl_sglang: test-%: $(SGLANG)
+test-sglang_omni test-verl_sglang: test-%: $(SGLANG)
 	$(call pytest,sglang) tests/$*
 
 test-mixed: $(CORE) $(VLLM) $(SGLANG)
@@ -109,7 +131,10 @@ $(PROTOC):
 	$(@D)/bin/python -m pip install --quiet --requirement requirements/protoc.txt
 	@touch $@
 
-$(VLLM) $(SGLANG):
+# The folder's name is the engine's, with any release after a dash.
+RELEASES := $(foreach engine,vllm sglang,$(foreach one,$(NEWEST_$(engine)) $(RELEASE),$(call release,$(engine),$(one))))
+folder = $(subst -, ,$(notdir $(@D)))
+$(VLLM) $(SGLANG) $(sort $(RELEASES)):
 	$(discard)
-	bash tests/platforms/$(notdir $(@D))/install.sh $(abspath $(@D))
+	bash tests/platforms/$(firstword $(folder))/install.sh $(abspath $(@D)) $(word 2,$(folder))
 	@touch $@

@@ -16,16 +16,16 @@ __all__ = ["attach", "launch"]
 
 def attach(engine: object, settings: Settings) -> Replica | None:
     if _is_a(engine, "sglang.srt.entrypoints.engine", "Engine"):
-        from omnictl_sglang import hooks
+        from omnictl_sglang import compat
 
-        hooks.require(hooks.IN_FRONT_END)
+        compat.SGLANG.admit(compat.IN_FRONT_END)
         from omnictl_sglang.attached import EngineReplica
 
         return EngineReplica(engine, settings)
     if _is_a(engine, "sglang_omni.pipeline.mp_runner", "MultiProcessPipelineRunner"):
         from omnictl_sglang.omni.hooks import IN_FRONT_END, SUPPORTED
 
-        SUPPORTED.require(IN_FRONT_END)
+        SUPPORTED.admit(IN_FRONT_END)
         from omnictl_sglang.omni.attached import PipelineReplica
 
         return PipelineReplica(engine, settings)

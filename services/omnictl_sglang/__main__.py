@@ -4,11 +4,11 @@ import runpy
 import sys
 
 from omnictl.shim import Settings
-from omnictl_sglang import command, hooks
+from omnictl_sglang import command, compat
 
 
 def serve(settings: Settings) -> None:
-    hooks.require(hooks.IN_SERVER)
+    compat.SGLANG.admit(compat.IN_SERVER)
     from omnictl_sglang import server
 
     server.install(settings)
@@ -16,9 +16,7 @@ def serve(settings: Settings) -> None:
         del sys.argv[1]
         runpy.run_module("sglang.launch_server", run_name="__main__")
     else:
-        from sglang.cli.main import main
-
-        main()
+        compat.main()
 
 
 if __name__ == "__main__":

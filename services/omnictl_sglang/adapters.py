@@ -9,15 +9,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from sglang.srt.layers.linear import QKVParallelLinear
-from sglang.srt.lora.layers import FusedMoEWithLoRA
-from sglang.srt.lora.lora_registry import LoRARef
 from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 
 from omnictl.errors import Error, Reason, listing
 from omnictl.shim import LoraPair
-from omnictl_sglang import hooks
+from omnictl_sglang import compat
+from omnictl_sglang.compat import FusedMoEWithLoRA, LoRARef, QKVParallelLinear
 
 ID_PREFIX = "omnictl-"
 #: Mixtral's names for an expert's projections.
@@ -57,7 +55,7 @@ class Adapters:
             raise Error(Reason.BAD_ADAPTER, f"SGLang cannot hold this adapter: {error}") from error
 
     def remove(self, adapter_id: int) -> None:
-        hooks.unload_adapter(self._manager, _reference(adapter_id))
+        compat.unload_adapter(self._manager, _reference(adapter_id))
 
     def held(self) -> list[int]:
         return [int(name.removeprefix(ID_PREFIX)) for name in self._manager.loras if name.startswith(ID_PREFIX)]

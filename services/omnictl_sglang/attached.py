@@ -9,7 +9,7 @@ from typing import Any
 from omnictl.errors import Error, Reason
 from omnictl.shim import Settings
 from omnictl_sglang import hooks
-from omnictl_sglang.channel import Channel
+from omnictl_sglang.channel import NOT_RUNNING
 from omnictl_sglang.engine import SglangEngine
 from omnictl_sglang.front_end import AttachedReplica
 
@@ -17,32 +17,24 @@ from omnictl_sglang.front_end import AttachedReplica
 class EngineReplica(AttachedReplica):
     """It ends with `engine.shutdown()`."""
 
+    _shim: SglangEngine
+
     def __init__(self, engine: Any, settings: Settings) -> None:
-        if getattr(engine, "send_to_rpc", None) is None:
-            raise Error(
-                Reason.WRONG_STATE,
-                "this Engine cannot reach its schedulers; attach to one that is running, on node 0, "
-                "in the process that built it",
-            )
+        if engine.tokenizer_manager is None:
+            raise Error(Reason.WRONG_STATE, NOT_RUNNING)
         if "generate_request" in vars(engine.tokenizer_manager):
             raise Error(Reason.WRONG_STATE, "omnictl is attached to this engine already")
         if engine.tokenizer_manager.is_pause:
             raise Error(Reason.WRONG_STATE, "the engine is paused; call continue_generation before you attach")
-        channel = Channel(engine.send_to_rpc)
-        stock_rpc, stock_shutdown = engine.collective_rpc, engine.shutdown
-
-        def collective_rpc(method: str, **kwargs: Any) -> None:
-            with channel.lock:
-                stock_rpc(method, **kwargs)
+        self._shim, stock_shutdown = SglangEngine(engine.tokenizer_manager, engine.port_args), engine.shutdown
 
         def shutdown() -> None:
             self.close()
             stock_shutdown()
 
-        self._shim = SglangEngine(engine.tokenizer_manager, channel)
         self._undo = contextlib.ExitStack()
-        self._undo.callback(hooks.shadow(engine, {"collective_rpc": collective_rpc, "shutdown": shutdown}))
-        self._undo.callback(channel.close)
+        self._undo.callback(hooks.shadow(engine, {"shutdown": shutdown}))
+        self._undo.callback(self._shim.channel.close)
         try:
             super().__init__(self._shim, settings)
         except BaseException:

@@ -10,14 +10,13 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 
 import fastapi
-from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
-from sglang.srt.lora.lora_registry import LoRARef
 
 from omnictl.errors import Error, Reason
 from omnictl.shim import Replica, Ticket
 from omnictl.shim.http import http_status
-from omnictl_sglang import hooks, limits
+from omnictl_sglang import compat, hooks, limits
 from omnictl_sglang.adapters import ID_PREFIX, lora_id
+from omnictl_sglang.compat import HEALTH_CHECK_RID_PREFIX, LoRARef
 from omnictl_sglang.front_end import bypass
 
 #: The call that SGLang is working for, while it tokenizes and sends its requests.
@@ -143,8 +142,9 @@ class Door:
         tokenizer.rid_to_state = Requests(tokenizer.rid_to_state, earlier)
         tokenizer.lora_registry = Names(tokenizer.lora_registry, self)
         earlier.all_sent()
-        refusals = {name: _refusing(bypass(name, command)) for name, command in hooks.BYPASSES.items()}
-        refusals["attach_hicache_storage"] = _refusing(
+        _require_followed_requests(tokenizer)
+        refusals = {name: _refusing(bypass(name, command)) for name, command in compat.BYPASSES.items()}
+        refusals["attach_hicache_storage"] = refusals["update_cache_linker"] = _refusing(
             Error(Reason.USE_REPLICA, f"omnictl controls this engine, so it takes no storage backend: {limits.CACHE}")
         )
         self.remove = hooks.shadow(tokenizer, {"generate_request": self._generate_request, **refusals})
@@ -193,6 +193,21 @@ class Door:
         except Error as error:
             request.is_single, request.rid = False, []  # After a stream SGLang reads these, to abort what is left.
             raise refusal(error.reason, error.message) from None
+
+
+def _require_followed_requests(tokenizer: Any) -> None:
+    """Proves that a call, and so its tickets, last for as long as SGLang counts its request as unfinished."""
+    call = Call(tokenizer)
+    token = _current.set(call)
+    try:
+        rid = compat.register_request(tokenizer)
+    finally:
+        _current.reset(token)
+    call.all_sent()
+    ended_early = call.ended.is_set()
+    tokenizer.rid_to_state.pop(rid, None)
+    if ended_early:
+        raise compat.SGLANG.lacking("a table of unfinished requests that omnictl's gate can follow")
 
 
 def _refusing(error: Error) -> Callable[..., Any]:

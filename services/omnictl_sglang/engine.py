@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import base64
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import sglang
-
-from omnictl_sglang import limits
+from omnictl_sglang import compat, limits
 from omnictl_sglang.channel import Channel
 from omnictl_sglang.door import Door
 from omnictl_sglang.front_end import Schedulers
@@ -16,11 +15,11 @@ from omnictl_sglang.front_end import Schedulers
 
 class SglangEngine(Schedulers):
     name = "sglang"
-    version = sglang.__version__
+    version = compat.version()
     door: Door
 
-    def __init__(self, tokenizer: Any, channel: Channel) -> None:
-        setting = tokenizer.config_value
+    def __init__(self, tokenizer: Any, port_args: Any) -> None:
+        setting = functools.partial(compat.setting, tokenizer)
         limits.check(setting)
         self.model = tokenizer.served_model_name
         self.workers = setting("tp_size")
@@ -31,9 +30,13 @@ class SglangEngine(Schedulers):
         flags = "--enable-lora, --max-lora-rank and --lora-target-modules"
         self.no_lora = "" if tokenizer.enable_lora else f"start SGLang with {flags} to let it take adapters"
 
-        self._tokenizer, self._channel = tokenizer, channel
-        channel.call("join")
-        self.door = Door(tokenizer)
+        self._tokenizer, self.channel = tokenizer, Channel(port_args)
+        try:
+            self.channel.call("join")
+            self.door = Door(tokenizer)
+        except BaseException:
+            self.channel.close()
+            raise
 
     def run(self, command: bytes) -> Sequence[bytes]:
         return [base64.b64decode(self._call("run", command=base64.b64encode(command).decode()))]
@@ -65,4 +68,4 @@ class SglangEngine(Schedulers):
         self._call("wake", tags=",".join(tags))
 
     def _call(self, action: str, **arguments: Any) -> str:
-        return self._channel.call(action, **arguments)
+        return self.channel.call(action, **arguments)

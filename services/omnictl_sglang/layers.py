@@ -12,12 +12,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from sglang.srt.environ import envs
-from sglang.srt.layers.quantization import unquant
-from sglang.srt.utils import cpu_has_amx_support, is_cpu, is_npu
 
 from omnictl.shim.kernels import tensors_within
 from omnictl.shim.model import Filled
+from omnictl_sglang.compat import cpu_has_amx_support, envs, is_cpu, is_npu, unquant
 
 #: A parameter this small may be a scale whose initial value counts where a checkpoint has none.
 SMALL = 4096

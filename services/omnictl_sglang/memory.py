@@ -10,9 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from sglang.srt.managers import io_struct
-from sglang.srt.runtime_context import get_exec
 
+from omnictl_sglang.compat import get_exec, release_memory, resume_memory
 from omnictl_sglang.layers import SMALL, kernel_tensors, tensors_of
 
 #: SGLang's tags for each of ours. Graphs are of no use without the KV cache.
@@ -27,12 +26,12 @@ class Memory:
         self._deferred: set[Callable[[], None]] = set()
 
     def release(self, tags: Sequence[str]) -> None:
-        self._updater.release_memory_occupation(io_struct.ReleaseMemoryOccupationReqInput(tags=_regions(tags)))
+        release_memory(self._updater, _regions(tags))
 
     def restore(self, tags: Sequence[str]) -> None:
         # After a sleep that failed there may be none, and to SGLang none means all.
         if released := [region for region in _regions(tags) if region in self._updater.offload_tags]:
-            self._updater.resume_memory_occupation(io_struct.ResumeMemoryOccupationReqInput(tags=released))
+            resume_memory(self._updater, released)
         if "weights" in tags:
             for memory, copy in self._saved:
                 if copy is None:

@@ -8,18 +8,21 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from sglang.srt.lora.layers import BaseLayerWithLoRA
-from sglang.srt.managers import mm_schedule
-from sglang.srt.model_loader.loader import DefaultModelLoader, device_loading_context
-from sglang.srt.model_loader.utils import set_default_torch_dtype
-from sglang.srt.utils import dynamic_import
 
 from omnictl.errors import Error, Reason, listing
 from omnictl.shim import LoraPair, Model, catalog_of
 from omnictl.shim.engine import Options
 from omnictl.shim.model import Filled, Tensors
-from omnictl_sglang import hooks, layers
+from omnictl_sglang import compat, hooks, layers
 from omnictl_sglang.adapters import Adapters
+from omnictl_sglang.compat import (
+    BaseLayerWithLoRA,
+    DefaultModelLoader,
+    device_loading_context,
+    dynamic_import,
+    mm_schedule,
+    set_default_torch_dtype,
+)
 
 #: The formats that mean the model's own `load_weights`. omnictl has read the files by then.
 PLAIN_FORMATS = ("auto", "safetensors", "pt", "flattened_bucket")
@@ -46,6 +49,7 @@ class RunnerModel(Model):
         if self.adapters:
             self.adapter_dtype = runner.lora_manager.dtype
         self._borrowed: list[Any] = []
+        self._scope = compat.loading_scope(runner)
         self._wrappers = [
             (parent, name, child)
             for parent in self.module.modules()
@@ -108,7 +112,7 @@ class RunnerModel(Model):
             return "it derives its MLA weights outside post_load_weights"
         if any(hasattr(self._modules.get(name), "weight_scale") for name in self._mla):
             return "it would keep the old scale of each kv_b_proj; use a checkpoint with block scales"
-        return hooks.update_obstacle(self.runner)
+        return compat.update_obstacle(self.runner)
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -127,11 +131,11 @@ class RunnerModel(Model):
         return {name: owner for name, owner in owners.items() if owner in self._repacking or owner in self._mla}
 
     def load(self, tensors: Tensors) -> None:
-        with self._without_lora(), self._without_post_load():
+        with self._scope(), self._without_lora(), self._without_post_load():
             self._load(tensors, {})
 
     def reload(self, tensors: Tensors, layers: Collection[str], options: Options) -> None:
-        with self._without_lora(), self._deriving(layers), self._processing(layers, {}):
+        with self._scope(), self._without_lora(), self._deriving(layers), self._processing(layers, {}):
             self._load(tensors, options)
 
     def fillable_layers(self) -> Collection[str]:
@@ -140,14 +144,15 @@ class RunnerModel(Model):
         return [name for name, layer in self._repacking.items() if layers.remembered(layer) and name not in self._mla]
 
     def process_filled(self, layers: Collection[str], filled: Filled, tensors: Tensors) -> None:
-        with self._processing(layers, filled):
+        with self._scope(), self._processing(layers, filled):
             if tensors:
                 self.load(tensors)
 
     def process_model(self) -> None:
         inner = {id(child) for module in self._post_loaders for child in module.modules() if child is not module}
         dtype = self.runner.model_config.dtype
-        with self._without_lora(), layers.same_addresses(self._modules.values()), set_default_torch_dtype(dtype):
+        in_place = layers.same_addresses(self._modules.values())
+        with self._scope(), self._without_lora(), in_place, set_default_torch_dtype(dtype):
             for module in self._post_loaders:
                 if id(module) not in inner:  # an outer model's hook calls its language model's
                     module.post_load_weights()

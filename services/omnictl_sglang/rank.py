@@ -7,14 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from sglang.srt.managers import io_struct
-from sglang.srt.runtime_context import get_parallel
 
 from omnictl.errors import Error, Reason, as_error, located
 from omnictl.fanout import combined
 from omnictl.shim import Worker
-from omnictl_sglang import hooks
+from omnictl_sglang import compat
 from omnictl_sglang.adapters import lora_id
+from omnictl_sglang.compat import AbortReq, ContinueGenerationReqInput, PauseGenerationReqInput, get_parallel
 from omnictl_sglang.drafts import components
 from omnictl_sglang.memory import Memory
 from omnictl_sglang.model import RunnerModel, clear_embedding_cache
@@ -59,14 +58,14 @@ class ScheduledModel(RunnerModel):
 class Rank:
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
-        runners = hooks.runners(scheduler)
+        runners = compat.runners(scheduler)
         self._memory = Memory(scheduler.weight_updater, [runner.model for runner in runners])
         self._models = [ScheduledModel(runner, self._memory.when_awake) for runner in runners]
         target, *drafts = self._models
         self._worker = Worker(components(target, drafts), rank=get_parallel().tp_rank, methods_of=scheduler)
         self._epoch = 0
-        hooks.before_queueing(scheduler, self._salt)
-        hooks.while_paused(scheduler, self._idle)
+        compat.before_queueing(scheduler, self._salt)
+        compat.while_paused(scheduler, self._idle)
 
     def join(self) -> None:
         """A new replica numbers its adapters afresh, and the numbers key the radix cache."""
@@ -89,10 +88,10 @@ class Rank:
         return base64.b64encode(result).decode()
 
     def pause(self) -> None:
-        self._scheduler.pause_generation(io_struct.PauseGenerationReqInput(mode="in_place"))
+        self._scheduler.pause_generation(PauseGenerationReqInput(mode="in_place"))
 
     def resume(self) -> None:
-        self._scheduler.continue_generation(io_struct.ContinueGenerationReqInput(torch_empty_cache=False))
+        self._scheduler.continue_generation(ContinueGenerationReqInput(torch_empty_cache=False))
 
     def clear_caches(self) -> None:
         """A flush is impossible while requests run, and they go on to add their old KV to the radix tree."""
@@ -109,7 +108,7 @@ class Rank:
 
     def sleep(self, tags: str) -> None:
         # The overlap scheduler may still hold the last step of a request that has ended.
-        self._scheduler.pause_generation(io_struct.PauseGenerationReqInput(mode="retract"))
+        self._scheduler.pause_generation(PauseGenerationReqInput(mode="retract"))
         self._synchronise()
         self._memory.release(tags.split(","))
 
@@ -122,9 +121,9 @@ class Rank:
         scheduler = self._scheduler
         aborted = [one.rid for one in scheduler.collect_inflight_reqs() if one.to_finish and not one.finished()]
         if aborted:
-            scheduler.pause_generation(io_struct.PauseGenerationReqInput(mode="retract"))
+            scheduler.pause_generation(PauseGenerationReqInput(mode="retract"))
             for rid in aborted:
-                scheduler.abort_request(io_struct.AbortReq(rid=rid))
+                scheduler.abort_request(AbortReq(rid=rid))
         scheduler.maybe_sleep_on_idle()
 
     def _salt(self, request: Any) -> None:

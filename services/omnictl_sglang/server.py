@@ -8,17 +8,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import zmq
 from fastapi.responses import JSONResponse
-from sglang.srt.entrypoints.http_server import app
-from sglang.srt.environ import envs
-from sglang.srt.utils import kill_process_tree
-from sglang.srt.utils.network import get_zmq_socket
 
 from omnictl.errors import Error, Reason, as_error
 from omnictl.shim import Replica, Settings
 from omnictl_sglang import hooks, limits
-from omnictl_sglang.channel import Channel
+from omnictl_sglang.compat import DIFFUSION, PARSE, SERVE, app, envs, kill_process_tree
 from omnictl_sglang.engine import SglangEngine
 
 HEALTH = ("/health", "/health_generate", "/ready", "/ping")
@@ -26,14 +21,14 @@ HEALTH = ("/health", "/health_generate", "/ready", "/ping")
 GENERATION = (
     *("/generate", "/encode", "/classify", "/invocations", "/vertex_generate", "/api/chat", "/api/generate"),
     *("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/embeddings", "/v1/classify"),
-    *("/v1/score", "/v1/rerank", "/v1/decisions", "/v1/systemone", "/v1/audio/transcriptions"),
+    *("/v1/score", "/v1/rerank", "/v1/decisions", "/v1/systemone", "/v1/audio/transcriptions", "/v2/embed"),
 )
 
 
 def install(settings: Settings) -> None:
-    hooks.around(hooks.PARSE, _parse)
-    hooks.around(hooks.DIFFUSION, _refuse_diffusion)
-    hooks.around(hooks.SERVE, functools.partial(_serve, settings))
+    hooks.around(PARSE, _parse)
+    hooks.around(DIFFUSION, _refuse_diffusion)
+    hooks.around(SERVE, functools.partial(_serve, settings))
 
 
 def _parse(parse: Callable[..., Any], arguments: dict[str, Any]) -> Any:
@@ -52,8 +47,7 @@ def _refuse_diffusion(*_: object) -> None:
 
 def _serve(settings: Settings, serve: Callable[..., None], arguments: dict[str, Any]) -> None:
     """Called once the schedulers are up."""
-    channel = Channel(get_zmq_socket(zmq.Context.instance(), zmq.DEALER, arguments["port_args"].rpc_ipc_name, True))
-    engine = SglangEngine(arguments["tokenizer_manager"], channel)
+    engine = SglangEngine(arguments["tokenizer_manager"], arguments["port_args"])
     app.add_middleware(Readiness, engine=engine, wait_for_weights=settings.wait_for_weights)
 
     def start() -> None:
@@ -72,7 +66,7 @@ def _serve(settings: Settings, serve: Callable[..., None], arguments: dict[str, 
     finally:
         if engine.door.replica is not None:
             engine.door.replica.close()
-        channel.close()
+        engine.channel.close()
 
 
 class Readiness:

@@ -26,9 +26,9 @@ def attach(engine: object, settings: Settings) -> Replica | None:
     kinds = {kind.__name__ for kind in type(engine).__mro__ if kind.__module__.startswith("vllm.")}
     if not kinds & {"AsyncLLM", "LLM"}:
         return None
-    from omnictl_vllm import hooks
+    from omnictl_vllm import compat
 
-    hooks.VLLM.require(hooks.FRONT_END)
+    compat.VLLM.admit(compat.FRONT_END)
     from omnictl_vllm.async_llm import AsyncEngine
     from omnictl_vllm.sync_llm import SyncEngine
 

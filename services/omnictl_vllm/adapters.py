@@ -8,16 +8,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from vllm.lora.layers import LogitsProcessorWithLoRA, VocabParallelEmbeddingWithLoRA
-from vllm.lora.lora_model import LoRAModel
-from vllm.lora.lora_weights import LoRALayerWeights
-from vllm.model_executor.models.utils import is_pp_missing_parameter
 
 from omnictl.errors import Error, Reason, as_error, listing
 from omnictl.shim import LoraPair
 from omnictl.shim.packed import PackedAdapter, Replay
-from omnictl_vllm import hooks
+from omnictl_vllm import compat
 from omnictl_vllm.admission import ID_BASE, is_resolved, lora_request
+from omnictl_vllm.compat import LoRALayerWeights, LoRAModel, VocabParallelEmbeddingWithLoRA, is_pp_missing_parameter
 
 _log = logging.getLogger("omnictl")
 _REMEMBERED_NAMES = 1 << 16
@@ -51,7 +48,7 @@ class _Layout:
 class Adapters:
     def __init__(self, worker_manager: Any) -> None:
         self._worker_manager = worker_manager
-        self._manager = hooks.adapter_manager(worker_manager)
+        self._manager = compat.adapter_manager(worker_manager)
         self._config = worker_manager.lora_config
         modules, packed = self._manager.modules, self._manager.packed_modules
         #: The LoRA layer of each module that an adapter can name.
@@ -66,7 +63,8 @@ class Adapters:
         self._layouts: dict[object, _Layout] = {}
         self._registering: _LazyAdapter | None = None
         self._reset: Replay | None = None
-        hooks.intercept_adapter_loads(worker_manager, self._load)
+        self._restorers = compat.logit_table_restorers(self._manager)
+        compat.intercept_adapter_loads(worker_manager, self._load)
 
     def add(self, adapter_id: int, pairs: Mapping[str, LoraPair], catalog: Mapping[str, torch.Tensor]) -> None:
         bound = self._bind(pairs, catalog)
@@ -89,7 +87,7 @@ class Adapters:
         on_host = self._held[lora_id]
         adapter = self._registering = _LazyAdapter(lora_id, layout.rank, lambda: self._merged(on_host()))
         try:
-            with hooks.bookkeeping_only(manager):
+            with compat.bookkeeping_only(manager):
                 self._worker_manager.add_adapter(request)
         finally:
             self._registering = None
@@ -107,7 +105,7 @@ class Adapters:
 
     def _merged(self, pairs: Pairs) -> dict[str, Any]:
         adapter = lora_model(1, pairs)
-        hooks.merge_fused_modules(self._manager, adapter)
+        compat.merge_fused_modules(self._manager, adapter)
         return adapter.loras
 
     def _add(self, adapter_id: int, pairs: Callable[[], Pairs], load: Callable[[Any], object]) -> None:
@@ -135,10 +133,9 @@ class Adapters:
             self._reset.run(nothing)
         else:
             self._reset = Replay.record(nothing, self._reset_slots)
-        for layer in self._manager.modules.values():
-            if isinstance(layer, LogitsProcessorWithLoRA):
-                layer.reset_sharded_to_full_mapping()
-        hooks.forget_adapter_mapping(self._manager)
+        for restore in self._restorers:
+            restore()
+        compat.forget_adapter_mapping(self._manager)
 
     def _reset_slots(self) -> None:
         for layer in self._manager.modules.values():
@@ -198,7 +195,8 @@ def lora_model(lora_id: int, pairs: Mapping[str, LoraPair]) -> LoRAModel:
 
 
 def refuse_misfits(unbound: list[str], misshapen: Mapping[str, tuple[int, int]]) -> None:
-    _refuse(unbound, "these modules have no LoRA layer in the engine; merge the adapter, or leave them out")
+    advice = "merge the adapter, leave them out, or list them in --lora-target-modules"
+    _refuse(unbound, f"these modules have no LoRA layer in the engine; {advice}")
     _refuse(
         [f"{key} ({rows} x {columns})" for key, (rows, columns) in misshapen.items()],
         "these modules do not have the shape of the model's weight; check that the adapter is for this model",

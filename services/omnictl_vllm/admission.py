@@ -9,12 +9,10 @@ import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from vllm.exceptions import GracefulHTTPError
-from vllm.lora.request import LoRARequest
-
 from omnictl.errors import Error, Reason
 from omnictl.shim import Engine, Replica, Settings, Ticket
 from omnictl.shim.http import http_status
+from omnictl_vllm.compat import GracefulHTTPError, LoRARequest
 
 #: Added to our adapter ids. vLLM numbers its own adapters from 1, and keeps ids in 32 bits.
 ID_BASE = 1 << 30
@@ -24,7 +22,8 @@ BY_NAME = "omnictl"
 #: The engine's own calls, on its front end or its workers, that would change it behind the replica's back.
 _INSTEAD = {
     **dict.fromkeys(("sleep", "handle_sleep_task", "release_kv_cache_memory", "discard"), "sleep"),
-    **dict.fromkeys(("wake_up", "handle_wake_task"), "wake"),
+    "checkpoint_prepare": "sleep",
+    **dict.fromkeys(("wake_up", "handle_wake_task", "checkpoint_restore"), "wake"),
     "pause_generation": "pause",
     "resume_generation": "resume",
     **dict.fromkeys(("reload_weights", "reset_weights", "update_weights", "finish_weight_update"), "update_weights"),

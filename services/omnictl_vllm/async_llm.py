@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 from concurrent.futures import Future
 from typing import Any
 
-from vllm.outputs import STREAM_FINISHED
-from vllm.v1.engine.output_processor import RequestOutputCollector
-
 from omnictl.errors import Error, Reason
 from omnictl.shim import Replica, Settings, Ticket
 from omnictl_vllm.admission import after
+from omnictl_vllm.compat import STREAM_FINISHED, VLLM, PoolingParams, RequestOutputCollector, SamplingParams
 from omnictl_vllm.engine import VllmEngine
 from omnictl_vllm.waiting import on_loop
 
@@ -33,6 +32,7 @@ class AsyncEngine(VllmEngine):
             self._loop, self._on_loop = llm.output_handler.get_loop(), False
 
     def serve(self, settings: Settings) -> Replica:
+        _require_one_way_in(self._llm)
         replica = self.admission.open(self, settings, wait=not self._on_loop)
         llm, core = self._llm, self._llm.engine_core
         # `generate` and `encode` both come through here, once for all the samples of a request.
@@ -77,6 +77,38 @@ class AsyncEngine(VllmEngine):
         except BaseException:
             ticket.close()
             raise
+
+
+def _require_one_way_in(llm: Any) -> None:
+    """Begins a request each way, and stops it where the gate will stand. The engine sees nothing of it."""
+    for way, params in (("generate", SamplingParams()), ("encode", PoolingParams())):
+        try:
+            with contextlib.suppress(Exception):
+                outputs = getattr(type(llm), way)(_Tripwire(llm), {"prompt_token_ids": [0]}, params, "omnictl")
+                anext(outputs).send(None)
+        except _Reached:
+            continue
+        raise VLLM.lacking(f"a path from AsyncLLM.{way} to add_request, where omnictl's gate stands")
+
+
+class _Reached(BaseException):
+    """Not an Exception, which vLLM would log and replace."""
+
+
+class _Tripwire:
+    """Stands in for an `AsyncLLM`. Its methods run on this object, which has no way to the engine cores."""
+
+    engine_core = None
+
+    def __init__(self, llm: Any) -> None:
+        self._llm = llm
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._llm, name)
+        return found.__func__.__get__(self) if getattr(found, "__self__", None) is self._llm else found
+
+    def add_request(self, *_: object, **__: object) -> None:
+        raise _Reached
 
 
 class _Outputs(RequestOutputCollector):

@@ -6,14 +6,11 @@ import abc
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import vllm
-from vllm.utils.import_utils import resolve_obj_by_qualname
-from vllm.v1.engine import EngineCoreRequest
-
 from omnictl.errors import Error, Reason
 from omnictl.shim import Engine, Replica, Settings, Ticket
-from omnictl_vllm import limits
+from omnictl_vllm import compat, limits
 from omnictl_vllm.admission import Admission
+from omnictl_vllm.compat import EngineCoreRequest, resolve_obj_by_qualname
 from omnictl_vllm.extension import WorkerExtension
 from omnictl_vllm.waiting import resume_unattended
 
@@ -27,7 +24,7 @@ class VllmEngine(Engine):
         config = front.vllm_config
         _check(config)
         self.admission = Admission(front)
-        self.version, self.model = vllm.__version__, config.model_config.model
+        self.version, self.model = compat.version(), config.model_config.model
         self.workers = cores * config.parallel_config.world_size
         if config.model_config.enable_sleep_mode:
             self.sleep_tags, self.no_sleep = ("weights", "kv_cache"), ""

@@ -60,9 +60,9 @@ class WorkerExtension:
 
 def _start(worker: Any) -> tuple[Worker, VllmModel]:
     from omnictl.shim import Worker
-    from omnictl_vllm import hooks
+    from omnictl_vllm import compat
 
-    hooks.VLLM.require(hooks.WORKER)
+    compat.VLLM.require(compat.WORKER)
     from omnictl_vllm.model import models_of
 
     models, parallel = models_of(worker), worker.vllm_config.parallel_config
@@ -73,10 +73,10 @@ def _start(worker: Any) -> tuple[Worker, VllmModel]:
 
 def _select_device(worker: Any) -> None:
     """An in-process engine runs our commands on the replica's thread, and each thread has its own current device."""
-    from vllm.platforms import current_platform
-
     if worker.device.type != "cpu":
         import torch
+
+        from omnictl_vllm.compat import current_platform
 
         if torch.accelerator.current_device_index() != worker.device.index:
             current_platform.set_device(worker.device)

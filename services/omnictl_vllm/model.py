@@ -9,17 +9,20 @@ from typing import Any
 
 import torch
 from torch import nn
-from vllm.config import set_current_vllm_config
-from vllm.lora.layers import BaseLayerWithLoRA
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
-from vllm.model_executor.model_loader.mtp_validation import disable_mtp_completeness_check
-from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 
 from omnictl.shim import LoraPair, Model, catalog_of
 from omnictl.shim.engine import Options
 from omnictl.shim.model import Filled, Tensors
 from omnictl.shim.packed import PackedAdapter
 from omnictl_vllm.adapters import Adapters
+from omnictl_vllm.compat import (
+    BaseLayerWithLoRA,
+    ParallelLMHead,
+    VocabParallelEmbedding,
+    default_weight_loader,
+    partial_load,
+    set_current_vllm_config,
+)
 from omnictl_vllm.processing import Processing
 from omnictl_vllm.votes import VOTES
 
@@ -71,7 +74,7 @@ class VllmModel(Model):
     def load(self, tensors: Tensors) -> None:
         # The loader marks each tensor with its place in a fused layer, and the mark would outlive this call.
         unmarked = ((name, tensor.detach()) for name, tensor in tensors)
-        with self._unwrapped(), set_current_vllm_config(self._config), disable_mtp_completeness_check():
+        with self._unwrapped(), set_current_vllm_config(self._config), partial_load():
             self.module.load_weights(unmarked)
 
     def aliases(self) -> Mapping[str, str]:
@@ -103,7 +106,7 @@ class VllmModel(Model):
                 self.load(tensors)
 
     def process_model(self) -> None:
-        with set_current_vllm_config(self._config):
+        with self._unwrapped(), set_current_vllm_config(self._config):
             self._processing.model_hook()
 
     def kernel_tensors(self) -> Iterable[torch.Tensor]:

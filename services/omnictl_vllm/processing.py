@@ -10,22 +10,28 @@ from typing import Any
 
 import torch
 from torch import nn
-from vllm.model_executor.layers.attention import Attention, is_deferred_attention_layer
-from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
-from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
-from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
-from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
-from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
-from vllm.model_executor.model_loader.reload.meta import SKIP_LOAD_TENSORS, SKIP_TENSORS, to_meta_tensor
-from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
-from vllm.platforms import current_platform
 
 from omnictl.errors import Error, Reason, listing
 from omnictl.shim.kernels import Path, tensor_at, tensors_within
 from omnictl.shim.model import Filled
-from omnictl_vllm import hooks
+from omnictl_vllm import compat
+from omnictl_vllm.compat import (
+    SKIP_LOAD_TENSORS,
+    SKIP_TENSORS,
+    Attention,
+    QuantizeMethodBase,
+    UnquantizedEmbeddingMethod,
+    UnquantizedFusedMoEMethod,
+    UnquantizedLinearMethod,
+    UnquantizedMoeBackend,
+    current_platform,
+    finalize_layerwise_processing,
+    get_layerwise_info,
+    initialize_layerwise_reload,
+    is_deferred_attention_layer,
+    restore_layer_refs,
+    to_meta_tensor,
+)
 
 _UNPACKED_EXPERTS = (UnquantizedMoeBackend.TRITON, UnquantizedMoeBackend.BATCHED_TRITON)
 
@@ -58,9 +64,13 @@ class Processing:
 
     def __init__(self, module: nn.Module, model_config: Any) -> None:
         self._module, self._model_config = module, model_config
-        self._layers = _layers_of(module, model_config.dtype)
-        #: The model's own hook. Nothing says what it reads.
-        self.model_hook: Any = getattr(module, "process_weights_after_loading", None)
+        if obstacle := compat.reload_obstacle(module):
+            raise Error(Reason.UNIMPLEMENTED, f"vLLM cannot update this model while it runs: {obstacle}")
+        #: The hooks of the model and its modules. Nothing says what they read.
+        self.model_hook: Any = compat.model_hook(module)
+        self._layers = _quantised_layers(module)
+        if not (self.model_hook and compat.runs_every_hook()):
+            _add_attention_hooks(self._layers, module, model_config.dtype)
         self.exists = bool(self._layers or self.model_hook)
         #: Where each repacked module's quantisation method holds tensors. It is found at the first update.
         self._kernel_paths: dict[nn.Module, list[Path]] = {}
@@ -158,37 +168,42 @@ class Processing:
             )
 
 
-def _layers_of(model: nn.Module, dtype: torch.dtype) -> dict[str, _Layer]:
-    names = {module: name for name, module in model.named_modules()}
+def _quantised_layers(model: nn.Module) -> dict[str, _Layer]:
     layers: dict[str, _Layer] = {}
-    for module, name in names.items():
+    for name, module in model.named_modules():
         # Not `getattr`: a LoRA wrapper would answer for the layer inside it.
         method = vars(module).get("quant_method") or dict(module.named_children()).get("quant_method")
         if not isinstance(method, QuantizeMethodBase):
             continue
         if type(method) is UnquantizedEmbeddingMethod:
             # A tied head gets no tensor of its own, and the layerwise path would pass it over.
-            if hooks.has_cpu_packed_copy(module):
+            if compat.has_cpu_packed_copy(module):
                 layer = layers.setdefault("the embeddings" if _is_tied(module, model) else name, _Layer())
                 layer.read.append(module)
                 layer.hooks.append(partial(method.process_weights_after_loading, module))
         elif not _leaves_weights_alone(method, module):
             layers[name] = _Layer(repacked=[module])
+    return layers
+
+
+def _add_attention_hooks(layers: dict[str, _Layer], model: nn.Module, dtype: torch.dtype) -> None:
+    names = {module: name for name, module in model.named_modules()}
     for module, name in names.items():
         if is_deferred_attention_layer(module):
+            hook = compat.attention_hook(module, dtype)
+            if name in layers and compat.runs_every_hook():  # it has scales of its own
+                layers[name].hooks.append(hook)
             for source in _read_by(module, model.get_submodule(name.rpartition(".")[0])):
-                layer = layers.setdefault(names[source], _Layer(read=[source]))
-                layer.hooks.append(partial(module.process_weights_after_loading, dtype))
-    return layers
+                layers.setdefault(names[source], _Layer(read=[source])).hooks.append(hook)
 
 
 def _leaves_weights_alone(method: Any, layer: nn.Module) -> bool:
     """By exact type, since a subclass may do anything."""
     if type(method) is UnquantizedFusedMoEMethod:
         return method.unquantized_backend in _UNPACKED_EXPERTS
-    if type(method) is UnquantizedLinearMethod or hooks.is_plain_router(method, layer):
+    if type(method) is UnquantizedLinearMethod or compat.is_plain_router(method, layer):
         known = current_platform.is_cuda_alike() or current_platform.is_cpu()
-        return known and not hooks.has_cpu_packed_copy(layer)
+        return known and not compat.has_cpu_packed_copy(layer)
     return False
 
 
@@ -238,7 +253,7 @@ def _as_created(module: nn.Module, filled: Filled | None = None) -> Iterator[Non
             parameter = torch.Tensor._make_subclass(type(recorded), data)
             parameter.__dict__ = dict(vars(recorded))
         created[name] = restore_layer_refs(parameter, module)
-        hooks.load_directly(parameter)
+        compat.load_directly(parameter)
     module._parameters = created
     try:
         yield
@@ -257,7 +272,7 @@ def _refilled(module: Any, filled: Filled) -> Iterator[None]:
         with _as_created(module, filled):
             yield
             _drop_cpu_kernel(module)
-            hooks.allow_processing(module)
+            compat.allow_processing(module)
             module.quant_method.process_weights_after_loading(module)
             for name, old in (*parameters.items(), *buffers.items()):
                 if old is not None and (new := getattr(module, name)) is not old:
@@ -282,8 +297,8 @@ def _layerwise(modules: list[nn.Module], model_config: Any) -> Iterator[None]:
     initialize_layerwise_reload(selection)
     try:
         yield
-        finalize_layerwise_reload(selection, model_config)
+        finalize_layerwise_processing(selection, model_config)
     finally:
         for module in modules:
             # After a failure, a layer would stay on the meta device, where no later update could repair it.
-            hooks.abandon_reload(module)
+            compat.abandon_reload(module)

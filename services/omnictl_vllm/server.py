@@ -8,16 +8,16 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
-from vllm.lora.request import LoRARequest
 
 import omnictl_vllm
 from omnictl.errors import Error, Reason
 from omnictl.shim import Replica, Settings
 from omnictl_vllm.admission import BY_NAME, ID_BASE
+from omnictl_vllm.compat import LoRARequest
 
 _log = logging.getLogger("omnictl")
 
-_HEALTH = ("/health", "/ping")
+_HEALTH = ("/health", "/health_generate", "/ping")
 _NEED_NO_MODEL = ("/tokenize", "/detokenize")
 
 

@@ -12,11 +12,10 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
-
 from omnictl.shim import Replica, Settings, Ticket
-from omnictl_vllm import hooks
+from omnictl_vllm import compat
 from omnictl_vllm.admission import ID_BASE, is_resolved
+from omnictl_vllm.compat import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from omnictl_vllm.engine import VllmEngine
 
 
@@ -56,7 +55,7 @@ class SyncEngine(VllmEngine):
             self.call(method, *args)
         else:
             with self.turn():
-                hooks.post_utility(self._core, method, args)
+                compat.post_utility(self._core, method, args)
 
     def pause(self, keep: bool) -> None:
         # One turn for the call and the flag, or a step could begin to wait for a paused engine, with the lock.

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from vllm.distributed import parallel_state
 
 from omnictl.errors import Error, Reason
+from omnictl_vllm.compat import parallel_state
 
 #: Online fp8 reduces each layer's largest value, and MLA may gather its projections.
 _COLLECTIVES = (

@@ -1,5 +1,7 @@
 """An adapter gives PEFT's numbers, and no way of naming one harms the engine."""
 
+import uuid
+
 import pytest
 import torch
 
@@ -63,6 +65,23 @@ class AdapterTests(SharedEngine):
         fleet.add_lora("policy", omnictl.OnEngine(str(tmp_path / "y")))
         subject.check("a", "y", "policy")
         assert versions(subject) == {"policy": 4}
+
+    def test_an_update_id_names_one_adapter_from_any_source(self, subject, fleet, tmp_path):
+        if not add(subject, fleet, "policy", "y"):
+            return
+        models = {adapter: subject.peft_model("a", "x") for adapter in ("first", "other")}
+        next(value for name, value in models["other"].named_parameters() if "lora_B" in name).data.add_(1)
+        for adapter, model in models.items():
+            model.save_pretrained(tmp_path / adapter)
+        on_engine = {adapter: omnictl.OnEngine(str(tmp_path / adapter)) for adapter in models}
+        for sources in (models, on_engine):
+            update_id = uuid.uuid4().hex
+            for _ in range(2):
+                fleet.add_lora("policy", sources["first"], update_id=update_id)
+            with refusal("UPDATE_ID_REUSED"):
+                fleet.add_lora("policy", sources["other"], update_id=update_id)
+        assert versions(subject) == {"policy": 3}
+        subject.check("a", "x", "policy")
 
     def test_every_answer_is_wholly_old_or_wholly_new_through_twenty_swaps(self, subject, fleet):
         if not add(subject, fleet, "policy", "x"):

@@ -1,5 +1,7 @@
 """Weights arrive whole from every kind of source, or not at all."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -132,6 +134,18 @@ class WeightTests(SharedEngine):
         with refusal(reason, name):
             fleet.update_weights(source)
         assert subject.status().header == before
+        subject.check("a")
+
+    def test_a_stream_is_refused_before_any_write_for_what_its_staged_buckets_hold(self, subject, fleet):
+        tensors = subject.tensors("b")
+        budget = 3 * small_budget(tensors)
+        # The first buckets fill the budget together, so this tensor is in a later one of those.
+        ends = itertools.accumulate(tensor.nbytes for tensor in tensors.values())
+        name = [name for name, end in zip(tensors, ends, strict=True) if end < budget / 2][-1]
+        tensors[name].view(-1)[-1] = torch.inf
+        with refusal("NOT_FINITE", name):
+            fleet.update_weights(iter(tensors.items()), max_staging_bytes=budget)
+        assert subject.status().ready
         subject.check("a")
 
     def test_a_bad_request_is_refused_and_nothing_is_written(self, subject, fleet, tmp_path):

@@ -8,9 +8,17 @@ import json
 import signal
 import sys
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest import mock
 
 import omnictl
 from tests.conformance.methods import METHODS
+
+
+class GrpcRequest:
+    headers = {}  # noqa: RUF012
+
+    async def is_disconnected(self):
+        return False
 
 
 class Host:
@@ -39,6 +47,10 @@ class Host:
         finally:
             run(tokenizer.continue_generation(ContinueGenerationReqInput()))
 
+    def attach_where_requests_are_kept_another_way(self):
+        with mock.patch.object(self.engine.tokenizer_manager, "_init_req_state"):
+            self.attach()
+
     def attach_after_shutdown(self):
         self.engine.shutdown()
         self.attach()
@@ -50,11 +62,10 @@ class Host:
         return list(self.engine.generate(**body, stream=True))[-1]
 
     def generate_for_grpc(self, **body):
-        """As the server behind --grpc-port calls the tokenizer manager."""
-        from sglang.srt.entrypoints.grpc_bridge import _GrpcRequest
+        """As the server behind 0.5's --grpc-port calls the tokenizer manager."""
         from sglang.srt.managers.io_struct import GenerateReqInput
 
-        outputs = self.engine.tokenizer_manager.generate_request(GenerateReqInput(**body), request=_GrpcRequest())
+        outputs = self.engine.tokenizer_manager.generate_request(GenerateReqInput(**body), request=GrpcRequest())
         return self.engine.loop.run_until_complete(anext(outputs))
 
     def attach_storage(self):
@@ -63,8 +74,8 @@ class Host:
     def call(self, method, **kwargs):
         return getattr(self.engine, method)(**kwargs)
 
-    def rpc(self, method):
-        self.engine.collective_rpc(method)
+    def rpc(self, method, **kwargs):
+        self.engine.collective_rpc(method, **kwargs)
 
     def update_between_calls(self, path, body):
         """As a colocated trainer does, on the thread that generates."""

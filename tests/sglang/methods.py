@@ -1,5 +1,7 @@
 """What the tests ask a scheduler, by collective RPC, and a loader of a user's own."""
 
+import zlib
+
 
 def settings(scheduler):
     return {"overlap": scheduler.enable_overlap}
@@ -40,3 +42,12 @@ def graph_runner(scheduler):
 
 def load_negated(model, tensors):
     model.load_weights([(name, -tensor) for name, tensor in tensors])
+
+
+def checksums(scheduler):
+    """Of the parameters, and of what latent attention derives from them."""
+    model = scheduler.tp_worker.model_runner.model
+    tensors = dict(model.named_parameters())
+    for name, module in model.named_modules():
+        tensors |= {f"{name}.{key}": getattr(module, key) for key in ("w_kc", "w_vc") if hasattr(module, key)}
+    return {name: zlib.crc32(tensor.detach().contiguous().numpy()) for name, tensor in tensors.items()}

@@ -20,7 +20,8 @@ CPU = {
     "dtype": "float32",
     "attention_backend": "torch_native",
     "lora_backend": "torch_native",
-    "disable_cuda_graph": True,
+    "disable_decode_cuda_graph": True,
+    "disable_prefill_cuda_graph": True,
     "sleep_on_idle": True,
     "enable_memory_saver": True,
 }
@@ -32,7 +33,7 @@ ADAPTERS = {
 }
 #: For an engine that is there for its model. It starts in half the time.
 FORK = {"SGLANG_TESTCPU_FORK": "1"}
-_OWN = ("settings", "kind", "adapters_held", "draft_weights", "graph_runner", "run_out_of_host_memory")
+_OWN = ("settings", "kind", "adapters_held", "draft_weights", "graph_runner", "run_out_of_host_memory", "checksums")
 OUR_METHODS = (*METHODS, *(f"tests.sglang.methods:{name}" for name in _OWN))
 
 

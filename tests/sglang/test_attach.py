@@ -3,15 +3,17 @@
 import pytest
 
 import omnictl
-from tests.conformance import Conformance, Refused
+from tests.conformance import Refused, ServingTests, SleepTests
 from tests.conformance.base import listens
 from tests.sglang.subject import FORK, completion, hosted
 
 
-class TestAttached(Conformance):
+class TestAttached(ServingTests):
+    test_sleep = SleepTests.test_the_colocated_cycle
+
     @staticmethod
     def launch(folder):
-        return hosted(folder, "tied")
+        return hosted(folder, "tied", env=FORK)
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -30,7 +32,7 @@ class TestAttached(Conformance):
         assert subject.matches(completion(subject.host("stream", **subject.body(lora_path="policy"))), "a", "x")
         assert subject.status().running_requests == 0
 
-    def test_a_request_from_sglangs_grpc_server_passes_the_gate(self, subject, fleet):
+    def test_a_request_with_a_stand_in_for_its_http_request_passes_the_gate(self, subject, fleet):
         fleet.add_lora("policy", subject.peft_model("a", "x"))
         reply = subject.host("generate_for_grpc", **subject.body(lora_path="policy"))
         assert subject.matches(completion(reply), "a", "x")
@@ -40,12 +42,13 @@ class TestAttached(Conformance):
         fleet.update_weights({**tensors, "lm_head.weight": tensors["model.embed_tokens.weight"]})
         subject.check("b")
 
-    def test_the_engines_own_control_calls_point_to_ours_and_its_rpc_still_works(self, subject, fleet):
+    def test_the_engines_own_control_calls_point_to_ours_and_its_rpc_still_works(self, subject, fleet, tmp_path):
         with pytest.raises(Refused, match=r"USE_REPLICA.*omnictl sleep"):
             subject.host("call", method="release_memory_occupation")
         with pytest.raises(Refused, match=r"USE_REPLICA.*no storage backend"):
             subject.host("attach_storage")
-        subject.host("rpc", method="flush_cache")
+        subject.host("rpc", method="save_sharded_model", path=str(tmp_path), pattern=None, max_size=None)
+        assert list(tmp_path.glob("*.safetensors"))
         with pytest.raises(Refused, match=r"WRONG_STATE.*already"):
             subject.host("attach")
         subject.check("a")
@@ -62,6 +65,8 @@ class TestAttached(Conformance):
 
         with pytest.raises(Refused, match=r"cannot listen.*in use"):
             subject.host("attach", listen=subject.url.removeprefix("http://"))
+        with pytest.raises(Refused, match=r"UNIMPLEMENTED.*that omnictl's gate can follow"):
+            subject.host("attach_where_requests_are_kept_another_way")
         with pytest.raises(Refused, match=r"WRONG_STATE.*call continue_generation"):
             subject.host("attach_while_paused")
         subject.host("call", method="release_memory_occupation", tags=["kv_cache"])
@@ -78,6 +83,11 @@ class TestAttached(Conformance):
             subject.check("a", "y", "policy")
             fleet.remove_lora("policy")
 
+    @pytest.mark.ends_engine
+    def test_an_engine_that_has_shut_down_is_refused(self, subject):
+        with pytest.raises(Refused, match=r"WRONG_STATE.*one that is running"):
+            subject.host("attach_after_shutdown")
+
 
 class TestWithoutThePlugin:
     @staticmethod
@@ -89,5 +99,3 @@ class TestWithoutThePlugin:
         with pytest.raises(Refused, match="If SGLANG_PLUGINS is set, add omnictl"):
             started.host("attach")
         started.check("a")
-        with pytest.raises(Refused, match=r"WRONG_STATE.*one that is running"):
-            started.host("attach_after_shutdown")

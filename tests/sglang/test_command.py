@@ -66,11 +66,13 @@ def test_a_bad_or_taken_address_is_refused(tmp_path, program):
         assert "in use" in failure(tmp_path, [program, "serve"], f"127.0.0.1:{taken.getsockname()[1]}")
 
 
-@pytest.mark.parametrize(("program", "package"), [("sglang", "sglang"), ("sgl-omni", "sglang_omni")])
-def test_another_version_is_refused_with_the_one_to_install(tmp_path, program, package):
+@pytest.mark.parametrize(
+    ("program", "package", "wanted"), [("sglang", "sglang", "0.5.22 to 1.0"), ("sgl-omni", "sglang_omni", "0.1.9")]
+)
+def test_another_version_is_refused_with_the_one_to_install(tmp_path, program, package, wanted):
     (tmp_path / f"{package}.py").write_text('__version__ = "0.0.1"')
     message = failure(tmp_path, [program, "serve"], PYTHONPATH=str(tmp_path))
-    assert "0.0.1 lacks" in message and "0.5.22" in message
+    assert "0.0.1 lacks" in message and wanted in message
 
 
 def test_a_server_that_omnictl_cannot_control_is_refused_however_it_is_asked_for(tmp_path):

@@ -10,8 +10,12 @@ from tests.sglang.mistakes import MistakeTests
 from tests.sglang.subject import FORK, server
 
 
-class TestRepacked(WeightTests, AdapterTests, SleepTests, MistakeTests):
+class TestRepacked(WeightTests, MistakeTests):
     """`--quantization repack` replaces its weights as online fp8 does, on which SGLang's own update kills it."""
+
+    test_adapters = AdapterTests.test_adapters_survive_base_updates_and_do_not_hinder_them
+    test_level_one = SleepTests.test_level_one_keeps_the_updated_weights_and_the_adapters
+    test_level_two = SleepTests.test_the_colocated_cycle
 
     @staticmethod
     def launch(folder):

@@ -9,10 +9,28 @@ from safetensors.torch import load_file, save_file
 from tests import models
 
 IMAGE_TOKEN = 255
+WIDE_LAYERS, WIDE_LAYER_BYTES = 12, 12 << 20
 
 
 def tensors(folder):
     return load_file(folder / "model.safetensors")
+
+
+def wide_moe(weights, packed=False):
+    """Large enough for its memory to show. With `packed`, the file has two tensors for all of a layer's experts."""
+
+    def build(folder):
+        torch.manual_seed("ab".index(weights))
+        config = models.config("moe")
+        config.update({"num_hidden_layers": WIDE_LAYERS, "moe_intermediate_size": 2048, "initializer_range": 0.05})
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        model.model.norm.weight.data.uniform_(0.7, 1.3)
+        model.save_pretrained(folder)
+        models.save_tokenizer(folder)
+        if packed:
+            save_file(model.state_dict(), folder / "model.safetensors")
+
+    return models.cached(f"wide-moe-{weights}-{packed}", build, __file__)
 
 
 def llava(weights):

@@ -10,3 +10,14 @@ class Own:
 
 class Mixed(Own, WorkerExtension):
     pass
+
+
+def run_out_of_memory(worker):
+    """The next update fails as it processes its second block's attention, before that layer's all-reduce."""
+    method = worker.get_model().model.layers[1].self_attn.o_proj.quant_method
+
+    def fail(_layer):
+        del method.process_weights_after_loading
+        raise MemoryError("no room for the layer")
+
+    method.process_weights_after_loading = fail

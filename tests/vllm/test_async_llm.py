@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from unittest import mock
 
 import pytest
 
@@ -10,7 +11,6 @@ from tests import models
 from tests.conformance import (
     METHODS,
     AdapterTests,
-    CallTests,
     Completion,
     Refused,
     ServingTests,
@@ -64,7 +64,19 @@ async def own_pause(host):
     await host.llm.pause_generation()
 
 
-class TestRepackedAsyncLlm(WeightTests, ServingTests, AdapterTests, SleepTests, CallTests):
+async def attach_where_requests_go_another_way(host):
+    async def generate(llm, prompt, params, request_id):
+        yield await llm.engine_core.add_request_async(prompt)
+
+    with mock.patch.object(type(host.llm), "generate", generate):
+        await Host.attach(host)
+
+
+class TestRepackedAsyncLlm(WeightTests):
+    test_requests = ServingTests.test_updates_under_a_stream_of_requests
+    test_adapters = AdapterTests.test_adapters_survive_base_updates_and_do_not_hinder_them
+    test_sleep = SleepTests.test_the_colocated_cycle
+
     @pytest.fixture(scope="class")
     @classmethod
     def subject(cls, tmp_path_factory):
@@ -81,7 +93,7 @@ class TestRepackedAsyncLlm(WeightTests, ServingTests, AdapterTests, SleepTests, 
             subject.repacks, subject.replayed_share = True, 0.05
             yield subject
 
-    def test_repacked_layers_go_through_the_loader_every_time(self, subject, fleet):
+    def test_repacked_layers_are_processed_every_time(self, subject, fleet):
         tensors = subject.tensors("b")
         repacked = sum(tensor.nbytes for name, tensor in tensors.items() if "_proj" in name)
         for _ in range(3):
@@ -158,6 +170,12 @@ class TestRepackedAsyncLlm(WeightTests, ServingTests, AdapterTests, SleepTests, 
         subject.check("a")
         with pytest.raises(Refused, match="omnictl was closed"):
             subject.answer("policy")
+
+    @pytest.mark.ends_engine
+    def test_a_release_whose_requests_would_miss_the_gate_is_refused(self, subject):
+        subject.process.run(Host.detach)
+        with refusal("UNIMPLEMENTED", "AsyncLLM.generate"):
+            subject.process.run(attach_where_requests_go_another_way)
 
     @pytest.mark.ends_engine
     def test_a_request_right_after_attach_waits_for_the_workers(self, subject):

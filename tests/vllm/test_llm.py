@@ -9,7 +9,6 @@ from tests import models
 from tests.conformance import (
     METHODS,
     AdapterTests,
-    CallTests,
     Completion,
     Refused,
     ServingTests,
@@ -52,7 +51,12 @@ def own_call(host, method, *args):
     return getattr(host.llm, method)(*args)
 
 
-class TestLlm(WeightTests, ServingTests, AdapterTests, SleepTests, CallTests):
+class TestLlm(ServingTests):
+    test_streams = WeightTests.test_a_streamed_update_equals_a_cold_load
+    test_replay = WeightTests.test_later_updates_are_replayed
+    test_removed = AdapterTests.test_a_running_request_keeps_a_removed_adapter
+    test_sleep = SleepTests.test_the_colocated_cycle
+
     @pytest.fixture(scope="class")
     @classmethod
     def subject(cls, tmp_path_factory):

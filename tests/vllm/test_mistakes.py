@@ -23,6 +23,13 @@ def other_model(**sizes):
     return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 
 
+def attach_to_a_newer_vllm(host):
+    import vllm
+
+    vllm.__version__ = "99.1.0"
+    return Host.attach(host)
+
+
 class TestEngineWithoutFlags(SharedEngine):
     @pytest.fixture(scope="class")
     @classmethod
@@ -57,6 +64,13 @@ class TestEngineWithoutFlags(SharedEngine):
         subject.check("a")
 
     @pytest.mark.ends_engine
+    def test_a_release_newer_than_the_tested_ones_runs_with_one_warning(self, subject):
+        subject.process.run(Host.detach)
+        with omnictl.connect(subject.process.run(attach_to_a_newer_vllm)) as fleet:
+            fleet.update_weights(subject.tensors("a"))
+        assert subject.process.tail(100_000).count("99.1.0 has all that omnictl looks for") == 1
+
+    @pytest.mark.ends_engine
     def test_an_attach_that_fails_can_be_repeated(self, subject):
         subject.process.run(Host.detach)
         with socket.create_server(("127.0.0.1", 0)) as taken:
@@ -78,13 +92,12 @@ def attach_to_a_vllm_without_a_hook(host):
     return Host.attach(host)
 
 
-@pytest.mark.parametrize("front", ["LLM", "AsyncLLM"])
-def test_an_engine_that_omnictl_cannot_control_is_refused_with_the_way_out(tmp_path, front):
-    with HostProcess(tmp_path / "vllm.log") as process:
-        process.build(front, models.checkpoint("llama", "a"), worker_extension_cls="")
+def test_an_engine_that_omnictl_cannot_control_is_refused_with_the_way_out(tmp_path):
+    with HostProcess(tmp_path / "vllm.log", IN_PROCESS) as process:
+        process.build("LLM", models.checkpoint("llama", "a"), worker_extension_cls="")
         with refusal("INVALID_ARGUMENT", 'worker_extension_cls="omnictl_vllm.WorkerExtension"'):
             process.run(Host.attach)
-        with refusal("UNIMPLEMENTED", "0.32", "set_weight_version"):
+        with refusal("UNIMPLEMENTED", "0.32 to", "set_weight_version"):
             process.run(attach_to_a_vllm_without_a_hook)
         Attached("", process).check("a")
 

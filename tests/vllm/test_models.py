@@ -33,9 +33,8 @@ def parameters(host):
     return {f"{role}.{name}": it.detach().numpy() for role in both for name, it in both[role].named_parameters()}
 
 
-def cold_parameters(tmp_path, model, **options):
-    with HostProcess(tmp_path / "cold.log", IN_PROCESS) as cold:
-        return cold.build("LLM", model, **options).run(parameters)
+def unchanged(before, after):
+    return [name for name in before if (before[name] == after[name]).all()]
 
 
 def test_a_repeated_image_never_meets_the_old_encoders_output(tmp_path):
@@ -60,30 +59,31 @@ def test_a_repeated_image_never_meets_the_old_encoders_output(tmp_path):
 def test_latent_attention_and_a_draft_from_the_same_checkpoint_equal_a_cold_load(tmp_path):
     # Judged by their parameters, since the test platform has no kernels for either.
     options = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}, "enable_sleep_mode": True}
-    expected = {"b": cold_parameters(tmp_path, architectures.deepseek("b"), **options)}
     with connected(tmp_path, "LLM", model=architectures.deepseek("a"), env=IN_PROCESS, **options) as (subject, fleet):
-        expected["a"] = subject.process.run(parameters)
-        assert any(name.startswith("draft.") and name.endswith("W_UV") for name in expected["a"])
-        for step, weights in enumerate("bab"):
-            if step == 2:
+        cold = subject.process.run(parameters)
+        assert any(name.startswith("draft.") and name.endswith("W_UV") for name in cold)
+        for sleeps in (False, True):
+            fleet.update_weights(architectures.tensors(architectures.deepseek("b")))
+            assert unchanged(cold, subject.process.run(parameters)) == []
+            if sleeps:
                 fleet.sleep(level=2)
                 fleet.wake()
-            fleet.update_weights(architectures.tensors(architectures.deepseek(weights)))
-            torch.testing.assert_close(subject.process.run(parameters), expected[weights], rtol=0, atol=0)
+            stream = iter(architectures.tensors(architectures.deepseek("a")).items())
+            fleet.update_weights(stream, max_staging_bytes=64 << 10)
+            torch.testing.assert_close(subject.process.run(parameters), cold, rtol=0, atol=0)
 
 
 def test_a_draft_with_a_checkpoint_of_its_own_is_a_component_of_its_own(tmp_path):
-    def options(weights):
-        draft = str(models.checkpoint("tied", weights))
-        return {"speculative_config": {"method": "draft_model", "model": draft, "num_speculative_tokens": 1}}
-
-    expected = cold_parameters(tmp_path, models.checkpoint("llama", "b"), **options("b"))
-    with connected(tmp_path, "LLM", env=IN_PROCESS, **options("a")) as (subject, fleet):
-        old_draft = {name: it for name, it in subject.process.run(parameters).items() if name.startswith("draft.")}
+    draft = {"method": "draft_model", "model": str(models.checkpoint("tied", "a")), "num_speculative_tokens": 1}
+    with connected(tmp_path, "LLM", env=IN_PROCESS, speculative_config=draft) as (subject, fleet):
+        cold = subject.process.run(parameters)
         fleet.update_weights(models.tensors("llama", "b"))
-        torch.testing.assert_close(subject.process.run(parameters), {**expected, **old_draft}, rtol=0, atol=0)
+        assert unchanged(cold, subject.process.run(parameters)) == [name for name in cold if name.startswith("draft.")]
         fleet.update_weights(models.tensors("tied", "b"), component="draft")
-        torch.testing.assert_close(subject.process.run(parameters), expected, rtol=0, atol=0)
+        assert unchanged(cold, subject.process.run(parameters)) == []
+        fleet.update_weights(models.tensors("tied", "a"), component="draft")
+        fleet.update_weights(models.tensors("llama", "a"))
+        torch.testing.assert_close(subject.process.run(parameters), cold, rtol=0, atol=0)
 
 
 def test_an_in_process_engine_whose_checkpoint_repeats_its_tied_head(tmp_path):

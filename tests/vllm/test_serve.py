@@ -40,6 +40,7 @@ class TestServe(Conformance):
     def subject(cls, tmp_path_factory):
         flags = (
             *("--num-gpu-blocks-override", 12),
+            "--enable-lora-embedding-modules",
             *("--worker-extension-cls", "tests.vllm.extension.Own"),
             *("--lora-modules", f"own={models.adapter_folder(KIND, 'y')}"),
         )

@@ -10,7 +10,7 @@ from omnictl_sglang.omni import hooks
 
 
 def serve(settings: Settings) -> None:
-    hooks.SUPPORTED.require(hooks.IN_SERVER)
+    hooks.SUPPORTED.admit(hooks.IN_SERVER)
     from sglang_omni.cli import app
     from sglang_omni.serve import launcher
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from omnictl.shim.hooks import Supported
+from omnictl.shim.releases import Supported
 
-SUPPORTED = Supported("sglang-omni", "sglang_omni", "0.1.9 with SGLang 0.5.22")
+SUPPORTED = Supported("sglang-omni", "sglang_omni", oldest="0.1.9", newest="0.1.9")
 #: Our admin action, and our key in a request's metadata.
 NAME = "omnictl"
 

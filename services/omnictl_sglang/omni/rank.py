@@ -16,7 +16,7 @@ from omnictl.shim import LoraPair, Model
 from omnictl.shim.engine import Options
 from omnictl.shim.model import Tensors
 from omnictl_sglang.adapters import lora_id
-from omnictl_sglang.hooks import IN_MODEL
+from omnictl_sglang.compat import IN_MODEL
 from omnictl_sglang.model import RunnerModel, clear_embedding_cache
 from omnictl_sglang.omni import hooks, stage
 

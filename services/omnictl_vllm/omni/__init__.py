@@ -26,7 +26,7 @@ def attach(engine: object, settings: Settings) -> Replica | None:
         raise Error(Reason.UNIMPLEMENTED, message)
     from omnictl_vllm.omni import hooks
 
-    hooks.OMNI.require(hooks.FRONT_END)
+    hooks.OMNI.admit(hooks.FRONT_END)
     from omnictl_vllm.omni.engine import OmniEngine
 
     return OmniEngine(omni).serve(settings)

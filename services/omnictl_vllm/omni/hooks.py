@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from omnictl.errors import Error, Reason, listing
-from omnictl.shim.hooks import Supported
+from omnictl.shim.releases import Supported
 from omnictl_vllm.omni import LORA_FLAGS
 
-OMNI = Supported("vLLM-Omni", "vllm_omni", "0.32.x")
+OMNI = Supported("vLLM-Omni", "vllm_omni", oldest="0.32", newest="0.32")
 #: The one method that every worker gains.
 METHOD = "omnictl_dispatch"
 

@@ -73,9 +73,9 @@ class _Rank:
 
     def join(self, stage: int, ranks: dict[str, int], pipeline_path: str) -> list[Any]:
         from omnictl.shim import Worker
-        from omnictl_vllm import hooks
+        from omnictl_vllm import compat
 
-        hooks.VLLM.require(hooks.WORKER)
+        compat.VLLM.require(compat.WORKER)
         from omnictl_vllm.omni.autoregressive import AutoregressiveStage
         from omnictl_vllm.omni.diffusion import DiffusionStage
         from omnictl_vllm.omni.sleep import Sleep

@@ -26,6 +26,7 @@ def platform_class():
 
 
 def register_layers():
+    from vllm import ModelRegistry
     from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
 
     from torch_cpu_vllm import lora, moe, repack
@@ -35,3 +36,4 @@ def register_layers():
     lora.register()
     moe.register()
     repack.register()
+    ModelRegistry.register_model("HookedMoe", "torch_cpu_vllm.hooked:HookedMoe")

@@ -18,13 +18,13 @@ def install():
         setattr(torch.ops._C, name, function)
 
 
-def _requests(starts):
+def requests_of(starts):
     """Each request's row in the block table, and its rows in the batch."""
     return enumerate(itertools.starmap(slice, itertools.pairwise(starts.tolist())))
 
 
 def slot_mapping(tokens, max_tokens, starts, positions, block_table, stride, slots, block_size, *_):
-    for request, rows in _requests(starts):
+    for request, rows in requests_of(starts):
         at = positions[rows]
         slots[rows] = block_table[request, at // block_size] * block_size + at % block_size
 
@@ -54,7 +54,7 @@ def cpu_attention_with_kv_cache(
     if alibi is not None or sinks is not None or softcap:
         raise NotImplementedError("the test platform has no ALiBi, attention sinks or soft cap")
     block_size = key_cache.shape[2]
-    for request, rows in _requests(starts):
+    for request, rows in requests_of(starts):
         length = int(lengths[request])
         blocks = table[request, : (length + block_size - 1) // block_size].long()
         keys, values = (cache[blocks].movedim(1, 0).flatten(1, 2)[:, :length] for cache in (key_cache, value_cache))

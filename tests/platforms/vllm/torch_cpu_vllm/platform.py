@@ -4,8 +4,12 @@ import os
 
 import torch
 from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import CpuArchEnum
 
-from torch_cpu_vllm import kernels
+from torch_cpu_vllm import kernels, runner  # noqa: F401  (runner adds its operators)
+
+#: Whether this release has a CPU model runner that needs no Triton. It keeps that for other architectures than x86.
+_HAS_PLAIN_RUNNER = hasattr(CpuPlatform, "uses_standalone_cpu_model_runner")
 
 
 class TorchCpuPlatform(CpuPlatform):
@@ -19,11 +23,16 @@ class TorchCpuPlatform(CpuPlatform):
         kernels.install()
 
     @classmethod
-    def register_triton_kernel_overrides(cls):
-        from vllm.utils import cpu_triton_utils
+    def get_cpu_architecture(cls):
+        return CpuArchEnum.OTHER if _HAS_PLAIN_RUNNER else super().get_cpu_architecture()
 
-        # vLLM's own fallback has one argument more than the Triton kernel that it replaces, and is rejected.
-        cpu_triton_utils._compute_slot_mapping_kernel_impl = kernels.slot_mapping
+    @classmethod
+    def register_triton_kernel_overrides(cls):
+        if not _HAS_PLAIN_RUNNER:
+            from vllm.utils import cpu_triton_utils
+
+            # vLLM's own fallback has one argument more than the Triton kernel that it replaces, and is rejected.
+            cpu_triton_utils._compute_slot_mapping_kernel_impl = kernels.slot_mapping
         super().register_triton_kernel_overrides()
 
     @classmethod

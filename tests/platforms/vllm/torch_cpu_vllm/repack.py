@@ -5,6 +5,7 @@ processed twice, or not at all, answers wrongly. With `repack_online`, some laye
 """
 
 import torch
+from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
@@ -20,6 +21,8 @@ class RepackedLinear(LinearMethodBase):
     def process_weights_after_loading(self, layer):
         # A power of two, so that dividing by it is exact.
         scale = layer.weight.abs().max().log2().ceil().exp2()
+        if get_tp_group().world_size > 1:  # Online fp8 too has the ranks agree on a layer's scale.
+            torch.distributed.all_reduce(scale, torch.distributed.ReduceOp.MAX, get_tp_group().cpu_group)
         layer.weight = torch.nn.Parameter((layer.weight / scale).T.contiguous(), requires_grad=False)
         layer.weight_scale = torch.nn.Parameter(scale, requires_grad=False)
 

@@ -37,9 +37,11 @@ class Poison(SleepModeBackend):
         super().__init__()
         self._regions, self._offloaded = regions, []
 
-    def suspend(self, level=1):
-        if level == 1:
-            self._offloaded = [(memory, memory.clone()) for memory in bytes_of(self._regions["weights"]())]
+    def suspend(self, lost):
+        """Older releases give the level, and newer ones the addresses of the storages that need not be kept."""
+        kept = [] if lost == 2 else bytes_of(self._regions["weights"]())
+        addresses = () if isinstance(lost, int) else lost
+        self._offloaded = [(memory, memory.clone()) for memory in kept if memory.data_ptr() not in addresses]
         self.discard(self._regions)
 
     def discard(self, tags):

@@ -1,0 +1,208 @@
+"""The one file that imports SGLang. It has the private names that the shim uses, and every difference between releases.
+
+The other files import SGLang's names from here. Only those of the lists can be imported, so the start-up check, which
+looks each of them up, covers them all. Importing this file does not import SGLang.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from omnictl.shim.releases import Supported, exported
+
+SGLANG = Supported("SGLang", "sglang", oldest="0.5.22", newest="1.0")
+
+SCHEDULER = "sglang.srt.managers.scheduler"
+TOKENIZER = "sglang.srt.managers.tokenizer_manager:TokenizerManager"
+BUILD = "sglang.srt.model_loader.loader:_initialize_model"
+SERVE = "sglang.srt.entrypoints.http_server:_setup_and_run_http_server"
+PARSE = "sglang.srt.server_args:prepare_server_args"
+DIFFUSION = "sglang.cli.serve:_run_diffusion"
+_MESSAGES = "sglang.srt.managers.io_struct"
+
+_BYPASSES = {
+    "update_weights_from_disk": "push",
+    "update_weights_from_tensor": "push",
+    "update_weights_from_distributed": "push",
+    "update_weights_from_ipc": "push",
+    "begin_weight_update": "push",
+    "end_weight_update": "push",
+    "update_weight_version": "push",
+    "check_weights": "verify",  # one of its actions overwrites the weights
+    "release_memory_occupation": "sleep",
+    "resume_memory_occupation": "wake",
+    "pause_generation": "pause",
+    "continue_generation": "resume",
+}
+#: SGLang's own ways to change what the replica answers for, with omnictl's command for each. The last came with 1.0.
+BYPASSES = {**_BYPASSES, "plugin_weight_update": "push", "checkpoint_prepare": "sleep", "checkpoint_restore": "wake"}
+
+IN_FRONT_END = [
+    *(f"{TOKENIZER}.{name}" for name in _BYPASSES),
+    *(f"{TOKENIZER}.{name}" for name in ("generate_request", "abort_request", "_init_req_state")),
+    *(f"{TOKENIZER}.{name}" for name in ("config_value", "record_config_updates")),
+    *(f"{_MESSAGES}:{name}" for name in ("GenerateReqInput", "RpcReqInput", "sock_send")),
+    "sglang.srt.constants:HEALTH_CHECK_RID_PREFIX",
+    "sglang.srt.lora.lora_registry:LoRARef",
+    *(f"sglang.srt.lora.lora_registry:LoRARegistry.{name}" for name in ("acquire", "release", "get_all_adapters")),
+    "sglang.srt.lora.lora_registry:LoRARegistry.get_unregistered_loras",
+]
+IN_SERVER = [
+    SERVE,
+    PARSE,
+    DIFFUSION,
+    *IN_FRONT_END,
+    "sglang.cli.main:main",
+    "sglang.srt.entrypoints.http_server:app",
+    "sglang.srt.environ:envs.SGLANG_RUST_SERVER",
+    "sglang.srt.utils:kill_process_tree",
+]
+IN_MODEL = [
+    BUILD,
+    "sglang.srt.environ:envs",
+    "sglang.srt.layers.linear:QKVParallelLinear",
+    "sglang.srt.layers.quantization.unquant:",
+    "sglang.srt.layers.quantization.unquant:_use_aiter",
+    "sglang.srt.lora.layers:BaseLayerWithLoRA",
+    "sglang.srt.lora.layers:FusedMoEWithLoRA",
+    "sglang.srt.lora.lora_manager:LoRAManager._unload_lora_adapter",
+    "sglang.srt.lora.lora_manager:LoRAManager.load_lora_adapter_from_tensors",
+    "sglang.srt.lora.mem_pool:LoRAMemoryPool.load_lora_weight_to_buffer",
+    "sglang.srt.managers.mm_schedule:",
+    "sglang.srt.managers.mm_schedule:embedding_cache",
+    "sglang.srt.model_executor.model_runner_components.weight_updater:_unsupported_derived_weight_cache_error",
+    "sglang.srt.model_loader.loader:DefaultModelLoader",
+    "sglang.srt.model_loader.loader:DefaultModelLoader.load_weights_only",
+    "sglang.srt.model_loader.loader:device_loading_context",
+    "sglang.srt.model_loader.utils:set_default_torch_dtype",
+    "sglang.srt.plugins.hook_registry:HookRegistry",
+    "sglang.srt.plugins.hook_registry:HookType",
+    *(f"sglang.srt.utils:{name}" for name in ("cpu_has_amx_support", "dynamic_import", "is_cpu", "is_npu")),
+]
+IN_SCHEDULER = [
+    *IN_MODEL,
+    *(f"{SCHEDULER}:Scheduler.{name}" for name in ("pause_generation", "continue_generation", "abort_request")),
+    *(f"{SCHEDULER}:Scheduler.{name}" for name in ("collect_inflight_reqs", "is_fully_idle", "flush_cache")),
+    f"{SCHEDULER}:Scheduler._add_request_to_queue",
+    f"{SCHEDULER}:Scheduler._record_scheduler_state_for_paused_engine",
+    f"{SCHEDULER}:Scheduler.maybe_sleep_on_idle",
+    f"{SCHEDULER}:Scheduler.record_weight_version_change",
+    f"{_MESSAGES}:AbortReq",
+    *(f"{_MESSAGES}:{name}GenerationReqInput" for name in ("Pause", "Continue")),
+    *(f"{_MESSAGES}:{name}MemoryOccupationReqInput" for name in ("Release", "Resume")),
+    "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager._select_runners",
+    "sglang.srt.runtime_context:get_exec",
+    "sglang.srt.runtime_context:get_parallel",
+]
+
+
+def __getattr__(name: str) -> Any:
+    return exported(name, (*IN_SERVER, *IN_SCHEDULER))
+
+
+def version() -> str:
+    import sglang
+
+    return sglang.__version__
+
+
+def setting(tokenizer: Any, name: str) -> Any:
+    """None for a setting that this release does not have."""
+    return tokenizer.config_value(name) if hasattr(tokenizer.server_args, name) else None
+
+
+def register_request(tokenizer: Any) -> str:
+    """Enters a request in the table of unfinished ones, as `generate_request` does, and sends nothing."""
+    from sglang.srt.managers.io_struct import GenerateReqInput
+
+    request = GenerateReqInput(input_ids=[0])
+    request.normalize_batch_and_arguments()
+    tokenizer._init_req_state(request)
+    return request.rid
+
+
+def before_queueing(scheduler: Any, visit: Callable[[Any], None]) -> None:
+    """Every kind of request enters the waiting queue here, before it first looks into the radix tree."""
+    stock = scheduler._add_request_to_queue
+
+    def add(request: Any, *args: Any, **kwargs: Any) -> Any:
+        visit(request)
+        return stock(request, *args, **kwargs)
+
+    scheduler._add_request_to_queue = add
+
+
+def while_paused(scheduler: Any, action: Callable[[], None]) -> None:
+    """A paused scheduler calls `action` in place of each step."""
+    stock = scheduler._record_scheduler_state_for_paused_engine
+
+    def record() -> None:
+        stock()
+        action()
+
+    scheduler._record_scheduler_state_for_paused_engine = record
+
+
+def runners(scheduler: Any) -> list[Any]:
+    """The target's runner, then the drafts'."""
+    return [runner for _, runner in scheduler.weight_updater._select_runners("all")]
+
+
+def update_obstacle(runner: Any) -> str:
+    """Why SGLang's own update would refuse this model, or would take a way that omnictl does not have."""
+    from sglang.srt.model_executor.model_runner_components import weight_updater
+
+    if getattr(runner.model, "flash_rl_initial_load_complete", False):
+        return "it was loaded with --load-format flash_rl; use --quantization fp8 alone"
+    if hasattr(runner.weight_updater, "load_rejection"):  # from 1.0
+        return runner.weight_updater.load_rejection("an update") or ""
+    try:
+        runner.weight_updater._assert_weight_cache_inactive("an update")
+    except RuntimeError as error:
+        return str(error)
+    return weight_updater._unsupported_derived_weight_cache_error(runner.model) or ""
+
+
+def loading_scope(runner: Any) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """What must be open while a model loads or processes weights.
+
+    From 1.0 a runner has settings of its own, and a loader keeps one half of a fused weight for its next call.
+    """
+    settings = getattr(runner.weight_updater, "weight_scope", contextlib.nullcontext)
+    keepers = [module for module in runner.model.modules() if hasattr(type(module), "discard_pending_weight_halves")]
+
+    @contextlib.contextmanager
+    def scope() -> Iterator[None]:
+        try:
+            with settings():
+                yield
+        finally:
+            for module in keepers:
+                module.discard_pending_weight_halves()
+
+    return scope
+
+
+def release_memory(updater: Any, regions: Sequence[str]) -> None:
+    from sglang.srt.managers.io_struct import ReleaseMemoryOccupationReqInput
+
+    _raise_refusal(updater.release_memory_occupation(ReleaseMemoryOccupationReqInput(tags=regions)))
+
+
+def resume_memory(updater: Any, regions: Sequence[str]) -> None:
+    from sglang.srt.managers.io_struct import ResumeMemoryOccupationReqInput
+
+    _raise_refusal(updater.resume_memory_occupation(ResumeMemoryOccupationReqInput(tags=regions)))
+
+
+def _raise_refusal(reply: Any) -> None:
+    """Releases before 1.0 raise it themselves."""
+    if not getattr(reply, "success", True):
+        raise RuntimeError(reply.message)
+
+
+def unload_adapter(manager: Any, reference: Any) -> None:
+    """The public method also empties the allocator's cache twice, for a log line."""
+    manager._unload_lora_adapter(reference)

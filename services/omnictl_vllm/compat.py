@@ -1,0 +1,263 @@
+"""The one file that imports vLLM. It has every private name that the shim uses, and every difference between releases.
+
+The other files import vLLM's names from here. Only those of the two lists can be imported, so the start-up check,
+which looks each of them up, covers them all. Importing this file does not import vLLM.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import pkgutil
+import secrets
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from omnictl.shim.releases import Supported, exported, missing
+
+VLLM = Supported("vLLM", "vllm", oldest="0.32", newest="0.36")
+
+_LAYERS = "vllm.model_executor.layers"
+_LOADER = "vllm.model_executor.model_loader"
+FRONT_END = (
+    "vllm:PoolingParams",
+    "vllm:SamplingParams",
+    "vllm.exceptions:GracefulHTTPError",
+    "vllm.lora.request:LoRARequest",
+    "vllm.outputs:STREAM_FINISHED",
+    "vllm.utils.import_utils:resolve_obj_by_qualname",
+    "vllm.v1.engine:EngineCoreOutput",
+    "vllm.v1.engine:EngineCoreOutputs",
+    "vllm.v1.engine:EngineCoreRequest",
+    "vllm.v1.engine:EngineCoreRequestType.UTILITY",
+    "vllm.v1.engine:FinishReason",
+    "vllm.v1.engine.async_llm:AsyncLLM.add_request",
+    "vllm.v1.engine.core:EngineCore.collective_rpc",
+    "vllm.v1.engine.core:EngineCore.is_sleeping",
+    "vllm.v1.engine.core:EngineCore.pause_scheduler",
+    "vllm.v1.engine.core:EngineCore.release_kv_cache_memory",
+    "vllm.v1.engine.core:EngineCore.reset_encoder_cache",
+    "vllm.v1.engine.core:EngineCore.reset_prefix_cache",
+    "vllm.v1.engine.core:EngineCore.resume_scheduler",
+    "vllm.v1.engine.core:EngineCore.set_weight_version",
+    "vllm.v1.engine.core:EngineCore.sleep",
+    "vllm.v1.engine.core:EngineCore.wake_up",
+    "vllm.v1.engine.core_client:AsyncMPClient.add_request_async",
+    "vllm.v1.engine.core_client:AsyncMPClient.call_utility_all_async",
+    "vllm.v1.engine.core_client:SyncMPClient._send_input",
+    "vllm.v1.engine.core_client:SyncMPClient.call_utility",
+    "vllm.v1.engine.output_processor:OutputProcessor.has_unfinished_requests",
+    "vllm.v1.engine.output_processor:RequestOutputCollector",
+    "vllm.v1.engine.output_processor:RequestOutputCollector.close",
+    "vllm.v1.engine.output_processor:RequestOutputCollector.put",
+)
+WORKER = (
+    "vllm.config:set_current_vllm_config",
+    "vllm.distributed.parallel_state:",
+    "vllm.distributed.parallel_state:GroupCoordinator.all_gather",
+    "vllm.distributed.parallel_state:GroupCoordinator.all_reduce",
+    "vllm.lora.layers:BaseLayerWithLoRA",
+    "vllm.lora.layers:VocabParallelEmbeddingWithLoRA",
+    "vllm.lora.lora_model:LoRAModel",
+    "vllm.lora.lora_weights:LoRALayerWeights",
+    "vllm.lora.model_manager:LoRAModelManager._create_merged_loras_inplace",
+    "vllm.lora.model_manager:LoRAModelManager.activate_adapter",
+    "vllm.lora.model_manager:LoRAModelManager.deactivate_adapter",
+    "vllm.lora.worker_manager:WorkerLoRAManager._load_adapter",
+    "vllm.model_executor.models.utils:is_pp_missing_parameter",
+    "vllm.platforms:current_platform",
+    f"{_LAYERS}.attention:Attention",
+    f"{_LAYERS}.attention:is_deferred_attention_layer",
+    f"{_LAYERS}.fused_moe.oracle.unquantized:UnquantizedMoeBackend",
+    f"{_LAYERS}.fused_moe.router.gate_linear:_GateLinearMethod",
+    f"{_LAYERS}.fused_moe.runner.moe_runner:MoERunner",
+    f"{_LAYERS}.fused_moe.unquantized_fused_moe_method:UnquantizedFusedMoEMethod",
+    f"{_LAYERS}.linear:UnquantizedLinearMethod",
+    f"{_LAYERS}.quantization.base_config:QuantizeMethodBase",
+    f"{_LAYERS}.vocab_parallel_embedding:ParallelLMHead",
+    f"{_LAYERS}.vocab_parallel_embedding:UnquantizedEmbeddingMethod",
+    f"{_LAYERS}.vocab_parallel_embedding:VocabParallelEmbedding",
+    f"{_LOADER}.reload:finalize_layerwise_processing",
+    f"{_LOADER}.reload:initialize_layerwise_reload",
+    f"{_LOADER}.reload.layerwise:_get_original_loader",
+    f"{_LOADER}.reload.layerwise:_place_kernel_tensors",
+    f"{_LOADER}.reload.layerwise:get_layerwise_info",
+    f"{_LOADER}.reload.meta:SKIP_LOAD_TENSORS",
+    f"{_LOADER}.reload.meta:SKIP_TENSORS",
+    f"{_LOADER}.reload.meta:to_meta_tensor",
+    f"{_LOADER}.reload.sanitize:restore_layer_refs",
+    f"{_LOADER}.weight_utils:default_weight_loader",
+)
+
+_HOOK = "process_weights_after_loading"
+#: Newer releases run every module's hook through this. Older ones run only attention's and the model's own.
+_RUN_HOOKS = f"{_LOADER}.weight_utils:finalize_model_weights"
+#: How older and newer releases tell a loader that it gets only a part of the checkpoint.
+_OLD_PARTIAL_LOAD = f"{_LOADER}.mtp_validation:disable_mtp_completeness_check"
+_NEW_PARTIAL_LOAD = f"{_LOADER}.reload.lifecycle:_weight_update_active"
+
+
+def __getattr__(name: str) -> Any:
+    return exported(name, (*FRONT_END, *WORKER))
+
+
+@functools.cache
+def _has(name: str) -> bool:
+    return not missing([name])
+
+
+def version() -> str:
+    import vllm
+
+    return vllm.__version__
+
+
+@contextlib.contextmanager
+def partial_load() -> Iterator[None]:
+    """Meanwhile, a loader does not insist on the whole checkpoint."""
+    if _has(_OLD_PARTIAL_LOAD):
+        with pkgutil.resolve_name(_OLD_PARTIAL_LOAD)():
+            yield
+        return
+    if not _has(_NEW_PARTIAL_LOAD):
+        raise VLLM.lacking(_NEW_PARTIAL_LOAD)
+    from vllm.model_executor.model_loader.reload import lifecycle
+
+    before, lifecycle._weight_update_active = lifecycle._weight_update_active, True
+    try:
+        yield
+    finally:
+        lifecycle._weight_update_active = before
+
+
+def runs_every_hook() -> bool:
+    """Whether `model_hook` includes attention's hooks, and vLLM's layerwise reload leaves them out."""
+    return _has(_RUN_HOOKS)
+
+
+def model_hook(model: Any) -> Callable[[], None] | None:
+    """What vLLM runs once all layers are processed. None if that is only attention's hooks, whose inputs are known."""
+    if not runs_every_hook():
+        return getattr(model, _HOOK, None)
+    if any(map(_has_own_hook, model.modules())):
+        return functools.partial(pkgutil.resolve_name(_RUN_HOOKS), model)
+    return None
+
+
+def _has_own_hook(module: Any) -> bool:
+    from vllm.model_executor.layers.attention import is_deferred_attention_layer
+    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+    from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+
+    hook = inspect.getattr_static(module, _HOOK, None)  # a LoRA wrapper would answer for the layer inside it
+    if hook is None or isinstance(module, QuantizeMethodBase) or is_deferred_attention_layer(module):
+        return False
+    # Every MoE has this one, which does nothing unless it fuses two gates.
+    return hook is not getattr(MoERunner, _HOOK, None) or getattr(module, "_fse_fuse_gate", True)
+
+
+def attention_hook(attention: Any, dtype: Any) -> Callable[[], None]:
+    hook = getattr(attention, _HOOK)
+    return functools.partial(hook, dtype) if inspect.signature(hook).parameters else hook
+
+
+def reload_obstacle(model: Any) -> str:
+    """Why one of the model's modules says that it cannot be loaded again. Older releases have no such modules."""
+    for module in model.modules():
+        if hasattr(type(module), "validate_weight_reload"):
+            try:
+                module.validate_weight_reload()
+            except (RuntimeError, ValueError) as error:
+                return str(error)
+    return ""
+
+
+def logit_table_restorers(manager: Any) -> list[Callable[[], None]]:
+    """In older releases, a level-2 sleep discards the table by which a head's adapter puts its logits in order."""
+    name = "reset_sharded_to_full_mapping"
+    return [getattr(layer, name) for layer in manager.modules.values() if hasattr(type(layer), name)]
+
+
+def post_utility(client: Any, method: str, args: tuple[object, ...]) -> None:
+    """The synchronous client's `call_utility`, without its wait for the answer."""
+    from vllm.v1.engine import EngineCoreRequestType
+
+    call_id = secrets.randbits(63) + 1
+    client.utility_results[call_id] = Future()
+    client._send_input(EngineCoreRequestType.UTILITY, (0, call_id, method, args))
+
+
+def adapter_manager(worker_manager: Any) -> Any:
+    """The object that owns the LoRA layers and their slots."""
+    manager = getattr(worker_manager, "_adapter_manager", None)
+    if not hasattr(manager, "_last_mapping"):
+        raise VLLM.lacking("WorkerLoRAManager._adapter_manager._last_mapping")
+    return manager
+
+
+def intercept_adapter_loads(worker_manager: Any, load: Callable[[Any], Any]) -> None:
+    """Asks `load` first whenever vLLM wants an adapter, which is again after each eviction. None means "not mine"."""
+    from_disk = worker_manager._load_adapter
+    worker_manager._load_adapter = lambda request: load(request) or from_disk(request)
+
+
+@contextlib.contextmanager
+def bookkeeping_only(manager: Any) -> Iterator[None]:
+    """Meanwhile the manager registers an adapter and gives it a slot, and touches no tensor."""
+    modules, manager.modules = manager.modules, {}
+    manager._create_merged_loras_inplace = lambda _: None
+    try:
+        yield
+    finally:
+        manager.modules = modules
+        del manager._create_merged_loras_inplace
+
+
+def merge_fused_modules(manager: Any, adapter: Any) -> None:
+    """What the manager does to an adapter as it registers it."""
+    type(manager)._create_merged_loras_inplace(manager, adapter)
+
+
+def allow_processing(layer: Any) -> None:
+    """Online quantisation marks a layer, so that it is not processed twice."""
+    vars(layer).pop("_already_called_process_weights_after_loading", None)
+
+
+def forget_adapter_mapping(manager: Any) -> None:
+    """Makes the next step upload its token-to-adapter tables, even if they equal the last step's."""
+    manager._last_mapping = None
+
+
+def is_plain_router(method: object, layer: Any) -> bool:
+    """Whether this is a MoE router whose processing keeps no second copy of its weight."""
+    from vllm.model_executor.layers.fused_moe.router.gate_linear import _GateLinearMethod
+
+    return type(method) is _GateLinearMethod and not layer.allow_rocm_bf16x3_router_gemm
+
+
+def has_cpu_packed_copy(layer: Any) -> bool:
+    """On a CPU, a layer whose weight was packed for oneDNN or AMX multiplies through a closure that holds the copy."""
+    closure = getattr(getattr(layer, "cpu_linear", None), "__closure__", None)
+    return bool(closure) or hasattr(layer, "_cpu_unpacked_conv_weight")
+
+
+def load_directly(tensor: Any) -> None:
+    """Strips the wrapper that buffers a layer's tensors during a reload. At any other time it drops them in silence."""
+    from vllm.model_executor.model_loader.reload.layerwise import _get_original_loader
+
+    if hasattr(tensor, "weight_loader"):
+        tensor.weight_loader = _get_original_loader(tensor)
+
+
+def abandon_reload(layer: Any) -> None:
+    """Puts back the live parameters of a layer whose reload began and did not end. Harmless for any other."""
+    from vllm.model_executor.model_loader.reload.layerwise import _place_kernel_tensors, get_layerwise_info
+
+    info = get_layerwise_info(layer)
+    if info.kernel_tensors is not None:
+        _place_kernel_tensors(layer, info)
+    info.reset()
+    for parameter in layer.parameters(recurse=False):
+        load_directly(parameter)
