@@ -89,6 +89,12 @@ class LiveParameters(Parameters):
     def writing(self) -> contextlib.AbstractContextManager[object]:
         return torch.inference_mode() if self._inference else torch.no_grad()
 
+    def on_device(self) -> contextlib.AbstractContextManager[object]:
+        """Each thread has its own current device, on which kernels start and a new context would be made."""
+        if self.device.type == "cpu":
+            return contextlib.nullcontext()
+        return torch.get_device_module(self.device).device(self.device)
+
     def synchronize(self) -> None:
         if self.device.type != "cpu":
             torch.get_device_module(self.device).synchronize(self.device)

@@ -32,9 +32,10 @@ class Plan:
 
     def __init__(self, models: Sequence[tuple[str, Model]], learnt: Mapping[Model, Mapping[str, torch.Tensor]]) -> None:
         self.live = LiveParameters([model.module for _, model in models])
-        self.models = [
-            ModelPlan(model, manifests.prefix(component), self.live, learnt.get(model)) for component, model in models
-        ]
+        with self.live.on_device():
+            self.models = [
+                ModelPlan(model, manifests.prefix(name), self.live, learnt.get(model)) for name, model in models
+            ]
         self.device = self.live.device
         #: Rises when a route changes its way or its group, which outdates groups and compiled programs.
         self.generation = 0

@@ -19,7 +19,7 @@ from omnictl.plan.check import Trial, passing
 from omnictl.plan.parameters import LiveParameters, Slot, Span, storage_of
 from omnictl.plan.recorder import Copy, Fill, Trace
 from omnictl.plan.trace import Tracing, trace
-from omnictl.shim.model import Model
+from omnictl.shim.model import Destination, Model
 from omnictl.tensors.boxes import Box, Shape
 from omnictl.tensors.dtypes import CASTABLE, fits
 
@@ -103,6 +103,8 @@ class ModelPlan:
         # Where a checkpoint leaves a gap in a parameter, only the engine knows what belongs there.
         self._involved |= {slot for slot, blank in self.blank_of.items() if self._required[slot] < blank.numel()}
         self._choose_ways(routes, tracing)
+        spans = {route.name: route.copies[0].span for route in routes if len(route.copies) == 1}
+        model.planned({name: Destination(span.slot.owner, span.offset) for name, span in spans.items()})
 
     def look_up(self, tensors: Mapping[str, tuple[Shape, torch.dtype]]) -> dict[str, Route]:
         """The routes of those of `tensors` that this model knows. Raises for a wrong shape or dtype."""

@@ -26,6 +26,13 @@ class LoraPair(NamedTuple):
     b: torch.Tensor
 
 
+class Destination(NamedTuple):
+    """The layer into which a loader copies a checkpoint tensor, and how many bytes into that layer's parameter."""
+
+    layer: torch.nn.Module
+    offset: int
+
+
 class Model(abc.ABC):
     """One rank's share of one model. Every method runs on the engine's own thread, between steps.
 
@@ -79,6 +86,9 @@ class Model(abc.ABC):
     def fillable_layers(self) -> Collection[str]:
         """The layers of `processed` that `process_filled` takes. Any other goes through `reload`, which is slower."""
         return ()
+
+    def planned(self, destinations: Mapping[str, Destination]) -> None:  # noqa: B027
+        """Tells where `load` was seen to put each tensor of the catalog that it takes in one plain copy."""
 
     def check(self, options: Options) -> bool:
         """Raises to refuse an update before any write. True if `options` need every tensor to go through `reload`.

@@ -68,7 +68,8 @@ class Worker:
             parsed = pb.Command.FromString(command)
             outcome.command, kind = parsed.id, parsed.WhichOneof("kind") or ""
             place = {"stage": self._rank.stage, "rank": self._rank.rank}
-            with torch.no_grad(), telemetry.served(f"rank.{kind}", parsed.traceparent, **place):
+            device = self._server.plan.live.on_device() if self._server else contextlib.nullcontext()
+            with torch.no_grad(), device, telemetry.served(f"rank.{kind}", parsed.traceparent, **place):
                 self._run(kind, parsed, outcome)
         except Exception as exception:
             if not isinstance(exception, Error):
@@ -126,10 +127,11 @@ class Worker:
             self._methods = self._find_methods(start.methods)
             self._learnt, self._ledger, self._previous = {}, Ledger(), None
             plan = Plan(self._models, self._learnt)
-            self._server = WorkerServer(plan, self._status(plan.device), start)
+            with plan.live.on_device():
+                self._server = WorkerServer(plan, self._status(plan.device), start)
+                join.infinite.extend(find_infinite(plan))
             join.worker.CopyFrom(self._server.status)
             join.needed.extend(plan.needed())
-            join.infinite.extend(find_infinite(plan))
         except Exception as exception:
             join.failure.CopyFrom(to_failure(as_error(exception, Reason.ENGINE_FAILED)))
             raise

@@ -61,7 +61,8 @@ def asking(process, *call, **options):
     try:
         return process.run(*call, **options)
     except omnictl.Error as error:
-        raise Refused({"UNKNOWN_ADAPTER": 404, "NOT_READY": 503, "ASLEEP": 503}[error.reason], str(error)) from None
+        statuses = {"UNKNOWN_ADAPTER": 404, "NOT_READY": 503, "ASLEEP": 503, "ABORTED": 503}
+        raise Refused(statuses[error.reason], str(error)) from None
 
 
 class Attached(LanguageSubject):

@@ -32,7 +32,6 @@ class Host(Program):
         return await getattr(self.omni, method)(**kwargs)
 
     async def paint(self, steps=STEPS, adapter=None):
-        """None if the request was aborted."""
         outputs = self.omni.generate({"prompt": PROMPT}, sampling_params_list=[_painting(steps, named(adapter))])
         return [_plain(output) async for output in outputs][-1]
 
@@ -61,7 +60,7 @@ def _painting(steps, adapter=None):
 
 def _plain(output):
     if output.final_output_type == "image":
-        return np.asarray(output.images[0]) if output.images else None
+        return np.asarray(output.images[0])
     [sample] = output.outputs
     steps = zip(sample.token_ids, sample.logprobs or (), strict=False)
     return list(sample.token_ids), [step[token].logprob for token, step in steps]

@@ -16,6 +16,7 @@ from tests.conformance import (
     Completion,
     EngineProcess,
     LanguageSubject,
+    Refused,
     Subject,
     eventually,
     free_port,
@@ -51,12 +52,15 @@ class Painter(Subject):
 
     @abc.abstractmethod
     def paint(self, steps, adapter):
-        """None if the request was aborted."""
+        """The image."""
 
     def answer(self, adapter=None, steps=STEPS):
-        if (image := self.paint(steps, adapter)) is None:
-            raise Aborted
-        return steps, image
+        try:
+            return steps, self.paint(steps, adapter)
+        except Refused as refused:
+            if refused.status == 503 and "has aborted this request" in str(refused):
+                raise Aborted from None
+            raise
 
     def slow_answer(self, adapter=None):
         return self.answer(adapter, SLOW_STEPS)
@@ -99,7 +103,7 @@ class ServedPainter(Painter):
     def paint_with(self, fields):
         body = {"prompt": PROMPT, "size": f"{SIZE}x{SIZE}", "seed": SEED, **fields}
         images = http(f"{self.url}/v1/images/generations", body)["data"]
-        return decoded(images[0]["b64_json"]) if images else None
+        return decoded(images[0]["b64_json"])
 
 
 def decoded(png):

@@ -19,7 +19,7 @@ from vllm_omni.diffusion.offloader.config import OffloadStrategy, resolve_offloa
 from omnictl.errors import Error, Reason
 from omnictl.shim import LoraPair, Model, catalog_of
 from omnictl.shim.engine import Options
-from omnictl.shim.model import Filled, Tensors
+from omnictl.shim.model import Destination, Filled, Tensors
 from omnictl.sources.module import module_aliases, module_tensors
 from omnictl_vllm.omni.diffusion_adapters import Adapters
 from omnictl_vllm.omni.worker import Facts
@@ -64,6 +64,9 @@ def _check(config: Any) -> None:
         "HSDP, whose shards the loader does not write": config.parallel_config.use_hsdp,
         "layerwise offloading, which moves weights out of their parameters": resolve_offload_strategy(config)
         not in (OffloadStrategy.NONE, OffloadStrategy.MODEL_LEVEL),
+        "--lora-backend distill, whose fused adapter an update would drop; merge it into the checkpoint": (
+            config.lora_backend == "distill" and config.lora_path
+        ),
         "prefix caching, which Omni has no call to clear": config.enable_prefix_caching,
     }
     for obstacle, present in obstacles.items():
@@ -86,14 +89,18 @@ def _on_disk(model: str, subfolder: str | None, revision: str | None) -> Mapping
 class _Component(Model):
     def __init__(self, stage: DiffusionStage, name: str) -> None:
         self._stage, self._prefix = stage, name and f"{name}."
+        self._destinations: Mapping[str, Destination] = {}
         if not stage.adapters.none:
             self.adapter_dtype = stage.worker.lora_manager.dtype
+
+    def planned(self, destinations: Mapping[str, Destination]) -> None:
+        self._destinations = destinations
 
     def finish(self, version: int, options: Options) -> None:
         self._stage.clear_caches()
 
     def add_adapter(self, adapter_id: int, pairs: Mapping[str, LoraPair]) -> None:
-        self._stage.adapters.add(adapter_id, self._prefix, pairs, self.catalog())
+        self._stage.adapters.add(adapter_id, self._prefix, pairs, self.catalog(), self._destinations)
 
     def remove_adapter(self, adapter_id: int) -> None:
         self._stage.adapters.remove(adapter_id)

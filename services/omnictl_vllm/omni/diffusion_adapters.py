@@ -14,6 +14,7 @@ from vllm.lora.peft_helper import PEFTHelper
 
 from omnictl.errors import Error, Reason, as_error
 from omnictl.shim import LoraPair
+from omnictl.shim.model import Destination
 from omnictl_vllm.adapters import lora_model, refuse_misfits
 from omnictl_vllm.admission import ID_BASE, is_resolved, lora_request
 from omnictl_vllm.omni import hooks
@@ -34,7 +35,12 @@ class Adapters:
             hooks.intercept_adapters(manager, self._load, self._choose)
 
     def add(
-        self, adapter_id: int, prefix: str, pairs: Mapping[str, LoraPair], catalog: Mapping[str, torch.Tensor] | None
+        self,
+        adapter_id: int,
+        prefix: str,
+        pairs: Mapping[str, LoraPair],
+        catalog: Mapping[str, torch.Tensor] | None,
+        destinations: Mapping[str, Destination],
     ) -> None:
         """Adds one component's modules to the adapter."""
         if self.none:
@@ -43,7 +49,9 @@ class Adapters:
             _check_shapes(pairs, catalog)
         request, dtype = lora_request("", adapter_id), self._manager.dtype
         with self.unwrapped():
-            bound = {self._omni_name(prefix + key): LoraPair(a.to(dtype), b.to(dtype)) for key, (a, b) in pairs.items()}
+            traced = self._traced_names(destinations)
+            names = {key: traced.get(key) or self._likely_name(prefix + key) for key in pairs}
+        bound = {names[key]: LoraPair(a.to(dtype), b.to(dtype)) for key, (a, b) in pairs.items()}
         self._held.setdefault(request.lora_int_id, {}).update(bound)
         self._manager.remove_adapter(request.lora_int_id)  # Omni would keep what it has under this id.
         try:
@@ -53,7 +61,8 @@ class Adapters:
             self.remove(adapter_id)
             cause = as_error(error, Reason.BAD_ADAPTER)
             if unbound := re.search(r"unbound modules=\[(.+?)\]", cause.message):
-                refuse_misfits([name.strip("'").removeprefix(prefix) for name in unbound[1].split(", ")], {})
+                keys = {name: key for key, name in names.items()}
+                refuse_misfits([keys.get(name, name) for name in unbound[1].replace("'", "").split(", ")], {})
             raise Error(cause.reason, f"vLLM-Omni cannot load the adapter: {cause}") from error
 
     def remove(self, adapter_id: int) -> None:
@@ -77,8 +86,26 @@ class Adapters:
             for name, layer in wrapped.items():
                 self._pipeline.set_submodule(name, layer)
 
-    def _omni_name(self, name: str) -> str:
-        """Where diffusers has a list of a projection and a dropout, as in `to_out.0`, Omni may have the projection."""
+    def _traced_names(self, destinations: Mapping[str, Destination]) -> dict[str, str]:
+        """Omni's name for each of the checkpoint's modules, by where the loader puts its weight."""
+        parts: dict[nn.Module, list[str]] = {}
+        for name, (layer, _) in sorted(destinations.items(), key=lambda item: item[1].offset):
+            if name.endswith(".weight"):
+                parts.setdefault(layer, []).append(name.removesuffix(".weight"))
+        names = {}
+        for name, layer in self._pipeline.named_modules():
+            keys = parts.get(layer, [])
+            if len(keys) == 1:
+                names[keys[0]] = name
+            elif keys:
+                parent, _, leaf = name.rpartition(".")
+                leaves = hooks.parts_of_fused_layer(self._manager, leaf, [key.rpartition(".")[2] for key in keys])
+                if len(leaves) == len(keys):
+                    names |= {key: f"{parent}.{part}" for key, part in zip(keys, leaves, strict=True)}
+        return names
+
+    def _likely_name(self, name: str) -> str:
+        """For a module that was not traced. Where diffusers has a list, as in `to_out.0`, Omni may have its first."""
         with contextlib.suppress(AttributeError):
             if name.endswith(".0") and not isinstance(self._pipeline.get_submodule(name[:-2]), _LISTS):
                 return name[:-2]

@@ -97,6 +97,13 @@ def lora_layers(manager: Any) -> Mapping[str, Any]:
     return manager._lora_modules
 
 
+def parts_of_fused_layer(manager: Any, leaf: str, default: list[str]) -> list[str]:
+    """The names by which the manager looks for the parts of layers called `leaf`. Many models tell it none."""
+    if not hasattr(manager, "_packed_modules_mapping"):
+        raise OMNI.lacking("DiffusionLoRAManager._packed_modules_mapping")
+    return manager._packed_modules_mapping.setdefault(leaf, default)
+
+
 def has_fixed_adapter(pipeline: Any) -> bool:
     """Such a pipeline ignores the adapter that a request names."""
     return getattr(pipeline, "diffusion_lora_fixed_adapter", False) is True

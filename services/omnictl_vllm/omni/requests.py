@@ -7,6 +7,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import threading
 import uuid
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
@@ -51,20 +52,27 @@ class Requests:
         call = self._signature.bind(*args, **kwargs).arguments
         replica = self.admission.replica
         adapter = self._adapter_named_in(call, replica)
+        aborted = threading.Event()
         async with contextlib.AsyncExitStack() as stack:
-            ticket = replica and stack.enter_context(await self._admit(replica, adapter, call))
+            ticket = replica and stack.enter_context(await self._admit(replica, adapter, call, aborted))
             async for output in await stack.enter_async_context(contextlib.aclosing(self._generate(**call))):
+                # Aborted text says so in its finish reason. For anything else, Omni would report an empty success.
+                if aborted.is_set() and output.finished and output.final_output_type != "text":
+                    raise Refused(Reason.ABORTED, "an update or a pause has aborted this request; send it again")
                 if ticket and output.finished and output.stage_id == self._omni.num_stages - 1:
                     ticket.close()  # The caller may update the weights before it asks for more.
                 yield output
 
-    async def _admit(self, replica: Replica, adapter: str | None, call: dict[str, Any]) -> Ticket:
+    async def _admit(
+        self, replica: Replica, adapter: str | None, call: dict[str, Any], aborted: threading.Event
+    ) -> Ticket:
         request_id = call["request_id"] = call.get("request_id") or uuid.uuid4().hex
         loop = asyncio.get_running_loop()
         # Its callbacks run when this task next waits, and by then Omni has the request.
         admitted: asyncio.Future[Ticket] = loop.create_future()
 
         def abort() -> None:
+            aborted.set()
             loop.call_soon_threadsafe(admitted.add_done_callback, functools.partial(self._abort, request_id))
 
         ticket = await self.admission.enter(replica, adapter, abort)
