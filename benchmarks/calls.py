@@ -18,7 +18,7 @@ from benchmarks.cases import Case, Row
 from benchmarks.measure import Options
 from benchmarks.shapes import Shapes
 
-_FEW = Shapes(layers=2, hidden=1280, inner=128, heads=2, kv_heads=1, experts=12, vocabulary=64, head_size=64)
+_FEW = Shapes(layers=2, hidden=1280, inner=128, heads=2, kv_heads=1, experts=12, vocabulary=320, head_size=64)
 _MANY = replace(_FEW, layers=20, hidden=128)
 
 

@@ -180,11 +180,9 @@ class ModelPlan:
 
     def _check(self, name: str, shape: Shape, dtype: torch.dtype, route: Route) -> None:
         if shape != route.shape:
-            advice = "check that it is the same model, and send whole tensors or omnictl.Shard"
+            advice = "check that it is the same model, and send whole tensors or DTensors"
             if len(route.shape) != 1 == len(shape) or 0 in shape:
-                advice = (
-                    "it is flat or empty, as ZeRO-3 and FSDP1 keep parameters; gather them, or send omnictl.Shard.flat"
-                )
+                advice = "it is flat or empty, as ZeRO-3 and FSDP1 keep parameters; gather them first"
             raise Error(
                 Reason.SHAPE_MISMATCH,
                 f"{self.prefix}{name} is {list(shape)} and the engine's is {list(route.shape)}; {advice}",

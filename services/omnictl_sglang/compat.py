@@ -165,6 +165,14 @@ def update_obstacle(runner: Any) -> str:
     return weight_updater._unsupported_derived_weight_cache_error(runner.model) or ""
 
 
+def copies_dense_weights() -> bool:
+    """From 1.0, these settings make an unquantised linear layer keep a second form of its weight."""
+    from sglang.srt.environ import envs
+
+    settings = (getattr(envs, f"SGLANG_ROCM_MUSE_DENSE_{form}", None) for form in ("TILED", "FP8"))
+    return any(setting is not None and setting.get() for setting in settings)
+
+
 def loading_scope(runner: Any) -> Callable[[], contextlib.AbstractContextManager[None]]:
     """What must be open while a model loads or processes weights.
 

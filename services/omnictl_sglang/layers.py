@@ -15,7 +15,7 @@ import torch
 
 from omnictl.shim.kernels import tensors_within
 from omnictl.shim.model import Filled
-from omnictl_sglang.compat import cpu_has_amx_support, envs, is_cpu, is_npu, unquant
+from omnictl_sglang.compat import copies_dense_weights, cpu_has_amx_support, envs, is_cpu, is_npu, unquant
 
 #: A parameter this small may be a scale whose initial value counts where a checkpoint has none.
 SMALL = 4096
@@ -63,7 +63,9 @@ def repacks(layer: Any) -> bool:
     if type(method) is unquant.UnquantizedFusedMoEMethod:
         shuffled = unquant._use_aiter or envs.SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED.get()
         return shuffled or method.use_flashinfer_trtllm_moe or not method.runner.runner_backend.is_triton()
-    return type(method) not in (unquant.UnquantizedLinearMethod, unquant.UnquantizedEmbeddingMethod)
+    if type(method) is unquant.UnquantizedLinearMethod:
+        return copies_dense_weights()
+    return type(method) is not unquant.UnquantizedEmbeddingMethod
 
 
 def remember(model: torch.nn.Module) -> None:

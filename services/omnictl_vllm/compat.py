@@ -154,6 +154,8 @@ def _has_own_hook(module: Any) -> bool:
     hook = inspect.getattr_static(module, _HOOK, None)  # a LoRA wrapper would answer for the layer inside it
     if hook is None or isinstance(module, QuantizeMethodBase) or is_deferred_attention_layer(module):
         return False
+    if getattr(hook, "__name__", "") == "_finalize_cpu_embedding":  # `has_cpu_packed_copy` tells what it has done
+        return False
     # Every MoE has this one, which does nothing unless it fuses two gates.
     return hook is not getattr(MoERunner, _HOOK, None) or getattr(module, "_fse_fuse_gate", True)
 

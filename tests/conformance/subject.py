@@ -31,10 +31,10 @@ class Aborted(Exception):
     """The engine ended a request early."""
 
 
-def http(url, body=None):
+def http(url, body=None, headers=None):
     """Posts `body` as JSON, or gets without one. Returns the JSON reply, and raises `Refused` for an error status."""
     data = None if body is None else json.dumps(body).encode()
-    request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+    request = urllib.request.Request(url, data, {"Content-Type": "application/json", **(headers or {})})
     try:
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=DEADLINE) as reply:
             return json.loads(reply.read() or "null")

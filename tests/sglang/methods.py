@@ -4,7 +4,9 @@ import zlib
 
 
 def settings(scheduler):
-    return {"overlap": scheduler.enable_overlap}
+    from sglang.srt.runtime_context import get_schedule
+
+    return {"overlap": not get_schedule().disable_overlap_schedule}
 
 
 def kind(scheduler):

@@ -65,7 +65,7 @@ class TestAttached(ServingTests):
 
         with pytest.raises(Refused, match=r"cannot listen.*in use"):
             subject.host("attach", listen=subject.url.removeprefix("http://"))
-        with pytest.raises(Refused, match=r"UNIMPLEMENTED.*that omnictl's gate can follow"):
+        with pytest.raises(Refused, match=r"UNIMPLEMENTED.*table of unfinished requests"):
             subject.host("attach_where_requests_are_kept_another_way")
         with pytest.raises(Refused, match=r"WRONG_STATE.*call continue_generation"):
             subject.host("attach_while_paused")

@@ -9,7 +9,7 @@ class TestDeepseek:
     @staticmethod
     def launch(folder):
         options = {"enable_lora": False, "max_lora_rank": None, "lora_target_modules": None, "skip_server_warmup": True}
-        return server(folder, env=FORK, model_path=architectures.deepseek("a"), **options)
+        return server(folder, env=FORK, context_length=256, model_path=architectures.deepseek("a"), **options)
 
     def test_a_stream_whose_buckets_cut_its_tensors_equals_a_cold_start(self, subject):
         with omnictl.connect(subject.address) as fleet:

@@ -45,6 +45,7 @@ class TestServer(Conformance):
             folder,
             program=("python", "-m", "sglang.launch_server"),
             tp_size=2,
+            admin_api_key="secret",
             lora_paths=[f"own={models.adapter_folder('llama', 'x')}"],
             custom_weight_loader=["tests.sglang.methods.load_negated"],
         )
@@ -185,13 +186,14 @@ class TestServer(Conformance):
             ("weights_checker", {"action": "reset_tensors"}),
             ("release_memory_occupation", {}),
             ("resume_memory_occupation", {}),
+            ("checkpoint/prepare", {}),
             ("pause_generation", {}),
             ("continue_generation", {}),
         ],
     )
     def test_sglangs_own_control_routes_point_to_ours(self, subject, fleet, route, body):
         with pytest.raises(Refused, match="omnictl controls this engine"):
-            conformance.http(f"{subject.url}/{route}", body)
+            conformance.http(f"{subject.url}/{route}", body, {"Authorization": "Bearer secret"})
         assert subject.label(subject.check("a")) == subject.status().header.version
 
     def test_engine_options_reach_sglang(self, subject, fleet):

@@ -17,6 +17,9 @@ class TestCpu(CpuDeviceMixin, SRTPlatform):
     def get_default_attention_backend(self):
         return "torch_native"
 
+    def supports_speculative_algorithm(self, algorithm):
+        return True
+
     def empty_cache(self):
         """The inherited garbage collection takes far longer than a GPU's empty_cache, and would skew benchmarks."""
 
