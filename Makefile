@@ -61,7 +61,7 @@ test-sglang: $(call release,sglang,$(NEWEST_sglang))
 	$(call pytest,sglang-$(NEWEST_sglang)) tests/sglang
 
 test-releases: $(VLLM) $(SGLANG)
-	$(call pytest,vllm) tests/releases/test_vllm.py
+	$(call pytest,vllm) tests/releases/test_vllm*.py
 	$(call pytest,sglang) tests/releases/test_sglang.py
 
 try-vllm: $(call release,vllm,$(or $(RELEASE),$(NEWEST_vllm)))

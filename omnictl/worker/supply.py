@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
-
-import numpy as np
 
 from omnictl.deadline import Deadline
 from omnictl.errors import Error
@@ -29,9 +26,6 @@ class Supply(abc.ABC):
     @abc.abstractmethod
     def expected(self, deadline: Deadline) -> bytes:
         """The digests of the whole tensors, as their senders saw them. Empty if there are no senders."""
-
-    def confirm(self, digests: np.ndarray, names: Sequence[str]) -> None:  # noqa: B027
-        """Raises if it can tell that `digests`, of what this rank wrote, are wrong."""
 
     @abc.abstractmethod
     def close(self, why: Error | None = None) -> None:

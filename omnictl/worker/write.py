@@ -14,6 +14,7 @@ from omnictl.plan.plan import Share
 from omnictl.tensors.copy import Sums
 from omnictl.tensors.inspect import check_flags
 from omnictl.worker.delta import Delta
+from omnictl.worker.files import Files
 from omnictl.worker.layers import Layers
 from omnictl.worker.offer import Bucket, Offer, malformed
 from omnictl.worker.program import Program
@@ -62,7 +63,8 @@ class Write:
             check_flags(flags, share.names, share.dtypes)
         if share.ties:
             share.check_ties(digests)
-        self._supply.confirm(digests, share.names)
+        if isinstance(self._supply, Files):  # for senders, the replica compares the digests of all ranks
+            self._supply.confirm(digests, share.names)
         self._written.digests = digests.astype("<u8").tobytes()
         self._expect(deadline)
         return digests

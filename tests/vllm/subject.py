@@ -7,9 +7,11 @@ from pathlib import Path
 import omnictl
 from tests import models
 from tests.conformance import METHODS, Completion, EngineProcess, LanguageSubject, Refused, eventually, free_port, http
+from tests.conformance.process import DEADLINE
 from tests.vllm.host import Host, HostProcess
 
 ADAPTERS = {"enable_lora": True, "max_lora_rank": models.MAX_RANK, "max_loras": 2}
+IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 
 class Served(LanguageSubject):
@@ -82,3 +84,9 @@ def attached(folder, front, kind="llama", model=None, env=None, methods=METHODS,
         except AssertionError as error:
             raise AssertionError(f"{error}: {subject.status().not_ready}\n{process.tail()}") from None
         yield subject
+
+
+@contextlib.contextmanager
+def connected(*args, **kwargs):
+    with attached(*args, **kwargs) as subject, omnictl.connect(subject.address, timeout=DEADLINE) as fleet:
+        yield subject, fleet

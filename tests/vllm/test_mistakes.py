@@ -11,8 +11,7 @@ import omnictl
 from tests import models
 from tests.conformance import EngineProcess, SharedEngine, eventually, free_port, refusal
 from tests.vllm.host import Host, HostProcess
-from tests.vllm.subject import Attached, attached, launch
-from tests.vllm.test_models import IN_PROCESS
+from tests.vllm.subject import IN_PROCESS, Attached, attached, launch
 
 
 def other_model(**sizes):

@@ -1,6 +1,5 @@
 """Models and layouts that each need something of their own. Every test starts a small engine."""
 
-import contextlib
 import shutil
 
 import PIL.Image
@@ -8,33 +7,14 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-import omnictl
 from tests import models
 from tests.conformance import Traffic, eventually
 from tests.conformance.base import in_background
 from tests.conformance.process import DEADLINE
 from tests.vllm import architectures
 from tests.vllm.host import Host, HostProcess
-from tests.vllm.subject import ADAPTERS, attached
-
-IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-
-
-@contextlib.contextmanager
-def connected(*args, **kwargs):
-    with attached(*args, **kwargs) as subject, omnictl.connect(subject.address, timeout=DEADLINE) as fleet:
-        yield subject, fleet
-
-
-def parameters(host):
-    """What an in-process engine computes with, the draft's too, as arrays."""
-    worker = host.llm.llm_engine.model_executor.driver_worker
-    both = {"target": worker.get_model(), "draft": worker.get_draft_model()}
-    return {f"{role}.{name}": it.detach().numpy() for role in both for name, it in both[role].named_parameters()}
-
-
-def unchanged(before, after):
-    return [name for name in before if (before[name] == after[name]).all()]
+from tests.vllm.parameters import follows_updates_of_deepseek
+from tests.vllm.subject import ADAPTERS, IN_PROCESS, connected
 
 
 def test_a_repeated_image_never_meets_the_old_encoders_output(tmp_path):
@@ -56,34 +36,8 @@ def test_a_repeated_image_never_meets_the_old_encoders_output(tmp_path):
             assert answer(subject.process) == pytest.approx(expected[weights], abs=1e-4)
 
 
-def test_latent_attention_and_a_draft_from_the_same_checkpoint_equal_a_cold_load(tmp_path):
-    # Judged by their parameters, since the test platform has no kernels for either.
-    options = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}, "enable_sleep_mode": True}
-    with connected(tmp_path, "LLM", model=architectures.deepseek("a"), env=IN_PROCESS, **options) as (subject, fleet):
-        cold = subject.process.run(parameters)
-        assert any(name.startswith("draft.") and name.endswith("W_UV") for name in cold)
-        for sleeps in (False, True):
-            fleet.update_weights(architectures.tensors(architectures.deepseek("b")))
-            assert unchanged(cold, subject.process.run(parameters)) == []
-            if sleeps:
-                fleet.sleep(level=2)
-                fleet.wake()
-            stream = iter(architectures.tensors(architectures.deepseek("a")).items())
-            fleet.update_weights(stream, max_staging_bytes=64 << 10)
-            torch.testing.assert_close(subject.process.run(parameters), cold, rtol=0, atol=0)
-
-
-def test_a_draft_with_a_checkpoint_of_its_own_is_a_component_of_its_own(tmp_path):
-    draft = {"method": "draft_model", "model": str(models.checkpoint("tied", "a")), "num_speculative_tokens": 1}
-    with connected(tmp_path, "LLM", env=IN_PROCESS, speculative_config=draft) as (subject, fleet):
-        cold = subject.process.run(parameters)
-        fleet.update_weights(models.tensors("llama", "b"))
-        assert unchanged(cold, subject.process.run(parameters)) == [name for name in cold if name.startswith("draft.")]
-        fleet.update_weights(models.tensors("tied", "b"), component="draft")
-        assert unchanged(cold, subject.process.run(parameters)) == []
-        fleet.update_weights(models.tensors("tied", "a"), component="draft")
-        fleet.update_weights(models.tensors("llama", "a"))
-        torch.testing.assert_close(subject.process.run(parameters), cold, rtol=0, atol=0)
+def test_latent_attention_equals_a_cold_load(tmp_path):
+    assert any(name.endswith("W_UV") for name in follows_updates_of_deepseek(tmp_path))
 
 
 def test_an_in_process_engine_whose_checkpoint_repeats_its_tied_head(tmp_path):

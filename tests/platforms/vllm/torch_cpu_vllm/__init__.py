@@ -14,8 +14,6 @@ QUIET = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    # Newer releases want a NUMA node for each data-parallel rank.
-    "VLLM_CPU_SIM_MULTI_NUMA": "1",
     # Even an eager engine compiles some helper functions, which takes a C++ compiler minutes.
     "TORCHDYNAMO_DISABLE": "1",
 }

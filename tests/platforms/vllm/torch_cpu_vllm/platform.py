@@ -21,6 +21,10 @@ class TorchCpuPlatform(CpuPlatform):
         # With AMX, vLLM would pick packed kernels that have no stand-in, so tests would differ by machine.
         torch.cpu._is_amx_tile_supported = lambda: False
         kernels.install()
+        if _HAS_PLAIN_RUNNER:  # It would want a NUMA node for each data-parallel rank.
+            from vllm.utils import cpu_resource_utils
+
+            cpu_resource_utils.get_visible_memory_node = lambda _assigned=None: cpu_resource_utils.get_memory_affinity()
 
     @classmethod
     def get_cpu_architecture(cls):
