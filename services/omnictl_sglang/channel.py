@@ -29,14 +29,14 @@ NOT_RUNNING = (
 
 class Channel:
     def __init__(self, port_args: Any) -> None:
-        inbox = hooks.inbox(port_args)
+        inbox = self._inbox = hooks.inbox(port_args)
         _require_listener(inbox)
         self._outbox = f"{inbox}-{uuid.uuid4().hex[:8]}"  # No reply to an earlier replica arrives here.
         self._requests, self._replies = map(zmq.Context.instance().socket, (zmq.PUSH, zmq.PULL))
         self._replies.bind(self._outbox)
         self._requests.connect(inbox)
         self._lock = threading.Lock()
-        self._closed = False
+        self._answered = self._closed = False
 
     def call(self, action: str, **arguments: Any) -> str:
         """Runs a method of `Rank` on all ranks, for as long as that takes, and returns the first rank's result."""
@@ -46,6 +46,7 @@ class Channel:
             sock_send(self._requests, request)
             self._wait(self._replies, zmq.POLLIN)
             reason, message = (part.decode() for part in self._replies.recv_multipart())
+            self._answered = True
         if reason:
             raise Error(Reason[reason], message)
         return message
@@ -61,6 +62,8 @@ class Channel:
         while not self._closed:
             if end.poll(POLL_MS, event):
                 return
+            if not self._answered:  # Later the replica watches the schedulers.
+                _require_listener(self._inbox)
         raise Error(Reason.WORKER_LOST, "the engine is shutting down")
 
 

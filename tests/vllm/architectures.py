@@ -81,6 +81,8 @@ def deepseek(weights):
             **{"num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 32, "max_position_embeddings": 256},
             **{"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
             **{"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "topk_method": "noaux_tc"},
+            **{"moe_layer_freq": 1, "scoring_func": "sigmoid"},
+            rope_parameters={"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 128},
         )
         transformers.DeepseekV3ForCausalLM(config).save_pretrained(folder)
         models.save_tokenizer(folder)

@@ -1,4 +1,6 @@
-"""A user's own worker extension."""
+"""A user's own worker extension, and what the tests have a worker do."""
+
+import ctypes
 
 from omnictl_vllm import WorkerExtension
 
@@ -21,3 +23,10 @@ def run_out_of_memory(worker):
         raise MemoryError("no room for the layer")
 
     method.process_weights_after_loading = fail
+
+
+def return_freed_memory(_worker):
+    """malloc hands each large block back as it is freed, so that a process's size is what it holds."""
+    libc, mmap_threshold = ctypes.CDLL(None), -3
+    libc.mallopt(mmap_threshold, 1 << 16)
+    libc.malloc_trim(0)

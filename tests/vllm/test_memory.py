@@ -2,9 +2,10 @@
 a post-load hook of its own, and whose checkpoint packs the experts that the trainer sends one by one.
 """
 
-import contextlib
+import functools
 import re
 import subprocess
+from concurrent.futures import wait
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from transformers import AutoModelForCausalLM
 import omnictl
 from tests import models
 from tests.conformance import refusal
-from tests.conformance.base import assert_not_serving
+from tests.conformance.base import assert_not_serving, in_background
 from tests.conformance.process import DEADLINE
 from tests.sharded.push import torchrun_command
 from tests.vllm import architectures
@@ -21,16 +22,14 @@ from tests.vllm.host import Host
 from tests.vllm.subject import attached
 
 BUDGET = 8 << 20
-METHODS = ["tests.vllm.extension:run_out_of_memory"]
+METHODS = ["tests.vllm.extension:run_out_of_memory", "tests.vllm.extension:return_freed_memory"]
 
 
 @pytest.fixture(scope="module")
 def subject(tmp_path_factory):
     options = {"quantization": "repack", "hf_overrides": {"architectures": ["HookedMoe"]}, "tensor_parallel_size": 2}
-    # malloc then hands freed memory back at once, so that a process's peak is what it held at one time.
-    env = {"MALLOC_MMAP_THRESHOLD_": str(1 << 16)}
     model = architectures.wide_moe("a", packed=True)
-    with attached(tmp_path_factory.mktemp("vllm"), "LLM", model=model, env=env, methods=METHODS, **options) as subject:
+    with attached(tmp_path_factory.mktemp("vllm"), "LLM", model=model, methods=METHODS, **options) as subject:
         yield subject
 
 
@@ -40,6 +39,7 @@ def fleet(subject):
     subject.process.run(Host.detach)
     subject.address = subject.process.run(Host.attach, methods=METHODS)
     with omnictl.connect(subject.address, timeout=DEADLINE) as fleet:
+        fleet.call("return_freed_memory")
         yield fleet
 
 
@@ -50,46 +50,41 @@ def assert_serves(subject, weights):
     assert models.logprob_error(reference, prompt, tokens, logprobs) <= subject.tolerance
 
 
-def peak(process):
-    return int(re.search(r"VmHWM:\s*(\d+)", (process / "status").read_text())[1]) << 10
+def private_bytes(pid):
+    """Without mapped files, such as code that runs for the first time and the sender's staging memory."""
+    return int(re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10
 
 
-@contextlib.contextmanager
-def within_the_budget_and_a_layer(subject):
-    workers = [Path(f"/proc/{worker.pid}") for worker in subject.status().workers]
-    for worker in workers:
-        (worker / "clear_refs").write_text("5")  # resets the peak
-    before = list(map(peak, workers))
-    yield
-    # A layer is held as it was sent and as the engine has processed it, and a rank has half of it.
-    limit = BUDGET + architectures.WIDE_LAYER_BYTES + (12 << 20)
-    assert limit < architectures.WIDE_LAYERS * architectures.WIDE_LAYER_BYTES / 4
-    growth = [peak(worker) - start for worker, start in zip(workers, before, strict=True)]
-    print(growth, limit)
-    assert max(growth) <= limit
+def within_a_layer(subject, update):
+    """Calls `update`, and watches how much each worker's memory grows meanwhile."""
+    before = {worker.pid: private_bytes(worker.pid) for worker in subject.status().workers}
+    running, growth = in_background(update), 0
+    while not wait([running], timeout=0.002).done:
+        growth = max(growth, *(private_bytes(pid) - start for pid, start in before.items()))
+    running.result()
+    # The engine's processing copies a rank's half of a layer a few times. Its half of the model is twice this limit.
+    assert growth <= 3 * architectures.WIDE_LAYER_BYTES
 
 
 def test_a_stream_never_piles_up(subject, fleet):
     for weights in "ba":
         tensors = architectures.tensors(architectures.wide_moe(weights))
         in_order = sorted(tensors.items(), key=lambda item: item[0])
-        with within_the_budget_and_a_layer(subject):
-            fleet.update_weights(iter(in_order), max_staging_bytes=BUDGET)
+        within_a_layer(subject, functools.partial(fleet.update_weights, iter(in_order), max_staging_bytes=BUDGET))
         assert_serves(subject, weights)
 
 
 def test_a_sharded_trainers_first_update_is_never_put_together(subject, fleet):
     file = architectures.wide_moe("b") / "model.safetensors"
-    with within_the_budget_and_a_layer(subject):
-        command = torchrun_command(2, "tests.vllm.sharded_trainer", subject.address, file, str(BUDGET))
-        subprocess.run(command, check=True, timeout=4 * DEADLINE)
+    command = torchrun_command(2, "tests.vllm.sharded_trainer", subject.address, file, str(BUDGET))
+    within_a_layer(subject, functools.partial(subprocess.run, command, check=True, timeout=4 * DEADLINE))
     assert_serves(subject, "b")
 
 
 def test_a_rank_that_runs_out_of_memory_leaves_no_other_waiting_in_a_collective(subject, fleet):
     tensors = architectures.tensors(architectures.wide_moe("a"))
     fleet.call("run_out_of_memory", ranks=[1])
-    with refusal("OUT_OF_MEMORY", "rank 1"):
+    with refusal("WRITE_FAILED", "rank 0: another rank has failed", "rank 1: MemoryError"):
         fleet.update_weights(tensors)
     assert_not_serving(subject)
     fleet.update_weights(tensors)

@@ -33,10 +33,10 @@ class TestCpu(CpuDeviceMixin, SRTPlatform):
         torch.Tensor.pin_memory = lambda tensor, *_: tensor
         if os.environ.get("TRITON_INTERPRET"):
             # Speculative decoding has no torch path. Its XPU path is all Triton, which the interpreter can run.
-            from sglang.kernels.ops.speculative import cache_locs
+            from sglang.kernels.ops.speculative import cache_locs, spec_tree
             from sglang.srt.speculative import eagle_utils
 
-            cache_locs._is_xpu = eagle_utils._is_xpu = True
+            cache_locs._is_xpu = spec_tree._is_xpu = eagle_utils._is_xpu = True
 
     def post_load_model(self, model):
         if "sglang_omni" in sys.modules:
