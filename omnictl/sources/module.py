@@ -25,6 +25,12 @@ def module_aliases(module: nn.Module) -> dict[str, str]:
     return layout_of(module)[0].aliases
 
 
+def module_ties(module: nn.Module) -> dict[str, str]:
+    """As `module_aliases`, but each tied name is the one in the module's `state_dict()`."""
+    layout, _ = layout_of(module)
+    return {name: layout.renamed.get(kept, kept) for name, kept in layout.tied.items()}
+
+
 def unfuse(
     module: nn.Module, name: str, gathered: torch.Tensor, held: Container[str] = ()
 ) -> list[tuple[str, torch.Tensor]]:

@@ -55,8 +55,6 @@ class Spelling:
         self.shapes = shapes
         counts = collections.Counter(map(_essence, shapes))
         self._names = {_essence(name): name for name in shapes if counts[_essence(name)] == 1}
-        if "language_model.model.embed_tokens.weight" in shapes:  # a tied head is not listed
-            self._names.setdefault("lm_head.weight", "language_model.lm_head.weight")
         self._experts: dict[tuple[str, int], list[list[str]]] = {}
 
     def name(self, name: str) -> str:
@@ -66,10 +64,9 @@ class Spelling:
         """Views of one of transformers' packed tensors of experts, as the engine's checkpoint has them."""
         if tensor.ndim != 3 or not (match := PACKED.fullmatch(name)):
             return [(name, tensor)]
-        count, rows, columns = tensor.shape
-        if name in self.shapes:  # Qwen3-VL's are transposed as they are loaded
-            transposed = rows != columns and tuple(self.shapes[name]) == (count, columns, rows)
-            return [(name, tensor.detach().mT if transposed else tensor)]
+        count, rows, _ = tensor.shape
+        if name in self.shapes:
+            return [(name, tensor.detach().mT if self.is_transposed(name, tensor.shape) else tensor)]
         if (name, count) not in self._experts:
             self._experts[name, count] = self._expert_names(match[1], match[2], count)
         names = self._experts[name, count]
@@ -79,6 +76,12 @@ class Spelling:
         return [
             pair for some, stack in zip(names, stacks, strict=True) for pair in zip(some, stack.unbind(0), strict=True)
         ]
+
+    def is_transposed(self, name: str, shape: Sequence[int]) -> bool:
+        """Whether the engine has these packed experts the other way round, as transformers turns Qwen3-VL's on load."""
+        if len(shape) != 3 or shape[1] == shape[2] or not PACKED.fullmatch(name):
+            return False
+        return tuple(self.shapes.get(name, ())) == (shape[0], shape[2], shape[1])
 
     def module(self, name: str) -> str:
         return self.name(f"{name}.weight").removesuffix(".weight")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -25,6 +24,7 @@ from omnictl.tensors.inspect import digests_of
 from omnictl.v1.types_pb2 import TensorSpec
 from omnictl.v1.weight_service_pb2 import Update
 from omnictl.worker.offer import Offer, Shard
+from omnictl.worker.spelling import spelling_in
 from omnictl.worker.supply import Supply
 
 _CPU = torch.device("cpu")
@@ -72,7 +72,6 @@ class Adapters:
     def __init__(self) -> None:
         # An adapter is replaced at every training step, and its names and shapes stay.
         self._folding = functools.lru_cache(4)(_folding)
-        self._spellings: weakref.WeakKeyDictionary[Plan, dict[str, Spelling]] = weakref.WeakKeyDictionary()
         self._side_stream: torch.Stream | None = None
 
     def read(self, update: Update, roots: Sequence[str], plan: Plan) -> Adapter:
@@ -85,7 +84,7 @@ class Adapters:
             roots=roots,
         )
         forms = {name: Form(tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
-        folding = Folding(config, forms, _dtype(plan), self._spelling(plan, update.component))
+        folding = Folding(config, forms, _dtype(plan), spelling_in(plan, update.component))
         digest = manifests.summary(
             [(config, 0), *zip(tensors, digests_of(list(tensors.values())).tolist(), strict=True)]
         )
@@ -106,7 +105,7 @@ class Adapters:
                 kept += [(shard, bucket.offer.view(shard).to(_CPU, copy=True)) for shard in bucket.offer.shards(specs)]
                 bucket.release()
 
-        config, spelling = update.lora.peft_config, self._spelling(plan, update.component)
+        config, spelling = update.lora.peft_config, spelling_in(plan, update.component)
         folding = self._folding(config, tuple(spec.SerializeToString() for spec in specs), _dtype(plan), spelling)
         on_device = stay and all(set(bucket.offer.memory.devices) <= {plan.device} for bucket in buckets)
         buffers = folding.allocate(plan.live.room_for(folding.nbytes) if on_device else _CPU)
@@ -127,19 +126,6 @@ class Adapters:
             raise Error(Reason.TRANSFER_FAILED, "the adapter arrived with other values than were sent; add it again")
         digest = manifests.summary([(config, 0), *zip(folding.forms, digests.tolist(), strict=True)])
         return self._finish(update, folding, buffers, digest)
-
-    def _spelling(self, plan: Plan, component: str) -> Spelling:
-        """The names in one component's checkpoint."""
-        known, prefix = self._spellings.setdefault(plan, {}), manifests.prefix(component)
-        if component not in known:
-            shapes: dict[str, Sequence[int]] = {}
-            for model in plan.models:
-                own = {name: route.shape for name, route in model.by_name.copy().items()}
-                own |= {alias: own[name] for alias, name in model.aliases.items() if name in own}
-                shapes |= {model.prefix + name: shape for name, shape in own.items()}
-            inside = {name.removeprefix(prefix): shape for name, shape in shapes.items() if name.startswith(prefix)}
-            known[component] = Spelling(inside)
-        return known[component]
 
     def _finish(self, update: Update, folding: Folding, buffers: Sequence[torch.Tensor], digest: int) -> Adapter:
         memory = folding.scale(buffers)

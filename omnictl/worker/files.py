@@ -12,7 +12,8 @@ from omnictl.errors import Error, Reason, listing
 from omnictl.internal.v1 import link_pb2 as pb
 from omnictl.plan.plan import Share
 from omnictl.sources.checkpoint import read_checkpoint
-from omnictl.tensors.boxes import Box
+from omnictl.sources.spelling import Spelling
+from omnictl.tensors.boxes import Box, Shape, row_major
 from omnictl.tensors.copy import INFINITE, Sums
 from omnictl.tensors.dtypes import to_wire
 from omnictl.tensors.inspect import check_flags
@@ -34,13 +35,18 @@ Slice = tuple[int, Box]
 class Files(Supply):
     """Reads the slices once at prepare, to check them. If they fit, it keeps them, and the commit reads no file."""
 
-    def __init__(self, path: str, component: str, roots: Sequence[str]) -> None:
+    def __init__(self, path: str, component: str, roots: Sequence[str], spelling: Spelling) -> None:
         self._checkpoint = read_checkpoint(path, component=component, on_engine=True, roots=roots)
-        self._entries = list(self._checkpoint.entries.values())
-        self.specs = [
-            TensorSpec(name=name, dtype=to_wire(entry.dtype, name), shape=entry.shape)
-            for name, entry in self._checkpoint.entries.items()
-        ]
+        self._saved_as, self._entries = list(self._checkpoint.entries), list(self._checkpoint.entries.values())
+        self.specs: list[TensorSpec] = []
+        #: The indices of the packed experts whose last two dimensions the file has the other way round.
+        self._transposed: set[int] = set()
+        for name, entry in zip(map(spelling.name, self._saved_as), self._entries, strict=True):
+            shape = entry.shape
+            if spelling.is_transposed(name, shape):
+                self._transposed.add(len(self.specs))
+                shape = _turned(shape)
+            self.specs.append(TensorSpec(name=name, dtype=to_wire(entry.dtype, name), shape=shape))
         self._share: Share | None = None
         self._staged: tuple[list[Slice], list[Bucket]] | None = None
         self._writing: Iterator[Bucket] | None = None
@@ -133,15 +139,22 @@ class Files(Supply):
         try:
             for index, box in slices:
                 spec, size = self.specs[index], box.size * self._entries[index].dtype.itemsize
-                self._checkpoint.read_box(spec.name, box, data[offset : offset + size])
-                shards.append(
-                    pb.Shard(tensor=index, origin=box.origin, extent=box.extent, dtype=spec.dtype, offset=offset)
-                )
+                shard = pb.Shard(tensor=index, origin=box.origin, extent=box.extent, dtype=spec.dtype, offset=offset)
+                saved = box
+                if index in self._transposed:
+                    saved = Box(_turned(box.origin), _turned(box.extent))
+                    shard.strides[:] = _turned(row_major(saved.extent))
+                self._checkpoint.read_box(self._saved_as[index], saved, data[offset : offset + size])
+                shards.append(shard)
                 offset += self._size((index, box))
             self._checkpoint.check_unchanged()
         finally:
             self._require_open()  # another thread may have closed the files meanwhile
         return Offer(pb.Offer(shards=shards), {0: buffer})
+
+
+def _turned(sizes: Shape) -> Shape:
+    return sizes[0], sizes[2], sizes[1]
 
 
 def _bands(box: Box, size: int) -> list[Box]:

@@ -31,6 +31,7 @@ from omnictl.worker.offer import Bucket
 from omnictl.worker.program import Program
 from omnictl.worker.receive import Inbox
 from omnictl.worker.remote import RemoteService
+from omnictl.worker.spelling import spelling_in
 from omnictl.worker.supply import Supply
 
 _PUBLIC_CALLS = {method.name for service in PUBLIC_SERVICES for method in service.methods}
@@ -39,7 +40,7 @@ _PUBLIC_CALLS = {method.name for service in PUBLIC_SERVICES for method in servic
 class Staged:
     """An update that a worker has been told to expect. It is checked on a server thread while the engine generates."""
 
-    def __init__(self, request: pb.StageRequest, inbox: Inbox) -> None:
+    def __init__(self, request: pb.StageRequest, inbox: Inbox, plan: Plan) -> None:
         self.key, self.update = request.key, request.update
         self.options: Options = {
             option.name: getattr(option, option.WhichOneof("value") or "") for option in self.update.engine_options
@@ -60,7 +61,8 @@ class Staged:
             self._supply = delivery = inbox.delivery(self.update.transfer.transfer_id)
             self.senders = delivery.senders = self.update.transfer.senders or 1
         elif self.update.path and not self.update.HasField("lora"):
-            self._supply = Files(self.update.path, self.update.component, request.roots)
+            path, component = self.update.path, self.update.component
+            self._supply = Files(path, component, request.roots, spelling_in(plan, component))
 
     @property
     def supply(self) -> Supply:
@@ -233,7 +235,7 @@ class WorkerServer:
             return earlier
         if earlier and earlier.key < request.key:
             self._drop(earlier.key, Error(Reason.ABORTED, "a later update has replaced this one"))
-        staged = Staged(request, self._inbox)
+        staged = Staged(request, self._inbox, self.plan)
         with self._changed:
             if request.key > self._dropped and self._staged is None and not self._closed:
                 self._staged = staged

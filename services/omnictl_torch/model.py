@@ -14,7 +14,7 @@ from omnictl.shim import LoraPair, Model
 from omnictl.shim.engine import Options
 from omnictl.shim.model import Tensors
 from omnictl.sources.catalog import saved_catalog
-from omnictl.sources.module import module_aliases, module_tensors
+from omnictl.sources.module import module_aliases, module_tensors, module_ties
 from omnictl.sources.spelling import PACKED, Spelling
 from omnictl_torch.adapters import Adapters, fused_layers
 from omnictl_torch.memory import accelerators
@@ -76,7 +76,7 @@ class ModuleModel(Model):
         return catalog
 
     def aliases(self) -> Mapping[str, str]:
-        return module_aliases(self.module)
+        return module_aliases(self.module) | module_ties(self.module)
 
     @torch.no_grad()
     def load(self, tensors: Tensors) -> None:
