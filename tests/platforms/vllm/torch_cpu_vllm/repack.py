@@ -4,6 +4,8 @@ Linear layers are transposed and get a scale. Experts use vLLM's CPU backend, wh
 processed twice, or not at all, answers wrongly. With `repack_online`, some layers are processed while they load.
 """
 
+import types
+
 import torch
 from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
@@ -59,7 +61,10 @@ class Repack(QuantizationConfig):
 
 
 class OnlineLinear(RepackedLinear):
-    """Starts on the meta device and is processed as soon as it is whole, as with online fp8."""
+    """Starts on the meta device and is processed as soon as it is whole, as with online fp8.
+
+    It computes with a copy that only its kernel holds, as an fp8 MoE does with its scales.
+    """
 
     uses_meta_device = True
 
@@ -74,6 +79,10 @@ class OnlineLinear(RepackedLinear):
         if not getattr(layer, "_already_called_process_weights_after_loading", False):
             super().process_weights_after_loading(layer)
             layer._already_called_process_weights_after_loading = True
+            self.kernel = types.SimpleNamespace(weight=layer.weight * layer.weight_scale)
+
+    def apply(self, layer, x, bias=None):
+        return torch.nn.functional.linear(x, self.kernel.weight.T, bias)
 
 
 class RepackOnline(Repack):

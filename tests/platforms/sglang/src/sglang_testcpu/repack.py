@@ -1,8 +1,11 @@
 """`--quantization repack`: treats weights as online fp8 does, but loses no bits, so outputs can be checked exactly.
 
 Processing replaces the weight with a transposed and scaled one that has no loader, and derives a scale from its
-values. Skipping it, repeating it or keeping the old scale each give wrong outputs.
+values, which only the method holds, as with mxfp4. Skipping it, repeating it or keeping the old scale each give wrong
+outputs.
 """
+
+import types
 
 import torch
 from sglang.srt.layers.linear import LinearBase
@@ -17,10 +20,10 @@ class RepackMethod(UnquantizedLinearMethod):
         weight = layer.weight.data
         scale = weight.abs().amax(dim=1).clamp_min(2**-20).log2().ceil().exp2()
         layer.weight = torch.nn.Parameter((weight / scale[:, None]).t().contiguous(), requires_grad=False)
-        layer.weight_scale = torch.nn.Parameter(scale, requires_grad=False)
+        self.kernel = types.SimpleNamespace(scale=scale)
 
     def apply(self, layer, x, bias=None):
-        output = x @ layer.weight * layer.weight_scale
+        output = x @ layer.weight * self.kernel.scale
         return output if bias is None else output + bias
 
 
