@@ -231,7 +231,7 @@ def awaited_adapters(loras: Mapping[str, Lora], record: Record) -> list[Lora]:
 def _same_content(own: Part, theirs: Part) -> bool:
     if own.engine != theirs.engine or not theirs.digest:  # an engine reads only what it needs of a checkpoint
         return own.serial == theirs.serial
-    return own.digest == theirs.digest
+    return (own.digest, own.component) == (theirs.digest, theirs.component)
 
 
 def _same_adapter(own: Lora | None, theirs: Lora) -> bool:

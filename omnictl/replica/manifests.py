@@ -153,6 +153,7 @@ class Manifests:
             part.engine = self._machine.engine.name
             if update.digest not in (0, part.digest):
                 raise manifests.changed_files(update.path)
+        part.component = update.component
         if attempt.expected_digest not in (0, part.digest):
             raise manifests.reused_id(update.update_id, "with other tensors or values")
         return part

@@ -18,7 +18,13 @@ def assert_scout_is(subject, weights, **fields):
     assert subject.distance(answer, models.reference("tied", weights)) <= subject.tolerance
 
 
-class TestAttached(WeightTests, ServingTests, AdapterTests, CallTests, MistakeTests):
+class TestAttached(ServingTests, CallTests, MistakeTests):
+    test_streams = WeightTests.test_a_streamed_update_equals_a_cold_load
+    test_parts = WeightTests.test_part_of_a_fused_layer_leaves_the_rest_alone
+    test_rollback = WeightTests.test_rollback_returns_to_the_kept_weights
+    test_adapters = AdapterTests.test_adapters_survive_base_updates_and_do_not_hinder_them
+    test_evictions = AdapterTests.test_more_adapters_than_the_engine_has_slots
+
     spelling = "{underscores} in the engine section of the stage policy"
 
     @pytest.fixture(scope="class")

@@ -59,7 +59,7 @@ def _painting(steps, adapter=None):
 
 
 def _plain(output):
-    if output.final_output_type == "image":
+    if output.final_output_type != "text":
         return np.asarray(output.images[0])
     [sample] = output.outputs
     steps = zip(sample.token_ids, sample.logprobs or (), strict=False)

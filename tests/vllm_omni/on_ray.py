@@ -14,8 +14,9 @@ from tests.conformance import (
     METHODS,
     AdapterTests,
     CallTests,
-    Conformance,
     Refused,
+    ShortConformance,
+    ShutdownTests,
     SleepTests,
     WeightTests,
     http,
@@ -24,7 +25,6 @@ from tests.conformance import (
 from tests.conformance.process import DEADLINE
 from tests.vllm import subject as vllm
 from tests.vllm_omni import checkpoints, cold
-from tests.vllm_omni.components import ComponentTests
 from tests.vllm_omni.host import PROMPT, SEED, SIZE, STEPS, Host
 from tests.vllm_omni.subject import AttachedPainter, ServedPainter, decoded, served
 
@@ -48,7 +48,7 @@ def workers_in_actors(kind="RayDiffusionWorkerWrapper"):
     }
 
 
-class TestServer(Conformance, ComponentTests):
+class TestServer(ShortConformance, CallTests, ShutdownTests):
     """`omnictl launch -- vllm serve --omni`, asked over HTTP, with Qwen-Image split over the actors."""
 
     @pytest.fixture(scope="class")

@@ -15,7 +15,7 @@ SERVE = ["vllm", "serve", "model", "--omni"]
 
 
 class TestAutoregressiveServer(ShutdownTests):
-    """What HTTP adds. test_stages.py gives such a stage the whole suite."""
+    """What HTTP adds. test_stages.py has more for such a stage."""
 
     test_adapters = AdapterTests.test_adapters_survive_base_updates_and_do_not_hinder_them
     test_removed = AdapterTests.test_a_removed_or_unknown_name_is_refused

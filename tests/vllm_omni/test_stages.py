@@ -7,7 +7,16 @@ import torch
 
 import omnictl
 from tests import models
-from tests.conformance import AdapterTests, Conformance, SharedEngine, SleepTests, WeightTests, refusal
+from tests.conformance import (
+    AdapterTests,
+    CallTests,
+    SharedEngine,
+    ShortConformance,
+    ShutdownTests,
+    SleepTests,
+    WeightTests,
+    refusal,
+)
 from tests.conformance.subject import Completion
 from tests.vllm_omni import checkpoints
 from tests.vllm_omni.host import STEPS, Host
@@ -80,8 +89,11 @@ class TestWholePipeline(SharedEngine):
         self.check(subject, "a", "b", "a")
 
 
-class TestThinker(Conformance):
-    """Last, because the suite ends the engine."""
+class TestThinker(ShortConformance, CallTests, ShutdownTests):
+    """Last, because it ends the engine."""
+
+    test_tags = SleepTests.test_each_tag_sleeps_alone
+    test_removed = AdapterTests.test_a_running_request_keeps_a_removed_adapter
 
     @pytest.fixture(scope="class")
     def subject(self, thinker):

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from omnictl.v1 import types_pb2 as omnictl_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n omnictl/internal/v1/member.proto\x12\x13omnictl.internal.v1\x1a\x16omnictl/v1/types.proto\"X\n\x05Stamp\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0e\n\x06serial\x18\x02 \x01(\x04\x12\x10\n\x08removals\x18\x03 \x01(\r\x12\r\n\x05width\x18\x04 \x01(\r\x12\x11\n\tupdate_id\x18\x05 \x01(\t\"\xd1\x01\n\x04Part\x12\x0e\n\x06serial\x18\x01 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x06\x12\x0f\n\x07tensors\x18\x03 \x01(\x0c\x12\x0c\n\x04path\x18\x04 \x01(\t\x12\x0e\n\x06\x65ngine\x18\x05 \x01(\t\x12\x44\n\x0e\x65ngine_digests\x18\x06 \x03(\x0b\x32,.omnictl.internal.v1.Part.EngineDigestsEntry\x1a\x34\n\x12\x45ngineDigestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x06:\x02\x38\x01\"\xe4\x01\n\x06Record\x12)\n\x05stamp\x18\x01 \x01(\x0b\x32\x1a.omnictl.internal.v1.Stamp\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x11\n\tupdate_id\x18\x03 \x01(\t\x12(\n\x05parts\x18\x04 \x03(\x0b\x32\x19.omnictl.internal.v1.Part\x12+\n\x08previous\x18\x05 \x03(\x0b\x32\x19.omnictl.internal.v1.Part\x12\x1f\n\x05loras\x18\x06 \x03(\x0b\x32\x10.omnictl.v1.Lora\x12\x13\n\x0blocal_loras\x18\x07 \x03(\t\"m\n\x05Terms\x12)\n\x04\x62\x61se\x18\x01 \x01(\x0b\x32\x1b.omnictl.internal.v1.Record\x12)\n\x05stamp\x18\x02 \x01(\x0b\x32\x1a.omnictl.internal.v1.Stamp\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x06\"z\n\x0c\x41lignRequest\x12+\n\x06record\x18\x01 \x01(\x0b\x32\x1b.omnictl.internal.v1.Record\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12(\n\x04seen\x18\x03 \x01(\x0b\x32\x1a.omnictl.internal.v1.Stamp\"\x0f\n\rAlignResponse2_\n\rMemberService\x12N\n\x05\x41lign\x12!.omnictl.internal.v1.AlignRequest\x1a\".omnictl.internal.v1.AlignResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n omnictl/internal/v1/member.proto\x12\x13omnictl.internal.v1\x1a\x16omnictl/v1/types.proto\"X\n\x05Stamp\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0e\n\x06serial\x18\x02 \x01(\x04\x12\x10\n\x08removals\x18\x03 \x01(\r\x12\r\n\x05width\x18\x04 \x01(\r\x12\x11\n\tupdate_id\x18\x05 \x01(\t\"\xe4\x01\n\x04Part\x12\x0e\n\x06serial\x18\x01 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x06\x12\x0f\n\x07tensors\x18\x03 \x01(\x0c\x12\x0c\n\x04path\x18\x04 \x01(\t\x12\x0e\n\x06\x65ngine\x18\x05 \x01(\t\x12\x44\n\x0e\x65ngine_digests\x18\x06 \x03(\x0b\x32,.omnictl.internal.v1.Part.EngineDigestsEntry\x12\x11\n\tcomponent\x18\x07 \x01(\t\x1a\x34\n\x12\x45ngineDigestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x06:\x02\x38\x01\"\xe4\x01\n\x06Record\x12)\n\x05stamp\x18\x01 \x01(\x0b\x32\x1a.omnictl.internal.v1.Stamp\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x11\n\tupdate_id\x18\x03 \x01(\t\x12(\n\x05parts\x18\x04 \x03(\x0b\x32\x19.omnictl.internal.v1.Part\x12+\n\x08previous\x18\x05 \x03(\x0b\x32\x19.omnictl.internal.v1.Part\x12\x1f\n\x05loras\x18\x06 \x03(\x0b\x32\x10.omnictl.v1.Lora\x12\x13\n\x0blocal_loras\x18\x07 \x03(\t\"m\n\x05Terms\x12)\n\x04\x62\x61se\x18\x01 \x01(\x0b\x32\x1b.omnictl.internal.v1.Record\x12)\n\x05stamp\x18\x02 \x01(\x0b\x32\x1a.omnictl.internal.v1.Stamp\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x06\"z\n\x0c\x41lignRequest\x12+\n\x06record\x18\x01 \x01(\x0b\x32\x1b.omnictl.internal.v1.Record\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12(\n\x04seen\x18\x03 \x01(\x0b\x32\x1a.omnictl.internal.v1.Stamp\"\x0f\n\rAlignResponse2_\n\rMemberService\x12N\n\x05\x41lign\x12!.omnictl.internal.v1.AlignRequest\x1a\".omnictl.internal.v1.AlignResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -27,17 +27,17 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_STAMP']._serialized_start=81
   _globals['_STAMP']._serialized_end=169
   _globals['_PART']._serialized_start=172
-  _globals['_PART']._serialized_end=381
-  _globals['_PART_ENGINEDIGESTSENTRY']._serialized_start=329
-  _globals['_PART_ENGINEDIGESTSENTRY']._serialized_end=381
-  _globals['_RECORD']._serialized_start=384
-  _globals['_RECORD']._serialized_end=612
-  _globals['_TERMS']._serialized_start=614
-  _globals['_TERMS']._serialized_end=723
-  _globals['_ALIGNREQUEST']._serialized_start=725
-  _globals['_ALIGNREQUEST']._serialized_end=847
-  _globals['_ALIGNRESPONSE']._serialized_start=849
-  _globals['_ALIGNRESPONSE']._serialized_end=864
-  _globals['_MEMBERSERVICE']._serialized_start=866
-  _globals['_MEMBERSERVICE']._serialized_end=961
+  _globals['_PART']._serialized_end=400
+  _globals['_PART_ENGINEDIGESTSENTRY']._serialized_start=348
+  _globals['_PART_ENGINEDIGESTSENTRY']._serialized_end=400
+  _globals['_RECORD']._serialized_start=403
+  _globals['_RECORD']._serialized_end=631
+  _globals['_TERMS']._serialized_start=633
+  _globals['_TERMS']._serialized_end=742
+  _globals['_ALIGNREQUEST']._serialized_start=744
+  _globals['_ALIGNREQUEST']._serialized_end=866
+  _globals['_ALIGNRESPONSE']._serialized_start=868
+  _globals['_ALIGNRESPONSE']._serialized_end=883
+  _globals['_MEMBERSERVICE']._serialized_start=885
+  _globals['_MEMBERSERVICE']._serialized_end=980
 # @@protoc_insertion_point(module_scope)

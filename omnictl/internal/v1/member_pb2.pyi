@@ -21,7 +21,7 @@ class Stamp(_message.Message):
     def __init__(self, run: _Optional[str] = ..., serial: _Optional[int] = ..., removals: _Optional[int] = ..., width: _Optional[int] = ..., update_id: _Optional[str] = ...) -> None: ...
 
 class Part(_message.Message):
-    __slots__ = ("serial", "digest", "tensors", "path", "engine", "engine_digests")
+    __slots__ = ("serial", "digest", "tensors", "path", "engine", "engine_digests", "component")
     class EngineDigestsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -35,13 +35,15 @@ class Part(_message.Message):
     PATH_FIELD_NUMBER: _ClassVar[int]
     ENGINE_FIELD_NUMBER: _ClassVar[int]
     ENGINE_DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    COMPONENT_FIELD_NUMBER: _ClassVar[int]
     serial: int
     digest: int
     tensors: bytes
     path: str
     engine: str
     engine_digests: _containers.ScalarMap[str, int]
-    def __init__(self, serial: _Optional[int] = ..., digest: _Optional[int] = ..., tensors: _Optional[bytes] = ..., path: _Optional[str] = ..., engine: _Optional[str] = ..., engine_digests: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    component: str
+    def __init__(self, serial: _Optional[int] = ..., digest: _Optional[int] = ..., tensors: _Optional[bytes] = ..., path: _Optional[str] = ..., engine: _Optional[str] = ..., engine_digests: _Optional[_Mapping[str, int]] = ..., component: _Optional[str] = ...) -> None: ...
 
 class Record(_message.Message):
     __slots__ = ("stamp", "version", "update_id", "parts", "previous", "loras", "local_loras")
