@@ -44,6 +44,8 @@ class Route:
     group: str | None = None
     #: Whether the worker makes the copies itself. If not, the whole tensor goes to the engine's loader.
     replayed: bool = False
+    #: The tensors that the loader joins this one to. Without them it writes nothing.
+    companions: frozenset[str] = frozenset()
 
     @property
     def taken(self) -> bool:
@@ -137,7 +139,8 @@ class ModelPlan:
             absent -= {route.name for route in routes}
         if not absent:
             return absent
-        spans = [span for route in routes for span in route.spans]
+        sent = {route.name for route in routes}
+        spans = [span for route in routes if route.companions <= sent for span in route.spans]
         if not self.catalogued:
             spans += [fill.span for fill in self.fills]
         full = {slot for slot, count in _counts(spans).items() if count >= self._required[slot]}
@@ -217,6 +220,7 @@ class ModelPlan:
                 traced.computed,
                 layers,
                 self._join(sorted([*layers, *companions])),
+                companions=frozenset(traced.companions - {""}),
             )
             self.by_name[name] = route
             routes.append(route)

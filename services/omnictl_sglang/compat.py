@@ -166,11 +166,12 @@ def update_obstacle(runner: Any) -> str:
 
 
 def copies_dense_weights() -> bool:
-    """From 1.0, these settings make an unquantised linear layer keep a second form of its weight."""
+    """From 1.0, on AMD's gfx95, an unquantised linear layer may keep a second form of its weight."""
     from sglang.srt.environ import envs
+    from sglang.srt.layers.quantization import unquant
 
     settings = (getattr(envs, f"SGLANG_ROCM_MUSE_DENSE_{form}", None) for form in ("TILED", "FP8"))
-    return any(setting is not None and setting.get() for setting in settings)
+    return getattr(unquant, "_is_gfx95", False) and any(setting is not None and setting.get() for setting in settings)
 
 
 def loading_scope(runner: Any) -> Callable[[], contextlib.AbstractContextManager[None]]:

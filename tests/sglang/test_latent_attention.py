@@ -1,6 +1,7 @@
 """DeepSeek-V3, whose loader joins two tensors and derives more. The test platform has no kernels to run it with."""
 
 import omnictl
+from tests.conformance import refusal
 from tests.sglang.subject import FORK, server
 from tests.vllm import architectures
 
@@ -22,3 +23,12 @@ class TestDeepseek:
                 [held[weights]] = (result.value for result in fleet.call("checksums"))
         assert [name for name in cold if held["b"][name] == cold[name]] == []
         assert held["a"] == cold
+
+    def test_one_half_of_a_joined_weight_is_refused(self, subject):
+        tensors = architectures.tensors(architectures.deepseek("b"))
+        name = "model.layers.0.self_attn.q_a_proj.weight"
+        del tensors[name]
+        with omnictl.connect(subject.address) as fleet:
+            for partial in (False, True):
+                with refusal("MISSING_TENSOR", name):
+                    fleet.update_weights(tensors, partial=partial)
