@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,8 @@ from omnictl_sglang.compat import FusedMoEWithLoRA, LoRARef, QKVParallelLinear
 ID_PREFIX = "omnictl-"
 #: Mixtral's names for an expert's projections.
 EXPERT_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+#: What SGLang cuts the `in_proj_qkv` of Qwen3.5's linear attention into.
+_LINEAR_ATTENTION = ("in_proj_q", "in_proj_k", "in_proj_v")
 
 
 def lora_id(adapter_id: int) -> str:
@@ -62,7 +64,7 @@ class Adapters:
 
     def _tensors(self, pairs: Mapping[str, LoraPair]) -> tuple[dict[str, torch.Tensor], int]:
         """SGLang wants one rank for all modules and every part of a fused layer, so the rest is zeros."""
-        manager = self._manager
+        manager, pairs = self._manager, dict(self._as_sglang_cuts_them(pairs))
         if unbound := [module for module in pairs if _plain(module) not in self._targets]:
             raise Error(
                 Reason.BAD_ADAPTER,
@@ -96,6 +98,16 @@ class Adapters:
             tensors[f"{target.name}.lora_A.weight"] = a.to(manager.dtype).contiguous()
             tensors[f"{target.name}.lora_B.weight"] = b.to(manager.dtype).contiguous()
         return tensors, rank
+
+    def _as_sglang_cuts_them(self, pairs: Mapping[str, LoraPair]) -> Iterator[tuple[str, LoraPair]]:
+        for module, pair in pairs.items():
+            parent, _, leaf = module.rpartition(".")
+            parts = [f"{parent}.{part}" for part in _LINEAR_ATTENTION] if leaf == "in_proj_qkv" else []
+            rows = [self._targets[name][0].rows for name in map(_plain, parts) if name in self._targets]
+            if rows and sum(rows) == len(pair.b):
+                yield from ((part, LoraPair(pair.a, b)) for part, b in zip(parts, pair.b.split(rows), strict=True))
+            else:
+                yield module, pair
 
     @functools.cached_property
     def _targets(self) -> dict[str, tuple[Target, list[Target]]]:
@@ -133,9 +145,11 @@ def _reference(adapter_id: int) -> Any:
 
 
 def _plain(module: str) -> str:
-    """The same for a checkpoint's name and SGLang's, which nest the language model in different ways."""
+    """The same for a checkpoint's name and SGLang's, which nest the language model and attention in different ways."""
     module = re.sub(r"(?<=\d\.)w[123]$", lambda found: EXPERT_NAMES[found[0]], module)
-    return ".".join(part for part in module.split(".") if part not in ("model", "language_model", "thinker"))
+    return ".".join(
+        part for part in module.split(".") if part not in ("model", "language_model", "thinker", "self_attn")
+    )
 
 
 def _groups(name: str, wrapper: Any) -> list[list[Target]]:
@@ -157,6 +171,8 @@ def _groups(name: str, wrapper: Any) -> list[list[Target]]:
         parts = {"q_proj": q, "k_proj": k, "v_proj": v}
     elif leaf == "gate_up_proj":
         parts = dict(zip(("gate_proj", "up_proj"), layer.output_sizes, strict=False))
+    elif leaf == "in_proj_qkvz" and len(layer.output_sizes) == 4:
+        parts = dict(zip((*_LINEAR_ATTENTION, "in_proj_z"), layer.output_sizes, strict=True))
     elif leaf == "fused_qkv_a_proj_with_mqa":
         first = wrapper.first_output_dim
         parts = {"q_a_proj": first, "kv_a_proj_with_mqa": layer.output_size - first}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from omnictl.shim.packed import PackedAdapter, Replay
 from omnictl_vllm import compat
 from omnictl_vllm.admission import ID_BASE, is_resolved, lora_request
 from omnictl_vllm.compat import LoRALayerWeights, LoRAModel, VocabParallelEmbeddingWithLoRA, is_pp_missing_parameter
+from omnictl_vllm.experts import EXPERT, stacked
 
 _log = logging.getLogger("omnictl")
 _REMEMBERED_NAMES = 1 << 16
@@ -46,7 +48,7 @@ class _Layout:
 
 
 class Adapters:
-    def __init__(self, worker_manager: Any) -> None:
+    def __init__(self, worker_manager: Any, eager: bool) -> None:
         self._worker_manager = worker_manager
         self._manager = compat.adapter_manager(worker_manager)
         self._config = worker_manager.lora_config
@@ -54,6 +56,14 @@ class Adapters:
         #: The LoRA layer of each module that an adapter can name.
         self._layers = {name: layer for name, layer in modules.items() if not name.endswith(".experts")}
         self._layers.update({part: modules[name] for name, parts in packed.items() for part in parts})
+        uncalled = compat.connect_routers(self._manager, eager)
+        self._uncalled_routers = [name for name, layer in self._layers.items() if layer in uncalled]
+        #: How many experts there are in each layer that takes their pairs stacked.
+        self._stacked = {
+            name: layer.global_num_experts
+            for name, layer in modules.items()
+            if name.endswith(".experts") and name not in packed
+        }
         mapper = getattr(self._manager.model, "hf_to_vllm_mapper", None)
         self._mapper = None if mapper is None else mapper.get_rename_mapper()
         # An adapter is swapped at every training step, and its names stay.
@@ -157,11 +167,15 @@ class Adapters:
         """This rank's pairs, as vLLM wants them. vLLM itself skips what binds to nothing, and pads a wrong shape."""
         manager, dtype = self._manager, self._config.lora_dtype
         bound, unbound, misshapen = {}, [], {}
+        experts: dict[str, dict[str, LoraPair]] = defaultdict(dict)
         for key, (a, b) in pairs.items():
             name, weight = self._vllm_name(key), catalog.get(f"{key}.weight")
             layer = self._layers.get(name)
             if layer is None:
-                if weight is None or not is_pp_missing_parameter(name, manager.model):
+                expert = EXPERT.fullmatch(key)
+                if expert and self._vllm_name(expert[1]) in self._stacked:
+                    experts[expert[1]][key] = LoraPair(a.to(dtype), b.to(dtype))
+                elif (weight is None and not expert) or not is_pp_missing_parameter(name, manager.model):
                     unbound.append(key)
             elif not _fits(shape := (b.shape[0], a.shape[1]), weight, layer):
                 misshapen[key] = shape
@@ -171,6 +185,10 @@ class Adapters:
                     a, b = b.T, a.T
                 bound[name] = LoraPair(a.to(dtype), b.to(dtype))
         refuse_misfits(unbound, misshapen)
+        _refuse(
+            [name for name in self._uncalled_routers if name in bound],
+            "vLLM would pass over the adapter on these routers; train without them, or start it with --enforce-eager",
+        )
         limit = self._config.max_lora_rank
         too_high = [f"{key} ({a.shape[0]})" for key, (a, _) in pairs.items() if a.shape[0] > limit]
         _refuse(too_high, f"these modules have a rank above {limit}; start vLLM with a higher --max-lora-rank")
@@ -178,6 +196,9 @@ class Adapters:
             if name.endswith(".experts") and not bound.keys().isdisjoint(parts):
                 absent = [part for part in parts if part not in bound]
                 _refuse(absent, "vLLM adapts all of a layer's experts or none, and the adapter lacks these")
+        for key, own in experts.items():
+            name = self._vllm_name(key)
+            bound[f"{name}.base_layer"], bound[name] = stacked(key, self._stacked[name], own, catalog)
         return bound
 
     def _rename(self, key: str) -> str:

@@ -199,6 +199,24 @@ def adapter_manager(worker_manager: Any) -> Any:
     return manager
 
 
+def connect_routers(manager: Any, eager: bool) -> set[Any]:
+    """Has adapted experts call their router's LoRA layer, as vLLM omits to. Returns the layers that stay uncalled.
+
+    A captured graph goes on calling the bare router. So do experts that fuse its weight with another, as on ROCm.
+    """
+    adapted = {getattr(layer, "base_layer", None): layer for layer in manager.modules.values()}
+    uncalled = set()
+    for runner in (layer.base_layer for name, layer in manager.modules.items() if name.endswith(".experts")):
+        router = getattr(runner.gate, "base_layer", runner.gate)
+        if router is None or router not in adapted:
+            continue
+        if eager:
+            runner.gate = adapted[router]
+        if runner._fse_fuse_gate or runner.gate is router:
+            uncalled.add(adapted[router])
+    return uncalled
+
+
 def intercept_adapter_loads(worker_manager: Any, load: Callable[[Any], Any]) -> None:
     """Asks `load` first whenever vLLM wants an adapter, which is again after each eviction. None means "not mine"."""
     from_disk = worker_manager._load_adapter

@@ -54,7 +54,7 @@ class VllmModel(Model):
         self._processing = Processing(self.module, self.model_config)
         self.hooks_whole_model = self._processing.model_hook is not None
         manager = getattr(worker.model_runner, "lora_manager", None) if self._takes_adapters else None
-        self._adapters = None if manager is None else Adapters(manager)
+        self._adapters = None if manager is None else Adapters(manager, self.model_config.enforce_eager)
         if manager is not None:
             self.adapter_dtype = manager.lora_config.lora_dtype
         self._wrappers = [

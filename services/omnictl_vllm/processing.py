@@ -199,6 +199,7 @@ def _add_attention_hooks(layers: dict[str, _Layer], model: nn.Module, dtype: tor
 
 def _leaves_weights_alone(method: Any, layer: nn.Module) -> bool:
     """By exact type, since a subclass may do anything."""
+    method = getattr(method, "old_quant_method", method)  # experts that take adapters have theirs wrapped
     if type(method) is UnquantizedFusedMoEMethod:
         return method.unquantized_backend in _UNPACKED_EXPERTS
     if type(method) is UnquantizedLinearMethod or compat.is_plain_router(method, layer):

@@ -10,6 +10,10 @@ from tests import models
 
 IMAGE_TOKEN = 255
 WIDE_LAYERS, WIDE_LAYER_BYTES = 12, 12 << 20
+_MOE_SIZES = (
+    *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim"),
+    *("max_position_embeddings", "initializer_range", "num_experts_per_tok", "intermediate_size"),
+)
 
 
 def tensors(folder):
@@ -100,3 +104,26 @@ def deepseek(weights):
         save_file(saved, folder / "model.safetensors")
 
     return models.cached(f"deepseek-{weights}", build, __file__)
+
+
+def qwen3_vl_moe():
+    """As on the hub, where the experts are packed and transposed."""
+
+    def build(folder):
+        torch.manual_seed(0)
+        text = {name: value for name, value in models.config("moe").to_dict().items() if name in _MOE_SIZES}
+        rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6], "mrope_interleaved": True}
+        vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 128}
+        config = transformers.Qwen3VLMoeConfig(
+            text_config={**text, "num_experts": 4, "moe_intermediate_size": 96, "rope_parameters": rope}
+            | {"norm_topk_prob": True, "tie_word_embeddings": False},
+            vision_config={**vision, "num_position_embeddings": 16, "deepstack_visual_indexes": []},
+            **{f"{name}_token_id": 250 + n for n, name in enumerate(["vision_start", "vision_end", "image", "video"])},
+        )
+        model = transformers.Qwen3VLMoeForConditionalGeneration(config)
+        model.save_pretrained(folder)
+        published = {name: (t.mT if ".experts." in name else t).contiguous() for name, t in model.state_dict().items()}
+        save_file(published, folder / "model.safetensors", {"format": "pt"})
+        models.save_tokenizer(folder)
+
+    return models.cached("qwen3-vl-moe", build, __file__)

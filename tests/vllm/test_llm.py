@@ -18,6 +18,7 @@ from tests.conformance import (
 )
 from tests.conformance.adapters import adapter_tensors
 from tests.conformance.base import assert_not_serving, in_background
+from tests.conformance.experts import assert_pefts_numbers
 from tests.conformance.process import DEADLINE, eventually
 from tests.vllm.host import Host, as_prompt, greedy, named, samples
 from tests.vllm.subject import ADAPTERS, Attached, attached
@@ -60,10 +61,15 @@ class TestLlm(ServingTests):
     @pytest.fixture(scope="class")
     @classmethod
     def subject(cls, tmp_path_factory):
-        options = {**ADAPTERS, "lora_target_modules": ["qkv_proj", "o_proj"], "enable_sleep_mode": True}
+        options = {**ADAPTERS, "enable_sleep_mode": True}
         options["methods"] = (*METHODS, "tests.vllm.test_llm:adapters_held")
         with attached(tmp_path_factory.mktemp("llm"), "LLM", "moe", **options) as subject:
             yield subject
+
+    @pytest.mark.parametrize("targets", [models.ATTENTION + models.MLP, "all-linear"], ids=["usual", "all-linear"])
+    def test_pefts_default_recipe_adapts_the_experts(self, subject, fleet, tmp_path, targets):
+        fleet.update_weights(subject.tensors("a"))
+        assert_pefts_numbers(subject, fleet, tmp_path, models.model("moe", "a"), target_modules=targets)
 
     def test_a_drain_that_begins_in_the_middle_of_a_batch_waits_for_all_of_it(self, subject, fleet):
         fleet.add_lora("policy", subject.peft_model("a", "x"))

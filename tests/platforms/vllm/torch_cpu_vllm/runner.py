@@ -46,6 +46,14 @@ def prepare_pos_seq_lens_cpu(slots, starts, computed, positions, lengths):
 
 
 @operator
+def prepare_mrope_positions_cpu(positions, of_prompts, shifts, slots, starts, prefill, computed):
+    for _, slot, rows in _batch(slots, starts):
+        at = torch.arange(rows.stop - rows.start) + computed[slot]
+        own = of_prompts.unflatten(0, (-1, len(positions)))[slot]
+        positions[:, rows] = own[:, at] if computed[slot] < prefill[slot] else at + shifts[slot]
+
+
+@operator
 def combine_sampled_and_draft_tokens_cpu(ids, slots, last, starts, lengths, prefill, *_):
     for request, slot, rows in _batch(slots, starts):
         if lengths[request] > prefill[slot]:

@@ -36,7 +36,10 @@ class TestCpu(CpuDeviceMixin, SRTPlatform):
             from sglang.kernels.ops.speculative import cache_locs, spec_tree
             from sglang.srt.speculative import eagle_utils
 
+            from sglang_testcpu import experts
+
             cache_locs._is_xpu = spec_tree._is_xpu = eagle_utils._is_xpu = True
+            experts.register()
 
     def post_load_model(self, model):
         if "sglang_omni" in sys.modules:
