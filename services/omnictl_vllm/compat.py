@@ -240,6 +240,20 @@ def merge_fused_modules(manager: Any, adapter: Any) -> None:
     type(manager)._create_merged_loras_inplace(manager, adapter)
 
 
+@contextlib.contextmanager
+def own_quant_method(layer: Any) -> Iterator[None]:
+    """Experts that take adapters have their method wrapped, and in older releases the wrapper processes nothing."""
+    own = getattr(layer.quant_method, "old_quant_method", None)
+    if own is None:
+        yield
+        return
+    vars(layer)["quant_method"] = own  # the wrapper is a child module, which this hides
+    try:
+        yield
+    finally:
+        del vars(layer)["quant_method"]
+
+
 def allow_processing(layer: Any) -> None:
     """Online quantisation marks a layer, so that it is not processed twice."""
     vars(layer).pop("_already_called_process_weights_after_loading", None)

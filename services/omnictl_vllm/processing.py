@@ -135,10 +135,14 @@ class Processing:
     @contextlib.contextmanager
     def _in_place(self, modules: list[nn.Module]) -> Iterator[None]:
         """Processing builds a new kernel around new tensors, but CUDA graphs and a rollback know only the old."""
-        before = [self._beside_parameters(module) for module in modules]
-        yield
-        for module, olds in zip(modules, before, strict=True):
-            for path, new in self._beside_parameters(module).items():
+        with contextlib.ExitStack() as stack:
+            for module in modules:
+                stack.enter_context(compat.own_quant_method(module))
+            before = [self._beside_parameters(module) for module in modules]
+            yield
+            after = [self._beside_parameters(module) for module in modules]
+        for olds, news in zip(before, after, strict=True):
+            for path, new in news.items():
                 old = olds.get(path, new)
                 alike = old is not new and (old.shape, old.stride(), old.dtype) == (new.shape, new.stride(), new.dtype)
                 if alike and old.device == new.device and old.data_ptr() != new.data_ptr() and 0 not in old.stride():

@@ -22,7 +22,7 @@ class TestAsyncLlm(ShortConformance):
     @pytest.fixture(scope="class")
     @classmethod
     def subject(cls, tmp_path_factory):
-        options = {**ADAPTERS, "lora_target_modules": ["qkv_proj", "o_proj"], "enable_sleep_mode": True}
+        options = {**ADAPTERS, "enable_sleep_mode": True}
         options |= {"quantization": "repack_online", "hf_overrides": {"architectures": ["HookedMoe"]}}
         with attached(tmp_path_factory.mktemp("vllm"), "AsyncLLM", "moe", **options) as subject:
             yield subject

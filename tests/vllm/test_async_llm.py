@@ -82,8 +82,6 @@ class TestRepackedAsyncLlm(WeightTests):
     def subject(cls, tmp_path_factory):
         options = {
             **ADAPTERS,
-            # vLLM's adapter layers for experts need Triton.
-            "lora_target_modules": ["qkv_proj", "o_proj"],
             "quantization": "repack_online",
             "enable_sleep_mode": True,
             "worker_extension_cls": "tests.vllm.extension.Mixed",

@@ -16,6 +16,8 @@ from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, Unqu
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
+from torch_cpu_vllm.moe import UnpackedExperts
+
 
 class RepackedLinear(LinearMethodBase):
     create_weights = UnquantizedLinearMethod.create_weights
@@ -85,11 +87,30 @@ class OnlineLinear(RepackedLinear):
         return torch.nn.functional.linear(x, self.kernel.weight.T, bias)
 
 
+class DoubledExperts(UnpackedExperts):
+    def apply(self, output, hidden_states, w1, w2, **rest):
+        super().apply(output, hidden_states, w1, w2 / 2, **rest)
+
+
+class DoublingMethod(UnquantizedFusedMoEMethod):
+    """Processes experts that can also take adapters, as fp8's can."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.experts_cls = DoubledExperts
+
+    def process_weights_after_loading(self, layer):
+        layer.w2_weight.data.mul_(2)
+        super().process_weights_after_loading(layer)
+
+
 class RepackOnline(Repack):
     def get_name(self):
         return "repack_online"
 
     def get_quant_method(self, layer, prefix):
+        if isinstance(layer, RoutedExperts):
+            return DoublingMethod(layer.moe_config)
         return OnlineLinear() if prefix.endswith("qkv_proj") else super().get_quant_method(layer, prefix)
 
 
