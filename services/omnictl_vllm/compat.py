@@ -11,7 +11,7 @@ import functools
 import inspect
 import pkgutil
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -238,6 +238,20 @@ def bookkeeping_only(manager: Any) -> Iterator[None]:
 def merge_fused_modules(manager: Any, adapter: Any) -> None:
     """What the manager does to an adapter as it registers it."""
     type(manager)._create_merged_loras_inplace(manager, adapter)
+
+
+@contextlib.contextmanager
+def plain_expert_names(wrappers: Iterable[Any]) -> Iterator[None]:
+    """In older releases, experts in a LoRA wrapper skip every tensor that lacks `base_layer` in its name."""
+    held = (wrapper.base_layer._modules.get("routed_experts") for wrapper in wrappers)
+    before = {experts: prefix for experts in held if (prefix := getattr(experts, "lora_base_layer_prefix", ""))}
+    for experts in before:
+        experts.lora_base_layer_prefix = ""
+    try:
+        yield
+    finally:
+        for experts, prefix in before.items():
+            experts.lora_base_layer_prefix = prefix
 
 
 @contextlib.contextmanager

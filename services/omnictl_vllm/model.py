@@ -21,6 +21,7 @@ from omnictl_vllm.compat import (
     VocabParallelEmbedding,
     default_weight_loader,
     partial_load,
+    plain_expert_names,
     set_current_vllm_config,
 )
 from omnictl_vllm.processing import Processing
@@ -163,7 +164,8 @@ class VllmModel(Model):
         for parent, name, wrapper in self._wrappers:
             setattr(parent, name, wrapper.base_layer)
         try:
-            yield
+            with plain_expert_names(wrapper for *_, wrapper in self._wrappers):
+                yield
         finally:
             for parent, name, wrapper in self._wrappers:
                 setattr(parent, name, wrapper)

@@ -17,6 +17,7 @@ from omnictl.shim import LoraPair
 from omnictl.shim.model import Destination
 from omnictl_vllm.adapters import lora_model, refuse_misfits
 from omnictl_vllm.admission import ID_BASE, is_resolved, lora_request
+from omnictl_vllm.compat import plain_expert_names
 from omnictl_vllm.omni import hooks
 
 
@@ -81,7 +82,8 @@ class Adapters:
         for name in wrapped:
             self._pipeline.set_submodule(name, self._layers[name].base_layer)
         try:
-            yield
+            with plain_expert_names(wrapped.values()):
+                yield
         finally:
             for name, layer in wrapped.items():
                 self._pipeline.set_submodule(name, layer)
