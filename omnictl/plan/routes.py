@@ -26,6 +26,8 @@ from omnictl.tensors.dtypes import CASTABLE, fits
 _log = logging.getLogger("omnictl")
 _NUMBERS = re.compile(r"\d+")
 
+_VOCABULARY = re.compile(r"embed_(?:tokens|in|out)\.|embeddings?\.|lm_head\.|wte\.")
+
 
 @dataclasses.dataclass(eq=False)
 class Route:
@@ -186,6 +188,11 @@ class ModelPlan:
             advice = "check that it is the same model, and send whole tensors or DTensors"
             if len(route.shape) != 1 == len(shape) or 0 in shape:
                 advice = "it is flat or empty, as ZeRO-3 and FSDP1 keep parameters; gather them first"
+            elif shape[1:] == route.shape[1:] and shape > route.shape and _VOCABULARY.search(name):
+                advice = (
+                    f"if the trainer has only padded the vocabulary, send tensor[:{route.shape[0]}]; "
+                    "if it has added tokens, restart the engine from a checkpoint that has them"
+                )
             raise Error(
                 Reason.SHAPE_MISMATCH,
                 f"{self.prefix}{name} is {list(shape)} and the engine's is {list(route.shape)}; {advice}",

@@ -1,4 +1,4 @@
-"""Engines that read a trainer's save themselves fit it to their checkpoint, as the client does."""
+"""A trainer's tensors are fitted to the engine's checkpoint, also where the engine reads them itself."""
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ from safetensors.torch import save_file
 
 import omnictl
 from omnictl.worker import files
+from tests.conformance.base import refusal
 from tests.core.trainers import model, train
 from tests.toy import Toy, assert_holds, random_like
 
@@ -47,3 +48,14 @@ def test_a_vision_models_state_dict_may_bring_its_tied_head(tmp_path, loaded):
         for form in (dict, lambda tensors: iter(tensors.items())):
             fleet.update_weights(form(train(trainer).state_dict()))
             torch.testing.assert_close(served.state_dict(), trainer.state_dict(), rtol=0, atol=0)
+
+
+def test_a_larger_vocabulary_is_refused_with_the_way_out():
+    served, trainer = model(), train(model())
+    trainer.resize_token_embeddings(64, mean_resizing=False)
+    with omnictl.serve(served, listen="127.0.0.1:0") as server, omnictl.connect(server.address, timeout=60) as fleet:
+        with refusal("SHAPE_MISMATCH", "tensor[:32]"):
+            fleet.update_weights(trainer)
+        cut = {name: tensor[:32] for name, tensor in trainer.state_dict().items()}
+        fleet.update_weights(cut)
+    torch.testing.assert_close(served.state_dict(), cut, rtol=0, atol=0)
