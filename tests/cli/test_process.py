@@ -10,6 +10,7 @@ import sys
 
 import pytest
 
+from omnictl.settings import Settings, to_env
 from tests.cli.policy import output, save_checkpoint
 from tests.conformance.process import DEADLINE
 
@@ -17,7 +18,7 @@ OMNICTL = [sys.executable, "-m", "omnictl"]
 
 
 def test_mistakes_and_commands_that_move_no_tensors_do_not_import_torch(engine, tmp_path):
-    commands = ["status", "pause", "resume", "sleep", "wake", "call answer", "lora list"]
+    commands = ["status", "pause", "resume", "sleep", "wake", "call answer", "lora list", "history"]
     commands.append(f"push --on-engine {save_checkpoint(tmp_path / 'new', 1)}")
     script = f"""
 import sys
@@ -61,3 +62,26 @@ def test_a_terminal_gets_a_progress_bar_and_stdout_stays_json(engine, tmp_path):
                 shown += chunk
         assert json.load(push.stdout)["version"] == 1
     assert b"Pushing" in shown and b"128 B of 128 B" in shown
+
+
+@pytest.mark.timeout(DEADLINE)
+def test_a_launched_engine_logs_each_update_on_stderr(run, refused, tmp_path, tmp_path_factory):
+    address = f"unix:{tmp_path_factory.mktemp('s')}/engine"
+    script = f"""
+import sys, omnictl
+from tests.cli.policy import Policy
+with omnictl.serve(Policy(0), listen={address!r}):
+    print(flush=True)
+    sys.stdin.read()
+"""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(
+        [sys.executable, "-c", script], env=os.environ | to_env(Settings()), text=True, **pipes
+    ) as engine:
+        engine.stdout.readline()
+        push = "push", save_checkpoint(tmp_path / "new", 1), "--to", address, "--version", 4
+        run(*push, "--update-id", "step-4")
+        refused("STALE_VERSION", *push)
+        applied, stale = [line for line in engine.communicate()[1].splitlines() if ": update " in line]
+    assert "INFO" in applied and "'step-4' made version 4" in applied
+    assert "WARNING" in stale and "STALE_VERSION" in stale

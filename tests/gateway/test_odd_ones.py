@@ -2,9 +2,13 @@
 
 import pytest
 
+from omnictl.members import Members
+from omnictl.record import Ledger
+from omnictl.v1.lora_service_pb2 import RemoveLoraRequest
 from tests.conformance.base import refusal
 from tests.gateway.site import (
     LORA,
+    PATIENCE,
     assert_kept_out,
     assert_serves,
     eventually,
@@ -157,3 +161,29 @@ def test_a_second_trainer_that_updates_the_whole_fleet_is_followed(site, connect
     assert first.update_weights(head(3), partial=True).version == 3
     for replica in replicas:
         assert_serves(replica, 3, weights(2) | head(3))
+
+
+def test_a_removal_stands_though_no_survey_has_seen_it(site, connect, monkeypatch):
+    replica = site.replica()
+    fleet = connect(replica)
+    fleet.update_weights(weights(1))
+    fleet.add_lora("gone", lora(1), config=LORA)
+    with monkeypatch.context() as patch:
+        patch.setattr(Members, "_align", lambda *_: [])
+        patch.setattr(Ledger, "learn", lambda *_: None)
+        fleet.remove_lora("gone")
+        replica.close()
+    replica = restarted(site, fleet, replica)
+    fleet.update_weights(weights(2))
+    assert_serves(replica, 2, weights(2))
+    assert not status_of(fleet, replica.address).loras
+
+
+def test_a_new_trainer_completes_a_removal_that_reached_one_replica(site):
+    reached, missed = site.replica(), site.replica()
+    with site.connect(reached, missed) as fleet:
+        fleet.add_lora("gone", lora(1), config=LORA)
+    site.channel(reached.address).call("RemoveLora", RemoveLoraRequest(name="gone", replicas=2), PATIENCE)
+    fleet = site.connect(reached, missed)
+    fleet.update_weights(weights(1))
+    assert [(replica.ready, replica.loras) for replica in fleet.status().replicas] == [(True, [])] * 2

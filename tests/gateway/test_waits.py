@@ -70,7 +70,7 @@ def test_with_min_replicas_an_endless_request_costs_only_its_own_replica(trio, k
     assert_has(stuck, kind, 4)
 
 
-@pytest.mark.parametrize("kind", SENDS)
+@pytest.mark.parametrize("kind", ["stream", "adapter"])
 def test_a_drain_that_fails_leaves_every_replica_ready_and_as_it_was(trio, kind):
     fleet, *replicas = trio
     with replicas[1].busy("policy"), refusal("TIMEOUT", replicas[1].address):

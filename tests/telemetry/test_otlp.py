@@ -10,7 +10,7 @@ import torch
 
 import omnictl
 from tests.faults.actors import SPECS
-from tests.faults.site import Site, eventually
+from tests.faults.site import Site, eventually, in_process
 
 TOKEN = "not-for-any-trace"
 PREPARE = "trainer:update/trainer:prepare"
@@ -46,6 +46,7 @@ def test_one_trace_follows_an_update_to_every_rank_and_the_metrics_arrive(collec
             "no_proxy": "127.0.0.1",
         }
 
+    in_process(os.getpid)  # starts the fork server, which must not pass this token on to later tests
     monkeypatch.setenv("OMNICTL_TOKEN", TOKEN)
     with Site(environment) as site:
         assert site.update(7) is None
