@@ -71,7 +71,7 @@ def read_other_files(one: Record, other: Record) -> bool:
 
 def merged(made: Sequence[Record]) -> Record:
     """Of the records that replicas have made of one update, the one to keep."""
-    record = max(made, key=lambda record: order(record.stamp))
+    record = max(made, key=lambda record: (record.stamp.serial, record.stamp.width, record.stamp.removals))
     if record.parts and record.parts[-1].path and len(made) > 1:
         record = _copy(record)
         parts = [other.parts[-1] for other in [*made, record] if other.parts]
@@ -278,7 +278,10 @@ class Ledger:
         """Takes the record that an update of its own has made."""
         with self._lock:
             self._has_written = True
-            if order(record.stamp) >= order(self.record.stamp):
+            stamp, ours = record.stamp, self.record.stamp
+            # After a retry, a replica's record may differ from this one only by a removal that was its own.
+            its_own = stamp.serial == ours.serial and stamp.removals > ours.removals and stamp.width < self.size
+            if order(stamp) >= order(ours) and not its_own:
                 self._adopt(record)
                 self.confirmed = frozenset(incarnations)
 

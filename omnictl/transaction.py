@@ -291,7 +291,7 @@ class Transaction:
                 self._drop(peer, Error(Reason.SOURCE_CHANGED, changed))
                 others.append(peer)
             self.ledger.applied(record, (applied[peer][0].header.incarnation for peer in made if peer not in others))
-            request.record = record.SerializeToString()
+            request.record = self.ledger.record.SerializeToString()
         if applied and others:
             request.missed.CopyFrom(self.update)
             request.missed.version = self.version

@@ -505,9 +505,12 @@ class State:
 
 
 def _less_removed(record: Record, attempt: Attempt) -> Record:
-    """The writer may have taken its record before it heard of a removal that this replica has had."""
+    """The writer may have taken its record before it heard of a removal that this replica has had.
+
+    A removal from fewer replicas than the update has is not the fleet's.
+    """
     for name, width in attempt.removed.items():
-        if name != attempt.lora:
+        if name != attempt.lora and width >= attempt.stamp.width:
             record = records.without_adapter(record, name, width)
     return record
 

@@ -187,3 +187,15 @@ def test_a_new_trainer_completes_a_removal_that_reached_one_replica(site):
     fleet = site.connect(reached, missed)
     fleet.update_weights(weights(1))
     assert [(replica.ready, replica.loras) for replica in fleet.status().replicas] == [(True, [])] * 2
+
+
+def test_a_removal_from_one_replica_during_an_update_is_not_the_fleets(site, connect):
+    odd, other = site.replica(), site.replica()
+    fleet = connect(odd, other)
+    fleet.add_lora("policy", lora(1), config=LORA)
+    with fleet.prepare(weights(1)) as update:
+        site.connect(odd).remove_lora("policy")
+        update.commit()
+    fleet.wait_ready()
+    for replica in (odd, other):
+        assert_serves(replica, 1, weights(1), "policy", lora(1))

@@ -238,6 +238,8 @@ class Replica(Engine):
         while True:
             self.kernel.block(0.5 + self.kernel.random.random() * 3)
             state, well = self.state, not any(worker.process.dead or worker.process.frozen for worker in self.ranks)
+            probes = [rank.probe for rank in self.machine.ranks._ranks.values() if rank.probe]
+            well = well and all(probe.done() and not probe.exception() for probe in probes)
             if state.active or state.retired or state.faults or not well:
                 self.service.tick()
             if (self.state.stale or self.state.awaited) and not self.catching_up:
