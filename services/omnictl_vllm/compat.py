@@ -97,6 +97,8 @@ _RUN_HOOKS = f"{_LOADER}.weight_utils:finalize_model_weights"
 #: How older and newer releases tell a loader that it gets only a part of the checkpoint.
 _OLD_PARTIAL_LOAD = f"{_LOADER}.mtp_validation:disable_mtp_completeness_check"
 _NEW_PARTIAL_LOAD = f"{_LOADER}.reload.lifecycle:_weight_update_active"
+#: In older releases GLM-5-Next copies weights to these, and a MoE may fuse two gates. Newer ones do both in hooks.
+_FIRST_PASS_COPIES = frozenset({"_wp_fp32", "_merged_conv_weight"})
 
 
 def __getattr__(name: str) -> Any:
@@ -166,8 +168,11 @@ def attention_hook(attention: Any, dtype: Any) -> Callable[[], None]:
 
 
 def reload_obstacle(model: Any) -> str:
-    """Why one of the model's modules says that it cannot be loaded again. Older releases have no such modules."""
+    """Why one of the model's modules cannot be loaded again."""
     for module in model.modules():
+        copies = not _FIRST_PASS_COPIES.isdisjoint(vars(module)) or vars(module).get("_fse_fuse_gate")
+        if copies and not runs_every_hook():
+            return f"{type(module).__name__} copies weights at its first forward pass; use vLLM {VLLM.newest}"
         if hasattr(type(module), "validate_weight_reload"):
             try:
                 module.validate_weight_reload()

@@ -17,9 +17,10 @@ class TestExperts:
 
     def test_pefts_default_recipe_adapts_the_experts_and_a_router_is_refused(self, subject, tmp_path):
         def check(targets):
-            assert_pefts_numbers(subject, fleet, tmp_path, models.model("moe", "a"), TOLERANCE, target_modules=targets)
+            assert_pefts_numbers(subject, fleet, tmp_path, models.model("moe", "b"), TOLERANCE, target_modules=targets)
 
         with omnictl.connect(subject.address) as fleet:
+            fleet.update_weights(models.tensors("moe", "b"))
             check(models.ATTENTION + models.MLP)
             with refusal("BAD_ADAPTER", "mlp.gate"):
                 check("all-linear")
