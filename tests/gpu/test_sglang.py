@@ -1,6 +1,6 @@
 """SGLang with its own kernels, CUDA graphs and the overlap scheduler.
 
-Each class has its own engine, so `pytest -n 7 --dist loadscope` starts them side by side.
+Each class has its own engine, so `pytest -n 8 --dist loadscope` starts them side by side.
 """
 
 import contextlib
@@ -36,6 +36,17 @@ LORA = {**ADAPTERS, "lora_target_modules": models.ATTENTION + models.MLP}
 KV_TOKENS = 8 << 20
 
 
+def deepseek_config():
+    from transformers import DeepseekV3Config
+
+    return DeepseekV3Config(
+        **{"vocab_size": models.VOCABULARY, "num_hidden_layers": 2, "max_position_embeddings": 1024},
+        **{"num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": 128, "initializer_range": 0.1},
+        **{"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1},
+        **{"topk_method": "noaux_tc", "moe_layer_freq": 1, "scoring_func": "sigmoid"},
+    )
+
+
 def checkpoint(kind, weights):
     """Wider than the CPU tests' models, for the kernels' sake, and exact in bf16."""
     if kind.startswith("fp8-"):
@@ -44,7 +55,7 @@ def checkpoint(kind, weights):
     def build(folder):
         from transformers import AutoModelForCausalLM
 
-        config = models.config(kind)
+        config = deepseek_config() if kind == "deepseek" else models.config(kind)
         config.update({"hidden_size": 256, "head_dim": 64, "intermediate_size": 512, "moe_intermediate_size": 128})
         if kind == "moe":  # With every expert in use, bf16 cannot tip the routing.
             config.num_experts_per_tok = config.num_experts
@@ -182,6 +193,9 @@ class TestExperts(Generating):
 class TestOnlineFp8:
     options = staticmethod(lambda: {"quantization": "fp8"})
 
+    def send(self, fleet, tensors):
+        return fleet.update_weights(tensors)
+
     def test_an_update_equals_a_cold_start_bit_for_bit(self, tmp_path_factory):
         with contextlib.ExitStack() as stack:
             cold = {it: stack.enter_context(running(tmp_path_factory, weights=it, **self.options())) for it in "ab"}
@@ -192,7 +206,7 @@ class TestOnlineFp8:
             subject = cold["a"]
             with omnictl.connect(subject.address, timeout=120) as fleet:
                 for weights in "baba":
-                    assert fleet.update_weights(subject.tensors(weights)).reloaded_bytes
+                    assert self.send(fleet, subject.tensors(weights)).reloaded_bytes
                     assert subject.cold_answer() == expected[weights]
 
 
@@ -200,6 +214,15 @@ class TestFp8Checkpoint(TestOnlineFp8):
     """Of Qwen3-MoE, since SGLang's own Llama loader drops these scales."""
 
     options = staticmethod(lambda: {"kind": "fp8-moe"})
+
+
+class TestLatentAttention(TestOnlineFp8):
+    """DeepSeek-V3's loader joins two projections on the GPU. Each is larger than a bucket here."""
+
+    options = staticmethod(lambda: {"kind": "deepseek"})
+
+    def send(self, fleet, tensors):
+        return fleet.update_weights(iter(tensors.items()), max_staging_bytes=100_000)
 
 
 class TestDraft(SharedEngine):
