@@ -6,7 +6,7 @@ import base64
 import collections
 import itertools
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, listing
 from omnictl.fanout import Peer
 from omnictl.owner.base import Terms
+from omnictl.sources.source import TensorMap, TensorStream
 from omnictl.transaction import Transaction
 from omnictl.transport import cuda
 from omnictl.transport.link import Destination
@@ -29,6 +30,25 @@ NOTHING, WHOLE, SHARDS, STREAM, OWN_STREAM = "nothing", "whole tensors", "shards
 GRACE_SECONDS = 15.0
 #: Each rank of DDP keeps its own, and takes rank 0's at the next forward pass.
 _BATCH_STATISTICS = (".running_mean", ".running_var", ".num_batches_tracked")
+
+
+def copy_in_step(
+    ranks: Ranks, source: TensorMap | TensorStream | None, copy: Callable[[TensorMap | TensorStream], TensorMap]
+) -> TensorMap | None:
+    """Each rank copies what it holds. Of a stream the leader keeps all, and the others only keep up with it."""
+    streams = isinstance(source, TensorStream)
+    reports = ranks.gather("streams", streams)
+    if streams and ranks.rank:
+        ranks.paced = [ranks.rank]
+        ranks.wait("copied")
+        return TensorMap({})
+    ranks.streaming = ranks.paced = [rank for rank in range(1, len(reports)) if reports[rank]]
+    if ranks.streaming and not streams:
+        raise other_tensors([str(rank) for rank in ranks.streaming])
+    copied = copy(source) if source else None
+    if not ranks.rank:
+        ranks.post("copied", True)
+    return copied
 
 
 def divide(ranks: Ranks, update: pb.Update, role: str, destinations: Sequence[Destination]) -> list[Destination]:

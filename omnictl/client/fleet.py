@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from omnictl import history, values
 from omnictl.client import requests, status
 from omnictl.client.connections import Connections
+from omnictl.client.pending import PendingUpdate
 from omnictl.client.requests import Order
 from omnictl.client.results import CallResult, OnEngine, PastUpdate, Report, Status, Verdict
-from omnictl.client.update import PreparedUpdate, Updater
+from omnictl.client.updater import PreparedUpdate, Updater
 from omnictl.credentials import Tls, with_defaults
 from omnictl.deadline import DEFAULT_SECONDS, Deadline
 from omnictl.errors import Error, Reason, from_failure, located
@@ -23,6 +25,9 @@ from omnictl.rpc.channel import Channel
 from omnictl.v1 import engine_service_pb2 as engines
 from omnictl.v1 import weight_service_pb2 as weights
 from omnictl.v1.lora_service_pb2 import RemoveLoraRequest
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 def connect(
@@ -35,15 +40,32 @@ def connect(
 ) -> Fleet:
     """Connects to replicas or gateways, each HOST:PORT or unix:PATH. They need not be up yet.
 
-    `token` and `tls` default to $OMNICTL_TOKEN and $OMNICTL_TLS_*. With a `process_group`, all its ranks call
-    `update_weights`, `prepare`, `add_lora` and `rollback` together. `resident` promises that the GPU tensors
-    sent stay allocated, so that workers can keep them mapped. `timeout` is for a call that is given none.
+    `token` and `tls` default to $OMNICTL_TOKEN and $OMNICTL_TLS_*. With a `process_group`, all its ranks make
+    each update together. `resident` promises that the GPU tensors sent stay allocated, so that workers
+    can keep them mapped. `timeout` is for a call that is given none.
     """
     if not addresses:
         raise Error(Reason.INVALID_ARGUMENT, 'give at least one address, such as "127.0.0.1:7700"')
     Deadline(timeout)
     connections = Connections(addresses, *with_defaults(token, tls))
     return Fleet(connections, Updater(connections, resident, process_group), timeout)
+
+
+def _with_arguments_of(
+    build: Callable[Concatenate[Fleet, _Arguments], Order],
+) -> Callable[[Callable[[Fleet, Order], _Result]], Callable[Concatenate[Fleet, _Arguments], _Result]]:
+    """Turns a method that takes an `Order` into one that takes the arguments from which `build` makes it."""
+
+    def decorate(method: Callable[[Fleet, Order], _Result]) -> Callable[Concatenate[Fleet, _Arguments], _Result]:
+        @functools.wraps(method)
+        def public(self: Fleet, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+            return method(self, build(self, *args, **kwargs))
+
+        returned = inspect.signature(method).return_annotation
+        public.__signature__ = inspect.signature(build).replace(return_annotation=returned)  # type: ignore[attr-defined]
+        return public
+
+    return decorate
 
 
 class Fleet:
@@ -54,7 +76,7 @@ class Fleet:
         self._close = weakref.finalize(self, _close, connections, updater, os.getpid())
         self._close.atexit = False
 
-    def update_weights(
+    def _weights(
         self,
         source: Any,
         *,
@@ -75,65 +97,37 @@ class Fleet:
         engine_options: Mapping[str, bool | int | str] | None = None,
         progress: Callable[[int, int | None], None] | None = None,
         timeout: float | None = None,
-    ) -> Report:
+    ) -> Order:
+        update = requests.update(
+            source,
+            in_flight,
+            engine_options,
+            version=version,
+            update_id=update_id,
+            rewind=rewind,
+            partial=partial,
+            component=component,
+            keep_previous=keep_previous,
+            grace=grace,
+        )
+        seconds, enough = self._seconds(timeout), min_replicas or 0
+        return Order(update, source, merge, transport, delta, enough, max_staging_bytes, progress, ignore, seconds)
+
+    @_with_arguments_of(_weights)
+    def update_weights(self, order: Order) -> Report:
         """Sends every replica a module, a mapping, (name, tensor) pairs, a checkpoint's path or `OnEngine(path)`."""
-        update = requests.update(
-            source,
-            in_flight,
-            engine_options,
-            version=version,
-            update_id=update_id,
-            rewind=rewind,
-            partial=partial,
-            component=component,
-            keep_previous=keep_previous,
-            grace=grace,
-        )
-        order = Order(update, source, merge, transport, delta, min_replicas or 0, max_staging_bytes, progress, ignore)
-        return self._updater.run(order, self._deadline(timeout))
+        return self._updater.run(order)
 
-    def prepare(
-        self,
-        source: Any,
-        *,
-        version: int | None = None,
-        update_id: str | None = None,
-        rewind: bool = False,
-        partial: bool = False,
-        merge: bool | None = None,
-        ignore: Sequence[str] = (),
-        component: str | None = None,
-        in_flight: str = "drain",
-        grace: float | None = None,
-        transport: str = "auto",
-        delta: bool = False,
-        keep_previous: bool = False,
-        min_replicas: int | None = None,
-        max_staging_bytes: int | None = None,
-        engine_options: Mapping[str, bool | int | str] | None = None,
-        progress: Callable[[int, int | None], None] | None = None,
-        timeout: float | None = None,
-    ) -> contextlib.AbstractContextManager[PreparedUpdate]:
-        """`update_weights` in two steps, for a `with` block. The update is aborted unless the block commits it."""
-        update = requests.update(
-            source,
-            in_flight,
-            engine_options,
-            version=version,
-            update_id=update_id,
-            rewind=rewind,
-            partial=partial,
-            component=component,
-            keep_previous=keep_previous,
-            grace=grace,
-        )
-        order = Order(update, source, merge, transport, delta, min_replicas or 0, max_staging_bytes, progress, ignore)
-        return self._prepared(order, self._seconds(timeout))
+    @_with_arguments_of(_weights)
+    def start_update(self, order: Order) -> PendingUpdate:
+        """`update_weights` in the background. It copies the source, and returns once that may change again."""
+        return self._updater.start(order, self)
 
+    @_with_arguments_of(_weights)
     @contextlib.contextmanager
-    def _prepared(self, order: Order, seconds: float) -> Iterator[PreparedUpdate]:
-        """It holds `self`, so that a connection which the caller has not named stays open for the block."""
-        with self._updater.prepare(order, seconds) as update:
+    def prepare(self, order: Order) -> Iterator[PreparedUpdate]:
+        """`update_weights` in two steps, for a `with` block. The update is aborted unless the block commits it."""
+        with self._updater.prepare(order) as update:
             yield update
 
     def rollback(
@@ -146,9 +140,9 @@ class Fleet:
     ) -> Report:
         """Returns to the weights that the last update kept with `keep_previous`, as a new version."""
         update = requests.update(None, in_flight, None, grace=grace, update_id=update_id, previous=True)
-        return self._updater.run(Order(update), self._deadline(timeout))
+        return self._updater.run(Order(update, seconds=self._seconds(timeout)))
 
-    def add_lora(
+    def _adapter(
         self,
         name: str,
         source: Any,
@@ -165,8 +159,7 @@ class Fleet:
         transport: str = "auto",
         min_replicas: int | None = None,
         timeout: float | None = None,
-    ) -> Report:
-        """Adds a PEFT model's adapter, a saved one, or tensors with a `config`. It replaces one of that name."""
+    ) -> Order:
         with requests.checked("name or adapter"):
             target = weights.LoraTarget(name=name, adapter=adapter if isinstance(source, OnEngine) else None)
         update = requests.update(
@@ -189,14 +182,24 @@ class Fleet:
             source = functools.partial(
                 read_adapter, source, config=config, adapter=adapter, component=update.component, ignore=ignore
             )
-        order = Order(update, source, transport=transport, min_replicas=min_replicas or 0, ignore=ignore)
-        return self._updater.run(order, self._deadline(timeout))
+        seconds, enough = self._seconds(timeout), min_replicas or 0
+        return Order(update, source, transport=transport, min_replicas=enough, ignore=ignore, seconds=seconds)
+
+    @_with_arguments_of(_adapter)
+    def add_lora(self, order: Order) -> Report:
+        """Adds a PEFT model's adapter, a saved one, or tensors with a `config`. It replaces one of that name."""
+        return self._updater.run(order)
+
+    @_with_arguments_of(_adapter)
+    def start_add_lora(self, order: Order) -> PendingUpdate:
+        """`add_lora` in the background. It copies the adapter, and returns once that may change again."""
+        return self._updater.start(order, self)
 
     def remove_lora(self, name: str, *, timeout: float | None = None) -> None:
         """Requests that have begun finish with it. It is an error only if no replica has it."""
         with requests.checked("name"):
             RemoveLoraRequest(name=name)
-        self._connections.remove_adapter(name, self._deadline(timeout))
+        self._connections.remove_adapter(name, self._in_turn(timeout))
         self._updater.kept.forget(name)
 
     def verify(
@@ -226,7 +229,7 @@ class Fleet:
     ) -> dict[str, weights.DescribeWeightsResponse]:
         with requests.checked("component"):
             request = weights.DescribeWeightsRequest(component=component, digests=digests)
-        seconds = self._deadline(timeout).left()
+        seconds = self._in_turn(timeout).left()
         streams = [channel.stream("DescribeWeights", request, seconds) for channel in self._connections.channels()]
         held: dict[str, weights.DescribeWeightsResponse] = {}
         for page in (page for stream in streams for page in stream):
@@ -307,7 +310,7 @@ class Fleet:
             request = engines.SleepRequest(
                 level=level, tags=requests.listed(tags, "tags"), in_flight=requests.in_flight(in_flight)
             )
-        calls = Calls(self._connections.channels(), "Sleep", request, self._deadline(timeout))
+        calls = Calls(self._connections.channels(), "Sleep", request, self._in_turn(timeout))
         self._updater.release_staging()
         if errors := calls.outcomes()[1]:
             raise combined(errors.values())
@@ -318,8 +321,11 @@ class Fleet:
         self._call("Wake", request, timeout)
 
     def close(self) -> None:
-        """Frees the staging memory, and has the workers unmap the trainer's."""
-        self._close()
+        """Lets a started update end. Then it frees the staging memory, and has the workers unmap the trainer's."""
+        try:
+            self._updater.wait_for_background(None)
+        finally:
+            self._close()
 
     def __enter__(self) -> Fleet:
         return self
@@ -335,6 +341,12 @@ class Fleet:
 
     def _deadline(self, timeout: float | None) -> Deadline:
         return Deadline(self._seconds(timeout))
+
+    def _in_turn(self, timeout: float | None) -> Deadline:
+        """The deadline of a call that must come after an update which was started before it."""
+        deadline = self._deadline(timeout)
+        self._updater.wait_for_background(deadline)
+        return deadline
 
 
 def _close(connections: Connections, updater: Updater, pid: int) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from omnictl.client.results import OnEngine
+from omnictl.deadline import DEFAULT_SECONDS
 from omnictl.errors import Error, Reason
 from omnictl.v1 import weight_service_pb2 as pb
 from omnictl.v1.types_pb2 import InFlight
@@ -33,6 +34,7 @@ class Order:
     max_staging_bytes: int | None = None
     progress: Callable[[int, int | None], None] | None = None
     ignore: Sequence[str] = ()
+    seconds: float = DEFAULT_SECONDS
     given: float = dataclasses.field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import logging
 import os
@@ -14,9 +13,6 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from omnictl import telemetry
-from omnictl.client.connections import Connections
-from omnictl.client.kept import KeptAdapters
-from omnictl.client.manifests import Manifests
 from omnictl.client.requests import Order
 from omnictl.client.results import Report
 from omnictl.deadline import Deadline
@@ -28,118 +24,12 @@ from omnictl.v1 import weight_service_pb2 as pb
 if TYPE_CHECKING:
     from omnictl.client.agreement import SharedTransaction
     from omnictl.client.ranks import Ranks
+    from omnictl.client.updater import Updater
     from omnictl.owner.base import Manifest, Terms, Transfer
-    from omnictl.owner.owner import Owner
     from omnictl.sources.source import TensorMap, TensorStream
     from omnictl.transport.link import Destination
 
 _log = logging.getLogger("omnictl")
-
-
-class Updater:
-    """Runs a connection's updates, one at a time, and keeps what they have in common."""
-
-    def __init__(self, connections: Connections, resident: bool, group: Any) -> None:
-        self.connections, self.group = connections, group
-        self.manifests = Manifests(connections)
-        self._resident = resident
-        #: Set by a trainer that shares its GPUs with the engines, and whose ranks all yield the whole model. Each rank
-        #: then streams to the workers on its own GPU, and gives the staging memory back afterwards. An adapter is sent
-        #: by one rank alone.
-        self.colocated = False
-        self.kept = KeptAdapters()
-        #: Has the running update, if there is one. Unlike a lock, it can say whose it is after a Ctrl-C.
-        self._running: dict[None, object] = {}
-
-    @functools.cached_property
-    def owner(self) -> Owner:
-        """It imports torch, which a command that sends no tensors does without."""
-        from omnictl.owner.owner import Owner
-
-        return Owner(self.connections.token, self.connections.tls, self._resident)
-
-    def run(self, order: Order, deadline: Deadline) -> Report:
-        with self._prepared(order, deadline) as update:
-            return update.commit(deadline, recheck=False)
-
-    @contextlib.contextmanager
-    def prepare(self, order: Order, seconds: float) -> Iterator[PreparedUpdate]:
-        with self._prepared(order, Deadline(seconds)) as update:
-            yield PreparedUpdate(update, seconds)
-
-    def warm_up(self) -> None:
-        """Does what would make a GPU trainer's first update slow: most of it is starting Triton."""
-        torch = sys.modules.get("torch")
-        if torch and torch.cuda.is_initialized() and "owner" not in vars(self):
-            self.owner.load_kernel()
-
-    def release_staging(self) -> None:
-        """Gives the staging memory back, unless an update is using it."""
-        with contextlib.suppress(Error), self._alone():
-            if "owner" in vars(self):
-                self.owner.staging.release()
-
-    def close(self) -> None:
-        if owner := vars(self).pop("owner", None):
-            owner.close()
-
-    @contextlib.contextmanager
-    def _alone(self) -> Iterator[None]:
-        turn = object()
-        try:
-            try:
-                if self._running.setdefault(None, turn) is not turn:
-                    raise Error(Reason.BUSY, "this connection is in the middle of another update; wait for it to end")
-                yield
-            finally:
-                if self._running.get(None) is turn:
-                    self._running.clear()
-        finally:  # a Ctrl-C can cut the first clean-up short
-            if self._running.get(None) is turn:
-                self._running.clear()
-
-    @contextlib.contextmanager
-    def _prepared(self, order: Order, deadline: Deadline) -> Iterator[Update]:
-        """Prepares an update, and aborts it unless the block commits it."""
-        seconds = deadline.left()
-        self.connections.channels()
-        with self._alone(), telemetry.span("update", adapter=order.update.lora.name or None):
-            update = Update(self, order, None if self.colocated and order.update.HasField("lora") else self.group)
-            try:
-                with contextlib.closing(update):
-                    update.prepare(deadline)
-                    adapter = update.adapter_to_keep()
-                    yield update
-            except (KeyboardInterrupt, SystemExit):  # it may have struck anywhere, even in the clean-up
-                update.close()
-                self.close()
-                raise
-            except Error as error:
-                if update.leads and not update.report:
-                    self.connections.report_failure(order.update, error, time.monotonic() - order.given)
-                raise
-            if update.report and update.leads:
-                if adapter:
-                    self.kept.keep(order.update, update.report.version, adapter, self.connections.gateway)
-                if update.behind:
-                    self._heal(order.transport, Deadline(seconds))
-
-    def _heal(self, transport: str, deadline: Deadline) -> None:
-        """Gives replicas the adapters that they wait for. The update itself has succeeded, so this never raises."""
-        self.connections.refresh(deadline)
-        statuses = (status for statuses in self.connections.replicas.values() for status in statuses)
-        for message, tensors in self.kept.due(statuses):
-            read = functools.partial(tuple, (message.lora.peft_config, tensors))
-            try:
-                order = Order(copy.deepcopy(message), read, transport=transport, min_replicas=1)
-                with contextlib.closing(Update(self, order, None)) as update:
-                    update.prepare(deadline)
-                    dropped = update.commit(deadline, recheck=False).dropped
-                failures = [f"{replica}: {why}" for replica, why in dropped.items()]
-            except Error as error:
-                failures = [error.message]
-            for failure in failures:
-                _log.warning("adapter %r has not reached %s", message.lora.name, failure)
 
 
 class Update:
@@ -151,7 +41,8 @@ class Update:
     def __init__(self, updater: Updater, order: Order, group: Any) -> None:
         self._updater, self._connections, self._group = updater, updater.connections, group
         self._order: Order | None = order
-        self.message, self._min_replicas, self._given = order.update, order.min_replicas, order.given
+        self.message, self.transport, self.given = order.update, order.transport, order.given
+        self._min_replicas = order.min_replicas
         self.report: Report | None = None
         #: The replicas that have applied it and still lack something else of their fleet's.
         self.behind: list[pb.UpdateStatus] = []
@@ -161,6 +52,8 @@ class Update:
         self._closing = contextlib.ExitStack()
         self._ranks: Ranks | None = None
         self._source: TensorMap | TensorStream | None = None
+        #: Whether `_source` is a copy that this update has made.
+        self._copied = False
         self._transfer: Transfer | None = None
         self._transaction: Transaction | None = None
         self._shared: SharedTransaction | None = None
@@ -176,16 +69,27 @@ class Update:
     def open(self) -> bool:
         return self._order is not None
 
+    def copy_source(self, deadline: Deadline) -> None:
+        """Call it before `prepare`, to let the caller change the source while the update goes on."""
+        from omnictl.client import agreement
+        from omnictl.owner.snapshot import snapshot
+
+        self._begin(deadline)
+        with self._as_errors():
+            if self._ranks:
+                self._source = agreement.copy_in_step(self._ranks, self._source, snapshot)
+            elif self._source:
+                self._source = snapshot(self._source)
+        self._copied = True
+
     def prepare(self, deadline: Deadline) -> None:
         """Checks and stages the update. It tries once more if a replica is not as the client knew it."""
         assert self._order is not None
-        if self.message.path and (self._order.merge is not None or self._order.ignore):
-            cause = "the engines read an OnEngine path as it is, so it takes no `merge` or `ignore`"
-            raise Error(Reason.INVALID_ARGUMENT, f"{cause}; pass the path itself, to be read here")
         with telemetry.span("prepare"):
-            self._join(self._group, deadline)
-            with self._as_errors():
-                self._source = None if self.message.WhichOneof("source") else self._open(self._order, deadline)
+            if self._copied:
+                self._set_deadline(deadline)
+            else:
+                self._begin(deadline)
             for last in (self._source is None, True):
                 try:
                     with self._as_errors():
@@ -237,7 +141,7 @@ class Update:
             bytes=statuses[0].bytes,
             wire_bytes=wire_bytes,
             transport="+".join(sorted({way.name for way in ways})),
-            seconds=time.monotonic() - self._given,
+            seconds=time.monotonic() - self.given,
             pause_seconds=max(status.pause_seconds for status in statuses),
             replayed_bytes=sum(status.replayed_bytes for status in statuses),
             reloaded_bytes=sum(status.reloaded_bytes for status in statuses),
@@ -256,6 +160,15 @@ class Update:
         """The tensors that a replica will need if it restarts or joins late."""
         keeps = self._source and self.message.HasField("lora")
         return self._source.tensors if self._source and keeps else None  # type: ignore[return-value]
+
+    def _begin(self, deadline: Deadline) -> None:
+        assert self._order is not None
+        if self.message.path and (self._order.merge is not None or self._order.ignore):
+            cause = "the engines read an OnEngine path as it is, so it takes no `merge` or `ignore`"
+            raise Error(Reason.INVALID_ARGUMENT, f"{cause}; pass the path itself, to be read here")
+        self._join(self._group, deadline)
+        with self._as_errors():
+            self._source = None if self.message.WhichOneof("source") else self._open(self._order, deadline)
 
     def _open(self, order: Order, deadline: Deadline) -> TensorMap | TensorStream:
         from omnictl.sources.shards import gathered
@@ -360,7 +273,12 @@ class Update:
                 owner.staging.configure(order.max_staging_bytes, order.progress, self._awaiting, deadline)
                 self._closing.callback(owner.staging.end_update, release=self._updater.colocated)
                 self._transfer = owner.transfer(
-                    source, message, delta=order.delta, leads=self.leads, side_by_side=self._updater.colocated
+                    source,
+                    message,
+                    delta=order.delta,
+                    leads=self.leads,
+                    side_by_side=self._updater.colocated,
+                    resident=self._updater.resident and not self._copied,
                 )
                 self._closing.callback(self._transfer.close)
             if not resumes:
@@ -501,22 +419,6 @@ class Update:
             transfer.casts = casts
         self._shared = agreement.SharedTransaction(ranks, self.message, self._transaction)
         return terms
-
-
-class PreparedUpdate:
-    """Checked and staged on every replica, which goes on serving the old weights until `commit`."""
-
-    def __init__(self, update: Update, seconds: float) -> None:
-        self._update, self._seconds = update, seconds
-        self.update_id = update.message.update_id
-
-    def commit(self, timeout: float | None = None) -> Report:
-        """Switches every replica to the new weights."""
-        if self._update.report:
-            return self._update.report
-        if not self._update.open:
-            raise Error(Reason.WRONG_STATE, "this update has failed or its block has ended; prepare it again")
-        return self._update.commit(Deadline(self._seconds if timeout is None else timeout), recheck=True)
 
 
 def _group_of(source: Any) -> Any:

@@ -24,18 +24,26 @@ from omnictl.v1.weight_service_pb2 import Update
 
 
 class Owner:
-    def __init__(self, token: str | None, tls: Tls | None, resident: bool) -> None:
+    def __init__(self, token: str | None, tls: Tls | None) -> None:
         self.staging = Staging(token, tls)
-        self._resident = resident
         self._shards = Shards()
         self._layouts: list[Layout] = []
         self._series: list[Series] = []
         self._bases: dict[bytes, Base] = {}
 
     def transfer(
-        self, source: TensorMap | TensorStream, update: Update, *, delta: bool, leads: bool, side_by_side: bool
+        self,
+        source: TensorMap | TensorStream,
+        update: Update,
+        *,
+        delta: bool,
+        leads: bool,
+        side_by_side: bool,
+        resident: bool,
     ) -> Transfer:
-        """`side_by_side` says that other ranks send the same stream to other workers."""
+        """`side_by_side` says that other ranks send the same stream to other workers, and `resident` that
+        the tensors stay allocated.
+        """
         is_adapter = update.HasField("lora")
         if not (delta or is_adapter):
             self._bases.clear()
@@ -45,7 +53,7 @@ class Owner:
         tensors, parts = (
             self._shards.own(source.tensors, source.unfuse, leads) if source.unfuse else (source.tensors, None)
         )
-        arguments = tensors, parts, update.component, self._layouts, self.staging, self._resident and not is_adapter
+        arguments = tensors, parts, update.component, self._layouts, self.staging, resident and not is_adapter
         return DeltaTransfer(self._bases, update, *arguments) if delta else MappingTransfer(*arguments)
 
     def unsharded(self, tensors: Mapping[str, torch.Tensor]) -> tuple[bytes, tuple[Sequence[str], np.ndarray]]:

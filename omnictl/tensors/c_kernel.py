@@ -9,6 +9,7 @@ import ctypes
 import os
 import subprocess
 import tempfile
+import threading
 from concurrent import futures
 from pathlib import Path
 
@@ -52,14 +53,15 @@ class CKernel:
             for first in remaining:
                 self._move(*tables, first, min(first + _PIECES_IN_A_CALL, pieces), variant.stores, variant.digests_cast)
 
-        others = min(len(os.sched_getaffinity(0)), _MOST_THREADS, launch.nbytes // _THREAD_BYTES) - 1
-        if others < 1:
-            return work()
-        with futures.ThreadPoolExecutor(others, "omnictl-copy") as pool:
-            running = [pool.submit(work) for _ in range(others)]
+        count = min(len(os.sched_getaffinity(0)), _MOST_THREADS, launch.nbytes // _THREAD_BYTES)
+        others = [threading.Thread(target=work, name="omnictl-copy") for _ in range(count - 1)]
+        for thread in others:
+            thread.start()
+        try:
             work()
-        for future in running:
-            future.result()
+        finally:
+            for thread in others:
+                thread.join()
 
 
 def ready(size: int) -> bool:

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import omnictl
+from omnictl.owner import snapshot
 from tests.conformance.process import eventually
 from tests.deltas import DeltaTests
 from tests.network.transfers import ValueTests
@@ -94,6 +95,21 @@ def test_a_generator_may_yield_on_a_stream_of_its_own():
             torch.cuda.synchronize()
             fleet.update_weights(source(tensors))
             assert_holds(toy.address, LARGE, tensors)
+
+
+@pytest.mark.parametrize("room", [1 << 30, 0], ids=["on the GPU", "in host memory"])
+@pytest.mark.parametrize("form", [dict, iter])
+def test_an_update_in_the_background_is_of_the_values_at_its_start(room, form, monkeypatch):
+    monkeypatch.setattr(snapshot, "_spare", lambda device: room if device.type == "cuda" else 1 << 30)
+    engine, trainer = (torch.nn.Linear(4096, 4096, device="cuda").requires_grad_(False) for _ in range(2))
+    with omnictl.serve(engine, listen="127.0.0.1:0") as server, omnictl.connect(server.address) as fleet:
+        for _ in range(3):
+            expected = trainer.weight.clone()
+            pending = fleet.start_update(form(trainer.state_dict().items()), max_staging_bytes=16 << 20)
+            for _ in range(100):
+                trainer.weight += 1
+            assert pending.result().transport == "cuda-ipc"
+            assert torch.equal(engine.weight, expected)
 
 
 def test_expandable_segments_go_through_an_arena():

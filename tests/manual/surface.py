@@ -24,8 +24,9 @@ import omnictl_verl
 import omnictl_vllm
 from omnictl import telemetry
 from omnictl.cli import _parser, main
+from omnictl.client.pending import PendingUpdate
 from omnictl.client.results import CallResult, PastUpdate, ReplicaInfo, Status, Verdict
-from omnictl.client.update import PreparedUpdate
+from omnictl.client.updater import PreparedUpdate
 from omnictl.replica.gate import Gate
 from omnictl.v1.engine_service_pb2 import ReplicaStatus
 from omnictl.v1.types_pb2 import Lora
@@ -36,7 +37,7 @@ from tests.manual.pages import ROOT
 
 RECORD = Path(__file__).with_name("surface.txt")
 #: Callers get these from omnictl and never name or build them.
-UNNAMED = (CallResult, Gate, PastUpdate, PreparedUpdate, ReplicaInfo, Server, Status, Verdict)
+UNNAMED = (CallResult, Gate, PastUpdate, PendingUpdate, PreparedUpdate, ReplicaInfo, Server, Status, Verdict)
 NOT_BUILT = (*UNNAMED, omnictl.Fleet, omnictl.Report, omnictl.shim.Ticket)
 #: Of these classes, only so much is promised.
 ONLY = {

@@ -198,6 +198,29 @@ def a_rank_that_misses_one_call_is_in_step_at_the_next():
 
 
 @scenario
+def an_update_in_the_background_has_what_the_ranks_held_at_its_start():
+    with connect("toy", process_group=dist.group.WORLD) as fleet:
+        for seed, form in enumerate((spread, dict, exported), 85):
+            expected, held = random_like(SPECS, seed), random_like(SPECS, seed)
+            pending = fleet.start_update(source := form(held))
+            for tensor in (source if form is spread else held).values():
+                tensor.zero_()
+            dist.barrier()  # the trainer's own collectives go on meanwhile
+            pending.result()
+            holds(expected)
+        with refusal("TRANSFER_FAILED", "rank 0", "the export broke"):
+            fleet.start_update(exported(random_like(SPECS, 88), failing_rank=0)).result()
+        holds(expected)
+    model = sharded(models.peft_model("tied", "b", "x"))
+    with connect("tied") as fleet:
+        fleet.start_update(model, merge=False)
+        fleet.start_add_lora("policy", model).result()
+        serves("tied", "b", "x", "policy")
+        fleet.start_update(model, merge=True).result()
+        serves("tied", "b", "x")
+
+
+@scenario
 def colocated_ranks_each_feed_their_own_workers():
     with connect("toy", process_group=dist.group.WORLD) as fleet:
         fleet._updater.colocated = True

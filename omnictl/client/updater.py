@@ -1,0 +1,192 @@
+"""Runs a connection's updates one at a time, in the caller's thread or in the background."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import logging
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from omnictl import telemetry
+from omnictl.client.connections import Connections
+from omnictl.client.kept import KeptAdapters
+from omnictl.client.manifests import Manifests
+from omnictl.client.pending import PendingUpdate
+from omnictl.client.requests import Order
+from omnictl.client.results import Report
+from omnictl.client.update import Update
+from omnictl.deadline import Deadline
+from omnictl.errors import Error, Reason
+
+if TYPE_CHECKING:
+    from omnictl.owner.owner import Owner
+
+_log = logging.getLogger("omnictl")
+
+
+class Updater:
+    """It keeps what the updates have in common."""
+
+    def __init__(self, connections: Connections, resident: bool, group: Any) -> None:
+        self.connections, self.group = connections, group
+        self.manifests = Manifests(connections)
+        self.resident = resident
+        #: Set by a trainer that shares its GPUs with the engines, and whose ranks all yield the whole model. Each rank
+        #: then streams to the workers on its own GPU, and gives the staging memory back afterwards. An adapter is sent
+        #: by one rank alone.
+        self.colocated = False
+        self.kept = KeptAdapters()
+        #: Has the running update, if there is one. Unlike a lock, it can say whose it is after a Ctrl-C.
+        self._running: dict[None, object] = {}
+        #: The last update that was left to the background, and the lock that is held while one is being started.
+        self._pending: PendingUpdate | None = None
+        self._starting = threading.RLock()
+
+    @functools.cached_property
+    def owner(self) -> Owner:
+        """It imports torch, which a command that sends no tensors does without."""
+        from omnictl.owner.owner import Owner
+
+        return Owner(self.connections.token, self.connections.tls)
+
+    def run(self, order: Order) -> Report:
+        deadline = Deadline(order.seconds)
+        self.wait_for_background(deadline)
+        return self._finish(self._new_update(order), deadline)
+
+    @contextlib.contextmanager
+    def prepare(self, order: Order) -> Iterator[PreparedUpdate]:
+        deadline = Deadline(order.seconds)
+        self.wait_for_background(deadline)
+        with self._prepared(self._new_update(order), deadline) as update:
+            yield PreparedUpdate(update, order.seconds)
+
+    def start(self, order: Order, holder: object) -> PendingUpdate:
+        """Copies the source, and leaves the rest to a thread, which keeps `holder` alive."""
+        deadline = Deadline(order.seconds)
+        if not self._starting.acquire(timeout=deadline.left()):
+            raise Error(Reason.TIMEOUT, "another thread is still starting an update; allow a longer timeout")
+        try:
+            self.wait_for_background(deadline)
+            update = self._new_update(order)
+            with self._alone(), self._closed_on_failure(update):
+                update.copy_source(deadline)
+            self._pending = PendingUpdate(functools.partial(self._finish, update, Deadline(order.seconds), holder))
+            return self._pending
+        finally:
+            self._starting.release()
+
+    def wait_for_background(self, deadline: Deadline | None) -> None:
+        """Without a deadline, the update's own ends the wait."""
+        if self._pending:
+            self._pending._wait(deadline)
+
+    def warm_up(self) -> None:
+        """Does what would make a GPU trainer's first update slow: most of it is starting Triton."""
+        torch = sys.modules.get("torch")
+        if torch and torch.cuda.is_initialized() and "owner" not in vars(self):
+            self.owner.load_kernel()
+
+    def release_staging(self) -> None:
+        """Gives the staging memory back, unless an update is using it."""
+        with contextlib.suppress(Error), self._alone():
+            if "owner" in vars(self):
+                self.owner.staging.release()
+
+    def close(self) -> None:
+        if owner := vars(self).pop("owner", None):
+            owner.close()
+
+    def _new_update(self, order: Order) -> Update:
+        self.connections.channels()
+        return Update(self, order, None if self.colocated and order.update.HasField("lora") else self.group)
+
+    def _finish(self, update: Update, deadline: Deadline, _holder: object = None) -> Report:
+        with self._prepared(update, deadline):
+            return update.commit(deadline, recheck=False)
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        turn = object()
+        try:
+            try:
+                if self._running.setdefault(None, turn) is not turn:
+                    raise Error(Reason.BUSY, "this connection is in the middle of another update; wait for it to end")
+                yield
+            finally:
+                if self._running.get(None) is turn:
+                    self._running.clear()
+        finally:  # a Ctrl-C can cut the first clean-up short
+            if self._running.get(None) is turn:
+                self._running.clear()
+
+    @contextlib.contextmanager
+    def _prepared(self, update: Update, deadline: Deadline) -> Iterator[Update]:
+        """Prepares an update, and aborts it unless the block commits it."""
+        seconds, message = deadline.left(), update.message
+        with contextlib.closing(update), self._alone(), telemetry.span("update", adapter=message.lora.name or None):
+            with self._closed_on_failure(update):
+                update.prepare(deadline)
+                adapter = update.adapter_to_keep()
+                yield update
+                update.close()
+            if update.report and update.leads:
+                if adapter:
+                    self.kept.keep(message, update.report.version, adapter, self.connections.gateway)
+                if update.behind:
+                    self._heal(update.transport, Deadline(seconds))
+
+    @contextlib.contextmanager
+    def _closed_on_failure(self, update: Update) -> Iterator[None]:
+        try:
+            try:
+                yield
+            except BaseException:
+                update.close()
+                raise
+        except (KeyboardInterrupt, SystemExit):  # it may have struck anywhere, even in the clean-up
+            update.close()
+            self.close()
+            raise
+        except Error as error:
+            if update.leads and not update.report:
+                self.connections.report_failure(update.message, error, time.monotonic() - update.given)
+            raise
+
+    def _heal(self, transport: str, deadline: Deadline) -> None:
+        """Gives replicas the adapters that they wait for. The update itself has succeeded, so this never raises."""
+        self.connections.refresh(deadline)
+        statuses = (status for statuses in self.connections.replicas.values() for status in statuses)
+        for message, tensors in self.kept.due(statuses):
+            read = functools.partial(tuple, (message.lora.peft_config, tensors))
+            try:
+                order = Order(copy.deepcopy(message), read, transport=transport, min_replicas=1)
+                with contextlib.closing(Update(self, order, None)) as update:
+                    update.prepare(deadline)
+                    dropped = update.commit(deadline, recheck=False).dropped
+                failures = [f"{replica}: {why}" for replica, why in dropped.items()]
+            except Error as error:
+                failures = [error.message]
+            for failure in failures:
+                _log.warning("adapter %r has not reached %s", message.lora.name, failure)
+
+
+class PreparedUpdate:
+    """Checked and staged on every replica, which goes on serving the old weights until `commit`."""
+
+    def __init__(self, update: Update, seconds: float) -> None:
+        self._update, self._seconds = update, seconds
+        self.update_id = update.message.update_id
+
+    def commit(self, timeout: float | None = None) -> Report:
+        """Switches every replica to the new weights."""
+        if self._update.report:
+            return self._update.report
+        if not self._update.open:
+            raise Error(Reason.WRONG_STATE, "this update has failed or its block has ended; prepare it again")
+        return self._update.commit(Deadline(self._seconds if timeout is None else timeout), recheck=True)
