@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import queue
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 from omnictl.deadline import Deadline
@@ -13,6 +13,7 @@ from omnictl.errors import Error, Reason, listing
 
 #: A call ends by itself at its deadline. One that has not ended this much later never will.
 _OVERDUE_SECONDS = 2.0
+_STRAGGLER_SECONDS = 10.0
 
 
 class Call:
@@ -140,6 +141,19 @@ def call_each(
         return {peers[0]: peers[0].call(method, request, deadline.left())}, {}
     except Error as error:
         return {}, {peers[0]: error}
+
+
+def call_enough(
+    peers: Sequence[Peer], method: str, request: Any, deadline: Deadline, enough: int
+) -> tuple[dict[Peer, Any], dict[Peer, Error]]:
+    """Like `call_each`. Once `enough` have replied, unless that is 0, the others get only a little longer."""
+    if not 0 < enough < len(peers):
+        return call_each(peers, method, request, deadline)
+    calls = Calls(peers, method, request, deadline)
+    calls.wait(enough=lambda: len(calls.outcomes(seconds=0)[0]) >= enough)
+    replies, errors = calls.outcomes(seconds=min(_STRAGGLER_SECONDS, deadline.left() / 4))
+    late = [peer for peer in peers if peer not in replies and peer not in errors]
+    return replies, errors | {peer: no_answer(peer.name, method) for peer in late}
 
 
 def call_all(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from omnictl.client.connections import Connections
 from omnictl.deadline import Deadline
 from omnictl.errors import Error
-from omnictl.fanout import Peer, call_each, combined
+from omnictl.fanout import Peer, call_enough, combined
 from omnictl.manifest import REMEMBERED
 from omnictl.transaction import share_of
 from omnictl.v1 import weight_service_pb2 as pb
@@ -37,7 +37,7 @@ class Manifests:
             min_replicas=share_of(min_replicas, self._connections.channels()),
             beginning=not manifest.whole,
         )
-        replies, errors = call_each(peers, "PlanUpdate", request, deadline)
+        replies, errors = call_enough(peers, "PlanUpdate", request, deadline, min_replicas)
         plans = [plan for reply in replies.values() for plan in reply.replicas if plan.dtypes]
         answers = (plan.patchable or [False] * len(manifest.specs) for plan in plans)
         wanted = tuple(dict.fromkeys(tuple(plan.dtypes) for plan in plans))
@@ -50,13 +50,14 @@ class Manifests:
         return terms, errors
 
     def list_names(self, component: str, deadline: Deadline) -> dict[str, tuple[int, ...]]:
-        """As the first engine to answer lists them."""
-        errors = []
-        for channel in self._connections.channels():
+        """As the first engine to answer lists them. One that is frozen would use up the caller's time."""
+        connections, errors = self._connections, []
+        if len(connections.channels()) > 1:
+            connections.refresh(deadline)
+        request = pb.DescribeWeightsRequest(component=component, any_replica=True)
+        for channel in sorted(connections.channels(), key=lambda channel: channel in connections.absent):
             try:
-                pages = channel.stream(
-                    "DescribeWeights", pb.DescribeWeightsRequest(component=component), deadline.left()
-                )
+                pages = channel.stream("DescribeWeights", request, deadline.left())
                 specs = (weight.spec for page in pages for weight in page.weights)
                 self.names[component] = {spec.name: tuple(spec.shape) for spec in specs}
                 return self.names[component]

@@ -71,7 +71,10 @@ class Service:
         self, request: weights.DescribeWeightsRequest, deadline: Deadline
     ) -> Iterator[weights.DescribeWeightsResponse]:
         peers, silent = self._survey(deadline)
-        if silent:
+        if request.any_replica and peers:
+            started = [member.peer for member in self._members.all if member.status.started and member.peer in peers]
+            peers = (started or peers)[:1]
+        elif silent:
             raise combined(silent.values())
         streams = [cast(Channel, peer).stream("DescribeWeights", request, deadline.left()) for peer in peers]
         try:

@@ -9,7 +9,7 @@ from typing import Any
 from omnictl import record as records
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, to_failure
-from omnictl.fanout import Peer, call_each, combined
+from omnictl.fanout import Peer, call_each, call_enough, combined
 from omnictl.members import Members, split
 from omnictl.transaction import APPLIED, Transaction, require_enough
 from omnictl.v1 import weight_service_pb2 as pb
@@ -25,7 +25,7 @@ class Updates:
 
     def plan(self, request: pb.PlanUpdateRequest, deadline: Deadline) -> list[pb.UpdatePlan]:
         peers, silent = split(self._members.survey(deadline))
-        plans, refusals = call_each(peers, "PlanUpdate", request, deadline)
+        plans, refusals = call_enough(peers, "PlanUpdate", request, deadline, request.min_replicas)
         require_enough(len(plans), request.min_replicas, [*silent.values(), *refusals.values()])
         return [plan for reply in plans.values() for plan in reply.replicas]
 

@@ -66,7 +66,8 @@ class Plan:
         """The component's tensors that this rank's loader passes over."""
         prefix = manifests.prefix(component)
         models = [model for model in self.models if not model.model.shares_checkpoint]
-        names = [model.prefix + name for model in models for name, route in model.by_name.items() if not route.taken]
+        routes = [route for model in models for route in list(model.by_name.values())]  # any thread may ask
+        names = [route.owner.prefix + route.name for route in routes if not route.taken]
         return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
 
     def scratch(self, size: int) -> torch.Tensor:

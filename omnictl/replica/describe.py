@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from omnictl import manifest as manifests
 from omnictl.deadline import Deadline
-from omnictl.internal.v1.worker_pb2 import Command, Outcome
+from omnictl.internal.v1.worker_pb2 import Command, Described
 from omnictl.replica.machine import Machine
 from omnictl.replica.ranks import raise_failures
 from omnictl.v1 import weight_service_pb2 as pb
@@ -23,18 +23,23 @@ def describe_weights(
     state, prefix = machine.state, manifests.prefix(request.component)
     manifests.check_component(request.component, state.needed)
 
-    def job() -> tuple[pb.DescribeWeightsResponse, set[str], list[Outcome]]:
-        if request.digests:
-            state.require_awake()
-        outcomes = machine.ranks.run(Command(describe=request))
+    def with_state(ranks: list[Described]) -> tuple[pb.DescribeWeightsResponse, set[str], list[Described]]:
         with machine.changed:
-            return pb.DescribeWeightsResponse(header=state.header), set(state.unwritten), outcomes
+            return pb.DescribeWeightsResponse(header=state.header), set(state.unwritten), ranks
 
-    page, unwritten, outcomes = machine.on_engine("describing the weights", job, deadline)
-    raise_failures(outcomes)
+    def digest() -> tuple[pb.DescribeWeightsResponse, set[str], list[Described]]:
+        state.require_awake()
+        outcomes = machine.ranks.run(Command(describe=request))
+        raise_failures(outcomes)
+        return with_state([outcome.described for outcome in outcomes])
+
+    if request.digests:
+        page, unwritten, ranks = machine.on_engine("describing the weights", digest, deadline)
+    else:
+        page, unwritten, ranks = with_state(machine.ranks.list_weights(request.component, deadline))
     held: dict[str, list[pb.WeightInfo]] = {}
-    for outcome in outcomes:
-        for info in outcome.described.weights:
+    for rank in ranks:
+        for info in rank.weights:
             held.setdefault(info.spec.name, []).append(info)
     size = 0
     for name, infos in held.items():
@@ -44,7 +49,7 @@ def describe_weights(
         if (size := size + info.ByteSize()) > _PAGE_BYTES:
             yield page
             page, size = pb.DescribeWeightsResponse(header=page.header), 0
-    page.skipped.extend(sorted({name for it in outcomes for name in it.described.skipped} - held.keys()))
+    page.skipped.extend(sorted({name for rank in ranks for name in rank.skipped} - held.keys()))
     yield page
 
 

@@ -98,6 +98,10 @@ class Ranks:
             first.digest = (first.digest + sum(reply.digest for reply in others)) % 2**64
         return first
 
+    def list_weights(self, component: str, deadline: Deadline) -> list[pb.Described]:
+        request = pb.ListWeightsRequest(secret=self._secret, component=component)
+        return [reply.described for reply in self._call(self._peers(), "ListWeights", request, deadline).values()]
+
     def drop(self, key: int) -> None:
         """Does not wait: a worker that misses it drops the update when the next one is staged."""
         Calls(self._peers(), "Drop", pb.DropRequest(secret=self._secret, key=key), Deadline(10))

@@ -355,12 +355,14 @@ class ReportFailureResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class DescribeWeightsRequest(_message.Message):
-    __slots__ = ("component", "digests")
+    __slots__ = ("component", "digests", "any_replica")
     COMPONENT_FIELD_NUMBER: _ClassVar[int]
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    ANY_REPLICA_FIELD_NUMBER: _ClassVar[int]
     component: str
     digests: bool
-    def __init__(self, component: _Optional[str] = ..., digests: bool = ...) -> None: ...
+    any_replica: bool
+    def __init__(self, component: _Optional[str] = ..., digests: bool = ..., any_replica: bool = ...) -> None: ...
 
 class RankDigest(_message.Message):
     __slots__ = ("rank", "digest", "elements", "part")

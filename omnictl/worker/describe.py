@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from omnictl import manifest as manifests
+from omnictl.internal.v1.worker_pb2 import Described
 from omnictl.plan.plan import Plan, Share, part_id
 from omnictl.plan.recorder import region_of
 from omnictl.plan.routes import Route
@@ -57,27 +58,22 @@ class Ledger:
         self._latest = _Write(share, digests, dtypes, states)
         self._layers |= states.read()
 
-    def describe(self, plan: Plan, request: pb.DescribeWeightsRequest, rank: RankId) -> list[pb.WeightInfo]:
-        prefix = manifests.prefix(request.component)
-        routes = [
-            route
-            for model in plan.models
-            for route in model.by_name.values()
-            if route.taken and (model.prefix + route.name).startswith(prefix)
-        ]
-        infos = [_info(route, prefix) for route in routes]
-        if request.digests:
-            self._enter_latest()
-            plan.live.synchronize()
-            states = _States(route for route in routes if not route.readable).read()
-            for route, info, digest in zip(routes, infos, _live_digests(plan, routes), strict=True):
-                if route.readable:
-                    _attest(info, rank, _Sent(digest, route.dtype, route.boxes), pb.EVIDENCE_LIVE)
-                elif (key := (route.owner.model, route.name)) in self._sent and route.spans:
-                    owners = {span.slot.owner for span in route.spans}
-                    same = all(states.get(owner) == self._layers.get(owner) for owner in owners)
-                    _attest(info, rank, self._sent[key], pb.EVIDENCE_LAST_COMMIT if same else pb.EVIDENCE_CORRUPT)
-        return infos
+    def describe(self, plan: Plan, component: str, rank: RankId) -> Described:
+        """The listing, with digests."""
+        routes, described = _routes(plan, component), Described(skipped=plan.skipped(component))
+        self._enter_latest()
+        plan.live.synchronize()
+        states = _States(route for route in routes if not route.readable).read()
+        for route, digest in zip(routes, _live_digests(plan, routes), strict=True):
+            info = _info(route, manifests.prefix(component))
+            if route.readable:
+                _attest(info, rank, _Sent(digest, route.dtype, route.boxes), pb.EVIDENCE_LIVE)
+            elif (key := (route.owner.model, route.name)) in self._sent and route.spans:
+                owners = {span.slot.owner for span in route.spans}
+                same = all(states.get(owner) == self._layers.get(owner) for owner in owners)
+                _attest(info, rank, self._sent[key], pb.EVIDENCE_LAST_COMMIT if same else pb.EVIDENCE_CORRUPT)
+            described.weights.append(info)
+        return described
 
     def _enter_latest(self) -> None:
         if self._latest is None:
@@ -116,6 +112,18 @@ class _States:
             owner = held[index][0]
             states[owner] = (states.get(owner, 0) * 31 + digest) % 2**64
         return states
+
+
+def list_weights(plan: Plan, component: str) -> Described:
+    """Any thread may call it."""
+    infos = [_info(route, manifests.prefix(component)) for route in _routes(plan, component)]
+    return Described(weights=infos, skipped=plan.skipped(component))
+
+
+def _routes(plan: Plan, component: str) -> list[Route]:
+    prefix = manifests.prefix(component)
+    routes = [route for model in plan.models for route in list(model.by_name.values())]
+    return [route for route in routes if route.taken and (route.owner.prefix + route.name).startswith(prefix)]
 
 
 def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:

@@ -26,6 +26,7 @@ from omnictl.v1.engine_service_pb2 import GetStatusResponse, ReplicaStatus, Work
 from omnictl.v1.types_pb2 import Header
 from omnictl.worker.adapters import Adapter, Adapters
 from omnictl.worker.delta import Delta
+from omnictl.worker.describe import list_weights
 from omnictl.worker.files import Files
 from omnictl.worker.offer import Bucket
 from omnictl.worker.program import Program
@@ -207,6 +208,10 @@ class WorkerServer:
             if self._outcome.command != request.command:
                 raise Error(Reason.WORKER_LOST, "the worker did not run the command")
             return pb.CollectResponse(outcome=self._outcome)
+
+    def ListWeights(self, request: pb.ListWeightsRequest, _: Deadline) -> pb.ListWeightsResponse:
+        self._authorize(request.secret)
+        return pb.ListWeightsResponse(described=list_weights(self.plan, request.component))
 
     def Stop(self, request: pb.StopRequest, _: Deadline) -> pb.StopResponse:
         self._authorize(request.secret)

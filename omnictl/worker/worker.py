@@ -112,9 +112,8 @@ class Worker:
             for _, model in self._models:
                 model.remove_adapter(command.unload_lora)
         elif kind == "describe":
-            plan = self._follow(server) if command.describe.digests else server.plan
-            outcome.described.weights.extend(self._ledger.describe(plan, command.describe, self._rank))
-            outcome.described.skipped.extend(plan.skipped(command.describe.component))
+            described = self._ledger.describe(self._follow(server), command.describe.component, self._rank)
+            outcome.described.CopyFrom(described)
         elif kind == "call" and values.addresses(command.call, self._rank):
             outcome.value.CopyFrom(values.invoke(self._method(command.call), command.call))
 

@@ -70,6 +70,24 @@ def test_with_min_replicas_an_endless_request_costs_only_its_own_replica(trio, k
     assert_has(stuck, kind, 4)
 
 
+@pytest.mark.parametrize("kind", ["mapping", "stream"])
+def test_a_new_connection_gets_past_a_replica_that_is_stuck_in_one_step(trio, connect, kind):
+    _, stuck, *healthy = trio
+    with stuck.busy(in_one_step=True):
+        report = SENDS[kind](connect(stuck, *healthy), 2, min_replicas=2, grace=1, timeout=10)
+    assert list(report.dropped) == [stuck.address]
+    for replica in healthy:
+        assert_has(replica, kind, 2)
+
+
+def test_a_new_connection_streams_past_a_replica_that_is_gone(trio, connect):
+    _, gone, *healthy = trio
+    gone.close()
+    assert list(SENDS["stream"](connect(gone, *healthy), 2, min_replicas=2).dropped) == [gone.address]
+    for replica in healthy:
+        assert_has(replica, "stream", 2)
+
+
 @pytest.mark.parametrize("kind", ["stream", "adapter"])
 def test_a_drain_that_fails_leaves_every_replica_ready_and_as_it_was(trio, kind):
     fleet, *replicas = trio

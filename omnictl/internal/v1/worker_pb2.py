@@ -17,7 +17,7 @@ from omnictl.v1 import types_pb2 as omnictl_dot_v1_dot_types__pb2
 from omnictl.v1 import weight_service_pb2 as omnictl_dot_v1_dot_weight__service__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n omnictl/internal/v1/worker.proto\x12\x13omnictl.internal.v1\x1a\x1fomnictl/v1/engine_service.proto\x1a\x16omnictl/v1/types.proto\x1a\x1fomnictl/v1/weight_service.proto\"\x8f\x01\n\x0bJoinRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12(\n\x06worker\x18\x02 \x01(\x0b\x32\x18.omnictl.v1.WorkerStatus\x12\x0e\n\x06needed\x18\x03 \x03(\t\x12$\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x13.omnictl.v1.Failure\x12\x10\n\x08infinite\x18\x05 \x03(\t\"\x0e\n\x0cJoinResponse\"p\n\x0cStageRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\x04\x12\"\n\x06update\x18\x03 \x01(\x0b\x32\x12.omnictl.v1.Update\x12\r\n\x05roots\x18\x04 \x03(\t\x12\x10\n\x08infinite\x18\x05 \x03(\t\"?\n\rStageResponse\x12\x0f\n\x07tensors\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x06\"*\n\x0b\x44ropRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\x04\"\x0e\n\x0c\x44ropResponse\"1\n\x0e\x43ollectRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x02 \x01(\x04\"@\n\x0f\x43ollectResponse\x12-\n\x07outcome\x18\x01 \x01(\x0b\x32\x1c.omnictl.internal.v1.Outcome\"\x1d\n\x0bStopRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\"\x0e\n\x0cStopResponse\"\x98\x03\n\x07\x43ommand\x12\n\n\x02id\x18\x01 \x01(\x04\x12+\n\x05start\x18\x02 \x01(\x0b\x32\x1a.omnictl.internal.v1.StartH\x00\x12)\n\x04plan\x18\x03 \x01(\x0b\x32\x19.omnictl.internal.v1.PlanH\x00\x12+\n\x05write\x18\x04 \x01(\x0b\x32\x1a.omnictl.internal.v1.WriteH\x00\x12\x32\n\tload_lora\x18\x05 \x01(\x0b\x32\x1d.omnictl.internal.v1.LoadLoraH\x00\x12\x15\n\x0bunload_lora\x18\x06 \x01(\x04H\x00\x12\x36\n\x08\x64\x65scribe\x18\x07 \x01(\x0b\x32\".omnictl.v1.DescribeWeightsRequestH\x00\x12\x30\n\x04\x63\x61ll\x18\x08 \x01(\x0b\x32 .omnictl.v1.CollectiveRpcRequestH\x00\x12*\n\x04undo\x18\t \x01(\x0b\x32\x1a.omnictl.internal.v1.WriteH\x00\x12\x13\n\x0btraceparent\x18\x0f \x01(\tB\x06\n\x04kind\"g\n\x05Start\x12\x0f\n\x07replica\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\t\x12\r\n\x05token\x18\x03 \x01(\t\x12\x10\n\x08insecure\x18\x04 \x01(\x08\x12\x0f\n\x07methods\x18\x05 \x03(\t\x12\x0b\n\x03tls\x18\x0f \x03(\t\"w\n\x04Plan\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\x0c\x12\'\n\x07tensors\x18\x02 \x03(\x0b\x32\x16.omnictl.v1.TensorSpec\x12\x11\n\tcomponent\x18\x03 \x01(\t\x12\x0b\n\x03key\x18\x04 \x01(\x04\x12\x11\n\tbeginning\x18\x05 \x01(\x08\"6\n\x05Write\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\"#\n\x08LoadLora\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\n\n\x02id\x18\x02 \x01(\x04\"\xb8\x01\n\x05Share\x12\'\n\x07tensors\x18\x01 \x03(\x0b\x32\x16.omnictl.v1.TensorSpec\x12\x10\n\x08\x65lements\x18\x02 \x01(\x0c\x12\r\n\x05parts\x18\x03 \x01(\x0c\x12!\n\x06\x64types\x18\x04 \x03(\x0e\x32\x11.omnictl.v1.Dtype\x12\x0f\n\x07missing\x18\x05 \x03(\t\x12\x0e\n\x06needed\x18\x06 \x03(\t\x12\x11\n\tpatchable\x18\x0f \x03(\x08\x12\x0e\n\x06\x62\x65side\x18\x07 \x03(\t\"\xa9\x01\n\x07Written\x12\x0f\n\x07\x64igests\x18\x01 \x01(\x0c\x12\x10\n\x08\x65xpected\x18\x02 \x01(\x0c\x12\x16\n\x0ereplayed_bytes\x18\x03 \x01(\x04\x12\x16\n\x0ereloaded_bytes\x18\x04 \x01(\x04\x12)\n\x05share\x18\x05 \x01(\x0b\x32\x1a.omnictl.internal.v1.Share\x12\x0f\n\x07touched\x18\x06 \x01(\x08\x12\x0f\n\x07\x63hanged\x18\x07 \x01(\x08\"E\n\tDescribed\x12\'\n\x07weights\x18\x01 \x03(\x0b\x32\x16.omnictl.v1.WeightInfo\x12\x0f\n\x07skipped\x18\x02 \x03(\t\"\x1a\n\x07Unbound\x12\x0f\n\x07modules\x18\x01 \x03(\t\"\xd2\x02\n\x07Outcome\x12 \n\x04rank\x18\x01 \x01(\x0b\x32\x12.omnictl.v1.RankId\x12$\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x13.omnictl.v1.Failure\x12+\n\x05share\x18\x03 \x01(\x0b\x32\x1a.omnictl.internal.v1.ShareH\x00\x12/\n\x07written\x18\x04 \x01(\x0b\x32\x1c.omnictl.internal.v1.WrittenH\x00\x12\x33\n\tdescribed\x18\x05 \x01(\x0b\x32\x1e.omnictl.internal.v1.DescribedH\x00\x12\"\n\x05value\x18\x06 \x01(\x0b\x32\x11.omnictl.v1.ValueH\x00\x12/\n\x07unbound\x18\x07 \x01(\x0b\x32\x1c.omnictl.internal.v1.UnboundH\x00\x12\x0f\n\x07\x63ommand\x18\x08 \x01(\x04\x42\x06\n\x04kind2\\\n\rRosterService\x12K\n\x04Join\x12 .omnictl.internal.v1.JoinRequest\x1a!.omnictl.internal.v1.JoinResponse2\xcf\x02\n\rWorkerService\x12N\n\x05Stage\x12!.omnictl.internal.v1.StageRequest\x1a\".omnictl.internal.v1.StageResponse\x12K\n\x04\x44rop\x12 .omnictl.internal.v1.DropRequest\x1a!.omnictl.internal.v1.DropResponse\x12T\n\x07\x43ollect\x12#.omnictl.internal.v1.CollectRequest\x1a$.omnictl.internal.v1.CollectResponse\x12K\n\x04Stop\x12 .omnictl.internal.v1.StopRequest\x1a!.omnictl.internal.v1.StopResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n omnictl/internal/v1/worker.proto\x12\x13omnictl.internal.v1\x1a\x1fomnictl/v1/engine_service.proto\x1a\x16omnictl/v1/types.proto\x1a\x1fomnictl/v1/weight_service.proto\"\x8f\x01\n\x0bJoinRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12(\n\x06worker\x18\x02 \x01(\x0b\x32\x18.omnictl.v1.WorkerStatus\x12\x0e\n\x06needed\x18\x03 \x03(\t\x12$\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x13.omnictl.v1.Failure\x12\x10\n\x08infinite\x18\x05 \x03(\t\"\x0e\n\x0cJoinResponse\"p\n\x0cStageRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\x04\x12\"\n\x06update\x18\x03 \x01(\x0b\x32\x12.omnictl.v1.Update\x12\r\n\x05roots\x18\x04 \x03(\t\x12\x10\n\x08infinite\x18\x05 \x03(\t\"?\n\rStageResponse\x12\x0f\n\x07tensors\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x06\"*\n\x0b\x44ropRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\x04\"\x0e\n\x0c\x44ropResponse\"7\n\x12ListWeightsRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x11\n\tcomponent\x18\x02 \x01(\t\"H\n\x13ListWeightsResponse\x12\x31\n\tdescribed\x18\x01 \x01(\x0b\x32\x1e.omnictl.internal.v1.Described\"1\n\x0e\x43ollectRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x02 \x01(\x04\"@\n\x0f\x43ollectResponse\x12-\n\x07outcome\x18\x01 \x01(\x0b\x32\x1c.omnictl.internal.v1.Outcome\"\x1d\n\x0bStopRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\"\x0e\n\x0cStopResponse\"\x98\x03\n\x07\x43ommand\x12\n\n\x02id\x18\x01 \x01(\x04\x12+\n\x05start\x18\x02 \x01(\x0b\x32\x1a.omnictl.internal.v1.StartH\x00\x12)\n\x04plan\x18\x03 \x01(\x0b\x32\x19.omnictl.internal.v1.PlanH\x00\x12+\n\x05write\x18\x04 \x01(\x0b\x32\x1a.omnictl.internal.v1.WriteH\x00\x12\x32\n\tload_lora\x18\x05 \x01(\x0b\x32\x1d.omnictl.internal.v1.LoadLoraH\x00\x12\x15\n\x0bunload_lora\x18\x06 \x01(\x04H\x00\x12\x36\n\x08\x64\x65scribe\x18\x07 \x01(\x0b\x32\".omnictl.v1.DescribeWeightsRequestH\x00\x12\x30\n\x04\x63\x61ll\x18\x08 \x01(\x0b\x32 .omnictl.v1.CollectiveRpcRequestH\x00\x12*\n\x04undo\x18\t \x01(\x0b\x32\x1a.omnictl.internal.v1.WriteH\x00\x12\x13\n\x0btraceparent\x18\x0f \x01(\tB\x06\n\x04kind\"g\n\x05Start\x12\x0f\n\x07replica\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\t\x12\r\n\x05token\x18\x03 \x01(\t\x12\x10\n\x08insecure\x18\x04 \x01(\x08\x12\x0f\n\x07methods\x18\x05 \x03(\t\x12\x0b\n\x03tls\x18\x0f \x03(\t\"w\n\x04Plan\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\x0c\x12\'\n\x07tensors\x18\x02 \x03(\x0b\x32\x16.omnictl.v1.TensorSpec\x12\x11\n\tcomponent\x18\x03 \x01(\t\x12\x0b\n\x03key\x18\x04 \x01(\x04\x12\x11\n\tbeginning\x18\x05 \x01(\x08\"6\n\x05Write\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\"#\n\x08LoadLora\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\n\n\x02id\x18\x02 \x01(\x04\"\xb8\x01\n\x05Share\x12\'\n\x07tensors\x18\x01 \x03(\x0b\x32\x16.omnictl.v1.TensorSpec\x12\x10\n\x08\x65lements\x18\x02 \x01(\x0c\x12\r\n\x05parts\x18\x03 \x01(\x0c\x12!\n\x06\x64types\x18\x04 \x03(\x0e\x32\x11.omnictl.v1.Dtype\x12\x0f\n\x07missing\x18\x05 \x03(\t\x12\x0e\n\x06needed\x18\x06 \x03(\t\x12\x11\n\tpatchable\x18\x0f \x03(\x08\x12\x0e\n\x06\x62\x65side\x18\x07 \x03(\t\"\xa9\x01\n\x07Written\x12\x0f\n\x07\x64igests\x18\x01 \x01(\x0c\x12\x10\n\x08\x65xpected\x18\x02 \x01(\x0c\x12\x16\n\x0ereplayed_bytes\x18\x03 \x01(\x04\x12\x16\n\x0ereloaded_bytes\x18\x04 \x01(\x04\x12)\n\x05share\x18\x05 \x01(\x0b\x32\x1a.omnictl.internal.v1.Share\x12\x0f\n\x07touched\x18\x06 \x01(\x08\x12\x0f\n\x07\x63hanged\x18\x07 \x01(\x08\"E\n\tDescribed\x12\'\n\x07weights\x18\x01 \x03(\x0b\x32\x16.omnictl.v1.WeightInfo\x12\x0f\n\x07skipped\x18\x02 \x03(\t\"\x1a\n\x07Unbound\x12\x0f\n\x07modules\x18\x01 \x03(\t\"\xd2\x02\n\x07Outcome\x12 \n\x04rank\x18\x01 \x01(\x0b\x32\x12.omnictl.v1.RankId\x12$\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x13.omnictl.v1.Failure\x12+\n\x05share\x18\x03 \x01(\x0b\x32\x1a.omnictl.internal.v1.ShareH\x00\x12/\n\x07written\x18\x04 \x01(\x0b\x32\x1c.omnictl.internal.v1.WrittenH\x00\x12\x33\n\tdescribed\x18\x05 \x01(\x0b\x32\x1e.omnictl.internal.v1.DescribedH\x00\x12\"\n\x05value\x18\x06 \x01(\x0b\x32\x11.omnictl.v1.ValueH\x00\x12/\n\x07unbound\x18\x07 \x01(\x0b\x32\x1c.omnictl.internal.v1.UnboundH\x00\x12\x0f\n\x07\x63ommand\x18\x08 \x01(\x04\x42\x06\n\x04kind2\\\n\rRosterService\x12K\n\x04Join\x12 .omnictl.internal.v1.JoinRequest\x1a!.omnictl.internal.v1.JoinResponse2\xb1\x03\n\rWorkerService\x12N\n\x05Stage\x12!.omnictl.internal.v1.StageRequest\x1a\".omnictl.internal.v1.StageResponse\x12K\n\x04\x44rop\x12 .omnictl.internal.v1.DropRequest\x1a!.omnictl.internal.v1.DropResponse\x12T\n\x07\x43ollect\x12#.omnictl.internal.v1.CollectRequest\x1a$.omnictl.internal.v1.CollectResponse\x12`\n\x0bListWeights\x12\'.omnictl.internal.v1.ListWeightsRequest\x1a(.omnictl.internal.v1.ListWeightsResponse\x12K\n\x04Stop\x12 .omnictl.internal.v1.StopRequest\x1a!.omnictl.internal.v1.StopResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,36 +36,40 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_DROPREQUEST']._serialized_end=530
   _globals['_DROPRESPONSE']._serialized_start=532
   _globals['_DROPRESPONSE']._serialized_end=546
-  _globals['_COLLECTREQUEST']._serialized_start=548
-  _globals['_COLLECTREQUEST']._serialized_end=597
-  _globals['_COLLECTRESPONSE']._serialized_start=599
-  _globals['_COLLECTRESPONSE']._serialized_end=663
-  _globals['_STOPREQUEST']._serialized_start=665
-  _globals['_STOPREQUEST']._serialized_end=694
-  _globals['_STOPRESPONSE']._serialized_start=696
-  _globals['_STOPRESPONSE']._serialized_end=710
-  _globals['_COMMAND']._serialized_start=713
-  _globals['_COMMAND']._serialized_end=1121
-  _globals['_START']._serialized_start=1123
-  _globals['_START']._serialized_end=1226
-  _globals['_PLAN']._serialized_start=1228
-  _globals['_PLAN']._serialized_end=1347
-  _globals['_WRITE']._serialized_start=1349
-  _globals['_WRITE']._serialized_end=1403
-  _globals['_LOADLORA']._serialized_start=1405
-  _globals['_LOADLORA']._serialized_end=1440
-  _globals['_SHARE']._serialized_start=1443
-  _globals['_SHARE']._serialized_end=1627
-  _globals['_WRITTEN']._serialized_start=1630
-  _globals['_WRITTEN']._serialized_end=1799
-  _globals['_DESCRIBED']._serialized_start=1801
-  _globals['_DESCRIBED']._serialized_end=1870
-  _globals['_UNBOUND']._serialized_start=1872
-  _globals['_UNBOUND']._serialized_end=1898
-  _globals['_OUTCOME']._serialized_start=1901
-  _globals['_OUTCOME']._serialized_end=2239
-  _globals['_ROSTERSERVICE']._serialized_start=2241
-  _globals['_ROSTERSERVICE']._serialized_end=2333
-  _globals['_WORKERSERVICE']._serialized_start=2336
-  _globals['_WORKERSERVICE']._serialized_end=2671
+  _globals['_LISTWEIGHTSREQUEST']._serialized_start=548
+  _globals['_LISTWEIGHTSREQUEST']._serialized_end=603
+  _globals['_LISTWEIGHTSRESPONSE']._serialized_start=605
+  _globals['_LISTWEIGHTSRESPONSE']._serialized_end=677
+  _globals['_COLLECTREQUEST']._serialized_start=679
+  _globals['_COLLECTREQUEST']._serialized_end=728
+  _globals['_COLLECTRESPONSE']._serialized_start=730
+  _globals['_COLLECTRESPONSE']._serialized_end=794
+  _globals['_STOPREQUEST']._serialized_start=796
+  _globals['_STOPREQUEST']._serialized_end=825
+  _globals['_STOPRESPONSE']._serialized_start=827
+  _globals['_STOPRESPONSE']._serialized_end=841
+  _globals['_COMMAND']._serialized_start=844
+  _globals['_COMMAND']._serialized_end=1252
+  _globals['_START']._serialized_start=1254
+  _globals['_START']._serialized_end=1357
+  _globals['_PLAN']._serialized_start=1359
+  _globals['_PLAN']._serialized_end=1478
+  _globals['_WRITE']._serialized_start=1480
+  _globals['_WRITE']._serialized_end=1534
+  _globals['_LOADLORA']._serialized_start=1536
+  _globals['_LOADLORA']._serialized_end=1571
+  _globals['_SHARE']._serialized_start=1574
+  _globals['_SHARE']._serialized_end=1758
+  _globals['_WRITTEN']._serialized_start=1761
+  _globals['_WRITTEN']._serialized_end=1930
+  _globals['_DESCRIBED']._serialized_start=1932
+  _globals['_DESCRIBED']._serialized_end=2001
+  _globals['_UNBOUND']._serialized_start=2003
+  _globals['_UNBOUND']._serialized_end=2029
+  _globals['_OUTCOME']._serialized_start=2032
+  _globals['_OUTCOME']._serialized_end=2370
+  _globals['_ROSTERSERVICE']._serialized_start=2372
+  _globals['_ROSTERSERVICE']._serialized_end=2464
+  _globals['_WORKERSERVICE']._serialized_start=2467
+  _globals['_WORKERSERVICE']._serialized_end=2900
 # @@protoc_insertion_point(module_scope)

@@ -62,6 +62,20 @@ class DropResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class ListWeightsRequest(_message.Message):
+    __slots__ = ("secret", "component")
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    COMPONENT_FIELD_NUMBER: _ClassVar[int]
+    secret: str
+    component: str
+    def __init__(self, secret: _Optional[str] = ..., component: _Optional[str] = ...) -> None: ...
+
+class ListWeightsResponse(_message.Message):
+    __slots__ = ("described",)
+    DESCRIBED_FIELD_NUMBER: _ClassVar[int]
+    described: Described
+    def __init__(self, described: _Optional[_Union[Described, _Mapping]] = ...) -> None: ...
+
 class CollectRequest(_message.Message):
     __slots__ = ("secret", "command")
     SECRET_FIELD_NUMBER: _ClassVar[int]
