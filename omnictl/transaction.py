@@ -254,7 +254,7 @@ class Transaction:
         """A retry that comes late is told what became of its update. Anyone else would take that for the weights."""
         gone = [status for status in self.taking_part() if status.state in APPLIED and status.superseded]
         is_retry = self.ledger.gateway or self.update.update_id in self.ledger.sent
-        if gone and (self.needs_tensors() or not is_retry):
+        if gone and not (is_retry and self._only_reports(self.ledger.record)):
             raise manifests.reused_id(self.update.update_id, f"as version {gone[0].version}, and has been replaced")
 
     def _check_base(self) -> None:

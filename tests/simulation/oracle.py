@@ -16,6 +16,8 @@ class Oracle:
         #: The version of the last success, for the weights and for the adapter.
         self._versions = {}
         self._last_success = self._adapter = None
+        #: The ids of the rollbacks that have succeeded. One has no content, so any writer may repeat it.
+        self._rollbacks = set()
 
     @property
     def certain(self):
@@ -52,9 +54,11 @@ class Oracle:
 
     def succeeded(self, update, content, version, replicas, repeated):
         self._note_success(replicas)
-        if repeated:
+        if repeated or (update.previous and update.update_id in self._rollbacks):
             return
-        if not update.previous:
+        if update.previous:
+            self._rollbacks.add(update.update_id)
+        else:
             for name in self._written(update, content):
                 self.allowed[name] = {content.number}
         key = update.lora.name

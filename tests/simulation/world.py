@@ -71,6 +71,7 @@ class World:
             story, faults = self._plain_story, [only_fault]
         elif not self.short and len(self.replicas) > 1 and kernel.chance(0.15):
             story, faults = self._story_in_good_weather, [(random.randrange(1, 300), "kill", "writer")]
+            faults = faults if kernel.chance(0.5) else []
         else:
             story = self._story
             count, steps = (1, 130) if self.short else (random.randrange(4), 350)

@@ -47,9 +47,11 @@ class Writer:
 
     def train(self, updates):
         random, chance = self.kernel.random, self.kernel.chance
-        for _ in range(updates):
+        whats = random.choices([NAMES, NAMES, NAMES, *PARTS, "lora", "lora", "previous", "remove"], k=updates)
+        if updates > 2 and chance(0.3):  # the second overwrites some of the base of the third's delta
+            whats[:3] = NAMES, NAMES[:1], NAMES
+        for what in whats:
             self.kernel.block(random.random() * 0.3)
-            what = random.choice([NAMES, NAMES, NAMES, *PARTS, "lora", "lora", "previous", "remove"])
             if what == "remove":
                 self.remove()
                 continue
