@@ -171,8 +171,7 @@ class Update:
             self._source = None if self.message.WhichOneof("source") else self._open(self._order, deadline)
 
     def _open(self, order: Order, deadline: Deadline) -> TensorMap | TensorStream:
-        from omnictl.sources.shards import gathered
-        from omnictl.sources.source import Selection, TensorMap, TensorStream, opened
+        from omnictl.sources.source import Selection, TensorMap, TensorStream, opened, whole_adapter
 
         message, source, manifests = self.message, order.source, self._updater.manifests
         if message.HasField("lora"):
@@ -180,7 +179,7 @@ class Update:
         if order.merge or message.HasField("lora"):
             self._join(_group_of(source), deadline)
         if message.HasField("lora"):
-            return TensorMap({key: gathered(tensor) for key, tensor in source.items()} if self._ranks else source)
+            return whole_adapter(source) if self._ranks else TensorMap(source)
         if not self.leads and (source is None or isinstance(source, (str, os.PathLike))):
             return TensorMap({})
 
@@ -228,6 +227,8 @@ class Update:
                 transfer.stage(terms)
                 if message.HasField("lora"):  # an adapter is loaded in full before the commit
                     transfer.finish()
+        if self._source and self._source.originals:
+            self._source.originals.check()
         if self._shared:
             self._shared.staged(self._replicas)
         if transaction:

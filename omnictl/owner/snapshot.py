@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from omnictl import manifest as manifests
@@ -13,6 +12,7 @@ from omnictl.errors import Error, Reason
 from omnictl.owner import steps
 from omnictl.owner.base import changed, check_tensor
 from omnictl.sources.layout import is_sharded, local_part
+from omnictl.sources.originals import Originals
 from omnictl.sources.source import TensorMap, TensorStream
 from omnictl.tensors.inspect import digests_of
 from omnictl.transport import host_memory
@@ -29,6 +29,8 @@ def snapshot(source: TensorMap | TensorStream) -> TensorMap:
         else:
             copies, addresses = _of_stream(source, room)
     room.wait()
+    if source.originals:
+        source.originals.check()
     if stepped := watch.stepped(addresses):
         names = list(copies)
         raise changed([names[index] for index in stepped])
@@ -38,19 +40,14 @@ def snapshot(source: TensorMap | TensorStream) -> TensorMap:
 def _of_mapping(tensors: Mapping[str, Any], room: _Room) -> tuple[dict[str, Any], list[int]]:
     """The copies, and the address of each tensor's storage."""
     parts = {name: local_part(tensor) for name, tensor in tensors.items()}
-    for name, part in parts.items():
-        check_tensor(name, part)
-    before = digests_of(list(parts.values()))
+    originals = Originals(parts)
     copies, by_view = {}, {}
     for name, part in parts.items():
         view = part.data_ptr(), part.shape, part.stride(), part.dtype, part.device  # tied names share a copy
         if view not in by_view:
             by_view[view] = room.copy(part)
         copies[name] = _sharded_like(tensors[name], by_view[view]) if is_sharded(tensors[name]) else by_view[view]
-    differing = np.flatnonzero(before != digests_of(list(parts.values()))).tolist()
-    if differing:
-        names = list(parts)
-        raise changed([names[index] for index in differing])
+    originals.check()
     return copies, [part.untyped_storage().data_ptr() for part in parts.values()]
 
 

@@ -20,6 +20,7 @@ from omnictl.sources.layout import is_sharded, layout_of, unwrapped
 from omnictl.sources.merge import check_base, merged_tensors
 from omnictl.sources.module import module_aliases, unfuse
 from omnictl.sources.names import Patterns, fate_of, is_ignored, names_of, patterns_of
+from omnictl.sources.originals import Originals
 from omnictl.sources.shards import Unfuse, any_sharded, gathered, gathering
 from omnictl.sources.spelling import PACKED, Shapes, Spelling, spelling_of
 from omnictl.sources.unsent import Unsent
@@ -47,6 +48,8 @@ class TensorMap:
     tensors: Mapping[str, torch.Tensor]
     #: Set if some are DTensors.
     unfuse: Unfuse | None = None
+    #: Set if some are copies.
+    originals: Originals | None = None
     repeatable = True
 
 
@@ -55,7 +58,7 @@ class TensorStream:
     tensors: Pairs
     #: Makes the same tensors anew, where that is possible.
     again: Callable[[], Pairs] | None = None
-    unfuse = None
+    unfuse = originals = None
     repeatable = False
 
 
@@ -88,6 +91,13 @@ def opened(source: Any, selection: Selection, known: Known, together: bool) -> I
         )
 
 
+def whole_adapter(tensors: Mapping[str, Any]) -> TensorMap:
+    """Every rank of a trainer must ask, since a sharded adapter is gathered."""
+    sharded = {key: tensor for key, tensor in tensors.items() if is_sharded(tensor)}
+    originals = Originals(sharded) if sharded else None
+    return TensorMap({key: gathered(tensor) for key, tensor in tensors.items()}, originals=originals)
+
+
 def _read(checkpoint: Checkpoint, known: Known, ignore: Patterns) -> Pairs:
     return _each_fitted(checkpoint.tensors(), spelling_of(known()), ignore)
 
@@ -109,6 +119,8 @@ def _from_module(module: torch.nn.Module, merge: bool | None, known: Known, igno
     if layout.has_adapters:
         check_base(layout, scan, merge)
     held = known() if layout.variable or layout.aliases else {}
+    inputs = {name: scan.tensors[layout.slots[name]] for _, each in layout.computed for name in each.computed}
+    originals = Originals(inputs) if inputs else None
     tensors = layout.tensors(scan, held)
     for alias, kept in layout.aliases.items():
         if kept in tensors and spelling_of(held).name(alias) in held:  # the engine keeps apart what the trainer ties
@@ -117,7 +129,9 @@ def _from_module(module: torch.nn.Module, merge: bool | None, known: Known, igno
         del tensors[name]
     if layout.fused:
         tensors = _without_fused(tensors, layout.fused, known)
-    return _as_map(tensors, held if layout.variable else {}, ignore, functools.partial(unfuse, module, held=held))
+    found = _as_map(tensors, held if layout.variable else {}, ignore, functools.partial(unfuse, module, held=held))
+    found.originals = originals
+    return found
 
 
 @functools.lru_cache(maxsize=8)

@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+import transformers
 
 import omnictl
+from omnictl.sources.conversion import Conversion
 from tests.conformance.base import in_background, refusal
-from tests.core.trainers import adapted, model
+from tests.core.trainers import adapted, model, sent, train
+from tests.toy import Toy
 
 
 @pytest.fixture
@@ -56,6 +59,27 @@ def test_an_adapters_generator_whose_parameters_another_thread_steps_is_refused(
     with refusal("SOURCE_CHANGED"):
         served[1].add_lora("policy", source(), config=trainer.peft_config["default"])
     assert not served[1].status().replicas[0].loras
+
+
+@pytest.mark.parametrize("call", ["update_weights", "start_update"])
+def test_a_step_after_transformers_has_concatenated_some_tensors_is_refused(monkeypatch, call):
+    config = transformers.Dinov2Config(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, use_swiglu_ffn=True)
+    trainer, revert = transformers.Dinov2Model(config), Conversion.revert
+    checkpoint = sent(trainer)
+    assert any("weights_in" in name for name in checkpoint)
+
+    def revert_and_step(*args):
+        concatenated = revert(*args)
+        train(trainer)
+        return concatenated
+
+    specs = {name: (tensor.shape, tensor.dtype) for name, tensor in checkpoint.items()}
+    with Toy(specs) as replica, omnictl.connect(replica.address) as fleet:
+        fleet.update_weights(trainer)
+        monkeypatch.setattr(Conversion, "revert", revert_and_step)
+        with refusal("SOURCE_CHANGED"):
+            getattr(fleet, call)(trainer)
+        assert fleet.verify(checkpoint).ok
 
 
 COPIES = {"cast": lambda tensor: tensor.to(torch.bfloat16), "clone": lambda tensor: tensor.data.clone()}

@@ -5,6 +5,7 @@ import sys
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -93,6 +94,22 @@ def an_adapter_arrives_by_itself_or_merged():
         serves("tied", "b", "y", "policy")
         fleet.update_weights(model, merge=True, max_staging_bytes=500_000)
         serves("tied", "b", "y")
+
+
+@scenario
+def an_adapter_that_one_rank_steps_while_it_is_gathered_is_refused():
+    model, gather = sharded(models.peft_model("tied", "b", "x")), DTensor.full_tensor
+    first = next(parameter for name, parameter in model.named_parameters() if "lora_A" in name)
+
+    def gather_and_step(tensor):
+        whole = gather(tensor)
+        first.to_local().data.add_(dist.get_rank() == 1)
+        return whole
+
+    with connect("tied") as fleet, mock.patch.object(DTensor, "full_tensor", gather_and_step):
+        with refusal("SOURCE_CHANGED", "rank 1"):
+            fleet.add_lora("mixed", model)
+        assert "mixed" not in fleet.status().replicas[0].loras
 
 
 @scenario
