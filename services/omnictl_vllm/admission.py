@@ -12,6 +12,7 @@ from typing import Any
 from omnictl.errors import Error, Reason
 from omnictl.shim import Engine, Replica, Settings, Ticket
 from omnictl.shim.http import http_status
+from omnictl_vllm.beam_search import SEARCH
 from omnictl_vllm.compat import GracefulHTTPError, LoRARequest
 
 #: Added to our adapter ids. vLLM numbers its own adapters from 1, and keeps ids in 32 bits.
@@ -102,6 +103,8 @@ class Admission:
 
     async def enter(self, replica: Replica, adapter: str | None, abort: Callable[[], None]) -> Ticket:
         try:
+            if search := SEARCH.get():
+                return await search.enter(replica, adapter, abort)
             return await replica.gate.enter_async(adapter, abort)
         except Error as error:
             raise self._refused(error.reason, error.message) from None

@@ -24,6 +24,7 @@ _LOADER = "vllm.model_executor.model_loader"
 FRONT_END = (
     "vllm:PoolingParams",
     "vllm:SamplingParams",
+    "vllm.entrypoints.generate.beam_search.online:BeamSearchOnlineMixin",
     "vllm.exceptions:GracefulHTTPError",
     "vllm.lora.request:LoRARequest",
     "vllm.outputs:STREAM_FINISHED",

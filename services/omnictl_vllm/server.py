@@ -13,6 +13,7 @@ import omnictl_vllm
 from omnictl.errors import Error, Reason
 from omnictl.shim import Replica, Settings
 from omnictl_vllm.admission import BY_NAME, ID_BASE
+from omnictl_vllm.beam_search import mark_searches
 from omnictl_vllm.compat import LoRARequest
 
 _log = logging.getLogger("omnictl")
@@ -79,6 +80,7 @@ async def _attach(engine: object) -> Replica:
     replica = omnictl_vllm.attach(engine, Settings.from_env() or Settings())
     if replica is None:
         raise Error(Reason.UNIMPLEMENTED, f"omnictl has no shim for this server's engine, a {type(engine).__name__}")
+    mark_searches()
     try:
         # A server whose workers failed to start would answer 503 for ever.
         await asyncio.wrap_future(replica.started)

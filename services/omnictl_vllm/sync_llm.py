@@ -23,7 +23,7 @@ class SyncEngine(VllmEngine):
     def __init__(self, llm: Any) -> None:
         front = llm.llm_engine
         super().__init__(front, 1)
-        self._core, self._add_request = front.engine_core, front.add_request
+        self._llm, self._core, self._add_request = llm, front.engine_core, front.add_request
         #: Guards the engine core's client, whose socket has no lock. An in-process core has no thread of its own.
         self._turn = threading.Condition()
         #: Calls that wait for their turn. The stepping thread yields to them, as a plain lock would not.
@@ -31,6 +31,8 @@ class SyncEngine(VllmEngine):
         #: The batch's tickets by adapter, and the adapters whose requests the gate has aborted. None is the base model.
         self._tickets: dict[str | None, Ticket] = {}
         self._aborted: set[str | None] = set()
+        #: A beam search is one batch, though the engine is idle between two of its tokens.
+        self._searching = False
 
     def serve(self, settings: Settings) -> Replica:
         front = self._front
@@ -42,6 +44,7 @@ class SyncEngine(VllmEngine):
             raise
         front.add_request = self.add_request
         front.step, front.abort_request = self._then_leave(front.step), self._then_leave(front.abort_request)
+        self._llm.beam_search = self._search()(self._llm.beam_search)
         return replica
 
     def call(self, method: str, *args: object) -> list[Any]:
@@ -134,8 +137,17 @@ class SyncEngine(VllmEngine):
 
         return wrapper
 
+    @contextlib.contextmanager
+    def _search(self) -> Iterator[None]:
+        self._searching = True
+        try:
+            yield
+        finally:
+            self._searching = False
+            self._leave_if_idle()
+
     def _leave_if_idle(self) -> None:
-        if not self._front.output_processor.has_unfinished_requests():
+        if not (self._searching or self._front.output_processor.has_unfinished_requests()):
             while self._tickets:
                 self._tickets.popitem()[1].close()
             self._aborted.clear()

@@ -20,6 +20,7 @@ from tests.conformance.adapters import adapter_tensors
 from tests.conformance.base import assert_not_serving, in_background
 from tests.conformance.experts import assert_pefts_numbers
 from tests.conformance.process import DEADLINE, eventually
+from tests.conformance.serving import wait_for_a_running_request
 from tests.vllm.host import Host, as_prompt, greedy, named, samples
 from tests.vllm.subject import ADAPTERS, Attached, attached
 
@@ -38,6 +39,13 @@ def generate_with_an_outputs_adapter(host):
     for _ in range(2):
         [output] = host.llm.generate(as_prompt(models.PROMPT), greedy(1), lora_request=adapter, use_tqdm=False)
         adapter = output.lora_request
+
+
+def beam_search(host, tokens):
+    from vllm.sampling_params import BeamSearchParams
+
+    [output] = host.llm.beam_search([as_prompt(models.PROMPT)], BeamSearchParams(2, tokens, ignore_eos=True))
+    return [beam.tokens for beam in output.sequences]
 
 
 def go_on(host):
@@ -82,6 +90,14 @@ class TestLlm(ServingTests):
         for answer, adapter in zip(batch.result(DEADLINE), [None, "x", None], strict=True):
             assert subject.matches(Completion(*answer), "a", adapter)
         update.result(DEADLINE)
+        subject.check("b")
+
+    def test_a_drain_waits_for_all_of_a_beam_search(self, subject, fleet):
+        undisturbed, source = subject.process.run(beam_search, subject.slow_tokens), subject.tensors("b")
+        disturbed = in_background(subject.process.run, beam_search, subject.slow_tokens)
+        wait_for_a_running_request(subject)
+        fleet.update_weights(source)
+        assert disturbed.result(DEADLINE) == undisturbed
         subject.check("b")
 
     def test_two_hundred_swaps_leave_one_adapter_in_the_worker(self, subject, fleet):

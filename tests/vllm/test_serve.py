@@ -14,6 +14,9 @@ import omnictl
 from tests import models
 from tests.conformance import Conformance, Refused, eventually, http, refusal
 from tests.conformance.adapters import adapter_tensors
+from tests.conformance.base import in_background
+from tests.conformance.process import DEADLINE
+from tests.conformance.serving import wait_for_a_running_request
 from tests.vllm.preemption import push_under_preemption
 from tests.vllm.subject import start
 
@@ -55,6 +58,25 @@ class TestServe(Conformance):
         # Three requests fit the eleven free blocks until each needs a fourth one.
         sizes = {"prompt_tokens": 94, "new_tokens": 12, "threads": 4}
         push_under_preemption(subject, fleet, sources, references, lambda: preemptions(subject), **sizes)
+
+    def test_a_beam_search_is_one_request_to_a_drain_and_to_an_abort(self, subject, fleet):
+        def search():
+            reply = complete(subject, use_beam_search=True, n=2, max_tokens=subject.slow_tokens)
+            return [(choice["token_ids"], choice["finish_reason"]) for choice in reply["choices"]]
+
+        undisturbed, source = search(), subject.tensors("b")
+        disturbed = in_background(search)
+        wait_for_a_running_request(subject)
+        fleet.update_weights(source)
+        assert disturbed.result(DEADLINE) == undisturbed
+
+        aborted = in_background(search)
+        wait_for_a_running_request(subject)
+        fleet.pause(in_flight="abort")
+        if refused := aborted.exception(DEADLINE):  # the abort fell between two tokens
+            assert refused.status == 503
+        else:
+            assert {reason for _, reason in aborted.result()} == {"abort"}
 
     def test_a_tied_head_is_updated_whether_or_not_it_is_sent(self, subject, fleet):
         fleet.update_weights(subject.module("b").state_dict())
