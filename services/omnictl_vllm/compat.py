@@ -11,6 +11,7 @@ import functools
 import inspect
 import pkgutil
 import secrets
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
@@ -277,6 +278,21 @@ def own_quant_method(layer: Any) -> Iterator[None]:
 def allow_processing(layer: Any) -> None:
     """Online quantisation marks a layer, so that it is not processed twice."""
     vars(layer).pop("_already_called_process_weights_after_loading", None)
+
+
+@contextlib.contextmanager
+def one_fp8_limit() -> Iterator[None]:
+    """Online fp8 uploads the same constant for each layer, and each upload waits until the GPU is idle."""
+    fp8: Any = sys.modules.get(f"{_LAYERS}.quantization.online.fp8")
+    upload = getattr(fp8, "_fp8_max", None)
+    if upload is None:
+        yield
+        return
+    fp8._fp8_max = functools.cache(upload)
+    try:
+        yield
+    finally:
+        fp8._fp8_max = upload
 
 
 def forget_adapter_mapping(manager: Any) -> None:

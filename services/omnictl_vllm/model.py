@@ -20,6 +20,7 @@ from omnictl_vllm.compat import (
     ParallelLMHead,
     VocabParallelEmbedding,
     default_weight_loader,
+    one_fp8_limit,
     partial_load,
     plain_expert_names,
     set_current_vllm_config,
@@ -113,8 +114,10 @@ class VllmModel(Model):
     def kernel_tensors(self) -> Iterable[torch.Tensor]:
         return self._processing.kernel_tensors()
 
-    def around_write(self) -> contextlib.AbstractContextManager[object]:
-        return VOTES.during_write() if self._processing.exists else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def around_write(self) -> Iterator[None]:
+        with VOTES.during_write() if self._processing.exists else contextlib.nullcontext(), one_fp8_limit():
+            yield
 
     def add_packed_adapter(self, adapter_id: int, adapter: PackedAdapter) -> None:
         if self._adapters is not None:
