@@ -62,7 +62,7 @@ def _hold(pipe: Any, start: Callable[..., list[Any]], args: tuple[Any, ...]) -> 
     # Every thread that waits for the GIL wakes at this interval, and thousands of them would use up the cores.
     sys.setswitchinterval(0.5)
     servers = start(*args)
-    pipe.send([it.address for it in servers])
+    pipe.send([server.address for server in servers])
     with contextlib.suppress(EOFError):
         while pipe.recv() is None:
             pipe.send(time.process_time())
@@ -86,7 +86,7 @@ def _fleet(specs: dict[str, Any], replicas: int, ranks: int) -> Iterator[tuple[A
         def start(*args: Any) -> Servers:
             return stack.enter_context(contextlib.closing(Servers(*args)))
 
-        counts = [min(REPLICAS_IN_A_PROCESS, replicas - it) for it in range(0, replicas, REPLICAS_IN_A_PROCESS)]
+        counts = [min(REPLICAS_IN_A_PROCESS, replicas - first) for first in range(0, replicas, REPLICAS_IN_A_PROCESS)]
         hosts = [start(_replicas, specs, count, ranks) for count in counts]
         gateway = start(_gateway, [address for host in hosts for address in host.addresses()])
         fleet = stack.enter_context(omnictl.connect(*gateway.addresses()))
@@ -106,7 +106,7 @@ def scaling(workers: int, rounds: int) -> None:
         for source in sources:  # plans, links and the first check of the loader
             fleet.update_weights(source)
         _, idle_seconds, idle = _spent(cpu, lambda: time.sleep(_IDLE_SECONDS))
-        reports, _, busy = _spent(cpu, lambda: [fleet.update_weights(sources[it % 2]) for it in range(rounds)])
+        reports, _, busy = _spent(cpu, lambda: [fleet.update_weights(sources[step % 2]) for step in range(rounds)])
         if not fleet.verify(sources[(rounds - 1) % 2]).ok or len(reports[-1].replicas) != workers // RANKS:
             raise SystemExit("the workers do not hold what was sent")
     times = [1e3 * report.seconds for report in reports]
@@ -114,7 +114,7 @@ def scaling(workers: int, rounds: int) -> None:
         f"{workers:,}",
         f"{statistics.median(times):,.0f} ({min(times):,.0f} to {max(times):,.0f})",
         f"{statistics.median(1e3 * report.pause_seconds for report in reports):,.0f}",
-        *(f"{1e3 * it / rounds:,.1f}" for it in busy),
+        *(f"{1e3 * seconds / rounds:,.1f}" for seconds in busy),
         f"{1e3 * sum(busy) / rounds / workers:.2f}",
         f"{1e3 * idle[1] / idle_seconds:,.0f}",
         f"{os.getloadavg()[0]:.1f}",
@@ -146,7 +146,8 @@ def _counting() -> Iterator[collections.Counter[str]]:
 
 def manifest(tensors: int) -> None:
     specs = {
-        f"model.layers.{it // 1000}.mlp.experts.{it % 1000}.weight": ((4,), torch.bfloat16) for it in range(tensors)
+        f"model.layers.{index // 1000}.mlp.experts.{index % 1000}.weight": ((4,), torch.bfloat16)
+        for index in range(tensors)
     }
     source = random_like(specs, 0)
     print(f"\n| Update of {tensors:,} tensors, two workers | Manifest bytes | All gRPC request bytes | ms |")
@@ -164,7 +165,7 @@ def main() -> None:
     parser.add_argument("--tensors", type=int, default=100_000, help="in the manifest; 0 skips that part")
     parser.add_argument("--rounds", type=int, default=10)
     args = parser.parse_args()
-    if any(it < RANKS or it % RANKS for it in args.workers) or args.rounds < 1:
+    if any(count < RANKS or count % RANKS for count in args.workers) or args.rounds < 1:
         parser.error(f"--workers takes multiples of {RANKS}, and --rounds a positive number")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # the trainer has a socket to each worker

@@ -165,10 +165,10 @@ def measure(args: argparse.Namespace, shapes: Shapes) -> dict[str, dict[str, Any
         extra = trainer.extra_bytes("memory", transport=args.transport, max_staging_bytes=budgets[_STREAMED])
         trainer.delta(0.01, transport=args.transport)  # has no base yet
         deltas = [trainer.delta(0.01, transport=args.transport) for _ in range(1 + args.rounds)]
-        rounds[_DELTA] = [it[:2] for it in deltas]
+        rounds[_DELTA] = [delta[:2] for delta in deltas]
         _together(members, "leave")
     results = {
-        method: {"first_s": first[0], "s": [it[0] for it in rest], "pause_s": [it[1] for it in rest]}
+        method: {"first_s": first[0], "s": [times[0] for times in rest], "pause_s": [times[1] for times in rest]}
         for method, (first, *rest) in rounds.items()
     }
     results[_STREAMED]["extra_bytes"], results[_DELTA]["bytes_a_change"] = extra, deltas[-1][2]

@@ -27,7 +27,9 @@ def main() -> None:
     text = "\n".join(page.read_text() for page in sorted(Path(__file__).parents[1].glob("docs/*.md")))
     tokens = torch.tensor(AutoTokenizer.from_pretrained(_MODEL)(text, verbose=False).input_ids)
     batches = tokens[: args.steps * _BATCH * _TOKENS].view(args.steps, _BATCH, _TOKENS)
-    model, engine = (AutoModelForCausalLM.from_pretrained(_MODEL, dtype=it) for it in (torch.float32, torch.bfloat16))
+    model, engine = (
+        AutoModelForCausalLM.from_pretrained(_MODEL, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)
+    )
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.learning_rate)
     with omnictl.serve(engine, listen="127.0.0.1:0") as server, omnictl.connect(server.address) as fleet:
         full = fleet.update_weights(model, delta=True, transport="gloo").wire_bytes

@@ -63,7 +63,7 @@ def train(folder, address, url, steps):
         module.requires_grad_(False)
     target = paint(pipeline, SEED + 1)  # An image that even a random pipeline can paint.
     transformer.add_adapter(LoraConfig(r=8, lora_alpha=16, target_modules=TARGETS))
-    optimizer = torch.optim.Adam([it for it in transformer.parameters() if it.requires_grad], lr=1e-2)
+    optimizer = torch.optim.Adam([weight for weight in transformer.parameters() if weight.requires_grad], lr=1e-2)
 
     with omnictl.connect(address) as fleet:
         fleet.wait_ready()

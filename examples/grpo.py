@@ -36,7 +36,8 @@ def vllm(url, prompts, lora):
     sampling = {"temperature": 1, "top_p": 1, "top_k": -1, "max_tokens": TOKENS, "ignore_eos": True}
     body = {"model": lora, "prompt": prompts, "logprobs": 0, "return_token_ids": True, **sampling}
     return [
-        (it["token_ids"], it["logprobs"]["token_logprobs"]) for it in post(f"{url}/v1/completions", body)["choices"]
+        (choice["token_ids"], choice["logprobs"]["token_logprobs"])
+        for choice in post(f"{url}/v1/completions", body)["choices"]
     ]
 
 
@@ -44,7 +45,9 @@ def sglang(url, prompts, lora):
     sampling = {"temperature": 1, "top_p": 1, "top_k": -1, "max_new_tokens": TOKENS, "ignore_eos": True}
     body = {"lora_path": lora, "input_ids": prompts, "return_logprob": True, "sampling_params": sampling}
     replies = post(f"{url}/generate", body)
-    return [(it["output_ids"], [step[0] for step in it["meta_info"]["output_token_logprobs"]]) for it in replies]
+    return [
+        (reply["output_ids"], [step[0] for step in reply["meta_info"]["output_token_logprobs"]]) for reply in replies
+    ]
 
 
 @torch.no_grad()

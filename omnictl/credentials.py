@@ -16,7 +16,7 @@ _FILES = ("ca", "cert", "key")
 
 def check_token(token: object) -> None:
     """gRPC's own complaint about a bad header would print it."""
-    if not (isinstance(token, str) and len(token) <= LONGEST_TOKEN and all("!" <= it <= "~" for it in token)):
+    if not (isinstance(token, str) and len(token) <= LONGEST_TOKEN and all("!" <= char <= "~" for char in token)):
         raise Error(
             Reason.INVALID_ARGUMENT,
             f"a token is a string of at most {LONGEST_TOKEN} ASCII characters, with no space or line break; "
@@ -54,10 +54,10 @@ def with_defaults(token: str | None, tls: Tls | None) -> tuple[str | None, Tls |
 
 def tls_from_env(**given: str | None) -> Tls | None:
     """From $OMNICTL_TLS_CA, _CERT, _KEY and _NAME, where `given` does not say otherwise. None if nothing is set."""
-    fields = {it: given.get(it) or os.environ.get(f"OMNICTL_TLS_{it.upper()}") for it in (*_FILES, "name")}
+    fields = {key: given.get(key) or os.environ.get(f"OMNICTL_TLS_{key.upper()}") for key in (*_FILES, "name")}
     if not any(fields.values()):
         return None
-    if missing := [it for it in _FILES if not fields[it]]:
+    if missing := [key for key in _FILES if not fields[key]]:
         first = missing[0]
         raise Error(
             Reason.INVALID_ARGUMENT,

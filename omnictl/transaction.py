@@ -145,7 +145,11 @@ class Transaction:
     def release(self, limit: Deadline | None = None) -> list[pb.UpdateStatus]:
         """One that does not answer has the update all the same, and resumes when the lease lapses."""
         self._over = True
-        held = [peer for peer, its in self.statuses.items() if any(it.state == pb.UPDATE_STATE_HELD for it in its)]
+        held = [
+            peer
+            for peer, statuses in self.statuses.items()
+            if any(status.state == pb.UPDATE_STATE_HELD for status in statuses)
+        ]
         for peer, reply in self._wind_up(
             held, "ReleaseUpdate", pb.ReleaseUpdateRequest(lease=self.lease), limit
         ).items():
@@ -210,7 +214,9 @@ class Transaction:
         done = {status.header.incarnation for status in statuses if status.state in APPLIED}
         # A gateway's call stays open while any of its replicas' does. It names those that have failed when it renews.
         renewed = self._renewals.outcomes(seconds=0)[0].values() if self._renewals else ()
-        done |= {it.header.incarnation for reply in renewed for it in reply.replicas if it.HasField("failure")}
+        done |= {
+            status.header.incarnation for reply in renewed for status in reply.replicas if status.HasField("failure")
+        }
         ready = {status.header.incarnation for status in statuses}
         return {name for peer in waiting for name in replicas.get(peer, ()) if name in ready or not ready} - done
 
@@ -240,7 +246,9 @@ class Transaction:
             # Until it has written, a connection cannot tell which replicas are the odd ones, so no version may fall.
             known = [record] if self.ledger.in_charge else [report.record for report in self._reports.values()]
             present = [records.current(known_record, update) for known_record in known]
-            highest = max((it.version for it in present if it.update_id not in ("", update.update_id)), default=None)
+            highest = max(
+                (held.version for held in present if held.update_id not in ("", update.update_id)), default=None
+            )
             versions.append(records.version_after(highest, update, asked))
         self.version = applied.version if applied else max(versions)
 
@@ -279,10 +287,16 @@ class Transaction:
 
     def _tell_others(self, limit: Deadline | None) -> None:
         """Records the update if any replica has applied it, and ends the lease of those that have not."""
-        applied = {peer: its for peer, its in self.statuses.items() if any(it.state in APPLIED for it in its)}
+        applied = {
+            peer: statuses
+            for peer, statuses in self.statuses.items()
+            if any(status.state in APPLIED for status in statuses)
+        }
         others = [peer for peer in self._peers if peer not in applied]
         request = pb.AbortUpdateRequest(lease=self.lease)
-        made = {peer: records.parse(Record, its[0].record) for peer, its in applied.items() if its[0].record}
+        made = {
+            peer: records.parse(Record, statuses[0].record) for peer, statuses in applied.items() if statuses[0].record
+        }
         made = {peer: record for peer, record in made.items() if record.stamp.update_id == self.update.update_id}
         if made:
             record = records.merged(list(made.values()))

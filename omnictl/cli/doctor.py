@@ -43,8 +43,17 @@ def doctor(args: argparse.Namespace) -> int:
         output.print_json(dataclasses.asdict(found))
         return 1 if found.problems else 0
     rows = [
-        (it.replica, it.stage, it.rank, it.host, it.device, it.transport, output.size(it.staging_bytes), it.why)
-        for it in found.workers
+        (
+            route.replica,
+            route.stage,
+            route.rank,
+            route.host,
+            route.device,
+            route.transport,
+            output.size(route.staging_bytes),
+            route.why,
+        )
+        for route in found.workers
     ]
     if rows:
         output.say(output.table(_HEADS, rows), end="\n\n")

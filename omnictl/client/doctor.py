@@ -69,7 +69,9 @@ def diagnose(
                 route.transport, route.why = way.name, chooser.reasons[worker.incarnation]
                 route.staging_bytes = way.budget(0, device)
             if theirs := surveys.get(worker.incarnation):
-                found.warnings += [f"{destination.name}: {it}" for it in _differences(own, theirs, route)]
+                found.warnings += [
+                    f"{destination.name}: {difference}" for difference in _differences(own, theirs, route)
+                ]
         for way in chosen:
             failures = prove(way, deadline).items()
             found.problems += [located(error, link.destination.name).message for link, error in failures]

@@ -222,7 +222,7 @@ class Fleet:
     ) -> dict[str, list[weights.WeightInfo]]:
         """The tensors that each replica holds, by its address."""
         described = self._described(component, digests, timeout)
-        return {replica: list(it.weights) for replica, it in described.items()}
+        return {replica: list(listed.weights) for replica, listed in described.items()}
 
     def _described(
         self, component: str | None, digests: bool, timeout: float | None
@@ -283,7 +283,9 @@ class Fleet:
                 stages=requests.listed(stages, "stages"),
                 ranks=requests.listed(ranks, "ranks"),
             )
-        results = [_result(it) for reply in self._call("CollectiveRpc", request, timeout) for it in reply.results]
+        results = [
+            _result(result) for reply in self._call("CollectiveRpc", request, timeout) for result in reply.results
+        ]
         if check and (errors := [result.error for result in results if result.error]):
             raise combined(errors)
         return results

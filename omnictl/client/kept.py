@@ -24,7 +24,8 @@ class KeptAdapters:
         again = Update(
             update_id=update.update_id, version=version, rewind=True, component=update.component, lora=update.lora
         )
-        self._kept[update.lora.name] = again, {key: it.detach().to("cpu", copy=True) for key, it in tensors.items()}
+        copies = {key: tensor.detach().to("cpu", copy=True) for key, tensor in tensors.items()}
+        self._kept[update.lora.name] = again, copies
 
     def forget(self, name: str) -> None:
         self._kept.pop(name, None)
@@ -33,8 +34,8 @@ class KeptAdapters:
     def due(self, statuses: Iterable[ReplicaStatus]) -> list[tuple[Update, Mapping[str, Any]]]:
         """Those that a replica waits for. Any that the fleet has since replaced or removed is forgotten."""
         started = [status for status in statuses if status.started]
-        held = {it.update_id for status in started for it in status.loras}
-        awaited = {it.update_id for status in started for it in status.awaited_loras}
+        held = {lora.update_id for status in started for lora in status.loras}
+        awaited = {lora.update_id for status in started for lora in status.awaited_loras}
         if started:
-            self._kept = {name: it for name, it in self._kept.items() if it[0].update_id in held | awaited}
-        return [it for it in self._kept.values() if it[0].update_id in awaited]
+            self._kept = {name: kept for name, kept in self._kept.items() if kept[0].update_id in held | awaited}
+        return [kept for kept in self._kept.values() if kept[0].update_id in awaited]

@@ -29,7 +29,7 @@ def status(peers: Sequence[Peer], deadline: Deadline) -> Status:
     if errors and not replies:
         raise combined(errors.values())
     every = (replies[peer].replicas if peer in replies else [_unreachable(peer, errors[peer])] for peer in peers)
-    return Status([ReplicaInfo._of(it) for statuses in every for it in statuses])
+    return Status([ReplicaInfo._of(status) for statuses in every for status in statuses])
 
 
 def shortfall(peers: Sequence[Peer], serving: bool, deadline: Deadline) -> list[Error]:
@@ -39,7 +39,7 @@ def shortfall(peers: Sequence[Peer], serving: bool, deadline: Deadline) -> list[
         error for error in errors.values() if error.reason not in _PASSING or isinstance(error, WrongServer)
     ]:
         raise combined(lasting)
-    statuses = [it for reply in replies.values() for it in reply.replicas]
+    statuses = [status for reply in replies.values() for status in reply.replicas]
     waiting = [(status.header.replica, _obstacle(status)) for status in statuses if serving or not status.started]
     causes = [*errors.values(), *(Error(Reason.NOT_READY, f"{replica}: {why}") for replica, why in waiting if why)]
     return causes if causes or statuses else [Error(Reason.NOT_READY, "the fleet has no replicas")]
@@ -98,7 +98,7 @@ def watch(channels: Sequence[Channel], deadline: Deadline) -> Iterator[Status]:
             before, latest[channel] = latest.get(channel), statuses
             still_gone = before and statuses and not before[0].header.incarnation + statuses[0].header.incarnation
             if before != statuses and not still_gone and len(latest) == len(channels):
-                yield Status([ReplicaInfo._of(it) for channel in channels for it in latest[channel]])
+                yield Status([ReplicaInfo._of(status) for channel in channels for status in latest[channel]])
     finally:
         stop.set()
         for stream in list(streams.values()):

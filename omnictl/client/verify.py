@@ -20,7 +20,9 @@ from omnictl.v1 import weight_service_pb2 as pb
 
 def verify(source: Any, selection: Selection, held: Mapping[str, pb.DescribeWeightsResponse]) -> Verdict:
     """`held` has each replica's tensors, with digests."""
-    replicas = [{name: it for it in one.weights for name in (it.spec.name, *it.aliases)} for one in held.values()]
+    replicas = [
+        {name: info for info in one.weights for name in (info.spec.name, *info.aliases)} for one in held.values()
+    ]
     comparison = _Comparison(replicas, {name for one in held.values() for name in one.skipped})
     names = {info.spec.name: tuple(info.spec.shape) for one in held.values() for info in one.weights}
     with opened(source, selection, lambda: names, True) as tensors:
@@ -34,7 +36,7 @@ def verify(source: Any, selection: Selection, held: Mapping[str, pb.DescribeWeig
                 comparison.add([pair])
     if not comparison.count or not replicas:
         raise Error(Reason.INVALID_ARGUMENT, "there is nothing to compare: the source or the fleet is empty")
-    unwritten = {it.spec.name for one in held.values() for it in one.weights if not it.written}
+    unwritten = {info.spec.name for one in held.values() for info in one.weights if not info.written}
     mismatched, blind = sorted(comparison.mismatched), comparison.blind
     return Verdict(mismatched, sorted(unwritten), sorted(comparison.indirect | blind), not (mismatched or blind))
 

@@ -77,5 +77,7 @@ class _DnsName:
             return
         # A dual-stack name lists each replica twice.
         family = min(record[0] for record in records)
-        self._addresses = sorted({addresses.join(str(it[4][0]), self._port) for it in records if it[0] == family})
+        self._addresses = sorted(
+            {addresses.join(str(record[4][0]), self._port) for record in records if record[0] == family}
+        )
         self._failing = False

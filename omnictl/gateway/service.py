@@ -140,7 +140,9 @@ class Service:
         errors |= silent
         if not replies:
             raise combined(errors.values())
-        response = engines.CollectiveRpcResponse(results=[it for reply in replies.values() for it in reply.results])
+        response = engines.CollectiveRpcResponse(
+            results=[result for reply in replies.values() for result in reply.results]
+        )
         for peer, error in errors.items():
             response.results.add(header=headers.get(peer), failure=to_failure(error))
         return response

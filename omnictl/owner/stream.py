@@ -292,7 +292,7 @@ class StreamTransfer(Transfer):
     def _compile(self, number: int) -> _Bucket:
         series, staging = self._series, self._staging
         first = max(0, series.buckets[-1].tensors.stop - 1) if number else 0
-        cuts = [cut for its in series.cuts[first:] for cut in its if cut.bucket == number]
+        cuts = [cut for own in series.cuts[first:] for cut in own if cut.bucket == number]
         tensors = range(cuts[0].tensor, cuts[-1].tensor + 1) if cuts else range(0)
         start = staging.packing.start(number)
         moves = [

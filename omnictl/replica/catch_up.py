@@ -33,7 +33,9 @@ class CatchUp:
         machine, state = self._machine, self._machine.state
         with machine.changed:
             due = list(self._due())
-            self._failures = {key: self._failures[key] for key in {it.update_id for it in due} & self._failures.keys()}
+            self._failures = {
+                key: self._failures[key] for key in {update.update_id for update in due} & self._failures.keys()
+            }
             # A request that does not end would keep the load in its drain, and the lease from the trainer.
             if state.active or "start" in state.faults or "weights" in state.asleep or machine.gate.running():
                 return

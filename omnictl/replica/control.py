@@ -172,7 +172,9 @@ class Control:
                 CALL_DEADLINE.reset(outer)
             return [result]
         if not any(request.method in worker.methods for worker in chosen):
-            listed = listing(sorted({*self._engine.requests, *(name for it in chosen for name in it.methods)}), 20)
+            listed = listing(
+                sorted({*self._engine.requests, *(name for worker in chosen for name in worker.methods)}), 20
+            )
             raise Error(
                 Reason.UNKNOWN_METHOD,
                 f"{request.method!r} is not a listed worker method (it has {listed or 'none'}); list it with --method",
@@ -180,11 +182,11 @@ class Control:
         job = functools.partial(machine.ranks.run, Command(call=request))
         outcomes = machine.on_engine(request.method, job, deadline, writes=lambda: True)  # a method may do anything
         return [
-            pb.RankResult(header=self._header(it.rank), failure=it.failure)
-            if it.HasField("failure")
-            else pb.RankResult(header=self._header(it.rank), value=it.value)
-            for it in outcomes
-            if it.HasField("failure") or it.HasField("value")
+            pb.RankResult(header=self._header(outcome.rank), failure=outcome.failure)
+            if outcome.HasField("failure")
+            else pb.RankResult(header=self._header(outcome.rank), value=outcome.value)
+            for outcome in outcomes
+            if outcome.HasField("failure") or outcome.HasField("value")
         ]
 
     def _free(self, level: int, tags: list[str]) -> None:
@@ -214,10 +216,10 @@ class Control:
 
     def _chosen(self, request: pb.CollectiveRpcRequest) -> list[pb.WorkerStatus]:
         workers = self._machine.ranks.statuses()
-        chosen = [it for it in workers if values.addresses(request, it.rank)]
-        stages, ranks = {it.rank.stage for it in chosen}, {it.rank.rank for it in chosen}
+        chosen = [worker for worker in workers if values.addresses(request, worker.rank)]
+        stages, ranks = {worker.rank.stage for worker in chosen}, {worker.rank.rank for worker in chosen}
         if not (chosen and stages >= set(request.stages) and ranks >= set(request.ranks)):
-            there = listing(describe(it.rank) for it in workers)
+            there = listing(describe(worker.rank) for worker in workers)
             raise Error(Reason.INVALID_ARGUMENT, f"it lacks a stage or rank that was asked for; it has {there}")
         return chosen
 

@@ -55,12 +55,14 @@ def describe_weights(
 
 def _merged(infos: list[pb.WeightInfo]) -> pb.WeightInfo:
     first = infos[0]
-    merged = pb.WeightInfo(spec=first.spec, aliases=first.aliases, ranks=[it for info in infos for it in info.ranks])
+    merged = pb.WeightInfo(
+        spec=first.spec, aliases=first.aliases, ranks=[rank for info in infos for rank in info.ranks]
+    )
     evidence = {info.evidence for info in infos}
     if pb.EVIDENCE_CORRUPT in evidence:
         merged.evidence = pb.EVIDENCE_CORRUPT
     elif pb.EVIDENCE_UNSPECIFIED not in evidence:
-        alike = [it for info in infos if info.spec.dtype == first.spec.dtype for it in info.ranks]
+        alike = [rank for info in infos if info.spec.dtype == first.spec.dtype for rank in info.ranks]
         totals = _totals(alike, math.prod(first.spec.shape))
         if totals is None or len(totals) > 1:
             merged.evidence = pb.EVIDENCE_CORRUPT
@@ -71,12 +73,14 @@ def _merged(infos: list[pb.WeightInfo]) -> pb.WeightInfo:
 
 def _totals(ranks: list[pb.RankDigest], size: int) -> set[int] | None:
     """The whole tensor's digest, by each rank or stage that holds all of it. None if two copies of a part differ."""
-    totals = {it.digest for it in ranks if it.elements == size}
+    totals = {rank.digest for rank in ranks if rank.elements == size}
     stages: dict[int, dict[int, pb.RankDigest]] = {}
-    for it in ranks:
-        if it.elements < size and stages.setdefault(it.rank.stage, {}).setdefault(it.part, it).digest != it.digest:
-            return None
+    for rank in ranks:
+        if rank.elements < size:
+            first_copy = stages.setdefault(rank.rank.stage, {}).setdefault(rank.part, rank)
+            if first_copy.digest != rank.digest:
+                return None
     for parts in stages.values():
-        if sum(it.elements for it in parts.values()) == size:
-            totals.add(sum(it.digest for it in parts.values()) % 2**64)
+        if sum(part.elements for part in parts.values()) == size:
+            totals.add(sum(part.digest for part in parts.values()) % 2**64)
     return totals

@@ -116,7 +116,9 @@ class Gate:
     def set(self, door: Door) -> None:
         with self._changed:
             self._door = door
-            self._waiting = {future: it for future, it in self._waiting.items() if not self._answer(future, it)}
+            self._waiting = {
+                future: waiter for future, waiter in self._waiting.items() if not self._answer(future, waiter)
+            }
             self._changed.notify_all()
 
     def running(self, adapter: str | None = None) -> list[Ticket]:

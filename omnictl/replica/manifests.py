@@ -32,7 +32,7 @@ class Manifest:
         self.bytes = manifests.size(tensors)
         self.missing = {name for _, share in shares for name in share.missing}
         self.written = {name for name in needed if name.startswith(prefix)} - self.missing
-        if beside := tuple({it for _, share in shares for it in share.beside}):
+        if beside := tuple({prefix for _, share in shares for prefix in share.beside}):
             self.missing = {name for name in self.missing if not name.startswith(beside)}
 
         wanted = np.array([list(share.dtypes) for _, share in shares]).reshape(len(shares), len(tensors))
@@ -46,7 +46,7 @@ class Manifest:
 
         self.patchable = [all(ranks) for ranks in zip(*(share.patchable for _, share in shares), strict=True)]
         sizes = np.array([math.prod(spec.shape) for spec in tensors], np.uint64)
-        by_stage = itertools.groupby(shares, key=lambda it: it[0])
+        by_stage = itertools.groupby(shares, key=lambda pair: pair[0])
         self._stages = [_Stage([share for _, share in ranks], sizes) for _, ranks in by_stage]
 
     @functools.cached_property
@@ -70,9 +70,9 @@ class Manifest:
             return
         expected = _numbers([outcomes[0].written.expected])[0]
         wrong = np.zeros(len(self.tensors), bool)
-        by_stage = itertools.groupby(outcomes, key=lambda it: it.rank.stage)
+        by_stage = itertools.groupby(outcomes, key=lambda outcome: outcome.rank.stage)
         for stage, (_, ranks) in zip(self._stages, by_stage, strict=True):
-            wrong |= stage.differs(_numbers([it.written.digests for it in ranks]), expected)
+            wrong |= stage.differs(_numbers([rank.written.digests for rank in ranks]), expected)
         if wrong.any():
             names = listing(self.tensors[i].name for i in np.flatnonzero(wrong).tolist())
             raise Error(
@@ -84,10 +84,12 @@ class Manifest:
     def digest(self, outcomes: Sequence[work.Outcome]) -> int:
         """Of all that the ranks read, however they share it."""
         whole = np.zeros(len(self.tensors), np.uint64)
-        by_stage = itertools.groupby(outcomes, key=lambda it: it.rank.stage)
+        by_stage = itertools.groupby(outcomes, key=lambda outcome: outcome.rank.stage)
         for stage, (_, ranks) in zip(self._stages, by_stage, strict=True):
-            whole = np.maximum(whole, stage.totals(_numbers([it.written.digests for it in ranks])))
-        return manifests.summary((spec.name, it) for spec, it in zip(self.tensors, whole.tolist(), strict=True) if it)
+            whole = np.maximum(whole, stage.totals(_numbers([rank.written.digests for rank in ranks])))
+        return manifests.summary(
+            (spec.name, digest) for spec, digest in zip(self.tensors, whole.tolist(), strict=True) if digest
+        )
 
 
 class Manifests:
@@ -183,7 +185,7 @@ class _Stage:
     """Ranks may each hold a whole tensor, a part of it, or the same part as another rank."""
 
     def __init__(self, shares: Sequence[work.Share], sizes: np.ndarray) -> None:
-        elements, parts = _numbers([it.elements for it in shares]), _numbers([it.parts for it in shares])
+        elements, parts = _numbers([share.elements for share in shares]), _numbers([share.parts for share in shares])
         self._whole = elements == sizes
         self._order = np.argsort(parts, axis=0)
         in_order = np.take_along_axis(parts, self._order, 0)

@@ -26,7 +26,11 @@ def describe(rank: RankId) -> str:
 
 
 def raise_failures(outcomes: Iterable[pb.Outcome]) -> None:
-    errors = [located(from_failure(it.failure), describe(it.rank)) for it in outcomes if it.HasField("failure")]
+    errors = [
+        located(from_failure(outcome.failure), describe(outcome.rank))
+        for outcome in outcomes
+        if outcome.HasField("failure")
+    ]
     if errors:
         raise combined(errors)
 
@@ -82,7 +86,7 @@ class Ranks:
 
     def run(self, command: pb.Command) -> list[pb.Outcome]:
         """Each rank's outcome, in order. It waits for as long as the engine takes, unless a worker is lost."""
-        outcomes = {(it.rank.stage, it.rank.rank): it for it in self._dispatch(command)}
+        outcomes = {(outcome.rank.stage, outcome.rank.rank): outcome for outcome in self._dispatch(command)}
         silent = {rank.peer: place for place, rank in self._ranks.items() if place not in outcomes}
         if silent:
             request = pb.CollectRequest(secret=self._secret, command=command.id)
@@ -130,7 +134,7 @@ class Ranks:
     def _dispatch(self, command: pb.Command) -> list[pb.Outcome]:
         command.id, command.traceparent = next(self._commands), telemetry.carried()
         try:
-            outcomes = [pb.Outcome.FromString(it) for it in self._engine.run(command.SerializeToString())]
+            outcomes = [pb.Outcome.FromString(reply) for reply in self._engine.run(command.SerializeToString())]
         except Exception as exception:
             raise as_error(exception, Reason.ENGINE_FAILED) from exception
         return [outcome for outcome in outcomes if outcome.command == command.id]
@@ -139,7 +143,9 @@ class Ranks:
     def _call(peers: Iterable[Peer], method: str, request: Any, deadline: Deadline) -> dict[Peer, Any]:
         replies, errors = call_each(peers, method, request, deadline, stop_at_error=True)
         if errors:
-            raise combined(lost([peer.name]) if it.reason == Reason.UNREACHABLE else it for peer, it in errors.items())
+            raise combined(
+                lost([peer.name]) if error.reason == Reason.UNREACHABLE else error for peer, error in errors.items()
+            )
         return replies
 
 

@@ -105,14 +105,16 @@ def _held(name: str, tensor: Any) -> Box | None:
     if any(placement.is_partial() for placement in tensor.placements):
         raise Error(Reason.INVALID_ARGUMENT, f"{name} is a partial sum on each rank; redistribute it first")
     if coordinate is None or any(
-        at and it.is_replicate() for at, it in zip(coordinate, tensor.placements, strict=True)
+        at and placement.is_replicate() for at, placement in zip(coordinate, tensor.placements, strict=True)
     ):
         return None
     # Strided sharding is one box only where a later mesh dimension has made the cuts that it strides over.
     sizes = tensor.device_mesh.shape
     for index, placement in enumerate(tensor.placements):
         later = [
-            n for n, it in zip(sizes[index + 1 :], tensor.placements[index + 1 :], strict=True) if _along(it, placement)
+            n
+            for n, other in zip(sizes[index + 1 :], tensor.placements[index + 1 :], strict=True)
+            if _along(other, placement)
         ]
         if getattr(placement, "split_factor", 1) not in (1, functools.reduce(int.__mul__, later, 1)):
             raise _no_box(name)

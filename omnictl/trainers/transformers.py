@@ -80,5 +80,5 @@ def _check(model: Any, lora: str | None) -> None:
 
     if lora is not None and not _has_adapter(model):
         raise Error(Reason.INVALID_ARGUMENT, f"lora={lora!r} needs a PEFT model; leave it out to send full weights")
-    if is_deepspeed_zero3_enabled() or any(isinstance(it, FullyShardedDataParallel) for it in model.modules()):
+    if is_deepspeed_zero3_enabled() or any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
         raise Error(Reason.UNIMPLEMENTED, "FSDP1 and ZeRO-3 keep their parameters flat; train with FSDP2 or DDP")

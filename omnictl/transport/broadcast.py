@@ -153,7 +153,10 @@ class Broadcast(Transport):
             for rank in range(1, size)
         ]
         card = group.card(deadline)
-        cards = [card, *(it.card for it in self._replies(group, self._ask(group, "OfferGroup", offers, deadline)))]
+        cards = [
+            card,
+            *(reply.card for reply in self._replies(group, self._ask(group, "OfferGroup", offers, deadline))),
+        ]
         calls = self._ask(group, "FormGroup", [pb.FormGroupRequest(cards=cards)] * len(members), deadline)
         group.form(cards, deadline)
         self._replies(group, calls)

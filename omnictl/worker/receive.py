@@ -263,7 +263,7 @@ class Inbox:
         with self._lock:
             if transfer_id not in self._deliveries:
                 self._deliveries[transfer_id] = Delivery()
-                for ended in [key for key, it in self._deliveries.items() if it._closed][:-_REMEMBERED]:
+                for ended in [key for key, delivery in self._deliveries.items() if delivery._closed][:-_REMEMBERED]:
                     del self._deliveries[ended]
             return self._deliveries[transfer_id]
 

@@ -43,7 +43,7 @@ class Turn:
 
     def give_up(self, link: RemoteLink) -> None:
         with self._changed:
-            self._queue = [it for it in self._queue if it is not link]
+            self._queue = [waiting for waiting in self._queue if waiting is not link]
             self._changed.notify_all()
 
 

@@ -41,7 +41,7 @@ class Direct(CheckpointEngine):
     def build_topology(
         cls, actor_wg_world_size: int, rollout_world_size: int, metadata: list[dict[str, Any]]
     ) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
-        servers = {endpoint: server for it in metadata for endpoint, server in it["servers"].items()}
+        servers = {endpoint: server for entry in metadata for endpoint, server in entry["servers"].items()}
         if not servers:
             raise Error(
                 Reason.INVALID_ARGUMENT,
@@ -55,7 +55,7 @@ class Direct(CheckpointEngine):
         if self._sends and servers.keys() != self._servers.keys():
             if self._fleet is not None:
                 self._fleet.close()
-            self._fleet = omnictl.connect(*(it.address for it in servers), token=next(iter(servers)).token)
+            self._fleet = omnictl.connect(*(endpoint.address for endpoint in servers), token=next(iter(servers)).token)
             self._servers = servers
 
     def finalize(self) -> None:

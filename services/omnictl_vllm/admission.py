@@ -128,8 +128,10 @@ class Admission:
                 # New objects, since the samples of one request share them. The processor's cache goes by `mm_hash`,
                 # and holds nothing that depends on the weights.
                 request.mm_features = [
-                    dataclasses.replace(it, identifier=salt + it.identifier, mm_hash=it.mm_hash or it.identifier)
-                    for it in request.mm_features
+                    dataclasses.replace(
+                        feature, identifier=salt + feature.identifier, mm_hash=feature.mm_hash or feature.identifier
+                    )
+                    for feature in request.mm_features
                 ]
 
     def guard(self, method: object) -> None:

@@ -124,7 +124,7 @@ class SyncEngine(VllmEngine):
             adapter = self._aborted.pop()
             if (ticket := self._tickets.get(adapter)) is not None:
                 states = self._front.output_processor.request_states
-                ids += [it for it, state in states.items() if _adapter_id(state) == ticket.adapter_id]
+                ids += [request_id for request_id, state in states.items() if _adapter_id(state) == ticket.adapter_id]
         return ids
 
     def _then_leave(self, method: Any) -> Any:

@@ -69,7 +69,7 @@ class StageModel(RunnerModel):
         self.offered.discard(adapter_id)
         scheduler = self._scheduler
         batches = filter(None, [scheduler.running_batch, scheduler.last_batch])
-        requests = [*scheduler.waiting_queue, scheduler.chunked_req, *(one for it in batches for one in it.reqs)]
+        requests = [*scheduler.waiting_queue, scheduler.chunked_req, *(one for batch in batches for one in batch.reqs)]
         used = {request.lora_id for request in requests if request is not None and not request.finished()}
         for held in self.adapters.held() if self.adapters else ():
             if held not in self.offered and lora_id(held) not in used:

@@ -64,7 +64,9 @@ class _Part(VllmModel):
     @functools.cached_property
     def _own_catalog(self) -> dict[str, torch.Tensor]:
         whole = super().catalog() or {}
-        return {name.removeprefix(self._prefix): it for name, it in whole.items() if name.startswith(self._prefix)}
+        return {
+            name.removeprefix(self._prefix): tensor for name, tensor in whole.items() if name.startswith(self._prefix)
+        }
 
     def catalog(self) -> Mapping[str, torch.Tensor]:
         return self._own_catalog

@@ -35,16 +35,23 @@ class DiffusionStage:
         self.adapters = Adapters(self.root, worker.lora_manager)
         self.facts = Facts(True, not config.step_execution, config.enable_sleep_mode, self.adapters.none)
         self._projections = [
-            it for module in self.root.modules() for it in vars(module).values() if isinstance(it, ExactProjectionCache)
+            member
+            for module in self.root.modules()
+            for member in vars(module).values()
+            if isinstance(member, ExactProjectionCache)
         ]
-        children = {name: it for name, it in self.root.named_children() if next(it.parameters(), None) is not None}
+        children = {
+            name: child for name, child in self.root.named_children() if next(child.parameters(), None) is not None
+        }
         sources: dict[str, list[Any]] = {}
         for source in getattr(self.root, "weights_sources", ()):
             sources.setdefault(source.prefix.rstrip("."), []).append(source)
         with self.adapters.unwrapped():
             self.models: dict[str, Model] = {name: _Loaded(self, name, own) for name, own in sources.items()}
         if "" not in sources:  # Otherwise one checkpoint holds the whole pipeline.
-            self.models |= {name: _Pretrained(self, name, it) for name, it in children.items() if name not in sources}
+            self.models |= {
+                name: _Pretrained(self, name, child) for name, child in children.items() if name not in sources
+            }
         if not self.models:
             raise Error(Reason.UNIMPLEMENTED, f"{type(self.root).__name__} does not show its weights to omnictl")
 
@@ -191,10 +198,10 @@ class _Pretrained(_Component):
 
     def catalog(self) -> Mapping[str, torch.Tensor]:
         config = self._stage.worker.od_config
-        held = {name: torch.empty_like(it, device="meta") for name, it in module_tensors(self.module).items()}
+        held = {name: torch.empty_like(tensor, device="meta") for name, tensor in module_tensors(self.module).items()}
         # The files also have what the pipeline dropped, such as a text encoder's vision tower.
         on_disk = _on_disk(config.model, self._name, config.revision) or {}
-        return {name: it for name, it in {**on_disk, **held}.items() if name not in self.aliases()}
+        return {name: tensor for name, tensor in {**on_disk, **held}.items() if name not in self.aliases()}
 
     def aliases(self) -> Mapping[str, str]:
         return self._aliases

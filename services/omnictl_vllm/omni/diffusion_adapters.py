@@ -78,7 +78,7 @@ class Adapters:
     @contextlib.contextmanager
     def unwrapped(self) -> Iterator[None]:
         """The first adapter wraps layers for good. Qwen-Image's loader then skips them in silence, and SD3's raises."""
-        wrapped = {name: it for name, it in self._layers.items() if self._pipeline.get_submodule(name) is it}
+        wrapped = {name: layer for name, layer in self._layers.items() if self._pipeline.get_submodule(name) is layer}
         for name in wrapped:
             self._pipeline.set_submodule(name, self._layers[name].base_layer)
         try:

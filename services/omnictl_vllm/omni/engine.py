@@ -30,15 +30,15 @@ class OmniEngine(Engine):
         stages = [self._join(stage) for stage in range(omni.num_stages)]
         self.workers = sum(map(len, stages))
         facts = [ranks[0] for ranks in stages]
-        self._diffusion = [stage for stage, it in enumerate(facts) if it.diffusion and it.pauses]
-        self._autoregressive = [stage for stage, it in enumerate(facts) if not it.diffusion]
-        if not all(it.pauses for it in facts):
+        self._diffusion = [stage for stage, fact in enumerate(facts) if fact.diffusion and fact.pauses]
+        self._autoregressive = [stage for stage, fact in enumerate(facts) if not fact.diffusion]
+        if not all(fact.pauses for fact in facts):
             self.in_flight = ("drain", "abort")
-        if all(it.sleeps for it in facts):
+        if all(fact.sleeps for fact in facts):
             self.sleep_tags, self.no_sleep = ("weights", "kv_cache") if self._autoregressive else ("weights",), ""
         else:
             self.no_sleep = "start every stage of vLLM-Omni with --enable-sleep-mode to let it sleep"
-        self.no_lora = facts[0].no_lora if all(it.no_lora for it in facts) else ""
+        self.no_lora = facts[0].no_lora if all(fact.no_lora for fact in facts) else ""
 
     def serve(self, settings: Settings) -> Replica:
         replica = self._admission.open(self, settings)
@@ -121,7 +121,7 @@ class OmniEngine(Engine):
             return await asyncio.gather(*calls, return_exceptions=True)
 
         results = on_loop(self._loop, call_all, lambda: not self._omni.engine.is_alive())
-        found = [(stage, it) for (stage, _), ranks in zip(targets, results, strict=True) for it in _flat(ranks)]
+        found = [(stage, reply) for (stage, _), ranks in zip(targets, results, strict=True) for reply in _flat(ranks)]
         for stage, result in found:
             if why := _failure(result):
                 raise Error(Reason.ENGINE_FAILED, f"stage {stage} failed in {method}: {why}")
@@ -129,7 +129,7 @@ class OmniEngine(Engine):
 
 
 def _flat(result: Any) -> list[Any]:
-    return [it for part in result for it in _flat(part)] if isinstance(result, list) else [result]
+    return [leaf for part in result for leaf in _flat(part)] if isinstance(result, list) else [result]
 
 
 def _failure(result: Any) -> object:

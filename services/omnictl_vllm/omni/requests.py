@@ -92,8 +92,8 @@ class Requests:
         task.add_done_callback(lambda _: admitted.result().close())
 
     def _adapter_named_in(self, call: dict[str, Any], replica: Replica | None) -> str | None:
-        named = [call.get("lora_request"), *(getattr(it, "lora_request", None) for it in self._params(call))]
-        names = set(filter(None, (self.admission.adapter_in(it, replica) for it in named)))
+        named = [call.get("lora_request"), *(getattr(params, "lora_request", None) for params in self._params(call))]
+        names = set(filter(None, (self.admission.adapter_in(request, replica) for request in named)))
         if len(names) > 1:
             message = f"a request takes one adapter, not {listing(sorted(names))}; one can cover several components"
             raise Refused(Reason.INVALID_ARGUMENT, message)

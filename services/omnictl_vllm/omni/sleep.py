@@ -52,7 +52,9 @@ class Sleep:
 
 
 def _storages(tensors: Iterable[torch.Tensor], device: torch.device) -> dict[int, torch.UntypedStorage]:
-    return {it.untyped_storage().data_ptr(): it.untyped_storage() for it in tensors if it.device == device}
+    return {
+        tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors if tensor.device == device
+    }
 
 
 def _tensors_in(value: object) -> Iterator[torch.Tensor]:
