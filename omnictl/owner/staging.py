@@ -176,8 +176,8 @@ class Staging:
         """Waits until a bucket may be packed."""
         if self._in_place:
             self._wait_for_receipts(bucket + 1 - self._ring.slots)
-        elif self._background:
-            self._wait(self._background, lambda: self._carried > bucket - self.packing.slots)
+        elif background := self._background:  # a stream's second try goes on after buckets that the first has carried
+            self._wait(background, lambda: background.idle() or self._carried > bucket - self.packing.slots)
 
     def carry(self, bucket: int, size: int, packed: Callable[[], None], *, in_background: bool = False) -> None:
         """Has every transport take a bucket of `size` bytes, once `packed` has returned."""

@@ -75,7 +75,7 @@ def test_a_replica_that_restarts_joins_a_new_group(world):
     restarted.__exit__()
     restarted = world.engine(world.hosts[2], address)
     restarted.address()
-    trainer.fleet("wait_ready")
+    trainer.fleet("wait_ready", serving=False)
     trainer.update(2)
     assert steady.serves(2) and restarted.serves(2)
 
