@@ -8,6 +8,7 @@ thread of their own, while the next bucket is packed.
 from __future__ import annotations
 
 import contextlib
+import math
 import queue
 import threading
 import time
@@ -35,6 +36,8 @@ ENDLESS = 1 << 30
 #: Enough for packing, carrying and reading to overlap, with one to spare.
 _STREAMING_SLOTS = 4
 _MOST_STAGED_BUCKETS = 1024
+#: Receipts are read only when a slot is needed. A unix socket that is full of them stalls the worker's write.
+_MOST_UNREAD_RECEIPTS = 64
 _POLL_SECONDS = 0.05
 _STOP_SECONDS = 15.0
 _CPU = torch.device("cpu")
@@ -99,7 +102,7 @@ class Staging:
         return self._chooser.unreached
 
     def begin(self, transfer_id: str) -> None:
-        self.wire_bytes = self._carried = self._reported = 0
+        self.wire_bytes = self._carried = self._posted = self._reported = 0
         self._polled = time.monotonic()
         for link in self.links:
             link.begin(transfer_id)
@@ -198,10 +201,12 @@ class Staging:
     def post(self, offer: Offer, size: int, bucket: Callable[[], pb.Bucket]) -> None:
         """Tells the workers of an offer of `size` bytes, after all that came before. `bucket` makes the frame then."""
         buffers = dict(self._buffers)
+        self._posted += 1
+        skips_receipt = self._posted % math.ceil(self._ring.slots / _MOST_UNREAD_RECEIPTS) != 0
 
         def job() -> None:
             frame = bucket()
-            frame.size = size
+            frame.size, frame.skips_receipt = size, skips_receipt
             for way in self.transports:
                 for link in way.links:
                     link.post(offer, offer.lent or [buffers[way]], frame)

@@ -82,9 +82,9 @@ class Delivery(Supply):
             if self._closed:
                 link.refuse(self, self._closed)
                 return
-            if len(self._buckets) + len(self._seals) > _MOST_WAITING_BUCKETS:
-                raise Error(Reason.LIMIT_EXCEEDED, "the sender does not wait for its receipts")
             self._links.add(link)
+            if len(self._buckets) + len(self._seals) > _MOST_WAITING_BUCKETS * len(self._links):
+                raise Error(Reason.LIMIT_EXCEEDED, "the sender does not wait for its receipts")
             if bucket:
                 if not bucket.more_staged:
                     self._begun.add(link)
@@ -161,7 +161,7 @@ class Link(abc.ABC):
             infinite=message.infinite,
             more_staged=message.more_staged,
         )
-        if not message.last:
+        if not (message.last or message.skips_receipt):
             receipt = pb.Receipt(transfer_id=self._transfer_id, buckets=self._received)
             bucket.release = functools.partial(self._reply, receipt)
         return bucket

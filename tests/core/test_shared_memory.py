@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 import omnictl
-from omnictl.transport import host_memory
+from omnictl.transport import host_memory, shm
 from tests.conformance.base import in_background, refusal
 from tests.conformance.process import eventually
 from tests.toy import Toy, assert_holds, random_like
@@ -27,6 +27,18 @@ def test_a_late_rank_reads_before_the_sender_reuses_its_buffer():
         for seed in range(2):
             fleet.update_weights(tensors := random_like(MIXED, seed), max_staging_bytes=128)
             assert_holds(toy.address, MIXED, tensors)
+
+
+@pytest.mark.parametrize("budget", [None, 32_000], ids=["staged", "streamed"])
+def test_more_buckets_are_staged_than_a_socket_holds_receipts_for(monkeypatch, budget):
+    monkeypatch.setattr(shm.SharedMemory, "largest_bucket", 64)
+    monkeypatch.setattr(shm.SharedMemory, "budget", lambda *_: 64_000)
+    specs = {"w": ((1000, 16), torch.float32)}
+    with Toy(specs) as toy, omnictl.connect(toy.address, timeout=60) as fleet:
+        for seed, form in enumerate((dict, iter)):
+            tensors = random_like(specs, seed)
+            fleet.update_weights(form(tensors.items()), max_staging_bytes=budget)
+            assert_holds(toy.address, specs, tensors)
 
 
 def test_a_checkpoint_larger_than_the_budget_is_checked_whole_first(tmp_path):

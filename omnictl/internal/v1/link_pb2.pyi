@@ -79,7 +79,7 @@ class Delta(_message.Message):
     def __init__(self, buffer: _Optional[int] = ..., window_bytes: _Optional[int] = ..., windows: _Optional[_Iterable[_Union[Offer, _Mapping]]] = ...) -> None: ...
 
 class Bucket(_message.Message):
-    __slots__ = ("offer_id", "offer", "tensors", "last", "departs_at", "streamed", "infinite", "more_staged", "size")
+    __slots__ = ("offer_id", "offer", "tensors", "last", "departs_at", "streamed", "infinite", "more_staged", "size", "skips_receipt")
     OFFER_ID_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
@@ -89,6 +89,7 @@ class Bucket(_message.Message):
     INFINITE_FIELD_NUMBER: _ClassVar[int]
     MORE_STAGED_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
+    SKIPS_RECEIPT_FIELD_NUMBER: _ClassVar[int]
     offer_id: int
     offer: Offer
     tensors: _containers.RepeatedCompositeFieldContainer[_types_pb2.TensorSpec]
@@ -98,7 +99,8 @@ class Bucket(_message.Message):
     infinite: _containers.RepeatedScalarFieldContainer[int]
     more_staged: bool
     size: int
-    def __init__(self, offer_id: _Optional[int] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_types_pb2.TensorSpec, _Mapping]]] = ..., last: bool = ..., departs_at: _Optional[int] = ..., streamed: bool = ..., infinite: _Optional[_Iterable[int]] = ..., more_staged: bool = ..., size: _Optional[int] = ...) -> None: ...
+    skips_receipt: bool
+    def __init__(self, offer_id: _Optional[int] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_types_pb2.TensorSpec, _Mapping]]] = ..., last: bool = ..., departs_at: _Optional[int] = ..., streamed: bool = ..., infinite: _Optional[_Iterable[int]] = ..., more_staged: bool = ..., size: _Optional[int] = ..., skips_receipt: bool = ...) -> None: ...
 
 class Seal(_message.Message):
     __slots__ = ("digests",)
