@@ -57,6 +57,8 @@ class Transaction:
         self.version = 0
         #: What to tell each peer that the others left behind and that has not answered.
         self.missed: dict[Peer, pb.AbortUpdateRequest] = {}
+        #: Whether the replicas have answered the commit.
+        self.has_written = False
         self._peers, self._min_replicas = list(peers), min_replicas
         self._asked = [peer for peer in peers if peer not in absent]
         self._calls: Calls | None = None
@@ -139,6 +141,7 @@ class Transaction:
     def written(self, limit: Deadline | None = None) -> list[pb.UpdateStatus]:
         """Waits for the commits. Those that are left behind hear of it before the others serve again."""
         self._collect()
+        self.has_written = True
         self._tell_others(limit)
         return self.taking_part()
 

@@ -60,8 +60,10 @@ class Updates:
         if request.HasField("version"):
             transaction.update.version = request.version
         with _aborting(transaction, deadline):
-            transaction.start_commit(deadline, hold=request.hold)
-            statuses = transaction.written(deadline)
+            if not transaction.has_written:  # a repeated call must not drop a replica that has since been cut off
+                transaction.start_commit(deadline, hold=request.hold)
+                transaction.written(deadline)
+            statuses = transaction.taking_part()
             if not statuses:
                 raise combined(transaction.errors.values())
         return self._reply(

@@ -18,6 +18,8 @@ class Oracle:
         self._last_success = self._adapter = None
         #: The ids of the rollbacks that have succeeded. One has no content, so any writer may repeat it.
         self._rollbacks = set()
+        #: Whether a removal has reached a replica since the adapter's last commit began. Either may then stand.
+        self._removal_races = False
 
     @property
     def certain(self):
@@ -43,12 +45,15 @@ class Oracle:
         return ledger
 
     def committing(self, update, content):
+        if update.HasField("lora"):
+            self._removal_races = False
         for name in self._written(update, content):
             maybe = self._ever[name] if update.previous else {content.number}
             self._ever[name] |= maybe
             self.allowed[name] |= maybe
 
     def removing(self):
+        self._removal_races = True
         self.allowed[ADAPTER].add(None)
         self._versions.pop(ADAPTER, None)
 
@@ -63,6 +68,8 @@ class Oracle:
                 self.allowed[name] = {content.number}
         key = update.lora.name
         self._adapter = content.number if key else self._adapter
+        if key and self._removal_races:
+            return self.removing()
         before, self._versions[key] = self._versions.get(key), version
         if not (before is None or update.rewind or self._world.confused):
             require(version > before, "6: the fleet's version never falls", update.update_id, before, version)

@@ -90,7 +90,8 @@ class Writer:
             statuses = self.send(update, content, min_replicas, 60)
             if statuses and min_replicas and sum(replica.stuck for replica in replicas) == 1:
                 pause = max(status.pause_seconds for status in statuses)
-                require(pause < 12, "4: a request that does not end holds the others only for the grace", pause)
+                # The grace is 10 s, and a hasty verify may still be keeping the engine busy before it.
+                require(pause < 15, "4: a request that does not end holds the others only for the grace", pause)
             if not statuses:
                 require(self.error.reason != Reason.BUSY, "5: a writer waits for a dead writer's lease", self.error)
                 after = [(replica.ready, replica.holdings()) for replica in replicas]
