@@ -146,6 +146,18 @@ def test_an_update_outlives_a_restart_of_the_gateway(site):
         assert_serves(replica, 1, weights(1))
 
 
+def test_a_commit_that_comes_twice_has_one_answer_though_a_replica_has_gone(site, tmp_path):
+    replicas = [site.replica(), site.replica()]
+    channel = site.channel(site.gateway(*replicas).address)
+    update = pb.Update(update_id="twice", path=saved(tmp_path, weights(1)).path)
+    channel.call("PrepareUpdate", pb.PrepareUpdateRequest(update=update, lease_id="lease"), PATIENCE)
+    commit = pb.CommitUpdateRequest(lease=pb.Lease(update_id="twice", lease_id="lease"), hold=True)
+    first = channel.call("CommitUpdate", commit, PATIENCE)
+    assert [status.state for status in first.replicas] == [pb.UPDATE_STATE_HELD] * 2
+    replicas[1].close()
+    assert channel.call("CommitUpdate", commit, PATIENCE) == first
+
+
 def test_pause_and_the_colocated_cycle(site):
     replicas, fleet = site.fleet()
     fleet.pause()
