@@ -46,6 +46,8 @@ class Attempt:
     renewals: int = 0
     #: The applied attempt with the same id. This one only checks that the content is the same.
     repeats: Attempt | None = None
+    #: The leases under which it has been prepared again since it was applied.
+    later_leases: set[str] = dataclasses.field(default_factory=set)
     #: Of what the workers staged from files or of an adapter, and what the content must have if it is known.
     staged_digest: int = 0
     expected_digest: int = 0
@@ -207,8 +209,9 @@ class State:
         return self._history[update_id]
 
     def leased(self, lease: pb.Lease) -> Attempt:
+        """Another writer may have applied other content under the same id, so the id alone proves nothing."""
         attempt = self.find(lease.update_id)
-        if attempt.lease_id != lease.lease_id and attempt.status.state != pb.UPDATE_STATE_COMMITTED:
+        if attempt.lease_id != lease.lease_id and lease.lease_id not in attempt.later_leases:
             raise Error(Reason.ABORTED, f"another attempt at update {lease.update_id!r} has replaced this one")
         return attempt
 
@@ -234,6 +237,7 @@ class State:
         if earlier:
             earlier.keeps_record = earlier.keeps_record or keeps_record
             if earlier.lease_id == lease_id != "" or not (update.path or update.HasField("lora")):
+                earlier.later_leases.add(lease_id)
                 return earlier, False  # the owner of a transfer's tensors compares their digest itself
         if lease_id in self._spent_leases:
             raise Error(Reason.ABORTED, f"lease {lease_id!r} has ended; prepare again with a new lease id")
@@ -263,6 +267,7 @@ class State:
         if earlier := attempt.repeats:
             if attempt.staged_digest != earlier.staged_digest:
                 raise manifests.reused_id(attempt.update.update_id, "with other tensors or values")
+            earlier.later_leases.add(attempt.lease_id)
             self.active = None
             return earlier
         if attempt.lora is not None:

@@ -2,8 +2,9 @@
 
 import pytest
 
+from omnictl.v1 import weight_service_pb2 as pb
 from tests.conformance.base import refusal
-from tests.gateway.site import LORA, assert_serves, head, lora, saved, states, waits_for, weights
+from tests.gateway.site import LORA, PATIENCE, assert_serves, head, lora, saved, states, waits_for, weights
 
 FORMS = ["mapping", "generator", "stream", "delta", "path", "on engine"]
 
@@ -38,6 +39,19 @@ def test_the_same_weights_apply_once_and_others_are_refused(connect, replicas, f
     assert send(resumed, form, weights(2), tmp_path, update_id="step-2").version == 2
     for replica in replicas:
         assert_serves(replica, 2, weights(2))
+
+
+def test_a_writer_whose_lease_has_lapsed_is_not_told_of_anothers_success_under_its_id(site, tmp_path):
+    replica = site.replica()
+    channel = site.channel(replica.where())
+    update = pb.Update(update_id="step-1", path=saved(tmp_path, weights(1)).path)
+    channel.call("PrepareUpdate", pb.PrepareUpdateRequest(update=update, lease_id="late", lease_seconds=0.1), PATIENCE)
+    site.connect(replica).update_weights(weights(2), update_id="step-1")
+    with refusal("ABORTED", "step-1"):
+        channel.call(
+            "CommitUpdate", pb.CommitUpdateRequest(lease=pb.Lease(update_id="step-1", lease_id="late")), PATIENCE
+        )
+    assert_serves(replica, 1, weights(2))
 
 
 @pytest.mark.parametrize("on_engine", [False, True])
