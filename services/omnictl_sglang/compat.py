@@ -7,6 +7,7 @@ looks each of them up, covers them all. Importing this file does not import SGLa
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -97,6 +98,8 @@ IN_SCHEDULER = [
     "sglang.srt.runtime_context:get_parallel",
 ]
 
+_REST_MILLISECONDS = 5
+
 
 def __getattr__(name: str) -> Any:
     return exported(name, (*IN_SERVER, *IN_SCHEDULER))
@@ -143,6 +146,16 @@ def while_paused(scheduler: Any, action: Callable[[], None]) -> None:
         action()
 
     scheduler._record_scheduler_state_for_paused_engine = record
+
+
+def rest_when_idle(scheduler: Any) -> None:
+    """By default an idle scheduler spins, and each of the worker's threads then waits many milliseconds for the GIL.
+
+    The first rank now waits briefly on its input, which a request or a command ends at once. The others wait for it.
+    """
+    socket = scheduler.ipc_channels.recv_from_tokenizer
+    if scheduler.idle_sleeper is None and socket is not None:
+        scheduler.maybe_sleep_on_idle = functools.partial(socket.poll, _REST_MILLISECONDS)
 
 
 def runners(scheduler: Any) -> list[Any]:

@@ -66,6 +66,7 @@ class Rank:
         self._epoch = 0
         compat.before_queueing(scheduler, self._salt)
         compat.while_paused(scheduler, self._idle)
+        compat.rest_when_idle(scheduler)
 
     def join(self) -> None:
         """A new replica numbers its adapters afresh, and the numbers key the radix cache."""

@@ -22,7 +22,6 @@ CPU = {
     "lora_backend": "torch_native",
     "disable_decode_cuda_graph": True,
     "disable_prefill_cuda_graph": True,
-    "sleep_on_idle": True,
     "enable_memory_saver": True,
 }
 ADAPTERS = {
