@@ -20,6 +20,7 @@ _OPTIONS = {
         "device": "cpu",
         "attention_backend": "torch_native",
         "lora_backend": "torch_native",
+        "sleep_on_idle": True,
     },
     "cuda": {"attention_backend": "triton", "sampling_backend": "pytorch", "mem_fraction_static": 0.9},
 }
