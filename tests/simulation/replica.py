@@ -83,9 +83,14 @@ class Replica(Engine):
         return rank.weights | {name: rank.adapters.get(number) for name, number in self.machine.gate.adapters.items()}
 
     def answer(self, method, request, deadline):
-        if method == "RemoveLora" and request.replicas >= len(self.world.replicas):  # it has no id, and may come late
+        # A removal has no id, so one that comes late still removes. It may wait here while an update commits.
+        removes = method == "RemoveLora" and request.replicas >= len(self.world.replicas)
+        if removes:
             self.world.oracle.removing()
-        return getattr(self.service, method)(request, deadline)
+        reply = getattr(self.service, method)(request, deadline)
+        if removes:
+            self.world.oracle.removing()
+        return reply
 
     # The engine, as the replica drives it
 
