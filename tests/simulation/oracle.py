@@ -47,6 +47,8 @@ class Oracle:
     def committing(self, update, content):
         if update.HasField("lora"):
             self._removal_races = False
+        if update.rewind:  # it may be applied though its writer never hears so
+            self._versions.pop(update.lora.name, None)
         for name in self._written(update, content):
             maybe = self._ever[name] if update.previous else {content.number}
             self._ever[name] |= maybe
