@@ -156,7 +156,9 @@ class State:
     def wrote_last(self, update_id: str, names: Set[str]) -> bool:
         """Whether these tensors are as that update left them, so that a delta against it applies."""
         own = (held.names for held in self.held if held.update_id == update_id)
-        return any(names is held or names <= held for held in own) and self.doubtful.isdisjoint(names)
+        # Tensors that are stale may come from another run, which has used the same id.
+        trusted = self.doubtful.isdisjoint(names) and self.stale.isdisjoint(names)
+        return trusted and any(names is held or names <= held for held in own)
 
     def applied(self, update_id: str) -> bool:
         attempt = (

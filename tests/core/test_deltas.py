@@ -5,6 +5,7 @@ import torch
 
 import omnictl
 from omnictl.tensors import sparse
+from tests.conformance.process import eventually
 from tests.deltas import FULL, SPECS, DeltaTests, step
 from tests.toy import Toy, ToyModel, assert_holds, random_like
 
@@ -49,3 +50,18 @@ def test_a_layer_that_the_engine_repacks_goes_whole_beside_the_delta(monkeypatch
         report = fleet.update_weights(tensors, delta=True)
         assert 2 * 300 * 400 < report.wire_bytes < 0.55 * FULL
         assert_holds(toy.address, SPECS, tensors)
+
+
+def test_a_replica_whose_own_run_used_the_bases_id_gets_whole_tensors():
+    tensors = random_like(SPECS, 0)
+    with Toy(SPECS) as steady, Toy(SPECS) as first, omnictl.connect(steady.address, first.address) as fleet:
+        first.replica.close()
+        fleet.update_weights(tensors, delta=True, update_id="step-1", min_replicas=1)
+        with Toy(SPECS, listen=first.address) as odd:
+            with omnictl.connect(odd.address) as other_run:
+                other_run.update_weights(random_like(SPECS, 9), update_id="step-1", rewind=True, version=50)
+            eventually(lambda: not fleet.status().replicas[1].ready, "the fleet to notice the other run")
+            step(tensors)
+            fleet.update_weights(tensors, delta=True)
+            for toy in (steady, odd):
+                assert_holds(toy.address, SPECS, tensors)

@@ -39,7 +39,9 @@ class Oracle:
             else:
                 world.confused |= not any(order(stamp) >= self._last_success for stamp in whole)
                 world.confused |= world.meddled and len(reports) < len(world.replicas)
-            return elect(reports)
+            record = elect(reports)
+            world.confused |= world.meddled and bool(record.local_loras)  # a new connection leaves those where they are
+            return record
 
         ledger._elect = watching
         return ledger
