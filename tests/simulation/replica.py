@@ -87,10 +87,11 @@ class Replica(Engine):
         removes = method == "RemoveLora" and request.replicas >= len(self.world.replicas)
         if removes:
             self.world.oracle.removing()
-        reply = getattr(self.service, method)(request, deadline)
-        if removes:
-            self.world.oracle.removing()
-        return reply
+        try:
+            return getattr(self.service, method)(request, deadline)
+        finally:
+            if removes:
+                self.world.oracle.removing()
 
     # The engine, as the replica drives it
 
