@@ -302,7 +302,7 @@ class Ledger:
                 later = [
                     report.record
                     for incarnation, report in reports.items()
-                    if self._replaces(report.record.stamp, incarnation in confirmed, list(reports.values()))
+                    if self._replaces(report.record, incarnation in confirmed, list(reports.values()))
                 ]
                 if later:
                     self._adopt(max(later, key=lambda record: order(record.stamp)))
@@ -327,7 +327,7 @@ class Ledger:
         def standing(record: Record) -> tuple[object, ...]:
             stamp = record.stamp
             majority = 2 * sum(report.record.stamp == stamp for report in reports) > self.size
-            whole = self._is_whole(stamp, reports) or (majority and not self.gateway)
+            whole = self._is_whole(record, reports) or (majority and not self.gateway)
             return bool(stamp.serial or stamp.width == GATEWAY), runs[stamp.run], whole, order(stamp), stamp.width
 
         record = max((report.record for report in reports), key=standing)
@@ -335,7 +335,7 @@ class Ledger:
             return record
         # Replicas that were given different adapters one by one do not lose them to a connection that is new.
         record, shared = _copy(record), list(record.loras)
-        if self._is_whole(record.stamp, reports):  # one that has only missed it has nothing of its own
+        if self._is_whole(record, reports):  # one that has only missed it has nothing of its own
             reports = [report for report in reports if not self._precedes(report.record.stamp, record.stamp)]
         else:
             shared = [lora for lora in shared if all(lora in report.record.loras for report in reports)]
@@ -348,25 +348,42 @@ class Ledger:
     def _precedes(self, stamp: Stamp, later: Stamp) -> bool:
         return stamp.run == later.run and stamp.width >= self.size and order(stamp) < order(later)
 
-    def _replaces(self, stamp: Stamp, confirmed: bool, reports: Sequence[Report]) -> bool:
-        """`confirmed` says that the replica with `stamp` has gone on to it from this keeper's record."""
-        ours = self.record.stamp
+    def _replaces(self, record: Record, confirmed: bool, reports: Sequence[Report]) -> bool:
+        """`confirmed` says that the replica with `record` has gone on to it from this keeper's."""
+        stamp, ours = record.stamp, self.record.stamp
         if confirmed and stamp.width > ours.width:  # this keeper has changed part of a larger fleet
             return True
-        if order(stamp) <= order(ours) or not self._is_whole(stamp, reports):
+        if order(stamp) <= order(ours) or not self._is_whole(record, reports):
             return False
         if confirmed or stamp.run == ours.run:
             return True
         theirs = sum(report.record.stamp.run == stamp.run for report in reports)
         if self._has_written:
             return theirs >= self.size
-        return not ours.serial or theirs >= sum(holds and record.stamp.run == ours.run for record, holds in reports)
+        return not ours.serial or theirs >= sum(holds and other.stamp.run == ours.run for other, holds in reports)
 
-    def _is_whole(self, stamp: Stamp, reports: Sequence[Report]) -> bool:
+    def _is_whole(self, record: Record, reports: Sequence[Report]) -> bool:
         """Whether the change was meant for the whole fleet, or has reached it one replica at a time."""
-        stamps = (report.record.stamp for report in reports)
-        alike = sum((other.update_id, other.removals) == (stamp.update_id, stamp.removals) for other in stamps)
-        return stamp.width >= self.size or (bool(stamp.update_id) and alike >= self.size)
+        alike = sum(_same_change(record, report.record) for report in reports)
+        return record.stamp.width >= self.size or (bool(record.stamp.update_id) and alike >= self.size)
+
+
+def _same_change(one: Record, other: Record) -> bool:
+    """Whether one change has made both. Two runs may have given one id to different contents."""
+    if (one.stamp.update_id, one.stamp.removals) != (other.stamp.update_id, other.stamp.removals):
+        return False
+    ours, theirs = _last_written(one), _last_written(other)
+    if ours.path and theirs.path and ours.engine != theirs.engine:  # each reads only what it needs of the files
+        return ours.path == theirs.path
+    return not (ours.digest and theirs.digest) or ours.digest == theirs.digest
+
+
+def _last_written(record: Record) -> Part:
+    """What the record's own update brought: weights, or an adapter of which only the digest counts."""
+    for lora in record.loras:
+        if lora.update_id == record.stamp.update_id:
+            return Part(digest=lora.digest)
+    return record.parts[-1] if record.parts else Part()
 
 
 def _adapter_names(record: Record) -> list[str]:

@@ -152,6 +152,19 @@ def test_a_replica_from_another_run_does_not_set_the_fleets_version(site, connec
         assert_serves(replica, 2, weights(2))
 
 
+def test_a_new_keeper_does_not_take_another_runs_update_for_the_fleets_of_the_same_id(site, connect):
+    other, odd = site.replica(), site.replica()
+    with site.connect(other, odd) as trainer:
+        trainer.update_weights(weights(1), update_id="step-1")
+    odd = site.restart(odd, wait_for_gateway=False)
+    with site.connect(odd) as earlier_run:
+        earlier_run.update_weights(weights(9), update_id="step-1")
+    fleet = connect(other, odd)
+    fleet.add_lora("policy", lora(2), config=LORA)
+    assert_serves(other, 1, weights(1), "policy", lora(2))
+    waits_for(fleet, odd.address, "version 1 of the weights")
+
+
 def test_a_second_trainer_that_updates_the_whole_fleet_is_followed(site, connect):
     replicas = site.replica(), site.replica()
     first, second = connect(*replicas), connect(*replicas)
