@@ -400,7 +400,8 @@ class State:
     def align(self, record: Record) -> None:
         """Takes a keeper's word for what the fleet holds, and drops the adapters that the fleet does not have."""
         if record.stamp.run != self.record.stamp.run and self.record.stamp.run:
-            self._history.clear()  # another run may use the same update ids
+            # Another run may use the same update ids for other contents.
+            self._history = {name: known for name, known in self._history.items() if _is_on_record(known, record)}
         if record.stamp.width == GATEWAY:
             self.faults.pop("gateway", None)
         for name in self.loras.keys() - {lora.name for lora in record.loras} - set(record.local_loras):
@@ -509,6 +510,12 @@ class State:
         own = self.loras.get(update.lora.name, Lora()) if update.HasField("lora") else self.header
         present = max((known.version for known in (own, on_record) if known.update_id), default=None)
         return records.version_after(present, update, asked)
+
+
+def _is_on_record(attempt: Attempt, record: Record) -> bool:
+    entry, status = records.current(record, attempt.update), attempt.status
+    same_name = (entry.update_id, entry.version) == (status.update_id, status.version)
+    return same_name and status.digest != 0 and status.digest == records.digest_of(record, attempt.update)
 
 
 def _less_removed(record: Record, attempt: Attempt) -> Record:
