@@ -16,10 +16,10 @@ from omnictl.errors import Error, Reason, from_failure, listing, to_failure
 from omnictl.internal.v1.member_pb2 import Part, Record, Stamp, Terms
 from omnictl.record import GATEWAY, Held
 from omnictl.replica.gate import Door, unknown_adapter
+from omnictl.transaction import APPLIED
 from omnictl.v1 import weight_service_pb2 as pb
 from omnictl.v1.types_pb2 import Header, Lora
 
-APPLIED = (pb.UPDATE_STATE_HELD, pb.UPDATE_STATE_COMMITTED)
 _REMEMBERED = 1024
 
 
