@@ -128,7 +128,7 @@ class DeltaTransfer(MappingTransfer):
         self._accept(*sums.read(), terms)
         self._unplanned = ()
         staging.seal(self.digests())
-        staging.carry(0, size, lambda: None)
+        staging.carry(0, base.offer, self._layout.manifest.specs, size, lambda: None)
         staging.post(base.offer, size, functools.partial(self._frame, 0, 1, 1))
         staging.report(size, size)
         staging.flush()

@@ -154,7 +154,7 @@ class MappingTransfer(Transfer):
                 staging.claim(number)
                 bucket.packer.run(self._memory, staging.memory, packed)
                 if staging.carries:
-                    staging.carry(number, bucket.size, bucket.packer.wait)
+                    staging.carry(number, bucket.offer, self._layout.manifest.specs, bucket.size, bucket.packer.wait)
                 staging.report(bucket.size, packing.size)
             readers = [reader for number in to_read if (reader := buckets[number].reader)]
             for reader in readers:
@@ -176,7 +176,8 @@ class MappingTransfer(Transfer):
         staging, bucket = self._staging, packing.buckets[number]
         staging.claim(number)
         bucket.packer.run(self._memory, staging.memory, self._unused_sums)
-        staging.carry(number, bucket.size, bucket.packer.wait, in_background=in_background)
+        specs = self._layout.manifest.specs
+        staging.carry(number, bucket.offer, specs, bucket.size, bucket.packer.wait, in_background=in_background)
         staging.report(bucket.size, packing.size)
 
     def _post_staged(self) -> None:

@@ -25,6 +25,7 @@ from omnictl.tensors.copy import Memory
 from omnictl.transport.base import Buffer, Offer, Transport, allocate, use_device
 from omnictl.transport.choose import Chooser
 from omnictl.transport.link import Destination, Link, LocalLink
+from omnictl.v1.types_pb2 import TensorSpec
 
 #: Returns the incarnations of the replicas that still want tensors. It raises if the transfer should stop.
 Awaiting = Callable[[], Collection[str]]
@@ -182,8 +183,17 @@ class Staging:
         elif background := self._background:  # a stream's second try goes on after buckets that the first has carried
             self._wait(background, lambda: background.idle() or self._carried > bucket - self.packing.slots)
 
-    def carry(self, bucket: int, size: int, packed: Callable[[], None], *, in_background: bool = False) -> None:
-        """Has every transport take a bucket of `size` bytes, once `packed` has returned."""
+    def carry(
+        self,
+        bucket: int,
+        offer: Offer,
+        specs: Sequence[TensorSpec],
+        size: int,
+        packed: Callable[[], None],
+        *,
+        in_background: bool = False,
+    ) -> None:
+        """Has every transport take a bucket of `size` bytes, once `packed` has returned. `specs` names its shards."""
         others = [(way, buffer) for way, buffer in self._buffers.items() if way is not self._in_place]
         memory, start, offset = self.memory.tensors[0], self.packing.start(bucket), self._ring.start(bucket)
 

@@ -196,7 +196,7 @@ class StreamTransfer(Transfer):
             self._sums.append(fetch())
             self._check(bucket.tensors, self._sums[-1][1])
 
-        staging.carry(number, bucket.size, packed, in_background=True)
+        staging.carry(number, bucket.offer, series.specs, bucket.size, packed, in_background=True)
         self._packed += 1
         total = sum(bucket.size for bucket in series.buckets) if self._ended else None
         staging.report(bucket.size, total)
