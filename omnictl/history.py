@@ -12,7 +12,8 @@ from omnictl import telemetry
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, from_failure, to_failure
 from omnictl.fanout import Calls, Peer, call_each, combined
-from omnictl.replica.state import Attempt, State
+from omnictl.replica.attempt import Attempt
+from omnictl.replica.state import State
 from omnictl.transaction import OUTDATED
 from omnictl.v1 import weight_service_pb2 as pb
 
@@ -57,7 +58,7 @@ class History:
     def entries(self) -> list[pb.UpdateEntry]:
         with self._lock:
             failures = [*self._failures, *(entry for entry, _ in self._unsettled.values())]
-        entries = _merged([*map(_applied, list(self._state.successes)), *failures])
+        entries = _merged([*map(entry_of, list(self._state.successes)), *failures])
         for entry in entries:
             entry.replicas[:] = [self._state.header.replica]
         return entries
@@ -117,9 +118,15 @@ def _merged(entries: Iterable[pb.UpdateEntry]) -> list[pb.UpdateEntry]:
     return list(alike.values())
 
 
-def _applied(attempt: Attempt) -> pb.UpdateEntry:
+def entry_of(attempt: Attempt) -> pb.UpdateEntry:
+    """For an attempt that has ended."""
     entry = _entry(attempt.update, attempt.lease_id, attempt.ended_at, attempt.seconds)
-    entry.version = attempt.status.version
+    if attempt.by_engine:
+        entry.kind, entry.label = pb.UPDATE_KIND_ENGINE, attempt.label
+    if attempt.status.HasField("failure"):
+        entry.failure.CopyFrom(attempt.status.failure)
+    else:
+        entry.version = attempt.status.version
     return entry
 
 

@@ -23,6 +23,7 @@ from omnictl.v1.weight_service_pb2 import Update
 
 #: The width of a gateway's records. It speaks for its whole fleet, however many replicas that has at the time.
 GATEWAY = 2**32 - 1
+LAST_VERSION = 2**63 - 2
 _REMEMBERED = 1024
 
 Opaque = TypeVar("Opaque", Record, Terms)

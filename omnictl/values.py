@@ -1,4 +1,4 @@
-"""Arguments and results of collective RPC: JSON or bytes, and nothing that could run code."""
+"""Plain values as the protocol carries them. Those of collective RPC are JSON or bytes, and cannot run code."""
 
 from __future__ import annotations
 
@@ -8,9 +8,15 @@ from typing import Any
 
 from omnictl.errors import Error, Reason, as_error
 from omnictl.v1.engine_service_pb2 import CollectiveRpcRequest, Value
-from omnictl.v1.types_pb2 import RankId
+from omnictl.v1.types_pb2 import InFlight, RankId
 
 _TENSOR_ELEMENTS = 65536
+
+
+def in_flight(mode: str | None) -> InFlight:
+    if mode not in (None, "drain", "abort", "keep"):
+        raise Error(Reason.INVALID_ARGUMENT, f"in_flight is drain, abort or keep, not {mode!r}")
+    return InFlight.Value(f"IN_FLIGHT_{(mode or 'drain').upper()}")  # type: ignore[return-value]
 
 
 def encode(value: object) -> Value:

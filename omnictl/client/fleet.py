@@ -292,7 +292,7 @@ class Fleet:
 
     def pause(self, *, in_flight: str = "drain", timeout: float | None = None) -> None:
         """Makes new requests wait until `resume`."""
-        self._call("Pause", engines.PauseRequest(in_flight=requests.in_flight(in_flight)), timeout)
+        self._call("Pause", engines.PauseRequest(in_flight=values.in_flight(in_flight)), timeout)
 
     def resume(self, *, timeout: float | None = None) -> None:
         self._call("Resume", engines.ResumeRequest(), timeout)
@@ -310,7 +310,7 @@ class Fleet:
             raise Error(Reason.INVALID_ARGUMENT, f"sleep takes level 1 or 2, not {level!r}")
         with requests.checked("tags"):
             request = engines.SleepRequest(
-                level=level, tags=requests.listed(tags, "tags"), in_flight=requests.in_flight(in_flight)
+                level=level, tags=requests.listed(tags, "tags"), in_flight=values.in_flight(in_flight)
             )
         calls = Calls(self._connections.channels(), "Sleep", request, self._in_turn(timeout))
         self._updater.release_staging()

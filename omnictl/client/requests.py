@@ -14,7 +14,7 @@ from omnictl.client.results import OnEngine
 from omnictl.deadline import DEFAULT_SECONDS
 from omnictl.errors import Error, Reason
 from omnictl.v1 import weight_service_pb2 as pb
-from omnictl.v1.types_pb2 import InFlight
+from omnictl.values import in_flight
 
 _LEAST_STAGING = 32
 _OPTION_FIELDS = {bool: "flag", int: "number", str: "text"}
@@ -43,12 +43,6 @@ class Order:
         budget = self.max_staging_bytes
         if budget is not None and not (isinstance(budget, int) and budget >= _LEAST_STAGING):
             raise Error(Reason.INVALID_ARGUMENT, f"max_staging_bytes is an int of {_LEAST_STAGING} or more: {budget!r}")
-
-
-def in_flight(mode: str | None) -> InFlight:
-    if mode not in (None, "drain", "abort", "keep"):
-        raise Error(Reason.INVALID_ARGUMENT, f"in_flight is drain, abort or keep, not {mode!r}")
-    return InFlight.Value(f"IN_FLIGHT_{(mode or 'drain').upper()}")  # type: ignore[return-value]
 
 
 def update(

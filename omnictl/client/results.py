@@ -93,7 +93,7 @@ class PastUpdate:
     update_id: str
     #: The version that it made. None if it was not applied.
     version: int | None
-    #: "weights", "adapter" or "rollback", and the adapter's name if it is about one.
+    #: "weights", "adapter", "rollback" or "engine" (its own routes), and the adapter's name if it is about one.
     kind: str
     adapter: str
     #: When it began, as `time.time()` gives it, and how long it took.
@@ -104,6 +104,8 @@ class PastUpdate:
     message: str
     #: The replicas on which it had this outcome.
     replicas: list[str]
+    #: What the caller of one of the engine's own routes has called the weights.
+    label: str
 
     @classmethod
     def _of(cls, entry: UpdateEntry) -> PastUpdate:
@@ -118,6 +120,7 @@ class PastUpdate:
             entry.failure.reason or "applied",
             entry.failure.message,
             list(entry.replicas),
+            entry.label,
         )
 
 

@@ -9,9 +9,9 @@ from omnictl import telemetry
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, listing
 from omnictl.internal.v1 import worker_pb2 as work
+from omnictl.replica.attempt import Attempt
 from omnictl.replica.machine import Machine
 from omnictl.replica.ranks import raise_failures
-from omnictl.replica.state import Attempt
 
 _log = logging.getLogger("omnictl")
 

@@ -67,6 +67,7 @@ class Control:
                 digest=source.digest,
                 behind=bool(state.stale),
                 awaited_loras=state.awaited,
+                label=state.label,
                 warnings=state.stuck.values(),
                 record=state.record.SerializeToString() if with_record else None,
             )

@@ -22,6 +22,13 @@ Abort = Callable[[], None]
 CALL_DEADLINE: contextvars.ContextVar[Deadline | None] = contextvars.ContextVar("omnictl_deadline", default=None)
 
 
+class Made(NamedTuple):
+    """A version of the weights or of an adapter, and the update that made it."""
+
+    version: int = 0
+    update_id: str = ""
+
+
 class Door(NamedTuple):
     """What the gate does with a request, as the replica's state decides it."""
 
@@ -29,21 +36,31 @@ class Door(NamedTuple):
     closed: bool = False
     #: Requests for this adapter wait, though the gate is open.
     held_adapter: str | None = None
-    version: int = 0
+    weights: Made = Made()
+    label: str = ""
     epoch: int = 0
+    #: Each adapter's id and its version, by name.
     adapters: Mapping[str, int] = {}
+    adapters_made: Mapping[str, Made] = {}
 
 
 class Ticket:
     """An admitted request. Close it when the request ends, however it ends."""
 
     def __init__(self, gate: Gate, door: Door, adapter: str | None, abort: Abort | None) -> None:
-        self.version = door.version
+        #: Of the weights when the request was admitted. The id is empty until the first update.
+        self.version, self.update_id = door.weights
+        #: What the caller of one of the engine's own routes has called those weights. Empty after any other update.
+        self.label = door.label
         #: Changes with every write, so it can salt a prefix cache.
         self.epoch = door.epoch
         self.adapter = adapter
         #: Never reused, and valid until the ticket is closed.
         self.adapter_id = None if adapter is None else door.adapters[adapter]
+        made = None if adapter is None else door.adapters_made[adapter]
+        #: None without an adapter.
+        self.adapter_version = made.version if made else None
+        self.adapter_update_id = made.update_id if made else None
         self._gate, self._abort = gate, abort
 
     def also(self, adapter: str | None, abort: Abort | None = None) -> Ticket:

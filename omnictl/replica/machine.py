@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, as_error
+from omnictl.replica.attempt import Attempt
 from omnictl.replica.gate import Gate
 from omnictl.replica.ranks import Ranks, lost
-from omnictl.replica.state import Attempt, State
+from omnictl.replica.state import State
 from omnictl.shim.engine import Engine
 from omnictl.v1.types_pb2 import InFlight
 

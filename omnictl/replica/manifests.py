@@ -15,9 +15,9 @@ from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, listing
 from omnictl.internal.v1 import worker_pb2 as work
 from omnictl.internal.v1.member_pb2 import Part
+from omnictl.replica.attempt import Attempt
 from omnictl.replica.machine import Machine
 from omnictl.replica.ranks import raise_failures
-from omnictl.replica.state import Attempt
 from omnictl.v1 import weight_service_pb2 as pb
 from omnictl.v1.types_pb2 import TensorSpec
 

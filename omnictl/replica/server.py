@@ -8,10 +8,13 @@ import logging
 import secrets
 import threading
 import time
+from collections.abc import Sequence
 
-from omnictl import ray, telemetry
-from omnictl.errors import as_error
+from omnictl import ray, telemetry, values
+from omnictl.deadline import DEFAULT_SECONDS, Deadline
+from omnictl.errors import Error, Reason, as_error
 from omnictl.internal.v1 import member_pb2, worker_pb2
+from omnictl.replica.engine_write import EngineWrite
 from omnictl.replica.machine import Machine
 from omnictl.replica.ranks import Ranks
 from omnictl.replica.service import Service
@@ -22,6 +25,7 @@ from omnictl.rpc.server import PUBLIC_SERVICES, Server
 from omnictl.settings import Settings
 from omnictl.shim.engine import Engine
 from omnictl.threads import DaemonPool, repeat
+from omnictl.v1.engine_service_pb2 import ReplicaStatus, SleepRequest
 
 _log = logging.getLogger("omnictl")
 _TICK_SECONDS = 0.5
@@ -52,7 +56,9 @@ class Replica:
         self._closed = threading.Event()
         self.gate = self._machine.gate
 
-        service = Service(self._machine, settings.roots if settings.roots or is_local(settings.listen) else None)
+        service = self._service = Service(
+            self._machine, settings.roots if settings.roots or is_local(settings.listen) else None
+        )
         roster = worker_pb2.DESCRIPTOR.services_by_name["RosterService"]
         member = member_pb2.DESCRIPTOR.services_by_name["MemberService"]
         self._server.start(service, [*PUBLIC_SERVICES, roster, member], self._healthy)
@@ -74,6 +80,43 @@ class Replica:
         """Why requests are refused. Empty when they are not."""
         refusal = self.gate.refusal()
         return refusal.message if refusal else ""
+
+    # For the engine's own routes. Any thread may call these but the engine's own, and they block.
+
+    def status(self) -> ReplicaStatus:
+        return self._service.control.status()
+
+    def pause(self, in_flight: str = "drain", *, timeout: float = DEFAULT_SECONDS) -> None:
+        """Makes new requests wait until `resume`. `in_flight` is drain, abort or keep."""
+        self._service.control.pause(values.in_flight(in_flight), Deadline(timeout))
+
+    def resume(self, *, timeout: float = DEFAULT_SECONDS) -> None:
+        self._service.control.resume(Deadline(timeout))
+
+    def sleep(
+        self,
+        level: int = 1,
+        tags: Sequence[str] | None = None,
+        *,
+        in_flight: str = "drain",
+        timeout: float = DEFAULT_SECONDS,
+    ) -> None:
+        if level not in (1, 2):
+            raise Error(Reason.INVALID_ARGUMENT, f"sleep takes level 1 or 2, not {level!r}")
+        request = SleepRequest(level=level, tags=tags, in_flight=values.in_flight(in_flight))
+        self._service.control.sleep(request, Deadline(timeout))
+
+    def wake(self, tags: Sequence[str] | None = None, *, timeout: float = DEFAULT_SECONDS) -> None:
+        self._service.control.wake(tags or (), Deadline(timeout))
+
+    def begin_write(
+        self, in_flight: str = "drain", *, timeout: float = DEFAULT_SECONDS, lease: float = DEFAULT_SECONDS
+    ) -> EngineWrite:
+        """Returns once the engine is paused behind the closed gate, and may write its weights itself.
+
+        Requests that a pause has kept stay. The write fails unless it is renewed or ended within `lease` seconds.
+        """
+        return self._service.begin_write(values.in_flight(in_flight), Deadline(lease).left(), Deadline(timeout))
 
     def close(self) -> None:
         """Refuses new requests, lets running calls finish briefly, and ends the replica's and workers' servers."""

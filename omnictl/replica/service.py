@@ -10,27 +10,32 @@ from omnictl.internal.v1.worker_pb2 import JoinRequest, JoinResponse
 from omnictl.replica.catch_up import CatchUp
 from omnictl.replica.control import Control
 from omnictl.replica.describe import describe_weights
+from omnictl.replica.engine_write import EngineWrite
 from omnictl.replica.machine import Machine
 from omnictl.replica.updates import Updates
 from omnictl.v1 import engine_service_pb2 as engines
 from omnictl.v1 import lora_service_pb2 as loras
 from omnictl.v1 import weight_service_pb2 as weights
+from omnictl.v1.types_pb2 import InFlight
 
 
 class Service(Updates):
     def __init__(self, machine: Machine, roots: Sequence[str] | None) -> None:
         super().__init__(machine, roots)
-        self._control = Control(machine)
+        self.control = Control(machine)
         self.catch_up = CatchUp(machine, self).run
 
     def tick(self) -> None:
         self._machine.watch_workers()
-        self._end_lapsed_lease()
+        self._leases.end_lapsed()
         self._adapters.unload_retired()
         self._history.tick()
         header = self._machine.state.header
         telemetry.record("version", header.version, header.replica)
         telemetry.record("ready", int(self._machine.gate.refusal() is None), header.replica)
+
+    def begin_write(self, in_flight: InFlight, lease_seconds: float, deadline: Deadline) -> EngineWrite:
+        return EngineWrite(self._machine, self._leases, in_flight, lease_seconds, deadline)
 
     def Join(self, request: JoinRequest, _: Deadline) -> JoinResponse:
         self._machine.ranks.join(request)
@@ -51,7 +56,7 @@ class Service(Updates):
         return loras.AddLoraResponse(replicas=[self.run(update_of(request), deadline)])
 
     def RemoveLora(self, request: loras.RemoveLoraRequest, deadline: Deadline) -> loras.RemoveLoraResponse:
-        self._control.remove_adapter(request.name, request.replicas or 1, deadline)
+        self.control.remove_adapter(request.name, request.replicas or 1, deadline)
         self._adapters.unload_now(deadline)
         return loras.RemoveLoraResponse(replicas=[self._loras()])
 
@@ -59,7 +64,7 @@ class Service(Updates):
         return loras.ListLorasResponse(replicas=[self._loras()])
 
     def GetStatus(self, request: engines.GetStatusRequest, _: Deadline) -> engines.GetStatusResponse:
-        return engines.GetStatusResponse(replicas=[self._control.status(request.record)])
+        return engines.GetStatusResponse(replicas=[self.control.status(request.record)])
 
     def WatchStatus(self, _request: object, _: Deadline) -> Iterator[engines.WatchStatusResponse | None]:
         last = None
@@ -67,36 +72,36 @@ class Service(Updates):
             with self._machine.changed:
                 if self._settled() == last:
                     self._machine.changed.wait(0.25)
-                now, status = self._settled(), self._control.status()
+                now, status = self._settled(), self.control.status()
             yield engines.WatchStatusResponse(replicas=[status]) if now != last else None
             last = now
 
     def Pause(self, request: engines.PauseRequest, deadline: Deadline) -> engines.PauseResponse:
-        self._control.pause(request.in_flight, deadline)
-        return engines.PauseResponse(replicas=[self._control.status()])
+        self.control.pause(request.in_flight, deadline)
+        return engines.PauseResponse(replicas=[self.control.status()])
 
     def Resume(self, _request: engines.ResumeRequest, deadline: Deadline) -> engines.ResumeResponse:
-        self._control.resume(deadline)
-        return engines.ResumeResponse(replicas=[self._control.status()])
+        self.control.resume(deadline)
+        return engines.ResumeResponse(replicas=[self.control.status()])
 
     def Sleep(self, request: engines.SleepRequest, deadline: Deadline) -> engines.SleepResponse:
-        self._control.sleep(request, deadline)
-        return engines.SleepResponse(replicas=[self._control.status()])
+        self.control.sleep(request, deadline)
+        return engines.SleepResponse(replicas=[self.control.status()])
 
     def Wake(self, request: engines.WakeRequest, deadline: Deadline) -> engines.WakeResponse:
-        self._control.wake(request.tags, deadline)
-        return engines.WakeResponse(replicas=[self._control.status()])
+        self.control.wake(request.tags, deadline)
+        return engines.WakeResponse(replicas=[self.control.status()])
 
     def CollectiveRpc(self, request: engines.CollectiveRpcRequest, deadline: Deadline) -> engines.CollectiveRpcResponse:
-        return engines.CollectiveRpcResponse(results=self._control.call(request, deadline))
+        return engines.CollectiveRpcResponse(results=self.control.call(request, deadline))
 
     def _loras(self) -> loras.ReplicaLoras:
-        status = self._control.status()
+        status = self.control.status()
         return loras.ReplicaLoras(header=status.header, loras=status.loras)
 
     def _settled(self) -> engines.ReplicaStatus:
         """The status without its request counts, which change too often to report each time."""
-        status = self._control.status()
+        status = self.control.status()
         status.running_requests = status.waiting_requests = 0
         return status
 

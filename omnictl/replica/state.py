@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import heapq
 import math
 from collections.abc import Iterator, Set
@@ -15,62 +14,13 @@ from omnictl.deadline import Clock
 from omnictl.errors import Error, Reason, from_failure, listing, to_failure
 from omnictl.internal.v1.member_pb2 import Part, Record, Stamp, Terms
 from omnictl.record import GATEWAY, Held
-from omnictl.replica.gate import Door, unknown_adapter
+from omnictl.replica.attempt import Attempt
+from omnictl.replica.gate import Door, Made, unknown_adapter
 from omnictl.transaction import APPLIED
 from omnictl.v1 import weight_service_pb2 as pb
 from omnictl.v1.types_pb2 import Header, Lora
 
 _REMEMBERED = 1024
-
-
-@dataclasses.dataclass(eq=False)
-class Attempt:
-    """One writer's try at one update."""
-
-    update: pb.Update
-    lease_id: str
-    #: Names the attempt to the workers.
-    key: int
-    status: pb.UpdateStatus
-    lease_seconds: float
-    expires: float
-    #: The id under which an adapter is loaded.
-    adapter_id: int = 0
-    #: Why it should end as soon as it can.
-    stop: Error | None = None
-    closed_at: float | None = None
-    #: Whether the writer keeps the fleet's record, and the serial of this replica's copy when the attempt began.
-    keeps_record: bool = False
-    serial_before: int = 0
-    #: How often the writer has shown that it is alive.
-    renewals: int = 0
-    #: The applied attempt with the same id. This one only checks that the content is the same.
-    repeats: Attempt | None = None
-    #: The leases under which it has been prepared again since it was applied.
-    later_leases: set[str] = dataclasses.field(default_factory=set)
-    #: Of what the workers staged from files or of an adapter, and what the content must have if it is known.
-    staged_digest: int = 0
-    expected_digest: int = 0
-    #: Whether the replica itself has begun it, to load what the fleet has.
-    catching_up: bool = False
-    #: The stamp of the record that it makes, the record before, and the adapters removed meanwhile with their widths.
-    stamp: Stamp = dataclasses.field(default_factory=Stamp)
-    base: Record | None = None
-    removed: dict[str, int] = dataclasses.field(default_factory=dict)
-    #: Whether the workers have been told to write.
-    writing: bool = False
-    #: The record's entry for the weights that it wrote.
-    part: Part | None = None
-    #: The commit's span, which the pause outlasts.
-    traceparent: str = ""
-    #: When it began on the state's clock, how long it took, and when it ended on the wall clock.
-    began: float = 0.0
-    seconds: float = 0.0
-    ended_at: float = 0.0
-
-    @property
-    def lora(self) -> str | None:
-        return self.update.lora.name if self.update.HasField("lora") else None
 
 
 class Kept(NamedTuple):
@@ -86,6 +36,8 @@ class State:
     ) -> None:
         """`serials` numbers the attempts and adapters. It rises from 1 or more."""
         self.header = Header(replica=address, incarnation=incarnation)
+        #: What the caller of one of the engine's own routes has called the weights.
+        self.label = ""
         #: What it holds, and what it has been told that its fleet holds.
         self.held: tuple[Held, ...] = ()
         self.loras: dict[str, Lora] = {}
@@ -118,6 +70,7 @@ class State:
         self._doubt = ""
         self._epoch = 0
         self._adapter_ids: dict[str, int] = {}
+        self._adapters_made: dict[str, Made] = {}
         self._serial = serials
         self._history: dict[str, Attempt] = {}
         self._spent_leases: dict[str, None] = {}
@@ -193,7 +146,9 @@ class State:
     def door(self) -> Door:
         switching = self.switching()
         held = switching.lora if switching else None
-        return Door(self.not_ready(), self.closed(), held, self.header.version, self._epoch, self._adapter_ids)
+        weights = Made(self.header.version, self.header.update_id)
+        made = self._adapters_made
+        return Door(self.not_ready(), self.closed(), held, weights, self.label, self._epoch, self._adapter_ids, made)
 
     def report(self, attempt: Attempt) -> pb.UpdateStatus:
         status = pb.UpdateStatus(header=self.header, behind=self.behind(), stale=bool(self.stale))
@@ -353,6 +308,7 @@ class State:
         update, name = attempt.update, attempt.update.lora.name
         self._retire(name)
         self._adapter_ids = self._adapter_ids | {name: attempt.adapter_id}
+        self._adapters_made = self._adapters_made | {name: Made(attempt.status.version, update.update_id)}
         lora = Lora(name=name, version=attempt.status.version, update_id=update.update_id, component=update.component)
         lora.digest = attempt.status.digest = attempt.staged_digest
         if update.path:
@@ -424,6 +380,7 @@ class State:
     def _applied(self, attempt: Attempt) -> None:
         if attempt.lora is None:
             self.header.version, self.header.update_id = attempt.status.version, attempt.update.update_id
+            self.label = attempt.label
             self._epoch += 1
         attempt.status.state = pb.UPDATE_STATE_HELD
         base = attempt.base or self.record
@@ -502,6 +459,10 @@ class State:
         if self.loras.pop(name, None):
             self.retired.add(self._adapter_ids[name])
             self._adapter_ids = {other: number for other, number in self._adapter_ids.items() if other != name}
+            self._adapters_made = {other: made for other, made in self._adapters_made.items() if other != name}
+
+    def next_version(self, update: pb.Update) -> int:
+        return self._version_for(update, None)
 
     def _version_for(self, update: pb.Update, asked: int | None) -> int:
         on_record = records.current(self.record, update)

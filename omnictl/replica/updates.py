@@ -5,22 +5,22 @@ from __future__ import annotations
 import functools
 import logging
 import math
-import time
 import uuid
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 
 from omnictl import history, telemetry
 from omnictl import manifest as manifests
 from omnictl import record as records
 from omnictl.deadline import Deadline
-from omnictl.errors import Error, Reason, as_error, from_failure, listing
+from omnictl.errors import Error, Reason, as_error, listing
 from omnictl.internal.v1 import worker_pb2 as work
 from omnictl.internal.v1.member_pb2 import AlignRequest, AlignResponse, Record, Terms
 from omnictl.replica.adapters import Adapters
+from omnictl.replica.attempt import LONGEST_ID, Attempt
+from omnictl.replica.leases import Leases
 from omnictl.replica.machine import Machine
 from omnictl.replica.manifests import Manifest, Manifests
 from omnictl.replica.ranks import raise_failures
-from omnictl.replica.state import Attempt
 from omnictl.v1 import weight_service_pb2 as pb
 
 _log = logging.getLogger("omnictl")
@@ -28,8 +28,6 @@ _DEFAULT_LEASE, _LONGEST_LEASE = 60.0, 3600.0
 #: A drain leaves a tenth of the call's time to the write, or this much.
 _WRITE_SECONDS = 30.0
 _OPTION_TYPES = {"flag": bool, "number": int, "text": str}
-_LONGEST_ID = 256
-_LAST_VERSION = 2**63 - 2
 
 
 class Updates:
@@ -41,6 +39,7 @@ class Updates:
         self._roots = roots
         self._manifests, self._adapters = Manifests(machine), Adapters(machine)
         self._history = history.History(machine.state)
+        self._leases = Leases(machine, self._history, self._adapters)
         #: The active attempt's. None for an adapter, and for a stream that names its tensors as they come.
         self._manifest: Manifest | None = None
 
@@ -62,7 +61,7 @@ class Updates:
             due = state.close_gate(attempt)
         if due:
             attempt.traceparent = telemetry.carried()
-            self._drain(attempt, deadline := _before_the_write(deadline))
+            self._leases.drain(attempt, deadline := _before_the_write(deadline))
             # The engine may be in a long step, or busy with another call. The commit must not have to wait for that.
             job = machine.pause_engine if attempt.lora is None else lambda: None
             try:
@@ -72,7 +71,7 @@ class Updates:
                         raise attempt.stop
                     attempt.status.state = pb.UPDATE_STATE_DRAINED
             except Error as error:
-                raise self._fail(attempt, error) from None
+                raise self._leases.fail(attempt, error) from None
         return pb.DrainUpdateResponse(replicas=[self._report(attempt)])
 
     def CommitUpdate(self, request: pb.CommitUpdateRequest, deadline: Deadline) -> pb.CommitUpdateResponse:
@@ -84,7 +83,7 @@ class Updates:
         if due:
             if not drained:
                 attempt.traceparent = telemetry.carried()
-                self._drain(attempt, _before_the_write(deadline))
+                self._leases.drain(attempt, _before_the_write(deadline))
             self._commit(attempt, request.hold, deadline)
         return pb.CommitUpdateResponse(replicas=[self._report(attempt)])
 
@@ -96,7 +95,7 @@ class Updates:
         try:
             [status] = self.CommitUpdate(pb.CommitUpdateRequest(lease=lease), deadline).replicas
         except Error as error:
-            self._stop(attempt, error)
+            self._leases.stop(attempt, error)
             raise
         status.ClearField("record")
         return status
@@ -107,7 +106,7 @@ class Updates:
             attempt = self._state.leased(lease)
             progress = attempt.status.state
         if progress == pb.UPDATE_STATE_HELD:
-            self._machine.on_engine("the release", lambda: self._release(attempt), deadline)
+            self._machine.on_engine("the release", lambda: self._leases.release(attempt), deadline)
         elif progress != pb.UPDATE_STATE_COMMITTED:
             raise Error(Reason.WRONG_STATE, f"update {lease.update_id!r} has not been applied; commit or abort it")
         return pb.ReleaseUpdateResponse(replicas=[self._report(attempt)])
@@ -126,7 +125,7 @@ class Updates:
                 update_id = request.lease.update_id
                 status = pb.UpdateStatus(header=state.header, update_id=update_id, state=pb.UPDATE_STATE_ABORTED)
                 return pb.AbortUpdateResponse(replicas=[status])
-        self._stop(attempt, Error(Reason.ABORTED, "its writer aborted the update"))
+        self._leases.stop(attempt, Error(Reason.ABORTED, "its writer aborted the update"))
         return pb.AbortUpdateResponse(replicas=[self._report(attempt)])
 
     def RenewLease(self, request: pb.RenewLeaseRequest, _: Deadline) -> pb.RenewLeaseResponse:
@@ -160,14 +159,6 @@ class Updates:
         self._history.reported(entry)
         return pb.ReportFailureResponse()
 
-    def _end_lapsed_lease(self) -> None:
-        with self._machine.changed:
-            lapsed = self._state.lapsed()
-        if lapsed:
-            self._stop(
-                lapsed, Error(Reason.ABORTED, "the lease lapsed, as its writer stopped renewing it; start again")
-            )
-
     def _prepare(
         self, update: pb.Update, lease_id: str, lease_seconds: float, deadline: Deadline, keeps_record: bool = False
     ) -> Attempt:
@@ -189,7 +180,7 @@ class Updates:
             with self._machine.changing() as state:
                 reported = state.prepared(attempt)
         except Exception as exception:
-            raise self._fail(attempt, attempt.stop or as_error(exception)) from exception
+            raise self._leases.fail(attempt, attempt.stop or as_error(exception)) from exception
         if attempt.repeats:
             self._ranks.drop(attempt.key)
         return reported
@@ -213,15 +204,6 @@ class Updates:
         if attempt.adapter_id:
             self._adapters.load(attempt, deadline)
 
-    def _drain(self, attempt: Attempt, deadline: Deadline) -> None:
-        machine, update = self._machine, attempt.update
-        try:
-            with telemetry.span("drain"):
-                mode = machine.mode(update.in_flight)
-                machine.drain(mode, deadline, attempt.lora, lambda: attempt.stop, update.grace_seconds)
-        except Error as error:
-            raise self._fail(attempt, error) from None
-
     def _commit(self, attempt: Attempt, hold: bool, deadline: Deadline) -> None:
         def job() -> None:
             if attempt.lora is None:
@@ -229,9 +211,9 @@ class Updates:
             else:
                 self._switch_adapter(attempt)
             if not hold or attempt.stop:
-                self._release(attempt)
+                self._leases.release(attempt)
 
-        give_up = functools.partial(self._fail, attempt)
+        give_up = functools.partial(self._leases.fail, attempt)
         self._machine.on_engine("the commit", job, deadline, give_up, writes=lambda: attempt.writing)
 
     def _begin_writing(self, attempt: Attempt) -> None:
@@ -274,7 +256,7 @@ class Updates:
                 touched, error = False, Error(error.reason, f"{error.message}. The previous weights are back")
             # A stream may have departed from the manifest that it was prepared with.
             known = manifest.written if manifest and not departed else self._names(update)
-            error = self._fail(attempt, error, known if touched else set())
+            error = self._leases.fail(attempt, error, known if touched else set())
             if touched:
                 machine.gate.abort()  # kept requests must not go on with a mixed model
             machine.settle()
@@ -308,69 +290,13 @@ class Updates:
             try:
                 self._begin_writing(attempt)
             except Error as error:
-                raise self._fail(attempt, error) from None
+                raise self._leases.fail(attempt, error) from None
             state.applied_adapter(attempt)
         try:
             self._machine.engine.adapters_changed(state.door().adapters)
         except Exception:
-            self._release(attempt)
+            self._leases.release(attempt)
             raise
-
-    def _release(self, attempt: Attempt) -> None:
-        """On the lane."""
-        with self._machine.changing() as state:
-            if attempt is not state.active:
-                return
-            state.end(attempt)
-        self._machine.settle()
-        state.time_pause(attempt)
-        self._measure(attempt)
-        if state.retired:
-            self._adapters.unload_retired()
-
-    def _stop(self, attempt: Attempt, why: Error) -> None:
-        """Ends an attempt, or has the call that is busy with it do so."""
-        with self._machine.changing() as state:
-            if attempt is not state.active:
-                return
-            attempt.stop = attempt.stop or why
-            if attempt.status.state in (pb.UPDATE_STATE_PREPARED, pb.UPDATE_STATE_DRAINED):
-                self._fail(attempt, why)
-            elif attempt.status.state == pb.UPDATE_STATE_HELD:
-                self._machine.later(lambda: self._release(attempt))
-            else:
-                self._ranks.drop(attempt.key)
-
-    def _fail(self, attempt: Attempt, error: Error, doubtful: Set[str] = frozenset()) -> Error:
-        if doubtful:
-            consequence = f"The replica is not ready until {listing(sorted(doubtful), 2)} are written again"
-            error = Error(error.reason, f"{error.message}. {consequence}")
-        with self._machine.changing() as state:
-            ending = attempt is state.active
-            state.end(attempt, error, doubtful)
-        self._ranks.drop(attempt.key)
-        if ending and attempt.closed_at is not None:
-            self._machine.later(self._machine.settle)
-        if ending:
-            self._measure(attempt)
-        return error
-
-    def _measure(self, attempt: Attempt) -> None:
-        status, replica = attempt.status, self._state.header.replica
-        kind = "weights" if attempt.lora is None else "adapter"
-        if attempt.closed_at is not None:
-            telemetry.elapsed("pause", attempt.traceparent, status.pause_seconds, replica=replica)
-            telemetry.record("pause", status.pause_seconds, replica, kind=kind)
-        if status.HasField("failure"):
-            entry = history.failure(attempt.update, attempt.lease_id, from_failure(status.failure), attempt.seconds)
-            self._history.failed(entry, writer_reports=attempt.keeps_record)
-            return
-        attempt.ended_at = time.time()
-        self._state.successes.append(attempt)
-        telemetry.record("bytes", status.bytes, replica, kind=kind)
-        what = "weights" if attempt.lora is None else f"adapter {attempt.lora!r}"
-        text = "omnictl %s: update %r made version %d of %s in %.3f s, and paused for %.3f s"
-        _log.info(text, replica, status.update_id, status.version, what, attempt.seconds, status.pause_seconds)
 
     def _names(self, update: pb.Update) -> set[str]:
         prefix = manifests.prefix(update.component)
@@ -388,8 +314,8 @@ def _before_the_write(deadline: Deadline) -> Deadline:
 
 def _check_ids(*ids: str) -> None:
     """A replica remembers these."""
-    if max(map(len, ids)) > _LONGEST_ID:
-        raise Error(Reason.LIMIT_EXCEEDED, f"ids and adapter names have at most {_LONGEST_ID} characters")
+    if max(map(len, ids)) > LONGEST_ID:
+        raise Error(Reason.LIMIT_EXCEEDED, f"ids and adapter names have at most {LONGEST_ID} characters")
 
 
 def _check_update(update: pb.Update, machine: Machine, reads_files: bool) -> None:
@@ -403,8 +329,8 @@ def _check_update(update: pb.Update, machine: Machine, reads_files: bool) -> Non
         raise Error(Reason.PATH_NOT_ALLOWED, "it is open to other hosts, so it reads no files; start it with --root")
     if source == "transfer" and machine.state.header.incarnation not in update.transfer.incarnations:
         raise manifests.unknown_fingerprint()
-    if not 0 <= update.version <= _LAST_VERSION:
-        raise Error(Reason.INVALID_ARGUMENT, f"version {update.version} is not between 0 and {_LAST_VERSION}")
+    if not 0 <= update.version <= records.LAST_VERSION:
+        raise Error(Reason.INVALID_ARGUMENT, f"version {update.version} is not between 0 and {records.LAST_VERSION}")
     if not update.grace_seconds >= 0:
         raise Error(Reason.INVALID_ARGUMENT, f"grace is a number of seconds, not {update.grace_seconds}")
     machine.mode(update.in_flight)

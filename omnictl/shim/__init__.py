@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from omnictl.replica.engine_write import EngineWrite
     from omnictl.replica.gate import Ticket
     from omnictl.replica.server import Replica
     from omnictl.settings import Settings
@@ -14,11 +15,12 @@ if TYPE_CHECKING:
     from omnictl.sources.catalog import catalog_of
     from omnictl.worker.worker import Worker
 
-__all__ = ["Engine", "LoraPair", "Model", "Replica", "Settings", "Ticket", "Worker", "catalog_of"]
+__all__ = ["Engine", "EngineWrite", "LoraPair", "Model", "Replica", "Settings", "Ticket", "Worker", "catalog_of"]
 
 # Loaded on first use, since a front end and a launcher need no torch.
 _HOMES = {
     "Engine": "omnictl.shim.engine",
+    "EngineWrite": "omnictl.replica.engine_write",
     "LoraPair": "omnictl.shim.model",
     "Model": "omnictl.shim.model",
     "Replica": "omnictl.replica.server",

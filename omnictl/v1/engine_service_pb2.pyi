@@ -62,7 +62,7 @@ class WorkerStatus(_message.Message):
     def __init__(self, rank: _Optional[_Union[_types_pb2.RankId, _Mapping]] = ..., address: _Optional[str] = ..., incarnation: _Optional[str] = ..., alive: bool = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., gpu_uuid: _Optional[str] = ..., link: _Optional[str] = ..., components: _Optional[_Iterable[str]] = ..., methods: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ReplicaStatus(_message.Message):
-    __slots__ = ("header", "engine", "engine_version", "model", "capabilities", "state", "ready", "not_ready", "paused", "asleep", "sleep_tags", "doubtful", "doubtful_count", "loras", "workers", "active_update_id", "running_requests", "waiting_requests", "path", "digest", "behind", "started", "can_roll_back", "awaited_loras", "warnings", "record")
+    __slots__ = ("header", "engine", "engine_version", "model", "capabilities", "state", "ready", "not_ready", "paused", "asleep", "sleep_tags", "doubtful", "doubtful_count", "loras", "workers", "active_update_id", "running_requests", "waiting_requests", "path", "digest", "behind", "started", "can_roll_back", "awaited_loras", "warnings", "record", "label")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     ENGINE_FIELD_NUMBER: _ClassVar[int]
     ENGINE_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -89,6 +89,7 @@ class ReplicaStatus(_message.Message):
     AWAITED_LORAS_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     RECORD_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
     header: _types_pb2.Header
     engine: str
     engine_version: str
@@ -115,7 +116,8 @@ class ReplicaStatus(_message.Message):
     awaited_loras: _containers.RepeatedCompositeFieldContainer[_types_pb2.Lora]
     warnings: _containers.RepeatedScalarFieldContainer[str]
     record: bytes
-    def __init__(self, header: _Optional[_Union[_types_pb2.Header, _Mapping]] = ..., engine: _Optional[str] = ..., engine_version: _Optional[str] = ..., model: _Optional[str] = ..., capabilities: _Optional[_Iterable[_Union[Capability, str]]] = ..., state: _Optional[_Union[ReplicaState, str]] = ..., ready: bool = ..., not_ready: _Optional[str] = ..., paused: bool = ..., asleep: _Optional[_Iterable[str]] = ..., sleep_tags: _Optional[_Iterable[str]] = ..., doubtful: _Optional[_Iterable[str]] = ..., doubtful_count: _Optional[int] = ..., loras: _Optional[_Iterable[_Union[_types_pb2.Lora, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., active_update_id: _Optional[str] = ..., running_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., path: _Optional[str] = ..., digest: _Optional[int] = ..., behind: bool = ..., started: bool = ..., can_roll_back: bool = ..., awaited_loras: _Optional[_Iterable[_Union[_types_pb2.Lora, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., record: _Optional[bytes] = ...) -> None: ...
+    label: str
+    def __init__(self, header: _Optional[_Union[_types_pb2.Header, _Mapping]] = ..., engine: _Optional[str] = ..., engine_version: _Optional[str] = ..., model: _Optional[str] = ..., capabilities: _Optional[_Iterable[_Union[Capability, str]]] = ..., state: _Optional[_Union[ReplicaState, str]] = ..., ready: bool = ..., not_ready: _Optional[str] = ..., paused: bool = ..., asleep: _Optional[_Iterable[str]] = ..., sleep_tags: _Optional[_Iterable[str]] = ..., doubtful: _Optional[_Iterable[str]] = ..., doubtful_count: _Optional[int] = ..., loras: _Optional[_Iterable[_Union[_types_pb2.Lora, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., active_update_id: _Optional[str] = ..., running_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., path: _Optional[str] = ..., digest: _Optional[int] = ..., behind: bool = ..., started: bool = ..., can_roll_back: bool = ..., awaited_loras: _Optional[_Iterable[_Union[_types_pb2.Lora, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., record: _Optional[bytes] = ..., label: _Optional[str] = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
     __slots__ = ("record",)

@@ -25,6 +25,7 @@ class UpdateKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     UPDATE_KIND_WEIGHTS: _ClassVar[UpdateKind]
     UPDATE_KIND_ADAPTER: _ClassVar[UpdateKind]
     UPDATE_KIND_ROLLBACK: _ClassVar[UpdateKind]
+    UPDATE_KIND_ENGINE: _ClassVar[UpdateKind]
 
 class Evidence(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -45,6 +46,7 @@ UPDATE_KIND_UNSPECIFIED: UpdateKind
 UPDATE_KIND_WEIGHTS: UpdateKind
 UPDATE_KIND_ADAPTER: UpdateKind
 UPDATE_KIND_ROLLBACK: UpdateKind
+UPDATE_KIND_ENGINE: UpdateKind
 EVIDENCE_UNSPECIFIED: Evidence
 EVIDENCE_LIVE: Evidence
 EVIDENCE_LAST_COMMIT: Evidence
@@ -313,7 +315,7 @@ class GetUpdateResponse(_message.Message):
     def __init__(self, replicas: _Optional[_Iterable[_Union[UpdateStatus, _Mapping]]] = ...) -> None: ...
 
 class UpdateEntry(_message.Message):
-    __slots__ = ("update_id", "lease_id", "kind", "adapter", "version", "time", "seconds", "failure", "replicas")
+    __slots__ = ("update_id", "lease_id", "kind", "adapter", "version", "time", "seconds", "failure", "replicas", "label")
     UPDATE_ID_FIELD_NUMBER: _ClassVar[int]
     LEASE_ID_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
@@ -323,6 +325,7 @@ class UpdateEntry(_message.Message):
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
     update_id: str
     lease_id: str
     kind: UpdateKind
@@ -332,7 +335,8 @@ class UpdateEntry(_message.Message):
     seconds: float
     failure: _types_pb2.Failure
     replicas: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, update_id: _Optional[str] = ..., lease_id: _Optional[str] = ..., kind: _Optional[_Union[UpdateKind, str]] = ..., adapter: _Optional[str] = ..., version: _Optional[int] = ..., time: _Optional[float] = ..., seconds: _Optional[float] = ..., failure: _Optional[_Union[_types_pb2.Failure, _Mapping]] = ..., replicas: _Optional[_Iterable[str]] = ...) -> None: ...
+    label: str
+    def __init__(self, update_id: _Optional[str] = ..., lease_id: _Optional[str] = ..., kind: _Optional[_Union[UpdateKind, str]] = ..., adapter: _Optional[str] = ..., version: _Optional[int] = ..., time: _Optional[float] = ..., seconds: _Optional[float] = ..., failure: _Optional[_Union[_types_pb2.Failure, _Mapping]] = ..., replicas: _Optional[_Iterable[str]] = ..., label: _Optional[str] = ...) -> None: ...
 
 class ListUpdatesRequest(_message.Message):
     __slots__ = ()

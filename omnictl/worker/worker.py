@@ -24,7 +24,7 @@ from omnictl.rpc.channel import Channel
 from omnictl.shim.model import Model
 from omnictl.transport import cuda
 from omnictl.v1.engine_service_pb2 import CollectiveRpcRequest, WorkerStatus
-from omnictl.v1.types_pb2 import RankId
+from omnictl.v1.types_pb2 import Header, RankId
 from omnictl.worker.describe import Ledger
 from omnictl.worker.files import Files
 from omnictl.worker.previous import Previous
@@ -104,6 +104,8 @@ class Worker:
             if self._previous and self._previous[0] == command.undo.key:  # or else this rank had changed nothing
                 self._restore(command.undo.version)
             server.header.version, server.header.update_id = command.undo.version, self._earlier_id
+        elif kind == "adopt":
+            self._adopt(server, command.adopt)
         elif kind == "load_lora":
             with server.using(command.load_lora.key) as staged:
                 if staged.adapter:
@@ -206,6 +208,17 @@ class Worker:
             written.share.tensors.extend(share.specs)
         if learnt:
             written.share.needed.extend(plan.needed())
+
+    def _adopt(self, server: WorkerServer, header: Header) -> None:
+        """The engine has written its weights itself, so nothing that was known of their values holds."""
+        self._ledger, self._previous = Ledger(), None
+        with contextlib.ExitStack() as stack:
+            for _, model in self._models:
+                stack.enter_context(model.around_write())
+            self._follow(server)
+            for _, model in self._models:
+                model.finish(header.version, {})
+        server.header.version, server.header.update_id = header.version, header.update_id
 
     def _restore(self, version: int) -> None:
         if self._previous is None:

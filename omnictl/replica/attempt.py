@@ -1,0 +1,63 @@
+"""One writer's try at one update, as a replica tracks it."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from omnictl.errors import Error
+from omnictl.internal.v1.member_pb2 import Part, Record, Stamp
+from omnictl.v1 import weight_service_pb2 as pb
+
+#: Of ids, labels and the names of adapters, which a replica remembers.
+LONGEST_ID = 256
+
+
+@dataclasses.dataclass(eq=False)
+class Attempt:
+    update: pb.Update
+    lease_id: str
+    #: Names the attempt to the workers.
+    key: int
+    status: pb.UpdateStatus
+    lease_seconds: float
+    expires: float
+    #: The id under which an adapter is loaded.
+    adapter_id: int = 0
+    #: Why it should end as soon as it can.
+    stop: Error | None = None
+    closed_at: float | None = None
+    #: Whether the writer keeps the fleet's record, and the serial of this replica's copy when the attempt began.
+    keeps_record: bool = False
+    serial_before: int = 0
+    #: How often the writer has shown that it is alive.
+    renewals: int = 0
+    #: The applied attempt with the same id. This one only checks that the content is the same.
+    repeats: Attempt | None = None
+    #: The leases under which it has been prepared again since it was applied.
+    later_leases: set[str] = dataclasses.field(default_factory=set)
+    #: Of what the workers staged from files or of an adapter, and what the content must have if it is known.
+    staged_digest: int = 0
+    expected_digest: int = 0
+    #: Whether the replica itself has begun it, to load what the fleet has.
+    catching_up: bool = False
+    #: The stamp of the record that it makes, the record before, and the adapters removed meanwhile with their widths.
+    stamp: Stamp = dataclasses.field(default_factory=Stamp)
+    base: Record | None = None
+    removed: dict[str, int] = dataclasses.field(default_factory=dict)
+    #: Whether the engine writes the weights itself, and what its caller has called them.
+    by_engine: bool = False
+    label: str = ""
+    #: Whether the workers have been told to write, or the engine may.
+    writing: bool = False
+    #: The record's entry for the weights that it wrote.
+    part: Part | None = None
+    #: The commit's span, which the pause outlasts.
+    traceparent: str = ""
+    #: When it began on the state's clock, how long it took, and when it ended on the wall clock.
+    began: float = 0.0
+    seconds: float = 0.0
+    ended_at: float = 0.0
+
+    @property
+    def lora(self) -> str | None:
+        return self.update.lora.name if self.update.HasField("lora") else None
