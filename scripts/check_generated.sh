@@ -8,7 +8,7 @@ trap 'rm -rf "$work"' EXIT
 mkdir "$work/fresh" "$work/committed"
 
 bash scripts/generate.sh "$1" "$work/fresh"
-find omnictl -name '*_pb2*.py' -o -name '*_pb2*.pyi' | tar -cf - -T - | tar -xf - -C "$work/committed"
+find omnictl -name '*_pb2*.py' -o -name '*_pb2*.pyi' -o -name '*.binpb' | tar -cf - -T - | tar -xf - -C "$work/committed"
 if ! (cd "$work" && diff --recursive --brief committed fresh); then
     echo 'The generated code is stale: run `make protos`, and delete what no proto gives any more.' >&2
     exit 1

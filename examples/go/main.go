@@ -17,7 +17,7 @@ import (
 	pb "example.com/client/gen/omnictl/v1"
 )
 
-const usage = "usage: client [-to ADDRESS] status | reload PATH | add-lora NAME PATH"
+const usage = "usage: client [-to ADDRESS] status | reload PATH | add-lora NAME PATH | push FILE | push-lora NAME FOLDER"
 
 func main() {
 	to := flag.String("to", "127.0.0.1:7700", "a replica or a gateway")
@@ -52,6 +52,10 @@ func run(address string, args []string) error {
 		return reload(ctx, conn, args[1])
 	case len(args) == 3 && args[0] == "add-lora":
 		return addLora(ctx, conn, args[1], args[2])
+	case len(args) == 2 && args[0] == "push":
+		return push(ctx, conn, args[1], nil)
+	case len(args) == 3 && args[0] == "push-lora":
+		return pushLora(ctx, conn, args[1], args[2])
 	}
 	return errors.New(usage)
 }

@@ -9,11 +9,12 @@ import uuid
 from collections.abc import Iterator
 from typing import Any, cast
 
-from omnictl import history
+from omnictl import history, upload
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, from_failure, to_failure
 from omnictl.fanout import Peer, call_each, combined
 from omnictl.gateway.updates import Updates
+from omnictl.internal.v1.upload_pb2 import PutChunkRequest
 from omnictl.members import Members, remove_adapter, split
 from omnictl.replica.service import update_of
 from omnictl.rpc.channel import Channel
@@ -22,6 +23,7 @@ from omnictl.transaction import LEASE_SECONDS, require_enough
 from omnictl.v1 import engine_service_pb2 as engines
 from omnictl.v1 import lora_service_pb2 as loras
 from omnictl.v1 import weight_service_pb2 as weights
+from omnictl.v1.offer_pb2 import UploadTensorsRequest, UploadTensorsResponse
 
 _WATCH_SECONDS = 0.1
 
@@ -33,6 +35,18 @@ class Service:
 
     def UpdateWeights(self, request: weights.UpdateWeightsRequest, deadline: Deadline) -> weights.UpdateWeightsResponse:
         return weights.UpdateWeightsResponse(replicas=self._run(request.update, request.min_replicas, deadline))
+
+    def UploadTensors(self, requests: Iterator[UploadTensorsRequest], deadline: Deadline) -> UploadTensorsResponse:
+        """A replica that fails here refuses the update, and `min_replicas` says whether that goes on without it."""
+        peers, silent = self._survey(deadline)
+        require_enough(len(peers), 1, list(silent.values()))
+
+        def put(chunk: PutChunkRequest, deadline: Deadline) -> None:
+            replies, errors = call_each(peers, "PutChunk", chunk, deadline)
+            require_enough(len(replies), 1, list(errors.values()))
+            peers[:] = replies
+
+        return upload.relay(requests, put, deadline)
 
     def PlanUpdate(self, request: weights.PlanUpdateRequest, deadline: Deadline) -> weights.PlanUpdateResponse:
         return weights.PlanUpdateResponse(replicas=self._updates.plan(request, deadline))

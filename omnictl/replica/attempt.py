@@ -7,6 +7,7 @@ import dataclasses
 from omnictl.errors import Error
 from omnictl.internal.v1.member_pb2 import Part, Record, Stamp
 from omnictl.v1 import weight_service_pb2 as pb
+from omnictl.v1.offer_pb2 import Offer
 
 #: Of ids, labels and the names of adapters, which a replica remembers.
 LONGEST_ID = 256
@@ -61,3 +62,15 @@ class Attempt:
     @property
     def lora(self) -> str | None:
         return self.update.lora.name if self.update.HasField("lora") else None
+
+    def forget_offer(self) -> None:
+        """Once it is staged. A replica remembers a thousand attempts, and an offer may list a million tensors."""
+        if self.update.HasField("offer"):
+            self.update.offer.CopyFrom(Offer())
+            # A message's memory is freed only as a whole.
+            self.update = pb.Update.FromString(self.update.SerializeToString())
+
+
+def is_read_by_workers(update: pb.Update) -> bool:
+    """Whether its tensors have no sender, as those in files and in a generated client's offer have not."""
+    return bool(update.path) or update.HasField("offer")

@@ -15,7 +15,7 @@ from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, listing
 from omnictl.internal.v1 import worker_pb2 as work
 from omnictl.internal.v1.member_pb2 import Part
-from omnictl.replica.attempt import Attempt
+from omnictl.replica.attempt import Attempt, is_read_by_workers
 from omnictl.replica.machine import Machine
 from omnictl.replica.ranks import raise_failures
 from omnictl.v1 import weight_service_pb2 as pb
@@ -148,7 +148,7 @@ class Manifests:
         """The record's entry for what was written. Raises if the update's id stands for another content."""
         update, whole = attempt.update, len(manifest.written) == len(self._state.needed)
         hashes = b"" if whole else manifest.name_hashes
-        if not update.path:
+        if not is_read_by_workers(update):
             part = Part(digest=manifests.content(manifest.content_keys, outcomes[0].written.expected), tensors=hashes)
         else:
             part = Part(digest=manifest.digest(outcomes), tensors=hashes, path=update.path if whole else "")

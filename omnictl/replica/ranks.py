@@ -14,6 +14,7 @@ from omnictl.deadline import LONGEST_SECONDS, Deadline
 from omnictl.errors import Error, Reason, as_error, from_failure, located
 from omnictl.fanout import Call, Calls, Peer, call_each, combined
 from omnictl.internal.v1 import worker_pb2 as pb
+from omnictl.internal.v1.upload_pb2 import PutChunkRequest
 from omnictl.shim.engine import Engine
 from omnictl.v1.engine_service_pb2 import GetStatusRequest, WorkerStatus
 from omnictl.v1.types_pb2 import RankId
@@ -101,6 +102,10 @@ class Ranks:
         if not request.update.HasField("lora"):  # each rank digests its own slices of the files
             first.digest = (first.digest + sum(reply.digest for reply in others)) % 2**64
         return first
+
+    def put_chunk(self, chunk: PutChunkRequest, deadline: Deadline) -> None:
+        chunk.secret, chunk.copies = self._secret, len(self._ranks)
+        self._call(self._peers(), "PutChunk", chunk, deadline)
 
     def list_weights(self, component: str, deadline: Deadline) -> list[pb.Described]:
         request = pb.ListWeightsRequest(secret=self._secret, component=component)

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from omnictl import ray, telemetry, values
 from omnictl.deadline import DEFAULT_SECONDS, Deadline
 from omnictl.errors import Error, Reason, as_error
-from omnictl.internal.v1 import member_pb2, worker_pb2
+from omnictl.internal.v1 import member_pb2, upload_pb2, worker_pb2
 from omnictl.replica.engine_write import EngineWrite
 from omnictl.replica.machine import Machine
 from omnictl.replica.ranks import Ranks
@@ -61,6 +61,7 @@ class Replica:
         )
         roster = worker_pb2.DESCRIPTOR.services_by_name["RosterService"]
         member = member_pb2.DESCRIPTOR.services_by_name["MemberService"]
+        self._server.add(upload_pb2.DESCRIPTOR.services_by_name["UploadService"], service)
         self._server.start(service, [*PUBLIC_SERVICES, roster, member], self._healthy)
         if fleet:
             self._registration = ray.Registration(fleet, self.address)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from omnictl import telemetry
+from omnictl import telemetry, upload
 from omnictl.deadline import Deadline
+from omnictl.internal.v1.upload_pb2 import PutChunkRequest, PutChunkResponse
 from omnictl.internal.v1.worker_pb2 import JoinRequest, JoinResponse
 from omnictl.replica.catch_up import CatchUp
 from omnictl.replica.control import Control
@@ -16,6 +17,7 @@ from omnictl.replica.updates import Updates
 from omnictl.v1 import engine_service_pb2 as engines
 from omnictl.v1 import lora_service_pb2 as loras
 from omnictl.v1 import weight_service_pb2 as weights
+from omnictl.v1.offer_pb2 import UploadTensorsRequest, UploadTensorsResponse
 from omnictl.v1.types_pb2 import InFlight
 
 
@@ -43,6 +45,14 @@ class Service(Updates):
 
     def UpdateWeights(self, request: weights.UpdateWeightsRequest, deadline: Deadline) -> weights.UpdateWeightsResponse:
         return weights.UpdateWeightsResponse(replicas=[self.run(request.update, deadline)])
+
+    def UploadTensors(self, requests: Iterator[UploadTensorsRequest], deadline: Deadline) -> UploadTensorsResponse:
+        return upload.relay(requests, self.PutChunk, deadline)
+
+    def PutChunk(self, request: PutChunkRequest, deadline: Deadline) -> PutChunkResponse:
+        self._machine.require_workers()
+        self._ranks.put_chunk(request, deadline)
+        return PutChunkResponse()
 
     def DescribeWeights(
         self, request: weights.DescribeWeightsRequest, deadline: Deadline

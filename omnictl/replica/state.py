@@ -14,7 +14,7 @@ from omnictl.deadline import Clock
 from omnictl.errors import Error, Reason, from_failure, listing, to_failure
 from omnictl.internal.v1.member_pb2 import Part, Record, Stamp, Terms
 from omnictl.record import GATEWAY, Held
-from omnictl.replica.attempt import Attempt
+from omnictl.replica.attempt import Attempt, is_read_by_workers
 from omnictl.replica.gate import Door, Made, unknown_adapter
 from omnictl.transaction import APPLIED
 from omnictl.v1 import weight_service_pb2 as pb
@@ -193,7 +193,7 @@ class State:
         earlier = self._applied_before(update)
         if earlier:
             earlier.keeps_record = earlier.keeps_record or keeps_record
-            if earlier.lease_id == lease_id != "" or not (update.path or update.HasField("lora")):
+            if earlier.lease_id == lease_id != "" or not (is_read_by_workers(update) or update.HasField("lora")):
                 earlier.later_leases.add(lease_id)
                 return earlier, False  # the owner of a transfer's tensors compares their digest itself
         if lease_id in self._spent_leases:

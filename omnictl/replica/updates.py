@@ -10,13 +10,14 @@ from collections.abc import Sequence
 
 from omnictl import history, telemetry
 from omnictl import manifest as manifests
+from omnictl import offer as offers
 from omnictl import record as records
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, as_error, listing
 from omnictl.internal.v1 import worker_pb2 as work
 from omnictl.internal.v1.member_pb2 import AlignRequest, AlignResponse, Record, Terms
 from omnictl.replica.adapters import Adapters
-from omnictl.replica.attempt import LONGEST_ID, Attempt
+from omnictl.replica.attempt import LONGEST_ID, Attempt, is_read_by_workers
 from omnictl.replica.leases import Leases
 from omnictl.replica.machine import Machine
 from omnictl.replica.manifests import Manifest, Manifests
@@ -181,6 +182,8 @@ class Updates:
                 reported = state.prepared(attempt)
         except Exception as exception:
             raise self._leases.fail(attempt, attempt.stop or as_error(exception)) from exception
+        finally:
+            attempt.forget_offer()
         if attempt.repeats:
             self._ranks.drop(attempt.key)
         return reported
@@ -189,7 +192,7 @@ class Updates:
         update, status = attempt.update, attempt.status
         request = work.StageRequest(key=attempt.key, update=update, roots=self._roots)
         manifest, base = None, update.transfer.base_update_id
-        if update.path and attempt.lora is None:
+        if is_read_by_workers(update) and attempt.lora is None:
             self._ranks.stage(request, deadline)  # opens the files, so that names are checked before values are read
             manifest = self._manifests.of_files(attempt, deadline)
         elif update.transfer.manifest_fingerprint:
@@ -323,9 +326,12 @@ def _check_update(update: pb.Update, machine: Machine, reads_files: bool) -> Non
     engine, source = machine.engine, update.WhichOneof("source")
     if source is None or not getattr(update, source):
         raise Error(
-            Reason.INVALID_ARGUMENT, "the update has no source; set `path` to a checkpoint on the engine's disk"
+            Reason.INVALID_ARGUMENT,
+            "the update has no source; set `path` to a checkpoint on the engine's disk, or `offer`",
         )
-    if source == "path" and not reads_files:
+    if source == "offer":
+        offers.check(update.offer)
+    if not reads_files and (update.path or any(buffer.path for buffer in update.offer.buffers)):
         raise Error(Reason.PATH_NOT_ALLOWED, "it is open to other hosts, so it reads no files; start it with --root")
     if source == "transfer" and machine.state.header.incarnation not in update.transfer.incarnations:
         raise manifests.unknown_fingerprint()
@@ -345,4 +351,6 @@ def _check_update(update: pb.Update, machine: Machine, reads_files: bool) -> Non
         if not update.lora.name or update.lora.name == engine.model:
             raise Error(Reason.INVALID_ARGUMENT, "an adapter needs a name, other than the model's")
         if source == "previous" or update.keep_previous or update.transfer.manifest_fingerprint:
-            raise Error(Reason.INVALID_ARGUMENT, "an adapter comes from a path or a transfer, and keeps no previous")
+            raise Error(
+                Reason.INVALID_ARGUMENT, "an adapter comes from a path, an offer or a transfer, and keeps no previous"
+            )

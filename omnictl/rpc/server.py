@@ -16,13 +16,13 @@ import grpc
 from google.protobuf import message_factory
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from grpc_health.v1 import health_pb2
-from grpc_reflection.v1alpha import reflection
 
 from omnictl import telemetry
 from omnictl.credentials import Tls, check_token, read_tls
 from omnictl.deadline import DEFAULT_SECONDS, LONGEST_SECONDS, Deadline
 from omnictl.errors import Error, Reason, as_error
 from omnictl.rpc import address as addresses
+from omnictl.rpc import reflection
 from omnictl.rpc.channel import MESSAGE_BYTES
 from omnictl.rpc.listening import cannot_listen, check_free, check_guarded
 from omnictl.rpc.status import fail
@@ -56,6 +56,7 @@ _UNTRACED = {
     "Stop",
     "Land",
     "PostFrames",
+    "PutChunk",
 }
 _OPTIONS = [
     ("grpc.so_reuseport", 0),
@@ -75,7 +76,7 @@ class Server:
     """Binds at once, and serves from `start` on.
 
     A handler is a method named like its RPC that takes the request and a `Deadline`. A streaming one yields its
-    replies, and None now and then while it waits, so that it can be ended.
+    replies, and None now and then while it waits, so that it can be ended. One that is sent a stream takes an iterator.
     """
 
     def __init__(
@@ -109,7 +110,7 @@ class Server:
             self._probes.add(_HEALTH, health)
             self._probes._server.start()
         listed = [service.full_name for service in (*services, _HEALTH) if ".internal." not in service.full_name]
-        reflection.enable_server_reflection([*listed, reflection.SERVICE_NAME], self._server)
+        reflection.enable(listed, self._server)
         self._server.start()
 
     def stop(self, grace: float = 2.0) -> None:
@@ -156,6 +157,10 @@ class Server:
                     elif not context.is_active() or self._stopping.is_set():
                         return
 
+        def receiving(requests: Iterator[Any], context: Any) -> Any:
+            with answering(context) as deadline, self._traced(method.name, context):
+                return handler(_until(deadline, requests, context), deadline) if deadline else None
+
         def serialize(reply: Any) -> bytes:
             return b"" if reply is None else reply.SerializeToString()
 
@@ -165,6 +170,8 @@ class Server:
         parse = message_factory.GetMessageClass(method.input_type).FromString
         if method.server_streaming:
             return grpc.unary_stream_rpc_method_handler(streaming, parse, serialize)
+        if method.client_streaming:
+            return grpc.stream_unary_rpc_method_handler(receiving, parse, serialize)
         return grpc.unary_unary_rpc_method_handler(unary, parse, serialize)
 
     def _traced(self, name: str, context: Any) -> contextlib.AbstractContextManager[None]:
@@ -189,6 +196,18 @@ class Server:
             fail(context, as_error(exception))
         finally:
             slots.release()
+
+
+def _until(deadline: Deadline, requests: Iterator[Any], context: Any) -> Iterator[Any]:
+    """gRPC would wait for ever for the next message of a caller that has set no deadline."""
+    cutter = threading.Timer(deadline.left(), context.cancel)
+    cutter.daemon = True
+    cutter.start()
+    context.add_callback(cutter.cancel)
+    try:
+        yield from requests
+    except grpc.RpcError:
+        raise Error(Reason.ABORTED, "the caller's stream has broken off") from None
 
 
 class _Guard(grpc.ServerInterceptor):

@@ -1,3 +1,4 @@
+from omnictl.v1 import offer_pb2 as _offer_pb2
 from omnictl.v1 import types_pb2 as _types_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
@@ -53,7 +54,7 @@ EVIDENCE_LAST_COMMIT: Evidence
 EVIDENCE_CORRUPT: Evidence
 
 class Update(_message.Message):
-    __slots__ = ("update_id", "version", "rewind", "partial", "component", "in_flight", "path", "transfer", "previous", "lora", "keep_previous", "engine_options", "digest", "grace_seconds")
+    __slots__ = ("update_id", "version", "rewind", "partial", "component", "in_flight", "path", "transfer", "previous", "offer", "lora", "keep_previous", "engine_options", "digest", "grace_seconds")
     UPDATE_ID_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     REWIND_FIELD_NUMBER: _ClassVar[int]
@@ -63,6 +64,7 @@ class Update(_message.Message):
     PATH_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_FIELD_NUMBER: _ClassVar[int]
     PREVIOUS_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
     LORA_FIELD_NUMBER: _ClassVar[int]
     KEEP_PREVIOUS_FIELD_NUMBER: _ClassVar[int]
     ENGINE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -77,12 +79,13 @@ class Update(_message.Message):
     path: str
     transfer: Transfer
     previous: bool
+    offer: _offer_pb2.Offer
     lora: LoraTarget
     keep_previous: bool
     engine_options: _containers.RepeatedCompositeFieldContainer[EngineOption]
     digest: int
     grace_seconds: float
-    def __init__(self, update_id: _Optional[str] = ..., version: _Optional[int] = ..., rewind: bool = ..., partial: bool = ..., component: _Optional[str] = ..., in_flight: _Optional[_Union[_types_pb2.InFlight, str]] = ..., path: _Optional[str] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., previous: bool = ..., lora: _Optional[_Union[LoraTarget, _Mapping]] = ..., keep_previous: bool = ..., engine_options: _Optional[_Iterable[_Union[EngineOption, _Mapping]]] = ..., digest: _Optional[int] = ..., grace_seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, update_id: _Optional[str] = ..., version: _Optional[int] = ..., rewind: bool = ..., partial: bool = ..., component: _Optional[str] = ..., in_flight: _Optional[_Union[_types_pb2.InFlight, str]] = ..., path: _Optional[str] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., previous: bool = ..., offer: _Optional[_Union[_offer_pb2.Offer, _Mapping]] = ..., lora: _Optional[_Union[LoraTarget, _Mapping]] = ..., keep_previous: bool = ..., engine_options: _Optional[_Iterable[_Union[EngineOption, _Mapping]]] = ..., digest: _Optional[int] = ..., grace_seconds: _Optional[float] = ...) -> None: ...
 
 class Transfer(_message.Message):
     __slots__ = ("transfer_id", "manifest_fingerprint", "incarnations", "senders", "base_update_id")

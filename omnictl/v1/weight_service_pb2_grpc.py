@@ -2,15 +2,16 @@
 """Client and server classes corresponding to protobuf-defined services."""
 import grpc
 
+from omnictl.v1 import offer_pb2 as omnictl_dot_v1_dot_offer__pb2
 from omnictl.v1 import weight_service_pb2 as omnictl_dot_v1_dot_weight__service__pb2
 
 
 class WeightServiceStub(object):
     """Changes an engine's weights, as a transaction.
 
-    For a checkpoint on the engine's disk, UpdateWeights is all you need. To switch several replicas together, call a
-    gateway. Or call PrepareUpdate on each, DrainUpdate on each, CommitUpdate with `hold` on each, then ReleaseUpdate on
-    each, and RenewLease meanwhile.
+    For a checkpoint on the engine's disk, or tensors in your memory (see Offer), UpdateWeights is all you need. To switch
+    several replicas together, call a gateway. Or call PrepareUpdate on each, DrainUpdate on each, CommitUpdate with
+    `hold` on each, then ReleaseUpdate on each, and RenewLease meanwhile.
     """
 
     def __init__(self, channel):
@@ -23,6 +24,11 @@ class WeightServiceStub(object):
                 '/omnictl.v1.WeightService/UpdateWeights',
                 request_serializer=omnictl_dot_v1_dot_weight__service__pb2.UpdateWeightsRequest.SerializeToString,
                 response_deserializer=omnictl_dot_v1_dot_weight__service__pb2.UpdateWeightsResponse.FromString,
+                )
+        self.UploadTensors = channel.stream_unary(
+                '/omnictl.v1.WeightService/UploadTensors',
+                request_serializer=omnictl_dot_v1_dot_offer__pb2.UploadTensorsRequest.SerializeToString,
+                response_deserializer=omnictl_dot_v1_dot_offer__pb2.UploadTensorsResponse.FromString,
                 )
         self.PlanUpdate = channel.unary_unary(
                 '/omnictl.v1.WeightService/PlanUpdate',
@@ -89,13 +95,21 @@ class WeightServiceStub(object):
 class WeightServiceServicer(object):
     """Changes an engine's weights, as a transaction.
 
-    For a checkpoint on the engine's disk, UpdateWeights is all you need. To switch several replicas together, call a
-    gateway. Or call PrepareUpdate on each, DrainUpdate on each, CommitUpdate with `hold` on each, then ReleaseUpdate on
-    each, and RenewLease meanwhile.
+    For a checkpoint on the engine's disk, or tensors in your memory (see Offer), UpdateWeights is all you need. To switch
+    several replicas together, call a gateway. Or call PrepareUpdate on each, DrainUpdate on each, CommitUpdate with
+    `hold` on each, then ReleaseUpdate on each, and RenewLease meanwhile.
     """
 
     def UpdateWeights(self, request, context):
         """Prepares and commits in one call. The call itself holds the lease.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UploadTensors(self, request_iterator, context):
+        """Sends bytes for an Offer to point into. Every worker keeps a copy in host memory, until an update takes it or 10
+        minutes have passed. A replica holds at most 8 GiB of uploads at a time. Takes no lease.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -194,6 +208,11 @@ def add_WeightServiceServicer_to_server(servicer, server):
                     request_deserializer=omnictl_dot_v1_dot_weight__service__pb2.UpdateWeightsRequest.FromString,
                     response_serializer=omnictl_dot_v1_dot_weight__service__pb2.UpdateWeightsResponse.SerializeToString,
             ),
+            'UploadTensors': grpc.stream_unary_rpc_method_handler(
+                    servicer.UploadTensors,
+                    request_deserializer=omnictl_dot_v1_dot_offer__pb2.UploadTensorsRequest.FromString,
+                    response_serializer=omnictl_dot_v1_dot_offer__pb2.UploadTensorsResponse.SerializeToString,
+            ),
             'PlanUpdate': grpc.unary_unary_rpc_method_handler(
                     servicer.PlanUpdate,
                     request_deserializer=omnictl_dot_v1_dot_weight__service__pb2.PlanUpdateRequest.FromString,
@@ -264,9 +283,9 @@ def add_WeightServiceServicer_to_server(servicer, server):
 class WeightService(object):
     """Changes an engine's weights, as a transaction.
 
-    For a checkpoint on the engine's disk, UpdateWeights is all you need. To switch several replicas together, call a
-    gateway. Or call PrepareUpdate on each, DrainUpdate on each, CommitUpdate with `hold` on each, then ReleaseUpdate on
-    each, and RenewLease meanwhile.
+    For a checkpoint on the engine's disk, or tensors in your memory (see Offer), UpdateWeights is all you need. To switch
+    several replicas together, call a gateway. Or call PrepareUpdate on each, DrainUpdate on each, CommitUpdate with
+    `hold` on each, then ReleaseUpdate on each, and RenewLease meanwhile.
     """
 
     @staticmethod
@@ -283,6 +302,23 @@ class WeightService(object):
         return grpc.experimental.unary_unary(request, target, '/omnictl.v1.WeightService/UpdateWeights',
             omnictl_dot_v1_dot_weight__service__pb2.UpdateWeightsRequest.SerializeToString,
             omnictl_dot_v1_dot_weight__service__pb2.UpdateWeightsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def UploadTensors(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(request_iterator, target, '/omnictl.v1.WeightService/UploadTensors',
+            omnictl_dot_v1_dot_offer__pb2.UploadTensorsRequest.SerializeToString,
+            omnictl_dot_v1_dot_offer__pb2.UploadTensorsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

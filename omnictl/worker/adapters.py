@@ -83,6 +83,19 @@ class Adapters:
             on_engine=True,
             roots=roots,
         )
+        return self._fold(update, config, tensors, plan)
+
+    def take(self, update: Update, offered: Mapping[str, torch.Tensor], plan: Plan) -> Adapter:
+        """From a generated client, whose keys are as in a saved adapter."""
+        config, tensors = read_adapter(
+            offered,
+            config=update.lora.peft_config or None,
+            adapter=update.lora.adapter or None,
+            component=update.component,
+        )
+        return self._fold(update, config, tensors, plan)
+
+    def _fold(self, update: Update, config: str, tensors: Mapping[str, torch.Tensor], plan: Plan) -> Adapter:
         forms = {name: Form(tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
         folding = Folding(config, forms, _dtype(plan), spelling_in(plan, update.component))
         digest = manifests.summary(

@@ -21,7 +21,7 @@ from omnictl.transport.host_memory import available
 from omnictl.v1.types_pb2 import TensorSpec
 from omnictl.worker.offer import Bucket, Offer
 from omnictl.worker.program import Program
-from omnictl.worker.supply import Supply
+from omnictl.worker.supply import ReadSupply
 
 BUCKET_BYTES = 32 << 20
 #: Every rank on the host may stage at once, so each takes only a small part of what is free.
@@ -32,7 +32,7 @@ _ALIGNMENT = 64
 Slice = tuple[int, Box]
 
 
-class Files(Supply):
+class Files(ReadSupply):
     """Reads the slices once at prepare, to check them. If they fit, it keeps them, and the commit reads no file."""
 
     def __init__(self, path: str, component: str, roots: Sequence[str], spelling: Spelling) -> None:
@@ -50,8 +50,6 @@ class Files(Supply):
         self._share: Share | None = None
         self._staged: tuple[list[Slice], list[Bucket]] | None = None
         self._writing: Iterator[Bucket] | None = None
-        #: Of what this rank reads of each tensor, once `check` has run.
-        self.digests: np.ndarray | None = None
         self._infinite: list[int] = []
         self._closed: Error | None = None
 
@@ -89,9 +87,6 @@ class Files(Supply):
             staged, self._staged = self._staged, None
             self._writing = iter(staged[1]) if staged and staged[0] == slices else self._buckets(slices, reuse=True)
         return next(self._writing, None)
-
-    def expected(self, deadline: Deadline) -> bytes:
-        return b""
 
     def confirm(self, digests: np.ndarray, names: Sequence[str]) -> None:
         if changed := [names[index] for index in np.flatnonzero(digests != self.digests).tolist()]:

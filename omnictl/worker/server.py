@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import hmac
 import itertools
@@ -15,7 +16,7 @@ from omnictl import manifest as manifests
 from omnictl.credentials import Tls
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, as_error, listing
-from omnictl.internal.v1 import remote_pb2
+from omnictl.internal.v1 import remote_pb2, upload_pb2
 from omnictl.internal.v1 import worker_pb2 as pb
 from omnictl.plan.infinite import refuse_infinite
 from omnictl.plan.plan import Plan, Share
@@ -24,24 +25,28 @@ from omnictl.rpc.server import PUBLIC_SERVICES, Server
 from omnictl.shim.engine import Options
 from omnictl.v1.engine_service_pb2 import GetStatusResponse, ReplicaStatus, WorkerStatus
 from omnictl.v1.types_pb2 import Header
+from omnictl.v1.weight_service_pb2 import Update
 from omnictl.worker.adapters import Adapter, Adapters
 from omnictl.worker.delta import Delta
 from omnictl.worker.describe import list_weights
 from omnictl.worker.files import Files
+from omnictl.worker.lent import Lent
 from omnictl.worker.offer import Bucket
 from omnictl.worker.program import Program
 from omnictl.worker.receive import Inbox
 from omnictl.worker.remote import RemoteService
 from omnictl.worker.spelling import spelling_in
-from omnictl.worker.supply import Supply
+from omnictl.worker.supply import ReadSupply, Supply
+from omnictl.worker.uploads import Uploads
 
+_REMEMBERED = 1024
 _PUBLIC_CALLS = {method.name for service in PUBLIC_SERVICES for method in service.methods}
 
 
 class Staged:
     """An update that a worker has been told to expect. It is checked on a server thread while the engine generates."""
 
-    def __init__(self, request: pb.StageRequest, inbox: Inbox, plan: Plan) -> None:
+    def __init__(self, request: pb.StageRequest, inbox: Inbox, uploads: Uploads, plan: Plan) -> None:
         self.key, self.update = request.key, request.update
         self.options: Options = {
             option.name: getattr(option, option.WhichOneof("value") or "") for option in self.update.engine_options
@@ -64,6 +69,8 @@ class Staged:
         elif self.update.path and not self.update.HasField("lora"):
             path, component = self.update.path, self.update.component
             self._supply = Files(path, component, request.roots, spelling_in(plan, component))
+        elif self.update.HasField("offer"):
+            self._supply = Lent(self.update.offer, request.roots, uploads, plan.device)
 
     @property
     def supply(self) -> Supply:
@@ -99,6 +106,11 @@ class Staged:
         if self._supply is not None:
             self._supply.close(why)
 
+    def excludes(self, update: Update) -> bool:
+        """Only updates of different adapters go on side by side."""
+        names = self.update.lora.name, update.lora.name
+        return not all(names) or names[0] == names[1]
+
     def _names(self, buckets: Sequence[Bucket]) -> list[str]:
         """The manifest's names, as far as `buckets` tell them."""
         names, planned = list(self.share.names) if self.share else [], self.share is not None
@@ -121,9 +133,10 @@ class WorkerServer:
         self.header = Header(replica=start.replica, incarnation=status.incarnation, rank=status.rank)
         self._secret, self._adapters = start.secret, Adapters()
         self._changed = threading.Condition()
-        self._staged: Staged | None = None
-        #: Keys rise, so every attempt up to this one is over.
-        self._dropped = 0
+        self._staged: dict[int, Staged] = {}
+        #: The keys of the latest attempts that are over, as a Drop may overtake its Stage.
+        self._dropped: collections.deque[int] = collections.deque(maxlen=_REMEMBERED)
+        self._uploads = Uploads()
         self._outcome = pb.Outcome()
         self._closed = False
         tls = Tls(*start.tls) if start.tls else None
@@ -132,12 +145,13 @@ class WorkerServer:
         status.address, status.link = self._server.address, self._inbox.name
         remote = RemoteService(self._inbox, plan.device, status.incarnation)
         self._server.add(remote_pb2.DESCRIPTOR.services_by_name["RemoteService"], remote)
+        self._server.add(upload_pb2.DESCRIPTOR.services_by_name["UploadService"], self)
         own = pb.DESCRIPTOR.services_by_name["WorkerService"]
         self._server.start(self, [*PUBLIC_SERVICES, own], lambda _aspect: True)
 
     def staged(self, key: int) -> Staged:
-        staged = self._staged
-        if staged is None or staged.key != key:
+        staged = self._staged.get(key)
+        if staged is None:
             raise Error(Reason.ABORTED, "the update was aborted, or its lease lapsed")
         return staged
 
@@ -161,8 +175,9 @@ class WorkerServer:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
-        if staged := self._staged:
-            self._drop(staged.key, Error(Reason.ABORTED, "the engine is shutting down"))
+        for key in list(self._staged):
+            self._drop(key, Error(Reason.ABORTED, "the engine is shutting down"))
+        self._uploads.close()
         self._inbox.close()
         self._server.stop(1)
 
@@ -175,6 +190,8 @@ class WorkerServer:
             if update.HasField("lora"):
                 if update.path:
                     adapter = self._adapters.read(update, request.roots, plan)
+                elif isinstance(staged.supply, Lent):
+                    adapter = self._adapters.take(update, staged.supply.whole_tensors(deadline), plan)
                 else:
                     adapter = self._adapters.receive(update, staged.supply, plan, deadline)
                 staged.adapter = adapter
@@ -188,8 +205,8 @@ class WorkerServer:
                     raise manifests.unknown_fingerprint()
             if not update.previous:
                 staged.check(plan, deadline)
-            if update.path and staged.share and isinstance(files := staged.supply, Files) and files.digests is not None:
-                digests = zip(staged.share.names, files.digests.tolist(), strict=True)
+            if staged.share and isinstance(supply := staged.supply, ReadSupply) and supply.digests is not None:
+                digests = zip(staged.share.names, supply.digests.tolist(), strict=True)
                 return pb.StageResponse(digest=manifests.summary(digests))
             return pb.StageResponse()
         except Exception as exception:
@@ -200,6 +217,11 @@ class WorkerServer:
         self._authorize(request.secret)
         self._drop(request.key, Error(Reason.ABORTED, "the update was aborted, or its lease lapsed"))
         return pb.DropResponse()
+
+    def PutChunk(self, request: upload_pb2.PutChunkRequest, _: Deadline) -> upload_pb2.PutChunkResponse:
+        self._authorize(request.secret)
+        self._uploads.put(request)
+        return upload_pb2.PutChunkResponse()
 
     def Collect(self, request: pb.CollectRequest, deadline: Deadline) -> pb.CollectResponse:
         self._authorize(request.secret)
@@ -235,24 +257,23 @@ class WorkerServer:
             self._refuse()
 
     def _begin(self, request: pb.StageRequest) -> Staged:
-        earlier = self._staged
-        if earlier and earlier.key == request.key:
-            return earlier
-        if earlier and earlier.key < request.key:
-            self._drop(earlier.key, Error(Reason.ABORTED, "a later update has replaced this one"))
-        staged = Staged(request, self._inbox, self.plan)
+        if repeated := self._staged.get(request.key):
+            return repeated
+        for earlier in list(self._staged.values()):
+            if earlier.key < request.key and earlier.excludes(request.update):
+                self._drop(earlier.key, Error(Reason.ABORTED, "a later update has replaced this one"))
+        staged = Staged(request, self._inbox, self._uploads, self.plan)
         with self._changed:
-            if request.key > self._dropped and self._staged is None and not self._closed:
-                self._staged = staged
+            replaced = any(other.excludes(request.update) for other in self._staged.values())
+            if not (replaced or self._closed or request.key in self._dropped):
+                self._staged[request.key] = staged
                 return staged
         staged.close(error := Error(Reason.ABORTED, "the update was aborted, or its lease lapsed"))
         raise error
 
     def _drop(self, key: int, why: Error | None) -> None:
         with self._changed:
-            self._dropped = max(self._dropped, key)
-            staged = self._staged
-            if staged is None or staged.key > self._dropped:
-                return
-            self._staged = None
-        staged.close(why)
+            self._dropped.append(key)
+            staged = self._staged.pop(key, None)
+        if staged:
+            staged.close(why)

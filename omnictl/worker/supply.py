@@ -1,12 +1,16 @@
-"""Where an update's buckets come from: senders, or files on the engine's disk."""
+"""Where an update's buckets come from: senders, files on the engine's disk, or a generated client's offer."""
 
 from __future__ import annotations
 
 import abc
+from collections.abc import Sequence
+
+import numpy as np
 
 from omnictl.deadline import Deadline
 from omnictl.errors import Error
 from omnictl.plan.plan import Share
+from omnictl.v1.types_pb2 import TensorSpec
 from omnictl.worker.offer import Bucket
 
 
@@ -30,3 +34,18 @@ class Supply(abc.ABC):
     @abc.abstractmethod
     def close(self, why: Error | None = None) -> None:
         """Lets go of the memory. Any thread may call it, and a wait in another then raises."""
+
+
+class ReadSupply(Supply):
+    """Tensors that have no sender. Each rank reads them by itself, first to check them and then to write them."""
+
+    specs: list[TensorSpec]
+    #: Of what this rank reads of each tensor, once `check` has run.
+    digests: np.ndarray | None = None
+
+    def expected(self, deadline: Deadline) -> bytes:
+        return b""
+
+    @abc.abstractmethod
+    def confirm(self, digests: np.ndarray, names: Sequence[str]) -> None:
+        """Raises unless the write has read what `check` did."""

@@ -14,11 +14,11 @@ from omnictl.plan.plan import Share
 from omnictl.tensors.copy import Sums
 from omnictl.tensors.inspect import check_flags
 from omnictl.worker.delta import Delta
-from omnictl.worker.files import Files
 from omnictl.worker.layers import Layers
 from omnictl.worker.offer import Bucket, Offer, malformed
 from omnictl.worker.program import Program
 from omnictl.worker.server import Staged, incomplete
+from omnictl.worker.supply import ReadSupply
 
 
 class Write:
@@ -63,7 +63,7 @@ class Write:
             check_flags(flags, share.names, share.dtypes)
         if share.ties:
             share.check_ties(digests)
-        if isinstance(self._supply, Files):  # for senders, the replica compares the digests of all ranks
+        if isinstance(self._supply, ReadSupply):  # for senders, the replica compares the digests of all ranks
             self._supply.confirm(digests, share.names)
         self._written.digests = digests.astype("<u8").tobytes()
         self._expect(deadline)

@@ -32,6 +32,11 @@ def test_it_lists_the_services(engine):
     assert public | {"grpc.health.v1.Health"} <= set(grpcurl(engine.address, "list").split())
 
 
+def test_it_describes_with_the_protos_comments(engine):
+    assert "cuIpcGetMemHandle" in grpcurl(engine.address, "describe", "omnictl.v1.CudaMemory")
+    assert "at most 8 GiB of uploads" in grpcurl(engine.address, "describe", "omnictl.v1.WeightService")
+
+
 def test_it_reloads_a_checkpoint_and_reads_the_status(engine, tmp_path):
     [done] = json.loads(reload(engine, save_checkpoint(tmp_path / "new", 1)))["replicas"]
     assert done["state"] == "UPDATE_STATE_COMMITTED"

@@ -1,35 +1,18 @@
-"""examples/go, generated from the protos and built with Debian's Go packages, which .ci/run lists."""
+"""examples/go, generated from the protos."""
 
-import os
-import shutil
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 import omnictl
 from tests.cli.policy import Policy, output, save_adapter, save_checkpoint
-from tests.conformance.process import DEADLINE, ROOT
-
-LIBRARIES = Path("/usr/share/gocode")
+from tests.conformance.process import DEADLINE
+from tests.generated.clients import go_client
 
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    tools = ("go", "protoc-gen-go", "protoc-gen-go-grpc")
-    if not all(map(shutil.which, tools)) or not (LIBRARIES / "src/google.golang.org/grpc").is_dir():
-        pytest.skip("needs the Debian packages for Go that .ci/run installs")
-    workspace = tmp_path_factory.mktemp("go")
-    package = workspace / "src/example.com/client"
-    example = ROOT / "examples/go"
-    subprocess.run(
-        [Path(sys.prefix, "bin", "buf"), "generate", "-o", package], cwd=example, check=True, timeout=DEADLINE
-    )
-    shutil.copy(example / "main.go", package)
-    env = {**os.environ, "GOPATH": f"{workspace}:{LIBRARIES}", "GO111MODULE": "off", "GOFLAGS": "", "CGO_ENABLED": "0"}
-    subprocess.run(["go", "build"], cwd=package, env=env, check=True, timeout=480)
-    return package / "client"
+    return go_client(tmp_path_factory.mktemp("go"))
 
 
 @pytest.fixture
