@@ -83,6 +83,17 @@ class _Signal:
             return None
 
 
+def settings() -> dict[str, str]:
+    """For `adopt`, in a process that may not inherit this one's environment, such as a Ray actor."""
+    return {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
+
+
+def adopt(given: Mapping[str, str]) -> None:
+    """Call it before this process's first span. Its own variables win."""
+    for name, value in given.items():
+        os.environ.setdefault(name, value)
+
+
 def _resource() -> Any:
     from opentelemetry.sdk.resources import Resource
 

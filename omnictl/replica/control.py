@@ -191,7 +191,10 @@ class Control:
         ]
 
     def _free(self, level: int, tags: list[str]) -> None:
-        refused = False
+        refused, state, discards = False, self._machine.state, level == 2 and "weights" in tags
+        with self._machine.changed:
+            written = {name.partition(".")[0] for held in state.held for name in held.names}
+        kept = self._engine.keep_through_sleep(written) if discards else ()
         try:
             self._engine.sleep(level, tags)
         except Error as error:
@@ -199,10 +202,10 @@ class Control:
             raise
         finally:
             if not refused:  # a sleep that failed half-way may have freed memory too
-                with self._machine.changing() as state:
+                with self._machine.changing():
                     state.asleep |= set(tags)
-                    if level == 2 and "weights" in tags:
-                        state.discard_weights()
+                    if discards:
+                        state.discard_weights(kept)
 
     def _tags(self, asked: Sequence[str]) -> Sequence[str]:
         self._machine.require_workers()

@@ -144,6 +144,7 @@ class Replica:
         start = worker_pb2.Start(
             replica=self.address, token=settings.token, insecure=settings.insecure, methods=settings.methods
         )
+        start.telemetry.update(telemetry.settings())
         start.tls.extend(dataclasses.astuple(settings.tls) if settings.tls else ())
         try:
             needed = self._machine.ranks.start(start)

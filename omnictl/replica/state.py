@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import heapq
 import math
-from collections.abc import Iterator, Set
+from collections.abc import Collection, Iterator, Set
 from typing import NamedTuple
 
 from omnictl import manifest as manifests
@@ -441,9 +441,10 @@ class State:
             self._doubt, self.previous = cause, None
             self._epoch += 1
 
-    def discard_weights(self) -> None:
-        self.doubt(self.needed, "a level-2 sleep discarded its weights")
-        self.unwritten = set(self.needed)
+    def discard_weights(self, kept_components: Collection[str]) -> None:
+        lost = {name for name in self.needed if name.partition(".")[0] not in kept_components}
+        self.doubt(lost, "a level-2 sleep discarded its weights")
+        self.unwritten |= lost
 
     def remove_adapter(self, name: str, width: int) -> None:
         """`width` is the number of replicas that are told the same."""

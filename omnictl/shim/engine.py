@@ -62,6 +62,13 @@ class Engine(abc.ABC):
     def close(self) -> None:  # noqa: B027
         """Undoes what the shim did to the engine. Called last when the replica closes, on the closing thread."""
 
+    def keep_through_sleep(self, written: Collection[str]) -> Collection[str]:
+        """Called before a level-2 sleep of the weights, with the components that updates have written so far.
+
+        Returns the components that this sleep will keep. The trainer must send all others again.
+        """
+        return ()
+
     def sleep(self, level: int, tags: Sequence[str]) -> None:
         """Frees the memory of `tags`, all of which are awake. Called while paused, with no requests."""
         raise Error(Reason.UNIMPLEMENTED, self.no_sleep)

@@ -25,6 +25,11 @@ class LoraPair(NamedTuple):
     a: torch.Tensor
     b: torch.Tensor
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of the weight that it changes."""
+        return self.b.shape[0], self.a.shape[1]
+
 
 class Destination(NamedTuple):
     """The layer into which a loader copies a checkpoint tensor, and how many bytes into that layer's parameter."""

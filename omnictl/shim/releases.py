@@ -31,7 +31,7 @@ class Supported:
     def admit(self, names: Iterable[str]) -> None:
         """Like `require`, for the front end. It warns of a release that is newer than the tested ones."""
         self.require(names)
-        installed, newest = self._installed(), _numbers(self.newest)
+        installed, newest = self.installed(), _numbers(self.newest)
         if _numbers(installed)[: len(newest)] > newest:
             _log.warning(
                 "omnictl was tested with %s %s. %s has all that omnictl looks for, so it goes on",
@@ -48,11 +48,11 @@ class Supported:
     def lacking(self, what: str) -> Error:
         wanted = f"omnictl supports {self.engine} {self.versions}, so install that"
         try:
-            return Error(Reason.UNIMPLEMENTED, f"{self.engine} {self._installed()} lacks {what}; {wanted}")
+            return Error(Reason.UNIMPLEMENTED, f"{self.engine} {self.installed()} lacks {what}; {wanted}")
         except ImportError as cause:
             return Error(Reason.UNIMPLEMENTED, f"{self.engine} cannot be imported ({cause}); {wanted}")
 
-    def _installed(self) -> str:
+    def installed(self) -> str:
         return getattr(importlib.import_module(self.package), "__version__", "of unknown version")
 
 

@@ -67,6 +67,7 @@ class Worker:
         try:
             parsed = pb.Command.FromString(command)
             outcome.command, kind = parsed.id, parsed.WhichOneof("kind") or ""
+            telemetry.adopt(parsed.start.telemetry)
             place = {"stage": self._rank.stage, "rank": self._rank.rank}
             device = self._server.plan.live.on_device() if self._server else contextlib.nullcontext()
             with torch.no_grad(), device, telemetry.served(f"rank.{kind}", parsed.traceparent, **place):

@@ -23,7 +23,7 @@ def attach(engine: object, settings: Settings) -> Replica | None:
 
         return EngineReplica(engine, settings)
     if _is_a(engine, "sglang_omni.pipeline.mp_runner", "MultiProcessPipelineRunner"):
-        from omnictl_sglang.omni.hooks import IN_FRONT_END, SUPPORTED
+        from omnictl_sglang.omni.compat import IN_FRONT_END, SUPPORTED
 
         SUPPORTED.admit(IN_FRONT_END)
         from omnictl_sglang.omni.attached import PipelineReplica

@@ -12,8 +12,9 @@ import torch
 from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 
-from omnictl.errors import Error, Reason, listing
 from omnictl.shim import LoraPair
+from omnictl.shim.adapters import refuse_high_ranks, refuse_misshapen, refuse_unbound
+from omnictl.shim.errors import Error, Reason, listing
 from omnictl_sglang import compat
 from omnictl_sglang.compat import FusedMoEWithLoRA, LoRARef, QKVParallelLinear
 
@@ -65,31 +66,20 @@ class Adapters:
     def _tensors(self, pairs: Mapping[str, LoraPair]) -> tuple[dict[str, torch.Tensor], int]:
         """SGLang wants one rank for all modules and every part of a fused layer, so the rest is zeros."""
         manager, pairs = self._manager, dict(self._as_sglang_cuts_them(pairs))
-        if unbound := [module for module in pairs if _plain(module) not in self._targets]:
-            raise Error(
-                Reason.BAD_ADAPTER,
-                f"these modules match none of the engine's LoRA layers, which are on "
-                f"{listing(sorted(manager.target_modules), 20)}: {listing(unbound, 4)}; if the adapter is for this "
-                f"model, add them to {self._spell('lora_target_modules')} and restart the engine",
-            )
+        refuse_unbound(
+            [module for module in pairs if _plain(module) not in self._targets],
+            f"it has them on {listing(sorted(manager.target_modules), 20)}. If the adapter is for this model, add "
+            f"the others to {self._spell('lora_target_modules')} and restart the engine",
+        )
+        targets = {module: self._targets[_plain(module)] for module in pairs}
+        refuse_misshapen(pairs, {module: (target.rows, target.columns) for module, (target, _) in targets.items()})
+        refuse_high_ranks(pairs, manager.max_lora_rank, self._spell("max_lora_rank"))
         given: dict[Target, LoraPair] = {}
-        for module, (a, b) in pairs.items():
-            target, siblings = self._targets[_plain(module)]
-            if (len(b), a.shape[1]) != (target.rows, target.columns):
-                shapes = f"{[len(b), a.shape[1]]}, but the engine's is {[target.rows, target.columns]}"
-                advice = "use an adapter that was made for the engine's model"
-                raise Error(Reason.BAD_ADAPTER, f"{module}: the adapter is for a weight of {shapes}; {advice}")
-            given[target] = LoraPair(a, b)
+        for module, (target, siblings) in targets.items():
+            a, b = given[target] = pairs[module]
             for sibling in siblings:
                 given.setdefault(sibling, LoraPair(a.new_zeros(0, sibling.columns), b.new_zeros(sibling.rows, 0)))
-
-        widest = max(pairs, key=lambda module: len(pairs[module].a))
-        if (rank := len(pairs[widest].a)) > manager.max_lora_rank:
-            raise Error(
-                Reason.BAD_ADAPTER,
-                f"{widest}: rank {rank} is over the engine's limit of {manager.max_lora_rank}; "
-                f"raise {self._spell('max_lora_rank')} to {rank} and restart the engine",
-            )
+        rank = max(len(pair.a) for pair in pairs.values())
         tensors = {}
         for target, (a, b) in given.items():
             a, b = pad(a, (0, 0, 0, rank - len(a))), pad(b, (0, rank - len(a)))

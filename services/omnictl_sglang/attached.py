@@ -6,8 +6,8 @@ import atexit
 import contextlib
 from typing import Any
 
-from omnictl.errors import Error, Reason
 from omnictl.shim import Settings
+from omnictl.shim.errors import Error, Reason
 from omnictl_sglang import hooks
 from omnictl_sglang.channel import NOT_RUNNING
 from omnictl_sglang.engine import SglangEngine

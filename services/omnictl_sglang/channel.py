@@ -1,7 +1,8 @@
 """Carries a message from the front end to every scheduler, through a second address of the first rank's input socket.
 
-That rank broadcasts it with its requests, so all ranks handle it between the same two steps. Our sockets need no
-event loop, which matters because `sglang.Engine` runs its loop only inside `generate`.
+That rank broadcasts it with its requests, so all ranks handle it between the same two steps, also with dp-attention.
+With plain data parallelism each copy of the model has a first rank of its own. Our sockets need no event loop, which
+matters because `sglang.Engine` runs its loop only inside `generate`.
 """
 
 from __future__ import annotations
@@ -16,7 +17,8 @@ from typing import Any
 
 import zmq
 
-from omnictl.errors import Error, Reason
+from omnictl.shim.errors import Error, Reason
+from omnictl.shim.replies import Reply, values_of
 from omnictl_sglang import hooks
 from omnictl_sglang.compat import SGLANG, RpcReqInput, sock_send
 
@@ -28,34 +30,35 @@ NOT_RUNNING = (
 
 
 class Channel:
-    def __init__(self, port_args: Any) -> None:
-        inbox = self._inbox = hooks.inbox(port_args)
-        _require_listener(inbox)
-        self._outbox = f"{inbox}-{uuid.uuid4().hex[:8]}"  # No reply to an earlier replica arrives here.
-        self._requests, self._replies = map(zmq.Context.instance().socket, (zmq.PUSH, zmq.PULL))
+    def __init__(self, port_args: Any, copies: int) -> None:
+        self._inboxes = [hooks.inbox(port_args, copy) for copy in range(copies)]
+        self._require_listeners()
+        self._outbox = f"{self._inboxes[0]}-{uuid.uuid4().hex[:8]}"  # No reply to an earlier replica arrives here.
+        self._replies = zmq.Context.instance().socket(zmq.PULL)
         self._replies.bind(self._outbox)
-        self._requests.connect(inbox)
+        self._requests = list(map(_connect, self._inboxes))
         self._lock = threading.Lock()
         self._answered = self._closed = False
 
-    def call(self, action: str, **arguments: Any) -> str:
-        """Runs a method of `Rank` on all ranks, for as long as that takes, and returns the first rank's result."""
+    def call(self, action: str, **arguments: Any) -> list[str]:
+        """Runs a method of `Rank` on all ranks, for as long as that takes. Returns each copy's first rank's result."""
         request = RpcReqInput(rid=self._outbox, method=hooks.METHOD, parameters={"action": action, **arguments})
+        replies = []
         with self._lock:
-            self._wait(self._requests, zmq.POLLOUT)
-            sock_send(self._requests, request)
-            self._wait(self._replies, zmq.POLLIN)
-            reason, message = (part.decode() for part in self._replies.recv_multipart())
+            for requests in self._requests:
+                self._wait(requests, zmq.POLLOUT)
+                sock_send(requests, request)
+            for _ in self._requests:
+                self._wait(self._replies, zmq.POLLIN)
+                replies.append([part.decode() for part in self._replies.recv_multipart()])
             self._answered = True
-        if reason:
-            raise Error(Reason[reason], message)
-        return message
+        return values_of(replies)
 
     def close(self) -> None:
         self._closed = True
         with self._lock:
-            self._requests.close(linger=0)
-            self._replies.close(linger=0)
+            for end in (*self._requests, self._replies):
+                end.close(linger=0)
         Path(self._outbox.removeprefix("ipc://")).unlink(missing_ok=True)
 
     def _wait(self, end: zmq.Socket, event: int) -> None:
@@ -63,22 +66,28 @@ class Channel:
             if end.poll(POLL_MS, event):
                 return
             if not self._answered:  # Later the replica watches the schedulers.
-                _require_listener(self._inbox)
+                self._require_listeners()
         raise Error(Reason.WORKER_LOST, "the engine is shutting down")
 
+    def _require_listeners(self) -> None:
+        for inbox in self._inboxes:
+            _require_listener(inbox)
 
-def send_reply(outbox: str, reason: str, message: str) -> None:
-    """For the first scheduler. `reason` is empty for a success."""
+
+def send_reply(outbox: str, reply: Reply) -> None:
+    """For a first rank."""
     with contextlib.suppress(zmq.ZMQError):  # The replica has gone, and an exception would end the engine.
-        _connected_to(outbox).send_multipart([reason.encode(), message.encode(errors="replace")], zmq.NOBLOCK)
+        _connected_to(outbox).send_multipart([part.encode(errors="replace") for part in reply], zmq.NOBLOCK)
 
 
-@functools.lru_cache(1)
-def _connected_to(outbox: str) -> zmq.Socket:
-    replies = zmq.Context.instance().socket(zmq.PUSH)
-    replies.linger = 0
-    replies.connect(outbox)
-    return replies
+def _connect(address: str) -> zmq.Socket:
+    end = zmq.Context.instance().socket(zmq.PUSH)
+    end.linger = 0
+    end.connect(address)
+    return end
+
+
+_connected_to = functools.lru_cache(1)(_connect)
 
 
 def _require_listener(inbox: str) -> None:

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from omnictl.errors import Error, Reason
-from omnictl.settings import Settings
+from omnictl.shim import Settings
+from omnictl.shim.errors import Error, Reason
 
 SGLANG, OMNI = "omnictl_sglang", "omnictl_sglang.omni"
 #: What stands for each of the engines' modules after `python -m`.

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from omnictl.shim.releases import Supported, exported
 
@@ -18,6 +18,8 @@ SGLANG = Supported("SGLang", "sglang", oldest="0.5.22", newest="1.0")
 SCHEDULER = "sglang.srt.managers.scheduler"
 TOKENIZER = "sglang.srt.managers.tokenizer_manager:TokenizerManager"
 BUILD = "sglang.srt.model_loader.loader:_initialize_model"
+LOAD = "sglang.srt.model_executor.model_runner:ModelRunner.load_model"
+WRAP_LAYERS = "sglang.srt.lora.lora_manager:LoRAManager.init_lora_modules"
 SERVE = "sglang.srt.entrypoints.http_server:_setup_and_run_http_server"
 PARSE = "sglang.srt.server_args:prepare_server_args"
 DIFFUSION = "sglang.cli.serve:_run_diffusion"
@@ -62,6 +64,8 @@ IN_SERVER = [
 ]
 IN_MODEL = [
     BUILD,
+    LOAD,
+    WRAP_LAYERS,
     "sglang.srt.environ:envs",
     "sglang.srt.layers.linear:QKVParallelLinear",
     "sglang.srt.layers.quantization.unquant:",
@@ -80,6 +84,7 @@ IN_MODEL = [
     "sglang.srt.model_loader.utils:set_default_torch_dtype",
     "sglang.srt.plugins.hook_registry:HookRegistry",
     "sglang.srt.plugins.hook_registry:HookType",
+    "sglang.srt.runtime_context:get_lora",
     *(f"sglang.srt.utils:{name}" for name in ("cpu_has_amx_support", "dynamic_import", "is_cpu", "is_npu")),
 ]
 IN_SCHEDULER = [
@@ -99,16 +104,51 @@ IN_SCHEDULER = [
 ]
 
 _REST_MILLISECONDS = 5
+_ROUTERS = (".mlp.gate", ".mlp.router", ".block_sparse_moe.gate")
 
 
 def __getattr__(name: str) -> Any:
     return exported(name, (*IN_SERVER, *IN_SCHEDULER))
 
 
-def version() -> str:
-    import sglang
+class Place(NamedTuple):
+    """Which data-parallel copy a scheduler belongs to, its rank over all copies, and whether it is its copy's first."""
 
-    return sglang.__version__
+    copy: int
+    rank: int
+    leads: bool
+
+
+def place() -> Place:
+    from sglang.srt.runtime_context import get_parallel
+
+    parallel = get_parallel()
+    copy = parallel.dp_rank if parallel.dp_size > 1 else 0  # with dp-attention, dp_rank counts groups of one copy
+    return Place(copy, copy * parallel.tp_size + parallel.tp_rank, parallel.tp_rank == 0)
+
+
+def adapt_routers(manager: Any) -> None:
+    """Gives a MoE's routers LoRA layers where its experts have them. PEFT's `all-linear` adapts them; SGLang cannot."""
+    from sglang.srt.layers.linear import ReplicatedLinear
+    from sglang.srt.lora import utils
+
+    model = manager.base_model
+    routers = {name: module for name, module in model.named_modules() if name.endswith(_ROUTERS)}
+    plain = all(type(router) is ReplicatedLinear for router in routers.values())
+    if not (routers and plain and {"gate_up_proj", "down_proj"} <= manager.target_modules):
+        return
+    name, router = next(iter(routers.items()))
+    target = ".".join(name.split(".")[-2:])
+    stock = getattr(model, "get_hidden_dim", None)
+
+    def get_hidden_dim(module: str, layer: int) -> tuple[int, int]:
+        if module == target:
+            return router.input_size, router.output_size
+        return stock(module, layer) if stock else utils.get_default_hidden_dim(module, manager.base_hf_config, layer)
+
+    model.get_hidden_dim = get_hidden_dim
+    manager.target_modules.add(target)
+    utils.REPLICATED_LINEAR_LORA_NAMES.append(target)
 
 
 def setting(tokenizer: Any, name: str) -> Any:

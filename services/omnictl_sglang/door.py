@@ -11,8 +11,8 @@ from typing import Any
 
 import fastapi
 
-from omnictl.errors import Error, Reason
 from omnictl.shim import Replica, Ticket
+from omnictl.shim.errors import Error, Reason
 from omnictl.shim.http import http_status
 from omnictl_sglang import compat, hooks, limits
 from omnictl_sglang.adapters import ID_PREFIX, lora_id

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from omnictl_sglang import compat, limits
@@ -15,14 +15,14 @@ from omnictl_sglang.front_end import Schedulers
 
 class SglangEngine(Schedulers):
     name = "sglang"
-    version = compat.version()
+    version = compat.SGLANG.installed()
     door: Door
 
     def __init__(self, tokenizer: Any, port_args: Any) -> None:
         setting = functools.partial(compat.setting, tokenizer)
         limits.check(setting)
         self.model = tokenizer.served_model_name
-        self.workers = setting("tp_size")
+        self.workers = setting("dp_size") * setting("tp_size")
         if setting("enable_memory_saver"):
             self.sleep_tags, self.no_sleep = ("weights", "kv_cache"), ""
         else:
@@ -30,7 +30,7 @@ class SglangEngine(Schedulers):
         flags = "--enable-lora, --max-lora-rank and --lora-target-modules"
         self.no_lora = "" if tokenizer.enable_lora else f"start SGLang with {flags} to let it take adapters"
 
-        self._tokenizer, self.channel = tokenizer, Channel(port_args)
+        self._tokenizer, self.channel = tokenizer, Channel(port_args, setting("dp_size"))
         try:
             self.channel.call("join")
             self.door = Door(tokenizer)
@@ -39,7 +39,7 @@ class SglangEngine(Schedulers):
             raise
 
     def run(self, command: bytes) -> Sequence[bytes]:
-        return [base64.b64decode(self._call("run", command=base64.b64encode(command).decode()))]
+        return list(map(base64.b64decode, self._call("run", command=base64.b64encode(command).decode())))
 
     def pause(self, keep: bool) -> None:
         super().pause(keep)
@@ -58,6 +58,9 @@ class SglangEngine(Schedulers):
     def adapters_changed(self, ids: Mapping[str, int]) -> None:
         self.door.adapters = dict(ids)
 
+    def keep_through_sleep(self, written: Collection[str]) -> Collection[str]:
+        return ["draft"]
+
     def sleep(self, level: int, tags: Sequence[str]) -> None:
         if "weights" in tags:  # All ranks must agree that this worked, because they meet in a barrier next.
             self._call("save", level=level)
@@ -67,5 +70,5 @@ class SglangEngine(Schedulers):
     def wake(self, tags: Sequence[str]) -> None:
         self._call("wake", tags=",".join(tags))
 
-    def _call(self, action: str, **arguments: Any) -> str:
+    def _call(self, action: str, **arguments: Any) -> list[str]:
         return self.channel.call(action, **arguments)

@@ -6,8 +6,8 @@ import abc
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from omnictl.errors import Error, Reason
 from omnictl.shim import Engine, Replica
+from omnictl.shim.errors import Error, Reason
 
 
 def bypass(name: str, command: str) -> Error:

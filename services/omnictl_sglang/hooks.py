@@ -7,10 +7,11 @@ import functools
 import inspect
 import pkgutil
 import sys
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from omnictl.errors import Reason, as_error
+from omnictl.shim import Settings
 from omnictl_sglang import compat
 
 #: Our messages are stock RPC requests for this method. The `rid` of each is the address for its reply.
@@ -27,40 +28,43 @@ def register() -> None:
     compat.HookRegistry.register(f"{compat.SCHEDULER}.Scheduler.init_ipc_channels", _listen, compat.HookType.AFTER)
     compat.HookRegistry.register(f"{compat.SCHEDULER}.Scheduler.handle_rpc_request", _handle, compat.HookType.AROUND)
     remember_layers()
+    if Settings.from_env():
+        compat.HookRegistry.register(compat.WRAP_LAYERS.replace(":", "."), compat.adapt_routers, compat.HookType.BEFORE)
 
 
-def inbox(port_args: Any) -> str:
-    """A Unix socket beside SGLang's own, unless those are TCP addresses."""
-    return f"{port_args.scheduler_input_ipc_name}-omnictl"
+def inbox(port_args: Any, copy: int) -> str:
+    """The Unix socket of the first rank of one data-parallel copy of the model."""
+    return f"ipc://{tempfile.gettempdir()}/omnictl-{port_args.instance_id}-{copy}"
 
 
 def _listen(_: None, scheduler: Any, port_args: Any) -> None:
     """Gives the socket that the scheduler polls a second address, so that our messages also wake an idle one."""
     import zmq
 
-    socket = scheduler.ipc_channels.recv_from_tokenizer
-    if isinstance(socket, zmq.Socket) and inbox(port_args).startswith("ipc://"):
+    socket, place = scheduler.ipc_channels.recv_from_tokenizer, compat.place()
+    if isinstance(socket, zmq.Socket) and place.leads:
         with contextlib.suppress(zmq.ZMQError):  # The engine must start whatever happens here.
-            socket.bind(inbox(port_args))
+            socket.bind(inbox(port_args, place.copy))
 
 
 def _handle(stock: Callable[..., Any], scheduler: Any, request: Any) -> Any:
     """Returns None for our messages, since SGLang would send a result to a caller of its own."""
     if request.method != METHOD or not request.rid:
         return stock(scheduler, request)
+    from omnictl.shim.replies import reply_of
     from omnictl_sglang.channel import send_reply
 
-    try:
+    def answer() -> str:
         if not hasattr(scheduler, "omnictl_rank"):
             compat.SGLANG.require(compat.IN_SCHEDULER)
-        from omnictl_sglang.rank import answer
+        from omnictl_sglang import rank
 
-        reason, message = "", answer(scheduler, **request.parameters)
-    except Exception as exception:  # One that escaped would end the engine.
-        error = as_error(exception, Reason.ENGINE_FAILED)
-        reason, message = error.reason.name, str(error)
-    if scheduler.ipc_channels.recv_from_tokenizer is not None:
-        send_reply(request.rid, reason, message)
+        return rank.answer(scheduler, **request.parameters)
+
+    place = compat.place()
+    reply = reply_of(place.rank, answer)
+    if place.leads:
+        send_reply(request.rid, reply)
     return None
 
 
@@ -68,15 +72,19 @@ def _handle(stock: Callable[..., Any], scheduler: Any, request: Any) -> Any:
 def remember_layers() -> None:
     """Call this before a model is built, or its quantised layers cannot be updated."""
 
-    def remember(model: Any, *args: Any, **kwargs: Any) -> None:
-        try:
+    def after_build(model: Any, *args: Any, **kwargs: Any) -> None:
+        with contextlib.suppress(Exception):  # The engine must start. An update then says what is missing.
             from omnictl_sglang import layers
 
             layers.remember(model)
-        except Exception:  # The engine must start whatever happens here. An update then says what is missing.
-            pass
 
-    compat.HookRegistry.register(compat.BUILD.replace(":", "."), remember, compat.HookType.AFTER)
+    def after_load(_: None, runner: Any, *args: Any, **kwargs: Any) -> None:
+        from omnictl.shim.copies import note_loaded
+
+        note_loaded(runner.model)
+
+    compat.HookRegistry.register(compat.BUILD.replace(":", "."), after_build, compat.HookType.AFTER)
+    compat.HookRegistry.register(compat.LOAD.replace(":", "."), after_load, compat.HookType.AFTER)
 
 
 def around(name: str, wrapper: Callable[[Callable[..., Any], dict[str, Any]], Any]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from omnictl.errors import Error, Reason
+from omnictl.shim.errors import Error, Reason
 
 GATE = "omnictl's gate would not see every request"
 STEP = "its ranks would not take a command at the same step"
@@ -17,10 +17,10 @@ FLAGS = {
     "--grpc-mode": (False, GATE),
     "--smg-grpc-mode": (False, GATE),
     "--encoder-only": (False, GATE),
-    "--dp-size": (1, f"{STEP}; run one replica for each share of the data"),
-    "--attn-dp-size": (1, STEP),
+    "--enable-dp-attention-local-control-broadcast": (False, STEP),
     "--pp-size": (1, STEP),
     "--enable-eplb": (False, "its experts would move between ranks"),
+    "--elastic-ep-backend": (None, "its set of ranks would change"),
     "--hicache-storage-backend": (None, CACHE),
     "--radix-cache-backend": (None, CACHE),
     "--enable-lmcache": (False, CACHE),

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from omnictl.shim.sleep import SavedTensors, bytes_behind
 from omnictl_sglang.compat import get_exec, release_memory, resume_memory
 from omnictl_sglang.layers import SMALL, kernel_tensors, tensors_of
 
@@ -22,7 +23,8 @@ class Memory:
     def __init__(self, updater: Any, models: Sequence[torch.nn.Module]) -> None:
         """`models` has the target first."""
         self._updater, self._models = updater, models
-        self._saved: list[tuple[torch.Tensor, torch.Tensor | None]] = []
+        self._saved: SavedTensors | None = None
+        self._discarded: list[torch.Tensor] = []
         self._deferred: set[Callable[[], None]] = set()
 
     def release(self, tags: Sequence[str]) -> None:
@@ -32,13 +34,11 @@ class Memory:
         # After a sleep that failed there may be none, and to SGLang none means all.
         if released := [region for region in _regions(tags) if region in self._updater.offload_tags]:
             resume_memory(self._updater, released)
-        if "weights" in tags:
-            for memory, copy in self._saved:
-                if copy is None:
-                    memory.zero_()  # No loader writes a weight's padding.
-                else:
-                    memory.copy_(copy, non_blocking=True)
-            self._saved = []
+        if "weights" in tags and self._saved:
+            for weight in self._discarded:
+                bytes_behind(weight).zero_()  # No loader writes a weight's padding.
+            self._saved.restore()
+            self._saved = None
         while self._deferred and not self._updater.offload_tags:
             self._deferred.pop()()
 
@@ -52,27 +52,18 @@ class Memory:
         """Call this before the weights are released."""
         if get_exec().features.enable_weights_cpu_backup:
             return
-        target = self._models[0]
-        weights = [one for one in target.parameters() if level == 2 and one.numel() > SMALL]
-        discarded = {one.untyped_storage().data_ptr() for one in weights}
-        device = next(target.parameters()).device
-        storages = {
-            tensor.untyped_storage().data_ptr(): tensor.untyped_storage()
+        weights: list[torch.Tensor] = list(self._models[0].parameters())
+        device = weights[0].device
+        held = [
+            tensor
             for model in self._models
             for module in model.modules()
             if not hasattr(module, "base_layer")  # A LoRA wrapper's own tensors are outside the saver's regions.
             for tensor in (*tensors_of(module).values(), *kernel_tensors(module).values())
-            if tensor.device == device
-        }
-        saved = []
-        for address, storage in storages.items():
-            memory = torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
-            copy = None
-            if address not in discarded:
-                copy = torch.empty(len(memory), dtype=torch.uint8, device="cpu", pin_memory=not memory.is_cpu)
-                copy.copy_(memory)
-            saved.append((memory, copy))
-        self._saved = saved
+        ]
+        large = [weight for weight in weights if weight.numel() > SMALL and weight.device == device]
+        self._discarded = large if level == 2 else []
+        self._saved = SavedTensors(device, held, self._discarded)
 
 
 def _regions(tags: Sequence[str]) -> list[str]:

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
-from omnictl.errors import Error, Reason, listing
 from omnictl.shim import LoraPair, Model, catalog_of
+from omnictl.shim.adapters import find_wrappers, unwrapped
+from omnictl.shim.copies import first_pass_copies, refuse_copies
 from omnictl.shim.engine import Options
+from omnictl.shim.errors import Error, Reason, listing
 from omnictl.shim.model import Filled, Tensors
 from omnictl_sglang import compat, hooks, layers
 from omnictl_sglang.adapters import Adapters
@@ -50,13 +52,10 @@ class RunnerModel(Model):
             self.adapter_dtype = runner.lora_manager.dtype
         self._borrowed: list[Any] = []
         self._scope = compat.loading_scope(runner)
-        self._wrappers = [
-            (parent, name, child)
-            for parent in self.module.modules()
-            for name, child in parent._modules.items()
-            if isinstance(child, BaseLayerWithLoRA)
-        ]
-        with self._without_lora():
+        self._wrappers = find_wrappers(self.module, BaseLayerWithLoRA)
+        #: The attributes that copy weights at the first forward pass. None until one has been made.
+        self._copies: list[str] | None = None
+        with unwrapped(self._wrappers):
             self._modules: dict[str, Any] = dict(self.module.named_modules())
         self._repacking = {name: layer for name, layer in self._modules.items() if layers.repacks(layer)}
         self._post_loaders = [module for module in self._modules.values() if hasattr(module, "post_load_weights")]
@@ -91,6 +90,15 @@ class RunnerModel(Model):
             tied = not heads or any(head is table for head in heads for table in tables)
         return {"lm_head.weight": names[0]} if tied and len(names) == 1 else {}
 
+    def look_for_copies(self) -> None:
+        """Call it after a forward pass, while no memory sleeps."""
+        if self._copies is None:
+            self._copies = first_pass_copies(self.module)
+
+    def around_write(self) -> contextlib.AbstractContextManager[object]:
+        refuse_copies(self._copies or ())
+        return super().around_write()
+
     def check(self, options: Options) -> bool:
         if obstacle := self._obstacle:
             raise Error(Reason.UNIMPLEMENTED, f"SGLang cannot update this model while it runs: {obstacle}")
@@ -116,7 +124,7 @@ class RunnerModel(Model):
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        with self._without_lora(), contextlib.ExitStack() as stack:
+        with unwrapped(self._wrappers), contextlib.ExitStack() as stack:
             for layer in filter(layers.remembered, self._repacking.values()):
                 stack.enter_context(layers.unprocessed(layer, torch.device("meta"), {}))
             yield
@@ -131,11 +139,11 @@ class RunnerModel(Model):
         return {name: owner for name, owner in owners.items() if owner in self._repacking or owner in self._mla}
 
     def load(self, tensors: Tensors) -> None:
-        with self._scope(), self._without_lora(), self._without_post_load():
+        with self._scope(), unwrapped(self._wrappers), self._without_post_load():
             self._load(tensors, {})
 
     def reload(self, tensors: Tensors, layers: Collection[str], options: Options) -> None:
-        with self._scope(), self._without_lora(), self._deriving(layers), self._processing(layers, {}):
+        with self._scope(), unwrapped(self._wrappers), self._deriving(layers), self._processing(layers, {}):
             self._load(tensors, options)
 
     def fillable_layers(self) -> Collection[str]:
@@ -152,7 +160,7 @@ class RunnerModel(Model):
         inner = {id(child) for module in self._post_loaders for child in module.modules() if child is not module}
         dtype = self.runner.model_config.dtype
         in_place = layers.same_addresses(self._modules.values())
-        with self._scope(), self._without_lora(), in_place, set_default_torch_dtype(dtype):
+        with self._scope(), unwrapped(self._wrappers), in_place, set_default_torch_dtype(dtype):
             for module in self._post_loaders:
                 if id(module) not in inner:  # an outer model's hook calls its language model's
                     module.post_load_weights()
@@ -209,18 +217,6 @@ class RunnerModel(Model):
     def remove_adapter(self, adapter_id: int) -> None:
         if self.adapters:
             self.adapters.remove(adapter_id)
-
-    @contextlib.contextmanager
-    def _without_lora(self) -> Iterator[None]:
-        """A LoRA wrapper renames an expert's weights and a layer's scales, and the loader skips them in silence."""
-        before = [parent._modules[name] for parent, name, _ in self._wrappers]
-        for parent, name, wrapper in self._wrappers:
-            parent._modules[name] = wrapper.base_layer
-        try:
-            yield
-        finally:
-            for (parent, name, _), child in zip(self._wrappers, before, strict=True):
-                parent._modules[name] = child
 
     @contextlib.contextmanager
     def _without_post_load(self) -> Iterator[None]:

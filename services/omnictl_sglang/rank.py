@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import base64
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from omnictl.errors import Error, Reason, as_error, located
-from omnictl.fanout import combined
 from omnictl.shim import Worker
+from omnictl.shim.errors import Error, Reason
+from omnictl.shim.replies import reply_of, values_of
 from omnictl_sglang import compat
 from omnictl_sglang.adapters import lora_id
 from omnictl_sglang.compat import AbortReq, ContinueGenerationReqInput, PauseGenerationReqInput, get_parallel
@@ -28,19 +29,14 @@ def answer(scheduler: Any, action: str, **arguments: Any) -> str:
     if action == "run":  # Each worker reports to the replica itself, so a stuck rank does not hide the others.
         return scheduler.omnictl_rank.run(**arguments)
 
-    failures = []
-    try:
-        getattr(scheduler.omnictl_rank, action)(**arguments)
-    except Exception as error:
-        failures.append(located(as_error(error, Reason.ENGINE_FAILED), f"rank {get_parallel().tp_rank}"))
-    group = get_parallel().tp_group
+    reply = reply_of(compat.place().rank, functools.partial(getattr(scheduler.omnictl_rank, action), **arguments))
+    replies, group = [reply], get_parallel().tp_group
     if group.world_size > 1:
-        failed = torch.tensor(len(failures))
+        failed = torch.tensor(int(bool(reply[0])))
         torch.distributed.all_reduce(failed, group=group.cpu_group)
         if failed:
-            failures = [failure for of_a_rank in group.all_gather_object(failures) for failure in of_a_rank]
-    if failures:
-        raise combined(failures)
+            replies = group.all_gather_object(reply)
+    values_of(replies)
     return ""
 
 
@@ -62,7 +58,7 @@ class Rank:
         self._memory = Memory(scheduler.weight_updater, [runner.model for runner in runners])
         self._models = [ScheduledModel(runner, self._memory.when_awake) for runner in runners]
         target, *drafts = self._models
-        self._worker = Worker(components(target, drafts), rank=get_parallel().tp_rank, methods_of=scheduler)
+        self._worker = Worker(components(target, drafts), rank=compat.place().rank, methods_of=scheduler)
         self._epoch = 0
         compat.before_queueing(scheduler, self._salt)
         compat.while_paused(scheduler, self._idle)
@@ -84,6 +80,7 @@ class Rank:
 
     def run(self, command: str) -> str:
         self._synchronise()
+        self._look_for_copies()
         result = self._worker.execute(base64.b64decode(command))
         self._synchronise()
         return base64.b64encode(result).decode()
@@ -105,6 +102,7 @@ class Rank:
 
     def save(self, level: int) -> None:
         self._synchronise()
+        self._look_for_copies()
         self._memory.save(level)
 
     def sleep(self, tags: str) -> None:
@@ -116,6 +114,11 @@ class Rank:
     def wake(self, tags: str) -> None:
         self._memory.restore(tags.split(","))
         self._synchronise()
+
+    def _look_for_copies(self) -> None:
+        if self._scheduler.forward_ct and not self._scheduler.weight_updater.offload_tags:
+            for model in self._models:
+                model.look_for_copies()
 
     def _idle(self) -> None:
         """SGLang ends an aborted request only in a step, and it spins while paused, even with --sleep-on-idle."""

@@ -10,8 +10,8 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from omnictl.errors import Error, Reason, as_error
 from omnictl.shim import Replica, Settings
+from omnictl.shim.errors import Error, Reason, as_error
 from omnictl_sglang import hooks, limits
 from omnictl_sglang.compat import DIFFUSION, PARSE, SERVE, app, envs, kill_process_tree
 from omnictl_sglang.engine import SglangEngine

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from omnictl.errors import Error, Reason
+from omnictl.shim.errors import Error, Reason
 
 if TYPE_CHECKING:
     import torch

@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from omnictl.errors import Error, Reason, listing
 from omnictl.shim import LoraPair
-from omnictl.sources.module import module_tensors
-from omnictl.sources.names import FUSED
+from omnictl.shim.adapters import refuse_misshapen, refuse_unbound
+from omnictl.shim.checkpoints import FUSED, module_tensors
 from omnictl_torch.blocks import Blocks
 
 Adapter = Mapping[torch.nn.Module, LoraPair]
@@ -35,12 +34,11 @@ class Adapters:
 
     def add(self, adapter_id: int, pairs: Mapping[str, LoraPair]) -> None:
         layers = _find_layers(self._module, list(pairs))
-        if unbound := [name for name in pairs if name not in layers]:
-            raise Error(
-                Reason.BAD_ADAPTER,
-                f"the module has no Linear, Conv1D or Embedding layer for {listing(unbound)}; "
-                "leave them out, or send the adapter with update_weights(model, merge=True)",
-            )
+        refuse_unbound(
+            [name for name in pairs if name not in layers],
+            "it adapts Linear, Conv1D and Embedding layers. Leave these out, or use update_weights(model, merge=True)",
+        )
+        refuse_misshapen(pairs, {name: _shape(layers[name]) or () for name in pairs})
         held = {layers[name]: _fitted(name, layers[name], pair) for name, pair in pairs.items()}
         self.by_id[adapter_id] = held
         new = [layer for layer in held if layer not in self._hooks]
@@ -158,10 +156,4 @@ def _find_layers(module: torch.nn.Module, names: list[str]) -> dict[str, torch.n
 
 def _fitted(name: str, layer: Any, pair: LoraPair) -> LoraPair:
     """The pair on the layer's device. It stays in fp32, in which PEFT computes it too."""
-    if (shape := (pair.b.shape[0], pair.a.shape[1])) != _shape(layer):
-        raise Error(
-            Reason.BAD_ADAPTER,
-            f"the adapter for {name} has the shape {shape}, but the layer needs {_shape(layer)}; "
-            "was it trained on another model?",
-        )
     return LoraPair(pair.a.to(layer.weight.device), pair.b.to(layer.weight.device))

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from omnictl.errors import Error, Reason
+from omnictl.shim.errors import Error, Reason
 
 if TYPE_CHECKING:
     from omnictl.shim import Ticket

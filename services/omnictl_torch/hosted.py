@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import transformers
 
-from omnictl.errors import Error, Reason
 from omnictl.shim import Settings
+from omnictl.shim.errors import Error, Reason
 from omnictl_torch.server import Server
 
 

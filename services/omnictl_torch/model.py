@@ -9,13 +9,11 @@ from typing import Any
 
 import torch
 
-from omnictl.errors import Error, Reason, listing
 from omnictl.shim import LoraPair, Model
+from omnictl.shim.checkpoints import PACKED, Spelling, module_aliases, module_tensors, module_ties, saved_catalog
 from omnictl.shim.engine import Options
+from omnictl.shim.errors import Error, Reason, listing
 from omnictl.shim.model import Tensors
-from omnictl.sources.catalog import saved_catalog
-from omnictl.sources.module import module_aliases, module_tensors, module_ties
-from omnictl.sources.spelling import PACKED, Spelling
 from omnictl_torch.adapters import Adapters, fused_layers
 from omnictl_torch.memory import accelerators
 

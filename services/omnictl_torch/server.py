@@ -14,8 +14,8 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from omnictl.errors import Error, Reason
 from omnictl.shim import Replica, Settings, Ticket
+from omnictl.shim.errors import Error, Reason
 from omnictl_torch.blocks import Block, calling_generator
 from omnictl_torch.engine import EmbeddedEngine
 

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
-from omnictl.errors import Error
+from omnictl.shim.errors import Error
 
 #: Gives the reason why a step may not begin any more, if there is one.
 Refusal = Callable[[], Error | None]

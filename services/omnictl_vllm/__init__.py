@@ -38,6 +38,8 @@ def attach(engine: object, settings: Settings) -> Replica | None:
 def launch(argv: list[str], env: dict[str, str]) -> tuple[list[str], dict[str, str]] | None:
     if not command.is_serve(argv):
         return None
+    if "VLLM_PLUGINS" in env:
+        env = {**env, "VLLM_PLUGINS": f"{env['VLLM_PLUGINS']},omnictl"}
     omni_command = omni.launch(argv, env)
     argv, env = omni_command or (command.with_extension(argv), env)
     return command.with_front_end(argv, env), env

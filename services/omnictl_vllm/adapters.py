@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from omnictl.errors import Error, Reason, as_error, listing
 from omnictl.shim import LoraPair
+from omnictl.shim.adapters import refuse, refuse_high_ranks, refuse_misshapen, refuse_unbound
+from omnictl.shim.errors import Error, Reason, as_error
 from omnictl.shim.packed import PackedAdapter, Replay
 from omnictl_vllm import compat
 from omnictl_vllm.admission import ID_BASE, is_resolved, lora_request
@@ -19,6 +20,7 @@ from omnictl_vllm.compat import LoRALayerWeights, LoRAModel, VocabParallelEmbedd
 from omnictl_vllm.experts import EXPERT, stacked
 
 _log = logging.getLogger("omnictl")
+UNBOUND_ADVICE = "merge the adapter, leave them out, or list them in --lora-target-modules"
 _REMEMBERED_NAMES = 1 << 16
 _REMEMBERED_LAYOUTS = 4
 
@@ -166,7 +168,7 @@ class Adapters:
     def _bind(self, pairs: Mapping[str, LoraPair], catalog: Mapping[str, torch.Tensor]) -> dict[str, LoraPair]:
         """This rank's pairs, as vLLM wants them. vLLM itself skips what binds to nothing, and pads a wrong shape."""
         manager, dtype = self._manager, self._config.lora_dtype
-        bound, unbound, misshapen = {}, [], {}
+        bound, unbound, shapes = {}, [], {}
         experts: dict[str, dict[str, LoraPair]] = defaultdict(dict)
         for key, (a, b) in pairs.items():
             name, weight = self._vllm_name(key), catalog.get(f"{key}.weight")
@@ -177,25 +179,23 @@ class Adapters:
                     experts[expert[1]][key] = LoraPair(a.to(dtype), b.to(dtype))
                 elif (weight is None and not expert) or not is_pp_missing_parameter(name, manager.model):
                     unbound.append(key)
-            elif not _fits(shape := (b.shape[0], a.shape[1]), weight, layer):
-                misshapen[key] = shape
             else:
+                shapes[key] = _nearest_shape(pairs[key].shape, weight, layer)
                 if isinstance(layer, VocabParallelEmbeddingWithLoRA):
                     # An embedding's weight is a linear layer's, transposed.
                     a, b = b.T, a.T
                 bound[name] = LoraPair(a.to(dtype), b.to(dtype))
-        refuse_misfits(unbound, misshapen)
-        _refuse(
+        refuse_unbound(unbound, UNBOUND_ADVICE)
+        refuse_misshapen(pairs, shapes)
+        refuse(
             [name for name in self._uncalled_routers if name in bound],
-            "vLLM would pass over the adapter on these routers; train without them, or start it with --enforce-eager",
+            "vLLM would pass over the adapter on these routers; train without them, or add omnictl to VLLM_PLUGINS",
         )
-        limit = self._config.max_lora_rank
-        too_high = [f"{key} ({a.shape[0]})" for key, (a, _) in pairs.items() if a.shape[0] > limit]
-        _refuse(too_high, f"these modules have a rank above {limit}; start vLLM with a higher --max-lora-rank")
+        refuse_high_ranks(pairs, self._config.max_lora_rank, "--max-lora-rank")
         for name, parts in manager.packed_modules.items():
             if name.endswith(".experts") and not bound.keys().isdisjoint(parts):
                 absent = [part for part in parts if part not in bound]
-                _refuse(absent, "vLLM adapts all of a layer's experts or none, and the adapter lacks these")
+                refuse(absent, "vLLM adapts all of a layer's experts or none, and the adapter lacks these")
         for key, own in experts.items():
             name = self._vllm_name(key)
             bound[f"{name}.base_layer"], bound[name] = stacked(key, self._stacked[name], own, catalog)
@@ -215,26 +215,13 @@ def lora_model(lora_id: int, pairs: Mapping[str, LoraPair]) -> LoRAModel:
     return LoRAModel(lora_id, max(layer.rank for layer in layers.values()), layers)
 
 
-def refuse_misfits(unbound: list[str], misshapen: Mapping[str, tuple[int, int]]) -> None:
-    advice = "merge the adapter, leave them out, or list them in --lora-target-modules"
-    _refuse(unbound, f"these modules have no LoRA layer in the engine; {advice}")
-    _refuse(
-        [f"{key} ({rows} x {columns})" for key, (rows, columns) in misshapen.items()],
-        "these modules do not have the shape of the model's weight; check that the adapter is for this model",
-    )
-
-
-def _fits(shape: tuple[int, int], weight: torch.Tensor | None, layer: Any) -> bool:
+def _nearest_shape(shape: tuple[int, int], weight: torch.Tensor | None, layer: Any) -> tuple[int, ...]:
+    """The shape of a module's weight. Where that cannot be told for sure, it is `shape` if that is possible."""
     if weight is not None and weight.is_floating_point():
-        return weight.shape == shape
+        return tuple(weight.shape)
     # A quantised checkpoint packs its weights, so only the layer knows their size.
     if not hasattr(layer, "input_size"):
-        return True
+        return shape
     heads = getattr(layer, "total_num_kv_heads", 0) * getattr(layer, "head_size", 0)
     rows = (layer.base_layer.output_size, heads, *getattr(layer.base_layer, "output_sizes", ()))
-    return shape[0] in rows and shape[1] == layer.base_layer.input_size
-
-
-def _refuse(keys: list[str], why: str) -> None:
-    if keys:
-        raise Error(Reason.BAD_ADAPTER, f"{why}: {listing(keys)}")
+    return shape[0] if shape[0] in rows else rows[0], layer.base_layer.input_size

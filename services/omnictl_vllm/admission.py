@@ -9,8 +9,8 @@ import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from omnictl.errors import Error, Reason
 from omnictl.shim import Engine, Replica, Settings, Ticket
+from omnictl.shim.errors import Error, Reason
 from omnictl.shim.http import http_status
 from omnictl_vllm.beam_search import SEARCH
 from omnictl_vllm.compat import GracefulHTTPError, LoRARequest

@@ -8,8 +8,9 @@ import functools
 from concurrent.futures import Future
 from typing import Any
 
-from omnictl.errors import Error, Reason
 from omnictl.shim import Replica, Settings, Ticket
+from omnictl.shim.errors import Error, Reason
+from omnictl.shim.requests import AsyncRequest
 from omnictl_vllm.admission import after
 from omnictl_vllm.compat import STREAM_FINISHED, VLLM, PoolingParams, RequestOutputCollector, SamplingParams
 from omnictl_vllm.engine import VllmEngine
@@ -68,15 +69,26 @@ class AsyncEngine(VllmEngine):
         if not replica.started.done():
             # `attach` could not wait on this loop, and the engine was serving until then.
             await asyncio.wait([asyncio.wrap_future(replica.started)])
-        request = _Request(self._llm, self._loop)
-        ticket = await self.admission.enter(replica, adapter, request.abort)
+        request = AsyncRequest()
+        ticket = request.ticket = await self.admission.enter(replica, adapter, request.abort)
         try:
             if self._posted and not self._posted.done():
                 await asyncio.wait([asyncio.wrap_future(self._posted)])
-            return request.follow(await add(self._resolve(prompt, lora_request, ticket), *args, **kwargs), ticket)
+            outputs = await add(self._resolve(prompt, lora_request, ticket), *args, **kwargs)
         except BaseException:
-            ticket.close()
+            request.close()
             raise
+        outputs.__class__, outputs.ticket = _Outputs, ticket
+        outputs.look_at(outputs.output)
+        request.submitted(functools.partial(self._abort, outputs))
+        return outputs
+
+    async def _abort(self, outputs: _Outputs) -> None:
+        await self._llm.abort(outputs.request_id, internal=True)
+        outputs.close()
+        if not outputs.ended:
+            # A request with streamed input that has sent nothing yet is unknown to the engine.
+            outputs.put(STREAM_FINISHED)
 
 
 def _require_one_way_in(llm: Any) -> None:
@@ -129,34 +141,3 @@ class _Outputs(RequestOutputCollector):
     def close(self) -> None:
         super().close()
         self.ticket.close()
-
-
-class _Request:
-    """Lets the gate abort a request, from the moment of its admission, which is before vLLM has given it an id."""
-
-    _aborting: set[asyncio.Task[None]] = set()  # noqa: RUF012  (the loop holds its tasks only weakly)
-
-    def __init__(self, llm: Any, loop: asyncio.AbstractEventLoop) -> None:
-        self._llm, self._loop = llm, loop
-        self._outputs: asyncio.Future[_Outputs] = loop.create_future()
-
-    def follow(self, outputs: Any, ticket: Ticket) -> _Outputs:
-        outputs.__class__, outputs.ticket = _Outputs, ticket
-        outputs.look_at(outputs.output)
-        self._outputs.set_result(outputs)
-        return outputs
-
-    def abort(self) -> None:
-        self._loop.call_soon_threadsafe(self._outputs.add_done_callback, self._begin_abort)
-
-    def _begin_abort(self, known: asyncio.Future[_Outputs]) -> None:
-        task = self._loop.create_task(self._abort(known.result()))
-        self._aborting.add(task)
-        task.add_done_callback(self._aborting.discard)
-
-    async def _abort(self, outputs: _Outputs) -> None:
-        await self._llm.abort(outputs.request_id, internal=True)
-        outputs.close()
-        if not outputs.ended:
-            # A request with streamed input that has sent nothing yet is unknown to the engine.
-            outputs.put(STREAM_FINISHED)

@@ -7,8 +7,8 @@ import functools
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from omnictl.errors import Error, Reason
 from omnictl.shim import Replica, Ticket
+from omnictl.shim.errors import Error, Reason
 from omnictl_vllm import compat
 
 #: The search that the running task is a step of.

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Mapping
 from pathlib import Path
 
-from omnictl.errors import Error, Reason
+from omnictl.shim.errors import Error, Reason
 from omnictl_vllm import limits
 from omnictl_vllm.extension import beside
 

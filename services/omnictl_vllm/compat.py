@@ -67,6 +67,7 @@ WORKER = (
     "vllm.lora.model_manager:LoRAModelManager._create_merged_loras_inplace",
     "vllm.lora.model_manager:LoRAModelManager.activate_adapter",
     "vllm.lora.model_manager:LoRAModelManager.deactivate_adapter",
+    "vllm.lora.peft_helper:PEFTHelper",
     "vllm.lora.worker_manager:WorkerLoRAManager._load_adapter",
     "vllm.model_executor.models.utils:is_pp_missing_parameter",
     "vllm.platforms:current_platform",
@@ -110,12 +111,6 @@ def __getattr__(name: str) -> Any:
 @functools.cache
 def _has(name: str) -> bool:
     return not missing([name])
-
-
-def version() -> str:
-    import vllm
-
-    return vllm.__version__
 
 
 @contextlib.contextmanager
@@ -198,6 +193,20 @@ def post_utility(client: Any, method: str, args: tuple[object, ...]) -> None:
     client._send_input(EngineCoreRequestType.UTILITY, (0, call_id, method, args))
 
 
+def after_loading(extension: type, action: Callable[[Any], None]) -> None:
+    """Has each worker of this process that has `extension` call `action` once it has loaded its model."""
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    def load_model(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        result = wrapper.worker.load_model(*args, **kwargs)
+        if isinstance(wrapper.worker, extension):
+            action(wrapper.worker)
+        return result
+
+    if not hasattr(WorkerWrapperBase, "load_model"):  # it passes what it lacks on to its worker
+        WorkerWrapperBase.load_model = load_model
+
+
 def adapter_manager(worker_manager: Any) -> Any:
     """The object that owns the LoRA layers and their slots."""
     manager = getattr(worker_manager, "_adapter_manager", None)
@@ -206,10 +215,10 @@ def adapter_manager(worker_manager: Any) -> Any:
     return manager
 
 
-def connect_routers(manager: Any, eager: bool) -> set[Any]:
+def connect_routers(manager: Any, before_capture: bool) -> set[Any]:
     """Has adapted experts call their router's LoRA layer, as vLLM omits to. Returns the layers that stay uncalled.
 
-    A captured graph goes on calling the bare router. So do experts that fuse its weight with another, as on ROCm.
+    A graph that is captured already goes on calling the bare router. So do experts that fuse it, as on ROCm.
     """
     adapted = {getattr(layer, "base_layer", None): layer for layer in manager.modules.values()}
     uncalled = set()
@@ -217,7 +226,7 @@ def connect_routers(manager: Any, eager: bool) -> set[Any]:
         router = getattr(runner.gate, "base_layer", runner.gate)
         if router is None or router not in adapted:
             continue
-        if eager:
+        if before_capture:
             runner.gate = adapted[router]
         if runner._fse_fuse_gate or runner.gate is router:
             uncalled.add(adapted[router])

@@ -6,8 +6,9 @@ import abc
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from omnictl.errors import Error, Reason
 from omnictl.shim import Engine, Replica, Settings, Ticket
+from omnictl.shim.errors import Error, Reason
+from omnictl.shim.replies import values_of
 from omnictl_vllm import compat, limits
 from omnictl_vllm.admission import Admission
 from omnictl_vllm.compat import EngineCoreRequest, resolve_obj_by_qualname
@@ -24,7 +25,7 @@ class VllmEngine(Engine):
         config = front.vllm_config
         _check(config)
         self.admission = Admission(front)
-        self.version, self.model = compat.version(), config.model_config.model
+        self.version, self.model = compat.VLLM.installed(), config.model_config.model
         self.workers = cores * config.parallel_config.world_size
         if config.model_config.enable_sleep_mode:
             self.sleep_tags, self.no_sleep = ("weights", "kv_cache"), ""
@@ -57,7 +58,7 @@ class VllmEngine(Engine):
         if not self._started and self.sleep_tags and any(self.call("is_sleeping")):
             raise Error(Reason.WRONG_STATE, "the engine is asleep or paused; wake and resume it before you attach")
         self._started = True
-        return self._on_workers("omnictl_execute", command)
+        return self._on_workers("execute", command)
 
     def pause(self, keep: bool) -> None:
         # Behind a closed gate an idle engine stays idle, so it needs no call. vLLM's "wait" is no drain, and its
@@ -111,7 +112,7 @@ class VllmEngine(Engine):
         self.call("wake_up", list(tags))
         self._asleep -= set(tags)
         if "weights" in tags and not self.no_lora:
-            self._on_workers("omnictl_woke")
+            self._on_workers("woke")
 
     def close(self) -> None:
         self.admission.replica = None
@@ -132,12 +133,9 @@ class VllmEngine(Engine):
                 prompt.lora_request = lora_request
         return lora_request
 
-    def _on_workers(self, method: str, *args: object) -> list[bytes]:
-        results = [result for ranks in self.call("collective_rpc", method, None, args) for result in ranks]
-        for result in results:
-            if isinstance(result, str):
-                raise Error(Reason.ENGINE_FAILED, f"a vLLM worker failed: {result}")
-        return results
+    def _on_workers(self, action: str, *args: object) -> list[Any]:
+        cores = self.call("collective_rpc", "omnictl_call", None, (action, *args))
+        return values_of(reply for ranks in cores for reply in ranks)
 
 
 def _check(config: Any) -> None:

@@ -10,9 +10,9 @@ from collections.abc import Container, Mapping, Sequence
 
 import torch
 
-from omnictl.errors import Error, Reason
 from omnictl.shim import LoraPair
-from omnictl.sources.spelling import is_interleaved
+from omnictl.shim.checkpoints import is_interleaved
+from omnictl.shim.errors import Error, Reason
 
 #: A layer's experts, one of them, and its projection.
 EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate_proj|up_proj|down_proj)")

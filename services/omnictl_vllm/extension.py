@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import gc
-import logging
 import pkgutil
 from typing import TYPE_CHECKING, Any
+
+from omnictl.shim.replies import Reply, reply_of
 
 if TYPE_CHECKING:
     from omnictl.shim import Worker
     from omnictl_vllm.model import VllmModel
 
-_log = logging.getLogger("omnictl")
 
 #: Starts a name in this module that stands for a user's extension with ours mixed in. The name carries the user's
 #: class, because it is the one thing that reaches every worker: Ray's actors do not inherit our environment.
@@ -28,16 +28,16 @@ class WorkerExtension:
     _omnictl_worker: Worker | None = None
     _omnictl_model: VllmModel | None = None
 
-    def omnictl_execute(self, command: bytes) -> bytes | str:
-        """Returns the command's result, or why this rank has no worker."""
+    def omnictl_call(self, action: str, *args: Any) -> Reply:
+        """Runs one of the two methods below."""
+        worker: Any = self
+        return reply_of(worker.rank, lambda: getattr(self, f"_omnictl_{action}")(*args))
+
+    def _omnictl_execute(self, command: bytes) -> bytes:
         starting = self._omnictl_worker is None
-        try:
-            if self._omnictl_worker is None:
-                self._omnictl_worker, self._omnictl_model = _start(self)
-            _select_device(self)
-        except Exception as error:
-            _log.exception("omnictl cannot start in this worker")
-            return f"{type(error).__name__}: {error}"
+        if self._omnictl_worker is None:
+            self._omnictl_worker, self._omnictl_model = _start(self)
+        _select_device(self)
         result = self._omnictl_worker.execute(command)
         # Each sleep and wake runs the garbage collector. vLLM has hidden its own objects from it, and the plan is as
         # lasting and as large.
@@ -46,16 +46,28 @@ class WorkerExtension:
             gc.freeze()
         return result
 
-    def omnictl_woke(self) -> bytes | str:
-        """Repairs what a sleep discarded and no update brings back. Returns text if that fails."""
-        try:
-            if self._omnictl_model is not None:
-                _select_device(self)
-                self._omnictl_model.woke()
-        except Exception as error:
-            _log.exception("omnictl cannot restore this worker's adapters")
-            return f"{type(error).__name__}: {error}"
-        return b""
+    def _omnictl_woke(self) -> None:
+        """Repairs what a sleep discarded and no update brings back."""
+        if self._omnictl_model is not None:
+            _select_device(self)
+            self._omnictl_model.woke()
+
+
+def register() -> None:
+    """The `vllm.general_plugins` entry. It changes only those workers that have our extension."""
+    from omnictl_vllm import compat
+
+    compat.after_loading(WorkerExtension, _loaded)
+
+
+def _loaded(worker: Any) -> None:
+    """Runs before the first forward pass, and so before any graph is captured."""
+    from omnictl.shim.copies import note_loaded
+    from omnictl_vllm import compat
+
+    note_loaded(worker.model_runner.get_model())
+    if (manager := getattr(worker.model_runner, "lora_manager", None)) is not None:
+        compat.connect_routers(compat.adapter_manager(manager), True)
 
 
 def _start(worker: Any) -> tuple[Worker, VllmModel]:

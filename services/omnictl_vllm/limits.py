@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from omnictl.errors import Error, Reason
+from omnictl.shim.errors import Error, Reason
 
 _NO_RELOAD = "vLLM's reload does not support offloaded weights"
 #: Each flag, with its place in vLLM's config and what is wrong with it.

@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 from omnictl.shim import LoraPair, Model, catalog_of
+from omnictl.shim.adapters import find_wrappers, unwrapped
+from omnictl.shim.copies import first_pass_copies, refuse_copies
 from omnictl.shim.engine import Options
 from omnictl.shim.model import Filled, Tensors
 from omnictl.shim.packed import PackedAdapter
@@ -59,12 +61,9 @@ class VllmModel(Model):
         self._adapters = None if manager is None else Adapters(manager, self.model_config.enforce_eager)
         if manager is not None:
             self.adapter_dtype = manager.lora_config.lora_dtype
-        self._wrappers = [
-            (parent, name, child)
-            for parent in self.module.modules()
-            for name, child in parent.named_children()
-            if isinstance(child, BaseLayerWithLoRA)
-        ]
+        self._wrappers = find_wrappers(self.module, BaseLayerWithLoRA)
+        if not self.hooks_whole_model:  # a hook may make them again
+            refuse_copies(first_pass_copies(self.module))
 
     def catalog(self) -> Mapping[str, torch.Tensor] | None:
         return self._catalog
@@ -163,15 +162,8 @@ class VllmModel(Model):
 
     @contextlib.contextmanager
     def _unwrapped(self) -> Iterator[None]:
-        """LoRA wrappers put `base_layer` into parameters' names, and many loaders then skip them or raise."""
-        for parent, name, wrapper in self._wrappers:
-            setattr(parent, name, wrapper.base_layer)
-        try:
-            with plain_expert_names(wrapper for *_, wrapper in self._wrappers):
-                yield
-        finally:
-            for parent, name, wrapper in self._wrappers:
-                setattr(parent, name, wrapper)
+        with unwrapped(self._wrappers), plain_expert_names(wrapper.layer for wrapper in self._wrappers):
+            yield
 
 
 class DraftModel(VllmModel):

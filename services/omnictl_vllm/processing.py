@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from omnictl.errors import Error, Reason, listing
+from omnictl.shim.errors import Error, Reason, listing
 from omnictl.shim.kernels import Path, tensor_at, tensors_within
 from omnictl.shim.model import Filled
 from omnictl_vllm import compat

@@ -10,8 +10,8 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 import omnictl_vllm
-from omnictl.errors import Error, Reason
 from omnictl.shim import Replica, Settings
+from omnictl.shim.errors import Error, Reason
 from omnictl_vllm.admission import BY_NAME, ID_BASE
 from omnictl_vllm.beam_search import mark_searches
 from omnictl_vllm.compat import LoRARequest

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from omnictl.errors import Error, Reason
+from omnictl.shim.errors import Error, Reason
 from omnictl_vllm.compat import parallel_state
 
 #: Online fp8 reduces each layer's largest value, and MLA may gather its projections.

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from omnictl.errors import Error, Reason
+from omnictl.shim.errors import Error, Reason
 
 T = TypeVar("T")
 

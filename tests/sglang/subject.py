@@ -92,7 +92,7 @@ def launch(folder, kind, options, *, env, venv=sys.prefix, ours=(), program=("sg
     argv = [*under_omnictl(address, ours, venv), *program, "--log-level", "warning", *flags({**COMMON, **options})]
     subject = subject(address, EngineProcess(argv, Path(folder, "sglang.log"), env), kind, f"http://127.0.0.1:{port}")
     subject.health_url = f"{subject.url}/ready"
-    subject.workers = options.get("tp_size", 1)
+    subject.workers = options.get("tp_size", 1) * options.get("dp_size", 1)
     subject.lacks = frozenset(
         name
         for name, option in {"lora": "enable_lora", "sleep": "enable_memory_saver"}.items()

@@ -76,10 +76,10 @@ def test_another_version_is_refused_with_the_one_to_install(tmp_path, program, p
 
 
 def test_a_server_that_omnictl_cannot_control_is_refused_however_it_is_asked_for(tmp_path):
-    (tmp_path / "server.yaml").write_text("dp-size: 2")
+    (tmp_path / "server.yaml").write_text("pp-size: 2")
     serve, module = ["sglang", "serve"], ["python", "-m", "sglang.launch_server"]
     messages = {  # Each takes as long as importing SGLang.
-        "without --dp-size": in_background(failure, tmp_path, [*serve, "--config", "server.yaml"]),
+        "without --pp-size": in_background(failure, tmp_path, [*serve, "--config", "server.yaml"]),
         "without SGLANG_RUST_SERVER": in_background(failure, tmp_path, module, SGLANG_RUST_SERVER="1"),
         "diffusion server": in_background(failure, tmp_path, [*serve, "--model-type", "diffusion"]),
     }

@@ -1,4 +1,4 @@
-"""`vllm serve` with two data-parallel ranks of a MoE, which publishes its cache's keys and starts without weights."""
+"""`vllm serve` with a MoE's experts cut across two data-parallel ranks. It publishes its cache's keys."""
 
 import json
 
@@ -13,7 +13,15 @@ from tests.vllm.subject import Served, launch
 
 def test_one_gate_serves_both_ranks_from_the_first_update_on(tmp_path):
     events = {"enable_kv_cache_events": True, "publisher": "null"}
-    flags = ("--data-parallel-size", 2, "--load-format", "dummy", "--kv-events-config", json.dumps(events))
+    flags = (
+        "--data-parallel-size",
+        2,
+        "--enable-expert-parallel",
+        "--load-format",
+        "dummy",
+        "--kv-events-config",
+        json.dumps(events),
+    )
     process, address, url = launch(tmp_path, models.checkpoint("moe", "a"), flags, ours=["--wait-for-weights"])
     subject = Served(address, process, "moe", url)
     with process:

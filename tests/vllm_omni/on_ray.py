@@ -19,10 +19,12 @@ from tests.conformance import (
     ShutdownTests,
     SleepTests,
     WeightTests,
+    eventually,
     http,
     refusal,
 )
 from tests.conformance.process import DEADLINE
+from tests.telemetry.collector import Collector
 from tests.vllm import subject as vllm
 from tests.vllm_omni import checkpoints, cold
 from tests.vllm_omni.host import PROMPT, SEED, SIZE, STEPS, Host
@@ -54,8 +56,21 @@ class TestServer(ShortConformance, CallTests, ShutdownTests):
     @pytest.fixture(scope="class")
     def subject(self, tmp_path_factory):
         flags = ["--distributed-executor-backend", "ray", "--tensor-parallel-size", 2]
-        with served(ServedPainter, tmp_path_factory.mktemp("omni"), checkpoints.pipeline("qwen", "a"), *flags) as it:
-            yield it
+        folder, model = tmp_path_factory.mktemp("omni"), checkpoints.pipeline("qwen", "a")
+        with Collector() as collector:
+            tracing = {"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": collector.grpc_endpoint, "OTEL_BSP_SCHEDULE_DELAY": "200"}
+            with served(ServedPainter, folder, model, *flags, env=tracing) as subject:
+                subject.spans = collector.spans
+                yield subject
+
+    def test_the_actors_spans_join_the_trace(self, subject, fleet):
+        def ranks_under_the_commit():
+            parents = {span.message.span_id for span in subject.spans if span.name == "omnictl.apply"}
+            writes = [span for span in subject.spans if span.message.parent_span_id in parents]
+            return {span.attributes.get("omnictl.rank") for span in writes}
+
+        fleet.update_weights(subject.tensors("a"))
+        eventually(lambda: ranks_under_the_commit() >= {0, 1}, "both actors' spans")
 
     def test_the_workers_are_rays_actors(self, subject):
         assert {worker.pid for worker in subject.status().workers} == workers_in_actors()

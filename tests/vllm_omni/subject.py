@@ -127,7 +127,7 @@ class ServedWriter(LanguageSubject):
 
 
 @contextlib.contextmanager
-def served(kind, folder, model, *flags):
+def served(kind, folder, model, *flags, env=None):
     """Runs `omnictl launch -- vllm serve --omni`."""
     address, port = f"127.0.0.1:{free_port()}", free_port()
     argv = [
@@ -136,7 +136,7 @@ def served(kind, folder, model, *flags):
         *("--", "vllm", "serve", model, "--omni", "--served-model-name", "base", "--host", "127.0.0.1", "--port", port),
         *("--dtype", "float32", "--enforce-eager", "--enable-sleep-mode", "--disable-uvicorn-access-log", *flags),
     ]
-    with EngineProcess(argv, Path(folder, "omni.log")) as process:
+    with EngineProcess(argv, Path(folder, "omni.log"), env) as process:
         subject = kind(address, process, f"http://127.0.0.1:{port}")
         process.wait_until(subject.ready)
         yield subject

@@ -25,11 +25,11 @@ def fail_the_next_sleep(_host):
     """As if the host had no room for the tensors that a level-2 sleep keeps."""
     from omnictl_vllm.omni.sleep import Sleep
 
-    def fail(_):
-        Sleep._not_in_checkpoint = working
+    def fail(*_):
+        Sleep._save = working
         raise MemoryError
 
-    working, Sleep._not_in_checkpoint = Sleep._not_in_checkpoint, fail
+    working, Sleep._save = Sleep._save, fail
 
 
 class TestOwnPipeline(Conformance, ComponentTests):

@@ -127,20 +127,29 @@ class Command(_message.Message):
     def __init__(self, id: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., load_lora: _Optional[_Union[LoadLora, _Mapping]] = ..., unload_lora: _Optional[int] = ..., describe: _Optional[_Union[_weight_service_pb2.DescribeWeightsRequest, _Mapping]] = ..., call: _Optional[_Union[_engine_service_pb2.CollectiveRpcRequest, _Mapping]] = ..., undo: _Optional[_Union[Write, _Mapping]] = ..., adopt: _Optional[_Union[_types_pb2.Header, _Mapping]] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("replica", "secret", "token", "insecure", "methods", "tls")
+    __slots__ = ("replica", "secret", "token", "insecure", "methods", "telemetry", "tls")
+    class TelemetryEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     REPLICA_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     INSECURE_FIELD_NUMBER: _ClassVar[int]
     METHODS_FIELD_NUMBER: _ClassVar[int]
+    TELEMETRY_FIELD_NUMBER: _ClassVar[int]
     TLS_FIELD_NUMBER: _ClassVar[int]
     replica: str
     secret: str
     token: str
     insecure: bool
     methods: _containers.RepeatedScalarFieldContainer[str]
+    telemetry: _containers.ScalarMap[str, str]
     tls: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, replica: _Optional[str] = ..., secret: _Optional[str] = ..., token: _Optional[str] = ..., insecure: bool = ..., methods: _Optional[_Iterable[str]] = ..., tls: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, replica: _Optional[str] = ..., secret: _Optional[str] = ..., token: _Optional[str] = ..., insecure: bool = ..., methods: _Optional[_Iterable[str]] = ..., telemetry: _Optional[_Mapping[str, str]] = ..., tls: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Plan(_message.Message):
     __slots__ = ("fingerprint", "tensors", "component", "key", "beginning")

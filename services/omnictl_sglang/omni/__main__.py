@@ -6,14 +6,12 @@ from typing import Any
 
 from omnictl.shim import Replica, Settings
 from omnictl_sglang import command
-from omnictl_sglang.omni import hooks
+from omnictl_sglang.omni import compat
 
 
 def serve(settings: Settings) -> None:
-    hooks.SUPPORTED.admit(hooks.IN_SERVER)
-    from sglang_omni.cli import app
-    from sglang_omni.serve import launcher
-
+    compat.SUPPORTED.admit(compat.IN_SERVER)
+    from omnictl_sglang.omni.compat import app, launcher
     from omnictl_sglang.omni.engine import OmniEngine
 
     stock_runner, stock_warm_up = launcher.MultiProcessPipelineRunner, launcher.warm_up_server

@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
-from omnictl.errors import Error, Reason
 from omnictl.shim import Settings
+from omnictl.shim.errors import Error, Reason
 from omnictl_sglang.front_end import AttachedReplica
 from omnictl_sglang.omni.engine import OmniEngine
 

@@ -9,48 +9,17 @@ import dataclasses
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
-from sglang_omni.proto import OmniRequest
-from sglang_omni.proto.session import SESSION_METADATA_KEY
-
-from omnictl.errors import Error, Reason
-from omnictl.shim import Replica, Ticket
+from omnictl.shim import Replica
+from omnictl.shim.errors import Error, Reason
+from omnictl.shim.requests import AsyncRequest
 from omnictl_sglang.front_end import bypass
 from omnictl_sglang.hooks import shadow
-from omnictl_sglang.omni import hooks
+from omnictl_sglang.omni import compat
+from omnictl_sglang.omni.compat import SESSION_METADATA_KEY, OmniRequest
 
 POLL_SECONDS = 0.01
 #: The `lora_path` of the HTTP request that is being handled. sglang-omni's schemas drop that field.
 lora_path: contextvars.ContextVar[object] = contextvars.ContextVar("omnictl_lora_path", default=None)
-
-
-class Admission:
-    """A ticket, and the way to end its request or session."""
-
-    ticket: Ticket
-
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._closed = False
-        self._aborting: asyncio.Task[None] | None = None
-        #: Set once the coordinator has the request.
-        self.end: Callable[[], Awaitable[object]] | None = None
-
-    def abort(self) -> None:
-        self._loop.call_soon_threadsafe(self._begin_abort)
-
-    def close(self) -> None:
-        self._closed = True
-        self.ticket.close()
-
-    def _begin_abort(self) -> None:
-        self._aborting = self._aborting or asyncio.create_task(self._abort())
-
-    async def _abort(self) -> None:
-        while not self._closed and self.end is None:
-            await asyncio.sleep(POLL_SECONDS)
-        if not self._closed and self.end is not None:
-            with contextlib.closing(self):
-                await self.end()
 
 
 class Table(dict):
@@ -61,7 +30,7 @@ class Table(dict):
 
     def __init__(self, entries: dict[str, Any]) -> None:
         super().__init__(entries)
-        self.admissions: dict[str, Admission] = {}
+        self.admissions: dict[str, AsyncRequest] = {}
 
     def pop(self, key: str, *default: Any) -> Any:
         if admission := self.admissions.pop(key, None):
@@ -152,20 +121,20 @@ class Door:
             hand_over(table, session.id, lambda: coordinator.close_session(session))
         return session
 
-    async def _admit(self, request: Any) -> tuple[Any, Admission | None]:
+    async def _admit(self, request: Any) -> tuple[Any, AsyncRequest | None]:
         """Returns a copy of the request that tells every stage its adapter and its epoch."""
         admission, note = None, None
         if self.replica is not None:
-            admission = Admission()
+            admission = AsyncRequest()
             name = self.adapter(request.metadata.get("lora_path") or lora_path.get(), request.metadata.get("model"))
             admission.ticket = await self.replica.gate.enter_async(name, admission.abort)
             note = f"{admission.ticket.epoch} {admission.ticket.adapter_id}"
         elif not self.warming_up:
             raise Error(Reason.NOT_READY, "omnictl is starting")
-        return dataclasses.replace(request, metadata={**request.metadata, hooks.NAME: note}), admission
+        return dataclasses.replace(request, metadata={**request.metadata, compat.NAME: note}), admission
 
     async def _admin(self, action: str, *args: Any, **kwargs: Any) -> Any:
-        if command := hooks.BYPASSES.get(action):
+        if command := compat.BYPASSES.get(action):
             raise bypass(action, command)
         return await self._stock["admin"](action, *args, **kwargs)
 
@@ -175,15 +144,16 @@ class Door:
 
 
 @contextlib.contextmanager
-def _handing_over(admission: Admission | None) -> Iterator[Callable[..., None]]:
+def _handing_over(admission: AsyncRequest | None) -> Iterator[Callable[..., None]]:
     """Closes the ticket, unless it is handed to a table that holds its request."""
 
     def hand_over(table: Table, key: str, end: Callable[[], Awaitable[object]]) -> None:
         if admission and key in table:
-            admission.end, table.admissions[key] = end, admission
+            table.admissions[key] = admission
+            admission.submitted(end)
 
     try:
         yield hand_over
     finally:
-        if admission and admission.end is None:
+        if admission and not admission.is_submitted:
             admission.close()

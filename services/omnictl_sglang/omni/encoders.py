@@ -8,13 +8,12 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import torch
-from sglang_omni.scheduling.message import IncomingMessage
 
 from omnictl.shim import Model, catalog_of
 from omnictl.shim.engine import Options
 from omnictl.shim.model import Tensors
-from omnictl_sglang.omni import hooks, stage
-from omnictl_sglang.omni.hooks import QWEN
+from omnictl_sglang.omni import compat, stage
+from omnictl_sglang.omni.compat import QWEN, IncomingMessage
 
 
 class Tower(NamedTuple):
@@ -66,14 +65,14 @@ class TowerRank(stage.Rank):
         scheduler.admin, scheduler.next_message = self._admin, self._next_request
 
     def _admin(self, action: str, payload: Mapping[str, Any]) -> dict[str, Any]:
-        if action != hooks.NAME:
+        if action != compat.NAME:
             return {"message": "stage does not support admin operations", "skipped": True, "unsupported": True}
         reply: Future[dict[str, Any]] = Future()
-        self._scheduler.inbox.put(IncomingMessage(request_id="", type=hooks.NAME, data=(payload, reply)))
+        self._scheduler.inbox.put(IncomingMessage(request_id="", type=compat.NAME, data=(payload, reply)))
         return reply.result()
 
     def _next_request(self) -> Any:
-        while (message := self._next_message()).type == hooks.NAME:
+        while (message := self._next_message()).type == compat.NAME:
             payload, reply = message.data
             reply.set_result(self.answer(payload))
         return message

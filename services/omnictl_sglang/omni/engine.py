@@ -8,12 +8,12 @@ import threading
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any
 
-import sglang_omni
-
-from omnictl.errors import Error, Reason
+from omnictl.shim.errors import Error, Reason
+from omnictl.shim.replies import values_of
 from omnictl_sglang.front_end import Schedulers
-from omnictl_sglang.omni import hooks, routes
+from omnictl_sglang.omni import compat, routes
 from omnictl_sglang.omni.door import Door
+from omnictl_sglang.omni.process import stage_main
 
 #: The replica watches the deadline. After a timeout of sglang-omni's, a call stays queued and its answer is left over.
 FOREVER = 1e6
@@ -23,13 +23,13 @@ POLL_SECONDS = 0.2
 
 class OmniEngine(Schedulers):
     name = "sglang-omni"
-    version = sglang_omni.__version__
+    version = compat.SUPPORTED.installed()
     door: Door
     no_sleep = "sglang-omni has no way to release a stage's memory; use pause"
 
     def __init__(self, runner: Any, warms_up: bool = False) -> None:
         """`runner` has not started yet."""
-        hooks.enter_stages()
+        compat.stage_workers.stage_process_main = stage_main  # for every stage process that is spawned from now on
         routes.install()
         self.model = runner.config.model_path
         self.door = Door({runner.config.name, self.model}, warms_up)
@@ -82,14 +82,14 @@ class OmniEngine(Schedulers):
     def _call(self, action: str, **arguments: Any) -> dict[str, list[Any]]:
         """Runs a method of `Rank` on every rank, and returns the values of each stage that has workers."""
         payload = {"action": action, "arguments": arguments, "_admin_timeout_s": FOREVER}
-        reply = self._wait(self._admin(hooks.NAME, payload, stages=self._stages or None, timeout_s=FOREVER))
+        reply = self._wait(self._admin(compat.NAME, payload, stages=self._stages or None, timeout_s=FOREVER))
         values = {}
         for stage in reply["results"]:
             if not stage["success"]:
                 raise Error(Reason.ENGINE_FAILED, f"stage {stage['stage']}: {stage['error'] or stage['message']}")
             ranks = [rank["data"] for rank in stage["data"].get("rank_results", [stage])]
-            if all("value" in rank for rank in ranks):  # A stage that does not know an action also reports success.
-                values[stage["stage"]] = [rank["value"] for rank in ranks]
+            if all("reply" in rank for rank in ranks):  # A stage that does not know an action also reports success.
+                values[stage["stage"]] = values_of((rank["reply"] for rank in ranks), f"stage {stage['stage']}")
         return values
 
     def _wait(self, coroutine: Coroutine[Any, Any, Any]) -> Any:

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
+import pkgutil
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from sglang.srt.runtime_context import get_lora
-from sglang_omni.scheduling.message import IncomingMessage
-from sglang_omni.vendor.sglang.server_args import override_server_args
-
-from omnictl.deadline import Deadline
-from omnictl.errors import Error, Reason
 from omnictl.shim import LoraPair, Model
 from omnictl.shim.engine import Options
+from omnictl.shim.errors import Error, Reason
 from omnictl.shim.model import Tensors
 from omnictl_sglang.adapters import lora_id
-from omnictl_sglang.compat import IN_MODEL
+from omnictl_sglang.compat import IN_MODEL, get_lora
 from omnictl_sglang.model import RunnerModel, clear_embedding_cache
-from omnictl_sglang.omni import hooks, stage
+from omnictl_sglang.omni import compat, stage
+from omnictl_sglang.omni.compat import IncomingMessage, override_server_args
+from omnictl_sglang.omni.talker import ThinkerEmbeddings
 
 #: What the checkpoint has before the names of a sub-model.
 PREFIXES = {"Qwen3OmniThinkerForCausalLM": "thinker.", "Qwen3OmniTalker": "talker."}
@@ -94,19 +92,20 @@ class ModelRank(stage.Rank):
 
         def admin(action: str, payload: Any = None) -> Any:
             """Until its loop runs, a scheduler acts on the caller's thread, and its ranks fall out of step for good."""
-            deadline = Deadline(LOOP_SECONDS)
-            while action == hooks.NAME and not scheduler.should_enqueue_admin():
-                deadline.check("the stage's scheduler to run")
+            deadline = time.monotonic() + LOOP_SECONDS
+            while action == compat.NAME and not scheduler.should_enqueue_admin():
+                if time.monotonic() > deadline:
+                    raise Error(Reason.TIMEOUT, "the stage's scheduler has not begun to run; see sglang-omni's log")
                 time.sleep(0.01)
             return stock_admin(action, payload)
 
         def run_admin_action(action: str, payload: Any = None) -> Any:
-            return self.answer(payload) if action == hooks.NAME else stock(action, payload)
+            return self.answer(payload) if action == compat.NAME else stock(action, payload)
 
         scheduler.admin, scheduler.run_admin_action = admin, run_admin_action
 
     def describe(self) -> dict[str, Any]:
-        hooks.SUPPORTED.require([*hooks.IN_SCHEDULER, *IN_MODEL])
+        compat.SUPPORTED.require([*compat.IN_SCHEDULER, *IN_MODEL])
         if any(kind.__name__ == "PDKVLifecycle" for kind in type(self._scheduler).__mro__):
             raise Error(Reason.UNIMPLEMENTED, "omnictl does not support separate prefill and decode stages")
         if get_lora().enable_lora_overlap_loading:
@@ -116,6 +115,8 @@ class ModelRank(stage.Rank):
 
     def run(self, command: bytes) -> bytes:
         self._scheduler.resolve_pending_async()  # With async decode, one step is still in flight.
+        if self._scheduler.forward_ct:
+            self._model.look_for_copies()
         return super().run(command)
 
     def pause(self) -> None:
@@ -125,7 +126,7 @@ class ModelRank(stage.Rank):
         self._scheduler.admin_continue_generation({"torch_empty_cache": False})
 
     def label(self, version: int) -> None:
-        override_server_args(self._scheduler.server_args, hooks.NAME, weight_version=str(version))
+        override_server_args(self._scheduler.server_args, compat.NAME, weight_version=str(version))
 
     def _models(self, component: str) -> Mapping[str, Model]:
         scheduler = self._scheduler
@@ -135,13 +136,17 @@ class ModelRank(stage.Rank):
         scheduler.enqueue_built_request = self._marking(scheduler.enqueue_built_request)
         if scheduler.is_entry_rank:
             scheduler.admin_queue.put = self._waking(scheduler.admin_queue.put)
-        return {self._model.prefix.rstrip(".") or component: self._model}
+        models: dict[str, Model] = {self._model.prefix.rstrip(".") or component: self._model}
+        if self._spec.factory == compat.TALKER:
+            (builder,) = stage.built(pkgutil.resolve_name(compat.TALKER_PREFILL))
+            models["thinker"] = ThinkerEmbeddings(builder.model_path)
+        return models
 
     def _marking(self, enqueue: Callable[..., None]) -> Callable[..., None]:
         """No request builder sets an adapter. The cache key follows the stages upstream too, by the gate's epoch."""
 
         def mark(payload: Any, stream_done: bool, data: Any, **kwargs: Any) -> None:
-            note = str(payload.request.metadata.get(hooks.NAME))
+            note = str(payload.request.metadata.get(compat.NAME))
             adapter_id = note.rpartition(" ")[2]
             if adapter_id.isdecimal() and int(adapter_id) in self._model.offered:
                 data.req.lora_id = lora_id(int(adapter_id))

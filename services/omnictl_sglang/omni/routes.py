@@ -8,8 +8,7 @@ import fastapi
 from fastapi.requests import HTTPConnection
 from fastapi.responses import JSONResponse
 
-from omnictl.errors import Error
-from omnictl.replica.gate import unknown_adapter
+from omnictl.shim.errors import Error, unknown_adapter
 from omnictl.shim.http import http_status
 from omnictl_sglang.omni.door import Door, lora_path
 
@@ -20,7 +19,7 @@ CLASSIFIER = "generation_error_status_code"
 @functools.cache
 def install() -> None:
     """Applies to every app that sglang-omni creates from now on."""
-    from sglang_omni.serve import openai_api
+    from omnictl_sglang.omni.compat import openai_api
 
     stock = getattr(openai_api, CLASSIFIER)
 
@@ -42,7 +41,7 @@ def _app(**options: Any) -> fastapi.FastAPI:
 
     @app.get("/v1/models", include_in_schema=False)  # The first route for a path is the one that answers.
     def models() -> dict[str, Any]:
-        from sglang_omni.serve.protocol import ModelCard, ModelList
+        from omnictl_sglang.omni.compat import ModelCard, ModelList
 
         base, door = app.state.model_name, _door(app)
         names = [base, *(door.adapters if door else ())]

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import abc
-import pkgutil
-import sys
+import functools
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 
 from omnictl.shim import Model, Worker
-from omnictl_sglang.omni import hooks
+from omnictl.shim.replies import reply_of
 
 _built: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -24,10 +23,8 @@ class Rank(abc.ABC):
         self._scheduler, self._spec = scheduler, spec
 
     def answer(self, payload: Mapping[str, Any]) -> dict[str, Any]:
-        try:
-            return {"data": {"value": getattr(self, payload["action"])(**payload["arguments"])}, "success": True}
-        except Exception as error:
-            return {"error": f"rank {self._spec.tp_rank}: {type(error).__name__}: {error}", "success": False}
+        action = functools.partial(getattr(self, payload["action"]), **payload["arguments"])
+        return {"data": {"reply": reply_of(self._spec.tp_rank, action)}, "success": True}
 
     def describe(self) -> dict[str, Any]:
         return {"model_worker": False}
@@ -63,14 +60,15 @@ class Rank(abc.ABC):
 
 
 def clear_output_caches() -> None:
-    """No flush reaches the encoders' outputs, or the three tokens that the talker projects once."""
-    from sglang_omni.scheduling.stage_cache import StageOutputCache
+    """No flush reaches the encoders' outputs, or the thinker's tokens that the talker keeps."""
+    from omnictl_sglang.omni.compat import StageOutputCache
 
     for cache in built(StageOutputCache):
         cache.clear()
     for builder in _built:
         if hasattr(builder, "tts_special_cache"):
             builder.tts_special_cache = None
+            builder.thinker_embed_cache.clear()
 
 
 def built(kind: type) -> list[Any]:
@@ -87,38 +85,3 @@ def track(kind: Any) -> None:
         _built.add(self)
 
     kind.__init__ = init
-
-
-def install() -> None:
-    from sglang_omni.model_runner.model_worker import ModelWorker
-    from sglang_omni.pipeline import stage_workers
-    from sglang_omni.scheduling.stage_cache import StageOutputCache
-
-    from omnictl_sglang.omni import encoders
-
-    stock_construct, stock_init = stage_workers.construct_scheduler, ModelWorker.init_model_runner
-
-    def construct(spec: Any, *args: Any, **kwargs: Any) -> Any:
-        if tower := encoders.TOWERS.get(spec.factory):
-            return encoders.construct(tower, spec, lambda: stock_construct(spec, *args, **kwargs))
-        if spec.factory == hooks.TALKER:
-            track(pkgutil.resolve_name(hooks.TALKER_PREFILL))
-        scheduler = stock_construct(spec, *args, **kwargs)
-        schedulers = sys.modules.get("sglang_omni.scheduling.omni_scheduler")  # Only a stage with a model imports it.
-        if schedulers and isinstance(scheduler, schedulers.OmniScheduler):
-            from omnictl_sglang.omni.rank import ModelRank
-
-            ModelRank(scheduler, spec)
-        return scheduler
-
-    def init_model_runner(worker: Any) -> None:
-        from sglang.srt.plugins.hook_registry import HookRegistry
-
-        from omnictl_sglang.hooks import remember_layers
-
-        remember_layers()
-        HookRegistry.apply_hooks()
-        stock_init(worker)
-
-    track(StageOutputCache)
-    stage_workers.construct_scheduler, ModelWorker.init_model_runner = construct, init_model_runner

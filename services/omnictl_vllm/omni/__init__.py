@@ -6,13 +6,11 @@ import json
 import logging
 from typing import TYPE_CHECKING
 
-from omnictl.errors import Error, Reason
+from omnictl.shim.errors import Error, Reason
+from omnictl_vllm.omni import compat
 
 if TYPE_CHECKING:
     from omnictl.shim import Replica, Settings
-
-#: vLLM's flags that Omni rejects for its autoregressive stages, with the type of each one's value.
-LORA_FLAGS = {"--enable-lora": bool, "--max-lora-rank": int, "--max-loras": int}
 
 
 def attach(engine: object, settings: Settings) -> Replica | None:
@@ -24,9 +22,7 @@ def attach(engine: object, settings: Settings) -> Replica | None:
     if "AsyncOmni" not in kinds or "DuplexOmni" in kinds:
         message = f"the requests of a {type(omni).__name__} cannot pass omnictl's gate; use an AsyncOmni"
         raise Error(Reason.UNIMPLEMENTED, message)
-    from omnictl_vllm.omni import hooks
-
-    hooks.OMNI.admit(hooks.FRONT_END)
+    compat.OMNI.admit(compat.FRONT_END)
     from omnictl_vllm.omni.engine import OmniEngine
 
     return OmniEngine(omni).serve(settings)
@@ -35,17 +31,15 @@ def attach(engine: object, settings: Settings) -> Replica | None:
 def launch(argv: list[str], env: dict[str, str]) -> tuple[list[str], dict[str, str]] | None:
     if "--omni" not in argv:
         return None
-    if "VLLM_PLUGINS" in env:
-        env = {**env, "VLLM_PLUGINS": f"{env['VLLM_PLUGINS']},omnictl"}
     return _with_lora_moved(argv), env
 
 
 def register() -> None:
     """Omni's plugin loader calls this in each of its processes, also where nobody will attach."""
     try:
-        from omnictl_vllm.omni import hooks, worker
+        from omnictl_vllm.omni import worker
 
-        hooks.install(worker.dispatch)
+        compat.install(worker.dispatch)
     except Exception as error:
         logging.getLogger("omnictl").warning("omnictl cannot be attached to this vLLM-Omni: %s", error)
 
@@ -57,7 +51,7 @@ def _with_lora_moved(argv: list[str]) -> list[str]:
     for word in words:
         flag, equals, value = word.partition("=")
         flag = flag.replace("_", "-")
-        kind = LORA_FLAGS.get(flag)
+        kind = compat.LORA_FLAGS.get(flag)
         try:
             if kind is not None:
                 lora[flag[2:].replace("-", "_")] = kind is bool or int(value if equals else next(words, ""))

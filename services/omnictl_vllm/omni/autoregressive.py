@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Iterator, Mapping
@@ -9,12 +10,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from vllm.config import set_current_vllm_config
 
 from omnictl.shim import LoraPair, Model, catalog_of
 from omnictl.shim.engine import Options
 from omnictl.shim.model import Tensors
 from omnictl_vllm import limits
+from omnictl_vllm.compat import set_current_vllm_config
 from omnictl_vllm.model import VllmModel
 from omnictl_vllm.omni.worker import Facts
 
@@ -29,7 +30,6 @@ class AutoregressiveStage:
         limits.check_config(worker.vllm_config)
         config = worker.vllm_config.model_config
         self.root = worker.model_runner.get_model()
-        self.facts = Facts(False, True, config.enable_sleep_mode, "" if worker.vllm_config.lora_config else _NO_LORA)
         self.models: dict[str, VllmModel] = {}
         part = dict(self.root.named_children()).get(config.model_stage)
         if part is not None and hasattr(part, "load_weights") and _has_prefix(config):
@@ -37,6 +37,11 @@ class AutoregressiveStage:
         # Other stages, such as vocoders, read files of their own inside `load_weights`, which cannot be traced.
         elif config.worker_type != "generation":
             self.models[_subfolder(config.model, pipeline_path)] = VllmModel(worker)
+        no_lora, components = "" if worker.vllm_config.lora_config else _NO_LORA, list(self.models)
+        self.facts = Facts(False, True, config.enable_sleep_mode, no_lora, components, components)
+
+    def weights_in_place(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def woke(self) -> None:
         for model in self.models.values():

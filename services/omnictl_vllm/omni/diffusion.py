@@ -11,20 +11,26 @@ from typing import Any
 
 import torch
 from torch import nn
-from vllm.config import set_current_vllm_config
-from vllm_omni.diffusion.cache.exact_projection_cache import ExactProjectionCache
-from vllm_omni.diffusion.forward_context import set_forward_context
-from vllm_omni.diffusion.offloader.config import OffloadStrategy, resolve_offload_strategy
 
-from omnictl.errors import Error, Reason
 from omnictl.shim import LoraPair, Model, catalog_of
+from omnictl.shim.checkpoints import module_aliases, module_tensors
 from omnictl.shim.engine import Options
+from omnictl.shim.errors import Error, Reason
 from omnictl.shim.model import Destination, Filled, Tensors
-from omnictl.sources.module import module_aliases, module_tensors
+from omnictl_vllm.compat import set_current_vllm_config
+from omnictl_vllm.omni import compat
+from omnictl_vllm.omni.compat import (
+    ExactProjectionCache,
+    OffloadStrategy,
+    resolve_offload_strategy,
+    set_forward_context,
+)
 from omnictl_vllm.omni.diffusion_adapters import Adapters
 from omnictl_vllm.omni.worker import Facts
 from omnictl_vllm.processing import Processing
 from omnictl_vllm.votes import VOTES
+
+_FROZEN = ("vae", "text_encoder", "image_encoder")
 
 
 class DiffusionStage:
@@ -33,7 +39,7 @@ class DiffusionStage:
         _check(config)
         self.worker, self.root = worker, worker.model_runner.pipeline
         self.adapters = Adapters(self.root, worker.lora_manager)
-        self.facts = Facts(True, not config.step_execution, config.enable_sleep_mode, self.adapters.none)
+        self._offloaders = compat.layerwise_offloaders(self.root)
         self._projections = [
             member
             for module in self.root.modules()
@@ -54,6 +60,13 @@ class DiffusionStage:
             }
         if not self.models:
             raise Error(Reason.UNIMPLEMENTED, f"{type(self.root).__name__} does not show its weights to omnictl")
+        trainable = [name for name in sources if not name.startswith(_FROZEN)] or list(self.models)
+        sleeps, pauses = config.enable_sleep_mode, not config.step_execution
+        self.facts = Facts(True, pauses, sleeps, self.adapters.none, list(self.models), trainable)
+
+    def weights_in_place(self) -> contextlib.AbstractContextManager[None]:
+        """With layerwise offloading, a block's parameters are empty between its forward passes."""
+        return compat.on_host(self._offloaders) if self._offloaders else contextlib.nullcontext()
 
     def clear_caches(self) -> None:
         """The step caches, such as TeaCache, start afresh with each request anyway."""
@@ -67,10 +80,15 @@ class DiffusionStage:
 
 
 def _check(config: Any) -> None:
+    offloading = resolve_offload_strategy(config)
     obstacles = {
         "HSDP, whose shards the loader does not write": config.parallel_config.use_hsdp,
-        "layerwise offloading, which moves weights out of their parameters": resolve_offload_strategy(config)
-        not in (OffloadStrategy.NONE, OffloadStrategy.MODEL_LEVEL),
+        "distributed layerwise offloading, which cuts weights across ranks; use --enable-layerwise-offload": (
+            offloading == OffloadStrategy.DISTRIBUTED_LAYER_WISE
+        ),
+        "both layerwise offloading and quantisation, whose kernels cannot process weights on the host": (
+            offloading == OffloadStrategy.LAYER_WISE and config.quantization_config is not None
+        ),
         "--lora-backend distill, whose fused adapter an update would drop; merge it into the checkpoint": (
             config.lora_backend == "distill" and config.lora_path
         ),

@@ -9,16 +9,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from vllm.lora.lora_model import LoRAModel
-from vllm.lora.peft_helper import PEFTHelper
 
-from omnictl.errors import Error, Reason, as_error
 from omnictl.shim import LoraPair
+from omnictl.shim.adapters import Wrapper, refuse_misshapen, refuse_unbound, unwrapped
+from omnictl.shim.errors import Error, Reason, as_error
 from omnictl.shim.model import Destination
-from omnictl_vllm.adapters import lora_model, refuse_misfits
+from omnictl_vllm.adapters import UNBOUND_ADVICE, lora_model
 from omnictl_vllm.admission import ID_BASE, is_resolved, lora_request
-from omnictl_vllm.compat import plain_expert_names
-from omnictl_vllm.omni import hooks
+from omnictl_vllm.compat import LoRAModel, PEFTHelper, plain_expert_names
+from omnictl_vllm.omni import compat
 
 
 class Adapters:
@@ -26,14 +25,14 @@ class Adapters:
         self._pipeline = pipeline
         #: Why the pipeline takes no adapters. Empty if it does.
         self.none = ""
-        if manager is None or hooks.has_fixed_adapter(pipeline):
+        if manager is None or compat.has_fixed_adapter(pipeline):
             self.none = "the pipeline was started with a fused or fixed adapter, and takes no others; use merge=True"
         self._manager = manager
-        self._layers = {} if manager is None else hooks.lora_layers(manager)
+        self._layers = {} if manager is None else compat.lora_layers(manager)
         #: By Omni's id and module names. Omni keeps one adapter by default, and evicts it for the next.
         self._held: dict[int, dict[str, LoraPair]] = {}
         if not self.none:
-            hooks.intercept_adapters(manager, self._load, self._choose)
+            compat.intercept_adapters(manager, self._load, self._choose)
 
     def add(
         self,
@@ -63,7 +62,8 @@ class Adapters:
             cause = as_error(error, Reason.BAD_ADAPTER)
             if unbound := re.search(r"unbound modules=\[(.+?)\]", cause.message):
                 keys = {name: key for key, name in names.items()}
-                refuse_misfits([keys.get(name, name) for name in unbound[1].replace("'", "").split(", ")], {})
+                modules = unbound[1].replace("'", "").split(", ")
+                refuse_unbound([keys.get(name, name) for name in modules], UNBOUND_ADVICE)
             raise Error(cause.reason, f"vLLM-Omni cannot load the adapter: {cause}") from error
 
     def remove(self, adapter_id: int) -> None:
@@ -78,15 +78,12 @@ class Adapters:
     @contextlib.contextmanager
     def unwrapped(self) -> Iterator[None]:
         """The first adapter wraps layers for good. Qwen-Image's loader then skips them in silence, and SD3's raises."""
-        wrapped = {name: layer for name, layer in self._layers.items() if self._pipeline.get_submodule(name) is layer}
-        for name in wrapped:
-            self._pipeline.set_submodule(name, self._layers[name].base_layer)
-        try:
-            with plain_expert_names(wrapped.values()):
-                yield
-        finally:
-            for name, layer in wrapped.items():
-                self._pipeline.set_submodule(name, layer)
+        wrappers = []
+        for name, layer in self._layers.items():
+            parent, _, leaf = name.rpartition(".")
+            wrappers.append(Wrapper(self._pipeline.get_submodule(parent), leaf, layer))
+        with unwrapped(wrappers), plain_expert_names(self._layers.values()):
+            yield
 
     def _traced_names(self, destinations: Mapping[str, Destination]) -> dict[str, str]:
         """Omni's name for each of the checkpoint's modules, by where the loader puts its weight."""
@@ -101,7 +98,7 @@ class Adapters:
                 names[keys[0]] = name
             elif keys:
                 parent, _, leaf = name.rpartition(".")
-                leaves = hooks.parts_of_fused_layer(self._manager, leaf, [key.rpartition(".")[2] for key in keys])
+                leaves = compat.parts_of_fused_layer(self._manager, leaf, [key.rpartition(".")[2] for key in keys])
                 if len(leaves) == len(keys):
                     names |= {key: f"{parent}.{part}" for key, part in zip(keys, leaves, strict=True)}
         return names
@@ -132,11 +129,6 @@ _LISTS = nn.ModuleList | nn.Sequential
 
 def _check_shapes(pairs: Mapping[str, LoraPair], catalog: Mapping[str, torch.Tensor]) -> None:
     """Omni pads a matrix that is too small."""
-    unbound, misshapen = [], {}
-    for key, (a, b) in pairs.items():
-        weight, shape = catalog.get(f"{key}.weight"), (b.shape[0], a.shape[1])
-        if weight is None:
-            unbound.append(key)
-        elif weight.is_floating_point() and weight.shape != shape:
-            misshapen[key] = shape
-    refuse_misfits(unbound, misshapen)
+    weights = {key: catalog[f"{key}.weight"] for key in pairs if f"{key}.weight" in catalog}
+    refuse_unbound([key for key in pairs if key not in weights], UNBOUND_ADVICE)
+    refuse_misshapen(pairs, {key: tuple(weight.shape) for key, weight in weights.items() if weight.is_floating_point()})

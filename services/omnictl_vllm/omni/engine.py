@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import vllm_omni
-
-from omnictl.errors import Error, Reason
 from omnictl.shim import Engine, Replica, Settings
-from omnictl_vllm.omni import hooks
+from omnictl.shim.errors import Error, Reason
+from omnictl.shim.replies import values_of
+from omnictl_vllm.omni import compat
 from omnictl_vllm.omni.requests import Requests
 from omnictl_vllm.omni.worker import Facts
 from omnictl_vllm.waiting import on_loop, resume_unattended
@@ -25,11 +24,14 @@ class OmniEngine(Engine):
         self._admission = self._requests.admission
         self._paused = False
         self._asleep: set[str] = set()
-        self._loop = hooks.orchestrator_loop(omni)
-        self.version, self.model = vllm_omni.__version__, omni.model
+        self._loop = compat.orchestrator_loop(omni)
+        self.version, self.model = compat.OMNI.installed(), omni.model
         stages = [self._join(stage) for stage in range(omni.num_stages)]
         self.workers = sum(map(len, stages))
         facts = [ranks[0] for ranks in stages]
+        self._components = {component for fact in facts for component in fact.components}
+        self._trainable = {component for fact in facts for component in fact.trainable}
+        self._kept: list[str] = []
         self._diffusion = [stage for stage, fact in enumerate(facts) if fact.diffusion and fact.pauses]
         self._autoregressive = [stage for stage, fact in enumerate(facts) if not fact.diffusion]
         if not all(fact.pauses for fact in facts):
@@ -64,11 +66,17 @@ class OmniEngine(Engine):
     def adapters_changed(self, ids: Mapping[str, int]) -> None:
         self._admission.names.update(ids)
 
+    def keep_through_sleep(self, written: Collection[str]) -> Collection[str]:
+        # Of several models that could be in training, only updates tell which are.
+        trained = self._trainable if len(self._trainable) == 1 else self._trainable.intersection(written)
+        self._kept = sorted(self._components - trained)
+        return self._kept
+
     def sleep(self, level: int, tags: Sequence[str]) -> None:
         # Not `AsyncOmni.sleep`, which cannot be woken from level 2, and whose failure kills Ray's actors.
         self._admission.retire_caches()
         self._asleep |= set(tags)
-        self._on_workers("sleep", level, list(tags))
+        self._on_workers("sleep", level, list(tags), self._kept)
 
     def wake(self, tags: Sequence[str]) -> None:
         self._on_workers("wake", list(tags))
@@ -84,12 +92,12 @@ class OmniEngine(Engine):
         try:
             workers = self._on_workers("meet", stage=stage)
         except Error as error:
-            if hooks.METHOD not in error.message:
+            if compat.METHOD not in error.message:
                 raise
             raise Error(
                 Reason.ENGINE_FAILED,
                 f"stage {stage} has not loaded omnictl's plugin: install omnictl where its workers run, add omnictl to "
-                f"VLLM_PLUGINS if that is set, and use vLLM-Omni {hooks.OMNI.versions}",
+                f"VLLM_PLUGINS if that is set, and use vLLM-Omni {compat.OMNI.versions}",
             ) from error
         ranks = dict(zip(workers, itertools.count()))
         joined = self._on_workers("join", stage, ranks, str(self.model), stage=stage)
@@ -97,13 +105,10 @@ class OmniEngine(Engine):
 
     def _on_workers(self, action: str, *args: object, stage: int | None = None) -> dict[str, Any]:
         """The value from each worker that answered, by its key."""
-        values = {}
+        values: dict[str, Any] = {}
         stages = range(self._omni.num_stages) if stage is None else [stage]
-        for number, replies in self._call(hooks.METHOD, stages, action, *args):
-            for key, (reason, value) in replies.items():
-                if reason:
-                    raise Error(Reason[reason], f"stage {number} {value}")
-                values[key] = value
+        for number, replies in self._call(compat.METHOD, stages, action, *args):
+            values.update(zip(replies, values_of(replies.values(), f"stage {number}"), strict=True))
         return values
 
     def _call(self, method: str, stages: Sequence[int], *args: object, **kwargs: object) -> list[tuple[int, Any]]:

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import copy
 import functools
 import inspect
-import threading
 import uuid
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from vllm import SamplingParams
-from vllm_omni.errors import OmniClientError
-from vllm_omni.inputs.data import OmniDiffusionSamplingParams
-
-from omnictl.errors import Reason, listing
-from omnictl.shim import Replica, Ticket
+from omnictl.shim import Replica
+from omnictl.shim.errors import Reason, listing
+from omnictl.shim.requests import AsyncRequest
 from omnictl_vllm import admission
-from omnictl_vllm.omni import hooks
+from omnictl_vllm.compat import SamplingParams
+from omnictl_vllm.omni import compat
+from omnictl_vllm.omni.compat import OmniClientError, OmniDiffusionSamplingParams
 
 #: In a stage's `extra_args`. Omni hands a request's adapter to its first stage only.
 _ADAPTER_ID = "omnictl_adapter_id"
@@ -39,12 +36,11 @@ class Requests:
         self.admission = admission.Admission(omni, Refused)
         self._omni, self._generate = omni, omni.generate
         self._signature = inspect.signature(type(omni).generate.__get__(omni))
-        self._aborting: set[asyncio.Task[None]] = set()
 
     def install(self) -> None:
         omni = self._omni
-        hooks.before_each_stage_request(omni, self._prepare)
-        hooks.default_lora_path(admission.BY_NAME)
+        compat.before_each_stage_request(omni, self._prepare)
+        compat.default_lora_path(admission.BY_NAME)
         omni.generate = self.generate
         self.admission.guard_coroutines(omni)
 
@@ -52,44 +48,23 @@ class Requests:
         call = self._signature.bind(*args, **kwargs).arguments
         replica = self.admission.replica
         adapter = self._adapter_named_in(call, replica)
-        aborted = threading.Event()
+        request = AsyncRequest()
         async with contextlib.AsyncExitStack() as stack:
-            ticket = replica and stack.enter_context(await self._admit(replica, adapter, call, aborted))
+            if replica:
+                ticket = request.ticket = await self.admission.enter(replica, adapter, request.abort)
+                stack.callback(request.close)
+                if ticket.adapter is not None and ticket.adapter_id is not None:
+                    self._use_adapter(call, ticket.adapter, ticket.adapter_id)
+                call["request_id"] = call.get("request_id") or uuid.uuid4().hex
+                # Omni has the request by the time that this task next waits.
+                request.submitted(functools.partial(self._omni.abort, call["request_id"]))
             async for output in await stack.enter_async_context(contextlib.aclosing(self._generate(**call))):
                 # Aborted text says so in its finish reason. For anything else, Omni would report an empty success.
-                if aborted.is_set() and output.finished and output.final_output_type != "text":
+                if request.aborted and output.finished and output.final_output_type != "text":
                     raise Refused(Reason.ABORTED, "an update or a pause has aborted this request; send it again")
-                if ticket and output.finished and output.stage_id == self._omni.num_stages - 1:
-                    ticket.close()  # The caller may update the weights before it asks for more.
+                if replica and output.finished and output.stage_id == self._omni.num_stages - 1:
+                    request.close()  # The caller may update the weights before it asks for more.
                 yield output
-
-    async def _admit(
-        self, replica: Replica, adapter: str | None, call: dict[str, Any], aborted: threading.Event
-    ) -> Ticket:
-        request_id = call["request_id"] = call.get("request_id") or uuid.uuid4().hex
-        loop = asyncio.get_running_loop()
-        # Its callbacks run when this task next waits, and by then Omni has the request.
-        admitted: asyncio.Future[Ticket] = loop.create_future()
-
-        def abort() -> None:
-            aborted.set()
-            loop.call_soon_threadsafe(admitted.add_done_callback, functools.partial(self._abort, request_id))
-
-        ticket = await self.admission.enter(replica, adapter, abort)
-        admitted.set_result(ticket)
-        if ticket.adapter is not None and ticket.adapter_id is not None:
-            try:
-                self._use_adapter(call, ticket.adapter, ticket.adapter_id)
-            except BaseException:
-                ticket.close()
-                raise
-        return ticket
-
-    def _abort(self, request_id: str, admitted: asyncio.Future[Ticket]) -> None:
-        task = asyncio.create_task(self._omni.abort(request_id))
-        self._aborting.add(task)
-        task.add_done_callback(self._aborting.discard)
-        task.add_done_callback(lambda _: admitted.result().close())
 
     def _adapter_named_in(self, call: dict[str, Any], replica: Replica | None) -> str | None:
         named = [call.get("lora_request"), *(getattr(params, "lora_request", None) for params in self._params(call))]

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from omnictl.shim import Model
+from omnictl.shim.sleep import SavedTensors
 
 
 class Sleep:
-    def __init__(self, worker: Any, root: nn.Module, models: Iterable[Model], *, has_kv_cache: bool) -> None:
-        self._worker, self._root, self._models, self._has_kv_cache = worker, root, list(models), has_kv_cache
+    def __init__(self, worker: Any, root: nn.Module, models: Mapping[str, Model], *, has_kv_cache: bool) -> None:
+        self._worker, self._root, self._models, self._has_kv_cache = worker, root, models, has_kv_cache
         self._asleep: set[str] = set()
-        self._kept: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._saved: SavedTensors | None = None
 
-    def sleep(self, level: int, tags: Collection[str]) -> None:
+    def sleep(self, level: int, tags: Collection[str], kept: Collection[str]) -> None:
+        """Level 2 discards the parameters of every component but those that are `kept`."""
         self._asleep |= set(tags)
         if "weights" in tags:
             if level == 2:
-                self._kept = [(memory, memory.to("cpu", copy=True)) for memory in self._not_in_checkpoint()]
+                self._saved = self._save(kept)
             self._worker.sleep(level)
             if self._has_kv_cache and "kv_cache" not in self._asleep:
                 self._worker.wake_up(["kv_cache"])
@@ -34,27 +36,18 @@ class Sleep:
         elif "weights" in tags:
             # With any other tag alone, a diffusion worker would write its buffers into memory that is not back yet.
             self._worker.wake_up()
-        if "weights" in tags:
-            while self._kept:
-                memory, saved = self._kept.pop()
-                memory.copy_(saved)
+        if "weights" in tags and self._saved:
+            self._saved.restore()
         self._asleep -= set(tags)
 
-    def _not_in_checkpoint(self) -> list[torch.Tensor]:
-        """Buffers, and tensors in plain attributes such as Qwen-Image's rotary tables, each as the bytes behind it."""
+    def _save(self, kept: Collection[str]) -> SavedTensors:
+        """Also saves buffers, and tensors in plain attributes such as Qwen-Image's rotary tables."""
         modules = list(self._root.modules())
-        skipped = [[parameter for model in self._models for parameter in model.module.parameters()]]
-        skipped += [vars(module).get("kv_cache", []) for module in modules]
-        lost = _storages(_tensors_in([vars(module) for module in modules]), self._worker.device)
-        for pointer in _storages(_tensors_in(skipped), self._worker.device):
-            lost.pop(pointer, None)
-        return [torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage) for storage in lost.values()]
-
-
-def _storages(tensors: Iterable[torch.Tensor], device: torch.device) -> dict[int, torch.UntypedStorage]:
-    return {
-        tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors if tensor.device == device
-    }
+        weights = {name: set(model.module.parameters()) for name, model in self._models.items()}
+        spared = {weight for name in weights.keys() & kept for weight in weights[name]}
+        discarded: list[torch.Tensor] = [weight for own in weights.values() for weight in own - spared]
+        discarded += _tensors_in([vars(module).get("kv_cache", []) for module in modules])
+        return SavedTensors(self._worker.device, _tensors_in([vars(module) for module in modules]), discarded)
 
 
 def _tensors_in(value: object) -> Iterator[torch.Tensor]:

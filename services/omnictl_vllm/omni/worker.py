@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import logging
 import uuid
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from omnictl.errors import Reason, as_error
+from omnictl.shim.errors import Reason
+from omnictl.shim.replies import Reply, reply_of
 
 if TYPE_CHECKING:
     from omnictl.shim import Worker
     from omnictl_vllm.omni.autoregressive import AutoregressiveStage
     from omnictl_vllm.omni.diffusion import DiffusionStage
-
-_log = logging.getLogger("omnictl")
 
 
 class Facts(NamedTuple):
@@ -23,30 +21,26 @@ class Facts(NamedTuple):
     pauses: bool
     sleeps: bool
     no_lora: str
+    components: list[str]
+    #: Those that a trainer may send at each step. A VAE or a text encoder is none of them.
+    trainable: list[str]
 
 
-def dispatch(worker: Any, action: str, *args: Any) -> dict[str, tuple[str, Any]]:
-    """Runs a method of `_Rank`. Returns, by the worker's key, the reason of a failure and its message, or the value.
-
-    It never raises. That would kill an engine under Ray, and at two ranks the next call would get the error.
-    """
+def dispatch(worker: Any, action: str, *args: Any) -> dict[str, Reply]:
+    """Runs a method of `_Rank`, and returns its reply under the worker's key."""
     if "_omnictl_rank" not in vars(worker):
         worker._omnictl_rank = _Rank(worker)
     rank = worker._omnictl_rank
-    try:
-        replies = {rank.key: ("", getattr(rank, action)(*args))}
-    except Exception as exception:
-        _log.exception("omnictl failed to %s in this worker", action)
-        error = as_error(exception, Reason.ENGINE_FAILED)
-        replies = {rank.key: (error.reason.name, f"rank {worker.rank}: {error}")}
+    replies = {rank.key: reply_of(worker.rank, lambda: getattr(rank, action)(*args))}
     # The replica collects a command's results itself, and a slow rank should not hold back the others'.
     return _from_all_ranks(replies) if rank.is_diffusion and action != "execute" else replies
 
 
-def _from_all_ranks(replies: dict[str, tuple[str, Any]]) -> dict[str, tuple[str, Any]]:
+def _from_all_ranks(replies: dict[str, Reply]) -> dict[str, Reply]:
     """The multiprocess diffusion executor brings back only the first rank's result."""
     import torch.distributed
-    from vllm_omni.diffusion.distributed.parallel_state import get_world_group
+
+    from omnictl_vllm.omni.compat import get_world_group
 
     world = get_world_group()
     if world.world_size == 1:
@@ -73,9 +67,9 @@ class _Rank:
 
     def join(self, stage: int, ranks: dict[str, int], pipeline_path: str) -> list[Any]:
         from omnictl.shim import Worker
-        from omnictl_vllm import compat
+        from omnictl_vllm.compat import VLLM, WORKER
 
-        compat.VLLM.require(compat.WORKER)
+        VLLM.require(WORKER)
         from omnictl_vllm.omni.autoregressive import AutoregressiveStage
         from omnictl_vllm.omni.diffusion import DiffusionStage
         from omnictl_vllm.omni.sleep import Sleep
@@ -84,15 +78,17 @@ class _Rank:
         if self._stage is None:  # Otherwise an earlier replica was attached, and has been closed.
             built = DiffusionStage(worker) if self.is_diffusion else AutoregressiveStage(worker, pipeline_path)
             self._server = Worker(built.models, stage=stage, rank=ranks[self.key], methods_of=worker)
-            self._sleep = Sleep(worker, built.root, built.models.values(), has_kv_cache=not self.is_diffusion)
+            self._sleep = Sleep(worker, built.root, built.models, has_kv_cache=not self.is_diffusion)
             self._stage = built
         return list(self._stage.facts)
 
     def execute(self, command: bytes) -> bytes:
-        return self._server.execute(command)
+        assert self._stage is not None
+        with self._stage.weights_in_place():
+            return self._server.execute(command)
 
-    def sleep(self, level: int, tags: list[str]) -> None:
-        self._sleep.sleep(level, tags)
+    def sleep(self, level: int, tags: list[str], kept: list[str]) -> None:
+        self._sleep.sleep(level, tags, kept)
 
     def wake(self, tags: list[str]) -> None:
         self._sleep.wake(tags)

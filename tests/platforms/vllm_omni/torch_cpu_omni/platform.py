@@ -1,5 +1,7 @@
 """The platform, with as many devices as the tests ask for."""
 
+import contextlib
+
 import torch
 from torch_cpu_vllm.platform import TorchCpuPlatform
 from vllm_omni.platforms.interface import OmniPlatform, OmniPlatformEnum
@@ -9,6 +11,15 @@ MEMORY = 8 << 30
 
 def _always(value):
     return classmethod(lambda *args, **kwargs: value)
+
+
+class _Stream:
+    """A stream, or an event. Work on a CPU is done by the time that anyone waits for it."""
+
+    def wait_stream(self, _other):
+        pass
+
+    wait_event = record = wait_stream
 
 
 class TorchCpuOmniPlatform(OmniPlatform, TorchCpuPlatform):
@@ -25,6 +36,9 @@ class TorchCpuOmniPlatform(OmniPlatform, TorchCpuPlatform):
     get_torch_device = _always(torch.device("cpu"))
     get_device_count = _always(4)
     get_device_version = synchronize = empty_cache = reset_peak_memory_stats = _always(None)
+
+    Stream = Event = current_stream = _Stream
+    stream = contextlib.nullcontext
 
     get_free_memory = get_device_total_memory = _always(MEMORY)
     get_device_memory = _always((MEMORY, MEMORY))

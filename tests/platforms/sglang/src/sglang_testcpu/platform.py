@@ -31,6 +31,7 @@ class TestCpu(CpuDeviceMixin, SRTPlatform):
             torch.utils._device._device_constructors()  # `with torch.device` must go on knowing the stock function.
             torch.empty = _pageable(torch.empty)
         torch.Tensor.pin_memory = lambda tensor, *_: tensor
+        _spread_over_ranks_with_torch()
         if os.environ.get("TRITON_INTERPRET"):
             # Speculative decoding has no torch path. Its XPU path is all Triton, which the interpreter can run.
             from sglang.kernels.ops.speculative import cache_locs, spec_tree
@@ -46,6 +47,19 @@ class TestCpu(CpuDeviceMixin, SRTPlatform):
             _keep_the_dtype_of_input_embeds()
         if hasattr(model, "precompile_kernels_after_loading"):
             model.precompile_kernels_after_loading = None  # it launches Triton kernels
+
+
+def _spread_over_ranks_with_torch():
+    """For dp-attention, which copies rows with Triton and reaches its collectives through CUDA operators."""
+    from sglang.srt.distributed import parallel_state
+    from sglang.srt.layers import dp_attention
+    from sglang.srt.layers.attention import torch_native_backend
+
+    group = parallel_state.GroupCoordinator
+    for name in ("all_gather_into_tensor", "reduce_scatter_tensor"):
+        setattr(group, name, getattr(group, f"_{name}"))
+    dp_attention.memcpy_func = dp_attention.memcpy_cpu
+    torch_native_backend.TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda _backend: 1
 
 
 def _keep_the_dtype_of_input_embeds():

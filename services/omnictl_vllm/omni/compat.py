@@ -1,18 +1,20 @@
-"""What the shim needs from vLLM-Omni beyond its public API. Every private name and every patch is in this file."""
+"""The one file that imports vLLM-Omni. It has every private name that the shim uses, and every patch."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from omnictl.errors import Error, Reason, listing
-from omnictl.shim.releases import Supported
-from omnictl_vllm.omni import LORA_FLAGS
+from omnictl.shim.errors import Error, Reason, listing
+from omnictl.shim.releases import Supported, exported
 
 OMNI = Supported("vLLM-Omni", "vllm_omni", oldest="0.32", newest="0.32")
+#: vLLM's flags that Omni rejects for its autoregressive stages, with the type of each one's value.
+LORA_FLAGS = {"--enable-lora": bool, "--max-lora-rank": int, "--max-loras": int}
 #: The one method that every worker gains.
 METHOD = "omnictl_dispatch"
 
@@ -23,17 +25,28 @@ FRONT_END = (
     "vllm_omni.engine.stage_pool:StagePool.live_replica_ids",
     "vllm_omni.entrypoints.async_omni:AsyncOmni.resolve_sampling_params_list",
     "vllm_omni.errors:OmniClientError",
+    "vllm_omni.inputs.data:OmniDiffusionSamplingParams",
 )
 WORKER = (
+    "vllm_omni.diffusion.cache.exact_projection_cache:ExactProjectionCache",
+    "vllm_omni.diffusion.distributed.parallel_state:get_world_group",
+    "vllm_omni.diffusion.forward_context:set_forward_context",
+    "vllm_omni.diffusion.offloader.config:OffloadStrategy",
+    "vllm_omni.diffusion.offloader.config:resolve_offload_strategy",
     "vllm_omni.diffusion.cache.exact_projection_cache:ExactProjectionCache.clear",
     "vllm_omni.diffusion.lora.manager:DiffusionLoRAManager._load_adapter",
     "vllm_omni.diffusion.lora.manager:DiffusionLoRAManager.set_request_adapter",
     "vllm_omni.diffusion.model_loader.diffusers_loader:prepare_model_for_weight_reload",
+    "vllm_omni.diffusion.offloader.layerwise_backend:LayerwiseOffloadHook.offload_layer",
     "vllm_omni.diffusion.worker.diffusion_model_runner:DiffusionModelRunner.clear_prompt_embed_cache",
     "vllm_omni.diffusion.worker.diffusion_worker:DiffusionWorker",
     "vllm_omni.engine.arg_utils:OmniEngineArgs.create_engine_config",
     "vllm_omni.worker.mixins:OmniWorkerMixin",
 )
+
+
+def __getattr__(name: str) -> Any:
+    return exported(name, (*FRONT_END, *WORKER))
 
 
 def install(dispatch: Callable[..., object]) -> None:
@@ -114,6 +127,38 @@ def intercept_adapters(manager: Any, load: Callable[[Any], Any], choose: Callabl
     from_disk, select = manager._load_adapter, manager.set_request_adapter
     manager._load_adapter = lambda request: load(request) or from_disk(request)
     manager.set_request_adapter = lambda request, scale=1.0: select(choose(request), scale)
+
+
+def layerwise_offloaders(pipeline: Any) -> list[Any]:
+    """The hooks that each hold one block's weights in host memory, and bring them to the device when they are due."""
+    from vllm_omni.diffusion.offloader.layerwise_backend import LayerwiseOffloadHook
+
+    registries = filter(None, (vars(module).get("_hook_registry") for module in pipeline.modules()))
+    return list(filter(None, (registry.get_hook(LayerwiseOffloadHook._HOOK_NAME) for registry in registries)))
+
+
+@contextlib.contextmanager
+def on_host(offloaders: Sequence[Any]) -> Iterator[None]:
+    """Meanwhile each offloaded tensor is its copy in host memory. Afterwards none is on the device."""
+    from vllm_omni.platforms import current_omni_platform
+
+    current_omni_platform.synchronize()  # a prefetch may still be reading
+    emptied = []
+    for offloader in offloaders:
+        offloader.offload_layer()
+    try:
+        for offloader in offloaders:
+            tensors = {**offloader.next_block_buffers, **offloader.next_block_parameters}
+            for dtype, places in offloader.dtype_metadata.items():
+                host = offloader.dtype_cpu_flattened_weights[dtype]
+                for place in places:
+                    tensor = tensors[place["name"]]
+                    emptied.append((tensor, tensor.data))
+                    tensor.data = host.as_strided(place["shape"], place["stride"], place["offset"])
+        yield
+    finally:
+        for tensor, empty in reversed(emptied):
+            tensor.data = empty
 
 
 def orchestrator_loop(omni: Any) -> asyncio.AbstractEventLoop:
