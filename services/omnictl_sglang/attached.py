@@ -8,7 +8,7 @@ from typing import Any
 
 from omnictl.shim import Settings
 from omnictl.shim.errors import Error, Reason
-from omnictl_sglang import hooks
+from omnictl_sglang import patches
 from omnictl_sglang.channel import NOT_RUNNING
 from omnictl_sglang.engine import SglangEngine
 from omnictl_sglang.front_end import AttachedReplica
@@ -33,7 +33,7 @@ class EngineReplica(AttachedReplica):
             stock_shutdown()
 
         self._undo = contextlib.ExitStack()
-        self._undo.callback(hooks.shadow(engine, {"shutdown": shutdown}))
+        self._undo.callback(patches.shadow(engine, {"shutdown": shutdown}))
         self._undo.callback(self._shim.channel.close)
         try:
             super().__init__(self._shim, settings)

@@ -19,8 +19,8 @@ import zmq
 
 from omnictl.shim.errors import Error, Reason
 from omnictl.shim.replies import Reply, values_of
-from omnictl_sglang import hooks
 from omnictl_sglang.compat import SGLANG, RpcReqInput, sock_send
+from omnictl_sglang.inbox import METHOD, inbox
 
 #: How soon a call notices that the engine is shutting down.
 POLL_MS = 200
@@ -31,7 +31,7 @@ NOT_RUNNING = (
 
 class Channel:
     def __init__(self, port_args: Any, copies: int) -> None:
-        self._inboxes = [hooks.inbox(port_args, copy) for copy in range(copies)]
+        self._inboxes = [inbox(port_args, copy) for copy in range(copies)]
         self._require_listeners()
         self._outbox = f"{self._inboxes[0]}-{uuid.uuid4().hex[:8]}"  # No reply to an earlier replica arrives here.
         self._replies = zmq.Context.instance().socket(zmq.PULL)
@@ -42,7 +42,7 @@ class Channel:
 
     def call(self, action: str, **arguments: Any) -> list[str]:
         """Runs a method of `Rank` on all ranks, for as long as that takes. Returns each copy's first rank's result."""
-        request = RpcReqInput(rid=self._outbox, method=hooks.METHOD, parameters={"action": action, **arguments})
+        request = RpcReqInput(rid=self._outbox, method=METHOD, parameters={"action": action, **arguments})
         replies = []
         with self._lock:
             for requests in self._requests:
@@ -70,8 +70,8 @@ class Channel:
         raise Error(Reason.WORKER_LOST, "the engine is shutting down")
 
     def _require_listeners(self) -> None:
-        for inbox in self._inboxes:
-            _require_listener(inbox)
+        for address in self._inboxes:
+            _require_listener(address)
 
 
 def send_reply(outbox: str, reply: Reply) -> None:
@@ -90,11 +90,11 @@ def _connect(address: str) -> zmq.Socket:
 _connected_to = functools.lru_cache(1)(_connect)
 
 
-def _require_listener(inbox: str) -> None:
+def _require_listener(address: str) -> None:
     """ZeroMQ would wait for one for ever."""
     with socket.socket(socket.AF_UNIX) as probe:
         try:
-            probe.connect(inbox.removeprefix("ipc://"))
+            probe.connect(address.removeprefix("ipc://"))
         except ConnectionRefusedError:
             raise Error(Reason.WRONG_STATE, NOT_RUNNING) from None
         except FileNotFoundError:

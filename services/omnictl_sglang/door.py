@@ -14,7 +14,7 @@ import fastapi
 from omnictl.shim import Replica, Ticket
 from omnictl.shim.errors import Error, Reason
 from omnictl.shim.http import http_status
-from omnictl_sglang import compat, hooks, limits
+from omnictl_sglang import compat, limits, patches
 from omnictl_sglang.adapters import ID_PREFIX, lora_id
 from omnictl_sglang.compat import HEALTH_CHECK_RID_PREFIX, LoRARef
 from omnictl_sglang.front_end import bypass
@@ -147,7 +147,7 @@ class Door:
         refusals["attach_hicache_storage"] = refusals["update_cache_linker"] = _refusing(
             Error(Reason.USE_REPLICA, f"omnictl controls this engine, so it takes no storage backend: {limits.CACHE}")
         )
-        self.remove = hooks.shadow(tokenizer, {"generate_request": self._generate_request, **refusals})
+        self.remove = patches.shadow(tokenizer, {"generate_request": self._generate_request, **refusals})
 
     def wait_for_earlier_requests(self) -> None:
         """Those that came before the replica, which cannot drain them."""

@@ -1,21 +1,16 @@
-"""The plugin that every scheduler loads, and the means by which the shim wraps SGLang's functions."""
+"""The plugin that every scheduler loads."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
-import pkgutil
 import sys
-import tempfile
 from collections.abc import Callable
 from typing import Any
 
 from omnictl.shim import Settings
 from omnictl_sglang import compat
-
-#: Our messages are stock RPC requests for this method. The `rid` of each is the address for its reply.
-METHOD = "omnictl"
+from omnictl_sglang.inbox import METHOD, inbox
 
 
 def register() -> None:
@@ -30,11 +25,6 @@ def register() -> None:
     remember_layers()
     if Settings.from_env():
         compat.HookRegistry.register(compat.WRAP_LAYERS.replace(":", "."), compat.adapt_routers, compat.HookType.BEFORE)
-
-
-def inbox(port_args: Any, copy: int) -> str:
-    """The Unix socket of the first rank of one data-parallel copy of the model."""
-    return f"ipc://{tempfile.gettempdir()}/omnictl-{port_args.instance_id}-{copy}"
 
 
 def _listen(_: None, scheduler: Any, port_args: Any) -> None:
@@ -85,27 +75,3 @@ def remember_layers() -> None:
 
     compat.HookRegistry.register(compat.BUILD.replace(":", "."), after_build, compat.HookType.AFTER)
     compat.HookRegistry.register(compat.LOAD.replace(":", "."), after_load, compat.HookType.AFTER)
-
-
-def around(name: str, wrapper: Callable[[Callable[..., Any], dict[str, Any]], Any]) -> None:
-    """From now on, `wrapper(function, arguments)` runs in place of `function(**arguments)`."""
-    module, attribute = name.split(":")
-    stock = pkgutil.resolve_name(name)
-
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(stock, inspect.signature(stock).bind(*args, **kwargs).arguments)
-
-    setattr(sys.modules[module], attribute, wrapped)
-
-
-def shadow(owner: Any, replacements: dict[str, Any]) -> Callable[[], None]:
-    """Sets attributes on one object, and returns what undoes that."""
-    before = {name: vars(owner)[name] for name in replacements if name in vars(owner)}
-    vars(owner).update(replacements)
-
-    def undo() -> None:
-        for name in replacements.keys() - before.keys():
-            vars(owner).pop(name, None)
-        vars(owner).update(before)
-
-    return undo

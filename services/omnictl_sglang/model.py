@@ -15,7 +15,7 @@ from omnictl.shim.copies import first_pass_copies, refuse_copies
 from omnictl.shim.engine import Options
 from omnictl.shim.errors import Error, Reason, listing
 from omnictl.shim.model import Filled, Tensors
-from omnictl_sglang import compat, hooks, layers
+from omnictl_sglang import compat, layers, patches
 from omnictl_sglang.adapters import Adapters
 from omnictl_sglang.compat import (
     BaseLayerWithLoRA,
@@ -191,7 +191,7 @@ class RunnerModel(Model):
         load_format = options.get("load_format", "auto")
         with set_default_torch_dtype(self.runner.model_config.dtype), contextlib.ExitStack() as stack:
             for parameter in self._borrowed:
-                stack.callback(hooks.shadow(parameter, {"weight_loader": lambda *args, **kwargs: None}))
+                stack.callback(patches.shadow(parameter, {"weight_loader": lambda *args, **kwargs: None}))
             if load_format not in PLAIN_FORMATS:
                 dynamic_import(load_format)(self.module, list(named))
             elif self.runner.model_config.quantization in ("mxfp8", "nvfp4_online", "modelopt_fp4"):

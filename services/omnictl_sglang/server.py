@@ -12,7 +12,7 @@ from fastapi.responses import JSONResponse
 
 from omnictl.shim import Replica, Settings
 from omnictl.shim.errors import Error, Reason, as_error
-from omnictl_sglang import hooks, limits
+from omnictl_sglang import limits, patches
 from omnictl_sglang.compat import DIFFUSION, PARSE, SERVE, app, envs, kill_process_tree
 from omnictl_sglang.engine import SglangEngine
 
@@ -26,9 +26,9 @@ GENERATION = (
 
 
 def install(settings: Settings) -> None:
-    hooks.around(PARSE, _parse)
-    hooks.around(DIFFUSION, _refuse_diffusion)
-    hooks.around(SERVE, functools.partial(_serve, settings))
+    patches.around(PARSE, _parse)
+    patches.around(DIFFUSION, _refuse_diffusion)
+    patches.around(SERVE, functools.partial(_serve, settings))
 
 
 def _parse(parse: Callable[..., Any], arguments: dict[str, Any]) -> Any:

@@ -13,9 +13,9 @@ from omnictl.shim import Replica
 from omnictl.shim.errors import Error, Reason
 from omnictl.shim.requests import AsyncRequest
 from omnictl_sglang.front_end import bypass
-from omnictl_sglang.hooks import shadow
 from omnictl_sglang.omni import compat
 from omnictl_sglang.omni.compat import SESSION_METADATA_KEY, OmniRequest
+from omnictl_sglang.patches import shadow
 
 POLL_SECONDS = 0.01
 #: The `lora_path` of the HTTP request that is being handled. sglang-omni's schemas drop that field.

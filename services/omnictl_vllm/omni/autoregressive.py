@@ -17,7 +17,7 @@ from omnictl.shim.model import Tensors
 from omnictl_vllm import limits
 from omnictl_vllm.compat import set_current_vllm_config
 from omnictl_vllm.model import VllmModel
-from omnictl_vllm.omni.worker import Facts
+from omnictl_vllm.omni.facts import Facts
 
 _NO_LORA = (
     "no stage has LoRA layers; launch vLLM-Omni with --enable-lora, or build it with additional_config="

@@ -26,7 +26,7 @@ from omnictl_vllm.omni.compat import (
     set_forward_context,
 )
 from omnictl_vllm.omni.diffusion_adapters import Adapters
-from omnictl_vllm.omni.worker import Facts
+from omnictl_vllm.omni.facts import Facts
 from omnictl_vllm.processing import Processing
 from omnictl_vllm.votes import VOTES
 

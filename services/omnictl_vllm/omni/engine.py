@@ -11,8 +11,8 @@ from omnictl.shim import Engine, Replica, Settings
 from omnictl.shim.errors import Error, Reason
 from omnictl.shim.replies import values_of
 from omnictl_vllm.omni import compat
+from omnictl_vllm.omni.facts import Facts
 from omnictl_vllm.omni.requests import Requests
-from omnictl_vllm.omni.worker import Facts
 from omnictl_vllm.waiting import on_loop, resume_unattended
 
 

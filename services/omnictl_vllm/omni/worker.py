@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from omnictl.shim.errors import Reason
 from omnictl.shim.replies import Reply, reply_of
@@ -12,18 +12,6 @@ if TYPE_CHECKING:
     from omnictl.shim import Worker
     from omnictl_vllm.omni.autoregressive import AutoregressiveStage
     from omnictl_vllm.omni.diffusion import DiffusionStage
-
-
-class Facts(NamedTuple):
-    """What the front end must know of a stage. Its config may live in another process."""
-
-    diffusion: bool
-    pauses: bool
-    sleeps: bool
-    no_lora: str
-    components: list[str]
-    #: Those that a trainer may send at each step. A VAE or a text encoder is none of them.
-    trainable: list[str]
 
 
 def dispatch(worker: Any, action: str, *args: Any) -> dict[str, Reply]:
