@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from omnictl.shim import Settings
 from omnictl_sglang import compat
 from omnictl_sglang.inbox import METHOD, inbox
 
@@ -23,8 +22,7 @@ def register() -> None:
     compat.HookRegistry.register(f"{compat.SCHEDULER}.Scheduler.init_ipc_channels", _listen, compat.HookType.AFTER)
     compat.HookRegistry.register(f"{compat.SCHEDULER}.Scheduler.handle_rpc_request", _handle, compat.HookType.AROUND)
     remember_layers()
-    if Settings.from_env():
-        compat.HookRegistry.register(compat.WRAP_LAYERS.replace(":", "."), compat.adapt_routers, compat.HookType.BEFORE)
+    compat.HookRegistry.register(compat.WRAP_LAYERS.replace(":", "."), compat.adapt_routers, compat.HookType.BEFORE)
 
 
 def _listen(_: None, scheduler: Any, port_args: Any) -> None:

@@ -30,6 +30,7 @@ ADAPTERS = {
     "max_loras_per_batch": 2,
     "lora_target_modules": ["all"],
 }
+NO_ADAPTERS = {"enable_lora": False, "max_lora_rank": None, "lora_target_modules": None}
 #: For an engine that is there for its model. It starts in half the time.
 FORK = {"SGLANG_TESTCPU_FORK": "1"}
 _OWN = ("settings", "kind", "adapters_held", "draft_weights", "graph_runner", "run_out_of_host_memory", "checksums")

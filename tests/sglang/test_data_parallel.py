@@ -1,8 +1,7 @@
 """The layouts of large runs: attention cut by requests with experts cut by ranks, and whole copies of a model."""
 
-from tests import models
 from tests.conformance import CallTests, ServingTests, SharedEngine, SleepTests, WeightTests
-from tests.sglang.subject import FORK, completion, server
+from tests.sglang.subject import FORK, NO_ADAPTERS, completion, server
 
 
 class Layout(SharedEngine):
@@ -24,7 +23,7 @@ class TestAttention(Layout):
     @staticmethod
     def launch(folder):
         layout = {"tp_size": 2, "attn_dp_size": 2, "ep_size": 2}
-        return server(folder, "moe", env=FORK, lora_target_modules=models.ATTENTION, **layout)
+        return server(folder, "moe", env=FORK, **NO_ADAPTERS, **layout)
 
 
 class TestCopies(Layout):
