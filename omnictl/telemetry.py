@@ -9,6 +9,7 @@ import contextlib
 import functools
 import importlib
 import logging
+import math
 import os
 import sys
 import threading
@@ -190,7 +191,7 @@ def _span(tracer: Any, name: str, attributes: Mapping[str, object], parent: str 
 
 # The metrics, each about one replica
 
-_INSTRUMENTS = {
+INSTRUMENTS = {
     "version": ("gauge", "{version}", "The version of a replica's weights"),
     "lag": ("gauge", "{version}", "How many versions a replica is behind the newest in its fleet"),
     "ready": ("gauge", "1", "Whether a replica answers requests"),
@@ -198,47 +199,53 @@ _INSTRUMENTS = {
     "pause": ("histogram", "s", "How long an update kept a replica's gate closed"),
     "failures": ("counter", "{update}", "Updates that a replica took on and did not apply"),
 }
-_PAUSE_BUCKETS = [0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0]
+PAUSE_BUCKETS = [0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0]
 
 _lock = threading.Lock()
 _made: dict[tuple[Any, str], Any] = {}
-#: A gauge that is merely set would vanish after one export, so the last values are kept and observed.
-_levels: dict[str, dict[str, float]] = {name: {} for name, (kind, *_) in _INSTRUMENTS.items() if kind == "gauge"}
+#: Each series' level or sum, with a histogram's cumulative counts, by its metric and its attributes. A gauge that is
+#: merely set would vanish after one export, so OpenTelemetry observes these too.
+Series = dict[tuple[tuple[str, object], ...], tuple[float, list[int]]]
+_series: dict[str, Series] = {name: {} for name in INSTRUMENTS}
 
 
 def record(name: str, value: float, replica: str, **attributes: object) -> None:
     """Sets a gauge, adds to a counter or records in a histogram."""
-    if (meter := _METRICS.source()) is None:
-        return
-    kind = _INSTRUMENTS[name][0]
+    kind, meter, attributes = INSTRUMENTS[name][0], _METRICS.source(), {"replica": replica, **attributes}
     with _lock:
-        if (meter, name) not in _made:
+        total, counts = _series[name].get(tuple(attributes.items()), (0, [0] * (len(PAUSE_BUCKETS) + 1)))
+        if kind == "histogram":
+            counts = [count + (value <= bound) for count, bound in zip(counts, [*PAUSE_BUCKETS, math.inf], strict=True)]
+        _series[name][tuple(attributes.items())] = value if kind == "gauge" else total + value, counts
+        if meter is not None and (meter, name) not in _made:
             _made[meter, name] = _make(meter, name)
-    if kind == "gauge":
-        _levels[name][replica] = value
-    else:
+    if meter is not None and kind != "gauge":
         instrument = _made[meter, name]
-        (instrument.add if kind == "counter" else instrument.record)(
-            value, _prefixed({"replica": replica, **attributes})
-        )
+        (instrument.add if kind == "counter" else instrument.record)(value, _prefixed(attributes))
+
+
+def recorded() -> dict[str, Series]:
+    with _lock:
+        return {name: dict(series) for name, series in _series.items() if series}
 
 
 def forget(replica: str, *names: str) -> None:
-    """Ends these gauges of a replica that is gone."""
-    for name in names:
-        _levels[name].pop(replica, None)
+    """Ends these gauges of a replica, with any further attributes."""
+    with _lock:
+        for name in names:
+            _series[name] = {key: value for key, value in _series[name].items() if ("replica", replica) not in key}
 
 
 def _make(meter: Any, name: str) -> Any:
-    kind, unit, text = _INSTRUMENTS[name]
+    kind, unit, text = INSTRUMENTS[name]
     if kind == "gauge":
         return meter.create_observable_gauge(f"omnictl.{name}", [functools.partial(_observe, name)], unit, text)
     if kind == "counter":
         return meter.create_counter(f"omnictl.{name}", unit, text)
-    return meter.create_histogram(f"omnictl.{name}", unit, text, explicit_bucket_boundaries_advisory=_PAUSE_BUCKETS)
+    return meter.create_histogram(f"omnictl.{name}", unit, text, explicit_bucket_boundaries_advisory=PAUSE_BUCKETS)
 
 
 def _observe(name: str, _options: object) -> list[Any]:
     from opentelemetry.metrics import Observation
 
-    return [Observation(value, _prefixed({"replica": replica})) for replica, value in _levels[name].copy().items()]
+    return [Observation(value, _prefixed(dict(key))) for key, (value, _) in recorded().get(name, {}).items()]

@@ -55,7 +55,10 @@ FAMILIES = {
     ),
     "qwen3_vl": ("Qwen3VLForConditionalGeneration", _with_images()),
     "qwen3_vl_moe": ("Qwen3VLMoeForConditionalGeneration", _with_images(**_EXPERTS | {"moe_intermediate_size": 192})),
-    "gemma3": ("Gemma3ForCausalLM", {**_TEXT, "layer_types": ["sliding_attention", "full_attention"]}),
+    "gemma3": (
+        "Gemma3ForCausalLM",
+        {**_TEXT, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 128},
+    ),
     "gpt_oss": ("GptOssForCausalLM", {**_TEXT, **_LOCAL_EXPERTS, "swiglu_limit": 7.0}),
     "deepseek_v3": (
         "DeepseekV3ForCausalLM",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import uuid
 
@@ -19,7 +20,7 @@ from omnictl.v1.types_pb2 import IN_FLIGHT_ABORT, IN_FLIGHT_KEEP, Header, InFlig
 
 
 class EngineWrite:
-    """Get one from `Replica.begin_write`, and end it with `commit`, `fail` or `cancel`. Any thread may call these."""
+    """Get one from `Replica.begin_write`, and end it with `commit` or `fail`. Any thread may call these."""
 
     def __init__(
         self, machine: Machine, leases: Leases, in_flight: InFlight, lease_seconds: float, deadline: Deadline
@@ -44,6 +45,7 @@ class EngineWrite:
         leases.drain(attempt, deadline)
         try:
             machine.on_engine("the pause", machine.pause_engine, deadline)
+            self._before = self._fingerprint(deadline)
             with machine.changing():
                 if attempt.stop:
                     raise attempt.stop
@@ -78,18 +80,23 @@ class EngineWrite:
         machine.on_engine("the commit", self._adopt, deadline, self._give_up, writes=lambda: True)
         return attempt.status.version
 
-    def fail(self, error: BaseException | str) -> None:
-        """The replica is not ready until all of its weights are written again. It does nothing to an ended write."""
+    def fail(self, error: BaseException | str) -> bool:
+        """Returns whether the weights have changed. The replica is then not ready until all are written again."""
         cause = Error(Reason.WRITE_FAILED, error) if isinstance(error, str) else as_error(error, Reason.WRITE_FAILED)
+        try:
+            changed = self._fingerprint(Deadline(DEFAULT_SECONDS)) != self._before
+        except Error:
+            changed = True
         with self._machine.changed:
             if self.open:
-                self._give_up(cause)
+                self._leases.fail(self._attempt, cause, self._machine.state.needed if changed else frozenset())
+        return changed
 
-    def cancel(self) -> None:
-        """For a write that has changed nothing. It does nothing to an ended one."""
-        with self._machine.changed:
-            if self.open:
-                self._leases.fail(self._attempt, Error(Reason.ABORTED, "the engine's own route wrote nothing"))
+    def _fingerprint(self, deadline: Deadline) -> list[bytes]:
+        job = functools.partial(self._machine.ranks.run, Command(fingerprint=True))
+        outcomes = self._machine.on_engine("reading the weights", job, deadline)
+        raise_failures(outcomes)
+        return [outcome.written.digests for outcome in outcomes]
 
     def _require_open(self) -> None:
         status = self._attempt.status

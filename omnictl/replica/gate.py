@@ -62,12 +62,19 @@ class Ticket:
         self.adapter_version = made.version if made else None
         self.adapter_update_id = made.update_id if made else None
         self._gate, self._abort = gate, abort
+        self._last: Made | None = None
 
     def also(self, adapter: str | None, abort: Abort | None = None) -> Ticket:
         """A second ticket for the same request, such as a batch that names several adapters. It never waits."""
         return self._gate._add(adapter, abort or self._abort)
 
+    def weights(self) -> list[Made]:
+        """Those that admitted it, and the latest that it has run on if an update has kept it."""
+        first = Made(self.version, self.update_id)
+        return list(dict.fromkeys([first, self._last or self._gate._door.weights]))
+
     def close(self) -> None:
+        self._last = self._last or self._gate._door.weights
         self._gate._leave(self)
 
     def __enter__(self) -> Ticket:

@@ -22,6 +22,7 @@ from omnictl.plan.infinite import find_infinite
 from omnictl.plan.plan import Plan, Share
 from omnictl.rpc.channel import Channel
 from omnictl.shim.model import Model
+from omnictl.tensors.inspect import digestible, digests_of
 from omnictl.transport import cuda
 from omnictl.v1.engine_service_pb2 import CollectiveRpcRequest, WorkerStatus
 from omnictl.v1.types_pb2 import Header, RankId
@@ -107,6 +108,9 @@ class Worker:
             server.header.version, server.header.update_id = command.undo.version, self._earlier_id
         elif kind == "adopt":
             self._adopt(server, command.adopt)
+        elif kind == "fingerprint":
+            parameters = [weight.data for _, model in self._models for weight in model.module.parameters()]
+            outcome.written.digests = digests_of(list(filter(digestible, parameters))).tobytes()
         elif kind == "load_lora":
             with server.using(command.load_lora.key) as staged:
                 if staged.adapter:

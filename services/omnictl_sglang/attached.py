@@ -41,7 +41,7 @@ class EngineReplica(AttachedReplica):
             self._shim.door.remove()
             self._undo.close()
             raise
-        self._shim.door.replica = self
+        self._shim.door.open(self)
         atexit.register(self.close)
         self._undo.callback(atexit.unregister, self.close)
 

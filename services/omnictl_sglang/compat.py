@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -25,25 +26,21 @@ PARSE = "sglang.srt.server_args:prepare_server_args"
 DIFFUSION = "sglang.cli.serve:_run_diffusion"
 _MESSAGES = "sglang.srt.managers.io_struct"
 
-_BYPASSES = {
-    "update_weights_from_disk": "push",
-    "update_weights_from_tensor": "push",
-    "update_weights_from_distributed": "push",
-    "update_weights_from_ipc": "push",
-    "begin_weight_update": "push",
-    "end_weight_update": "push",
-    "update_weight_version": "push",
+_CONTROLS = (
+    *(f"update_weights_from_{source}" for source in ("disk", "tensor", "distributed", "ipc")),
+    *("begin_weight_update", "end_weight_update", "check_weights", "pause_generation", "continue_generation"),
+    *("release_memory_occupation", "resume_memory_occupation"),
+)
+#: SGLang's own calls that the replica cannot follow, with omnictl's command for each. All but the first came with 1.0.
+BYPASSES = {
     "check_weights": "verify",  # one of its actions overwrites the weights
-    "release_memory_occupation": "sleep",
-    "resume_memory_occupation": "wake",
-    "pause_generation": "pause",
-    "continue_generation": "resume",
+    "plugin_weight_update": "push",
+    "checkpoint_prepare": "sleep",
+    "checkpoint_restore": "wake",
 }
-#: SGLang's own ways to change what the replica answers for, with omnictl's command for each. The last came with 1.0.
-BYPASSES = {**_BYPASSES, "plugin_weight_update": "push", "checkpoint_prepare": "sleep", "checkpoint_restore": "wake"}
 
 IN_FRONT_END = [
-    *(f"{TOKENIZER}.{name}" for name in _BYPASSES),
+    *(f"{TOKENIZER}.{name}" for name in _CONTROLS),
     *(f"{TOKENIZER}.{name}" for name in ("generate_request", "abort_request", "_init_req_state")),
     *(f"{TOKENIZER}.{name}" for name in ("config_value", "record_config_updates")),
     *(f"{_MESSAGES}:{name}" for name in ("GenerateReqInput", "RpcReqInput", "sock_send")),
@@ -104,7 +101,7 @@ IN_SCHEDULER = [
 ]
 
 _REST_MILLISECONDS = 5
-_ROUTERS = (".mlp.gate", ".mlp.router", ".block_sparse_moe.gate")
+_ROUTER = re.compile(r"\.layers\.\d+\.(?:mlp|block_sparse_moe)\.\w+$")
 
 
 def __getattr__(name: str) -> Any:
@@ -133,12 +130,12 @@ def adapt_routers(manager: Any) -> None:
     from sglang.srt.lora import utils
 
     model = manager.base_model
-    routers = {name: module for name, module in model.named_modules() if name.endswith(_ROUTERS)}
-    plain = all(type(router) is ReplicatedLinear for router in routers.values())
+    routers = {name: module for name, module in model.named_modules() if name.endswith((".gate", ".router"))}
+    plain = all(type(one) is ReplicatedLinear and _ROUTER.search(name) for name, one in routers.items())
     if not (routers and plain and {"gate_up_proj", "down_proj"} <= manager.target_modules):
         return
     name, router = next(iter(routers.items()))
-    target = ".".join(name.split(".")[-2:])
+    target = name.rpartition(".")[2]
     stock = getattr(model, "get_hidden_dim", None)
 
     def get_hidden_dim(module: str, layer: int) -> tuple[int, int]:

@@ -6,18 +6,18 @@ import asyncio
 import contextlib
 import contextvars
 import threading
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any
 
 import fastapi
 
 from omnictl.shim import Replica, Ticket
 from omnictl.shim.errors import Error, Reason
-from omnictl.shim.http import http_status
+from omnictl.shim.http import answering_with, http_status
 from omnictl_sglang import compat, limits, patches
 from omnictl_sglang.adapters import ID_PREFIX, lora_id
 from omnictl_sglang.compat import HEALTH_CHECK_RID_PREFIX, LoRARef
-from omnictl_sglang.front_end import bypass
+from omnictl_sglang.own_routes import Controls, bypass, tokenizer_methods
 
 #: The call that SGLang is working for, while it tokenizes and sends its requests.
 _current: contextvars.ContextVar[Call | None] = contextvars.ContextVar("omnictl_call", default=None)
@@ -130,7 +130,7 @@ def _admitted() -> dict[str | None, str]:
 
 
 class Door:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, controls: Controls) -> None:
         #: Until there is one, requests pass without a ticket.
         self.replica: Replica | None = None
         self.adapters: dict[str, int] = {}
@@ -147,7 +147,24 @@ class Door:
         refusals["attach_hicache_storage"] = refusals["update_cache_linker"] = _refusing(
             Error(Reason.USE_REPLICA, f"omnictl controls this engine, so it takes no storage backend: {limits.CACHE}")
         )
-        self.remove = patches.shadow(tokenizer, {"generate_request": self._generate_request, **refusals})
+        self._own = controls.own
+        level = 1 if compat.setting(tokenizer, "enable_weights_cpu_backup") else 2
+        routed = {name: self._routed(method) for name, method in tokenizer_methods(tokenizer, controls, level).items()}
+        self.remove = patches.shadow(tokenizer, {"generate_request": self._generate_request, **refusals, **routed})
+
+    def open(self, replica: Replica) -> None:
+        self.replica = self._own.replica = replica
+
+    def _routed(self, method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+        async def call(*args: Any, **kwargs: Any) -> Any:
+            if self.replica is None:
+                raise Refusal(Reason.NOT_READY, "omnictl is starting")
+            try:
+                return await method(*args, **kwargs)
+            except Error as error:
+                raise Refusal(error.reason, error.message) from error
+
+        return call
 
     def wait_for_earlier_requests(self) -> None:
         """Those that came before the replica, which cannot drain them."""
@@ -187,9 +204,9 @@ class Door:
             loop.call_soon_threadsafe(call.abort)
 
         try:
-            call.tickets[first] = ticket = await gate.enter_async(first, abort)
+            call.tickets[first] = ticket = answering_with(await gate.enter_async(first, abort))
             for name in others:
-                call.tickets[name] = ticket.also(name)
+                call.tickets[name] = answering_with(ticket.also(name))
         except Error as error:
             request.is_single, request.rid = False, []  # After a stream SGLang reads these, to abort what is left.
             raise refusal(error.reason, error.message) from None

@@ -19,6 +19,7 @@ class SglangEngine(Schedulers):
     door: Door
 
     def __init__(self, tokenizer: Any, port_args: Any) -> None:
+        super().__init__()
         setting = functools.partial(compat.setting, tokenizer)
         limits.check(setting)
         self.model = tokenizer.served_model_name
@@ -33,7 +34,7 @@ class SglangEngine(Schedulers):
         self._tokenizer, self.channel = tokenizer, Channel(port_args, setting("dp_size"))
         try:
             self.channel.call("join")
-            self.door = Door(tokenizer)
+            self.door = Door(tokenizer, self.controls)
         except BaseException:
             self.channel.close()
             raise
@@ -53,7 +54,7 @@ class SglangEngine(Schedulers):
 
     def label(self, version: int) -> None:
         super().label(version)
-        self._tokenizer.record_config_updates("omnictl", weight_version=str(version))
+        self._tokenizer.record_config_updates("omnictl", weight_version=self.controls.own.shown(version))
 
     def adapters_changed(self, ids: Mapping[str, int]) -> None:
         self.door.adapters = dict(ids)

@@ -7,12 +7,8 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from omnictl.shim import Engine, Replica
-from omnictl.shim.errors import Error, Reason
-
-
-def bypass(name: str, command: str) -> Error:
-    """The refusal of one of the engine's own control calls."""
-    return Error(Reason.USE_REPLICA, f"omnictl controls this engine; use `omnictl {command}` in place of {name}")
+from omnictl.shim.own_routes import OwnRoutes
+from omnictl_sglang.own_routes import Controls
 
 
 class Door(Protocol):
@@ -20,6 +16,8 @@ class Door(Protocol):
 
     replica: Replica | None
     remove: Callable[[], None]
+
+    def open(self, replica: Replica) -> None: ...
 
 
 class Schedulers(Engine):
@@ -30,6 +28,9 @@ class Schedulers(Engine):
     #: True from `pause` to `resume`.
     paused = False
     _stopped = False
+
+    def __init__(self) -> None:
+        self.controls = Controls(OwnRoutes(), self._retract)
 
     def pause(self, keep: bool) -> None:
         self.paused = True
@@ -43,7 +44,11 @@ class Schedulers(Engine):
         self.paused = self._stopped = False
 
     def label(self, version: int) -> None:
-        self._call("label", version=version)
+        self._call("label", label=self.controls.own.shown(version))
+
+    def _retract(self) -> None:
+        if self._stopped:
+            self._call("retract")
 
     @abc.abstractmethod
     def _call(self, action: str, **arguments: Any) -> Any:

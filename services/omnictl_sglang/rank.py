@@ -88,6 +88,9 @@ class Rank:
     def pause(self) -> None:
         self._scheduler.pause_generation(PauseGenerationReqInput(mode="in_place"))
 
+    def retract(self) -> None:
+        self._scheduler.pause_generation(PauseGenerationReqInput(mode="retract"))
+
     def resume(self) -> None:
         self._scheduler.continue_generation(ContinueGenerationReqInput(torch_empty_cache=False))
 
@@ -97,8 +100,8 @@ class Rank:
             self._epoch += 1
         clear_embedding_cache()
 
-    def label(self, version: int) -> None:
-        self._scheduler.record_weight_version_change(str(version))
+    def label(self, label: str) -> None:
+        self._scheduler.record_weight_version_change(label)
 
     def save(self, level: int) -> None:
         self._synchronise()
@@ -106,8 +109,7 @@ class Rank:
         self._memory.save(level)
 
     def sleep(self, tags: str) -> None:
-        # The overlap scheduler may still hold the last step of a request that has ended.
-        self._scheduler.pause_generation(PauseGenerationReqInput(mode="retract"))
+        self.retract()  # The overlap scheduler may still hold the last step of a request that has ended.
         self._synchronise()
         self._memory.release(tags.split(","))
 
@@ -125,7 +127,7 @@ class Rank:
         scheduler = self._scheduler
         aborted = [one.rid for one in scheduler.collect_inflight_reqs() if one.to_finish and not one.finished()]
         if aborted:
-            scheduler.pause_generation(PauseGenerationReqInput(mode="retract"))
+            self.retract()
             for rid in aborted:
                 scheduler.abort_request(AbortReq(rid=rid))
         scheduler.maybe_sleep_on_idle()

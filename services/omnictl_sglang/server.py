@@ -10,7 +10,7 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from omnictl.shim import Replica, Settings
+from omnictl.shim import Replica, Settings, http
 from omnictl.shim.errors import Error, Reason, as_error
 from omnictl_sglang import limits, patches
 from omnictl_sglang.compat import DIFFUSION, PARSE, SERVE, app, envs, kill_process_tree
@@ -53,7 +53,7 @@ def _serve(settings: Settings, serve: Callable[..., None], arguments: dict[str, 
     def start() -> None:
         """After the warm-up, because SGLang ends itself if an early sleep refuses its warm-up request."""
         try:
-            engine.door.replica = Replica(engine, settings)
+            engine.door.open(Replica(engine, settings))
         except Exception as error:  # This is the warm-up's thread, whose end nothing would notice.
             print(f"omnictl: {as_error(error)}", file=sys.stderr, flush=True)
             if watchdog := arguments["subprocess_watchdog"]:
@@ -76,15 +76,12 @@ class Readiness:
         self._app, self._engine, self._wait_for_weights = app, engine, wait_for_weights
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
-        path = scope["path"].removeprefix(scope.get("root_path", "")) if scope["type"] == "http" else ""
-        app = self._app
+        path, app, not_ready = http.path_of(scope), self._app, ""
         if path in HEALTH or path in GENERATION:
             if (replica := self._engine.door.replica) is not None:
-                reason = replica.not_ready
-            else:
-                reason = "omnictl is starting" if path in HEALTH or self._wait_for_weights else ""
-            if reason:
-                app = JSONResponse({"error": {"message": reason, "code": 503}}, status_code=503)
-            elif path in HEALTH and self._engine.paused:  # SGLang's check would time out, and mark it unhealthy.
-                app = JSONResponse(None)
-        await app(scope, receive, send)
+                not_ready = replica.not_ready
+            elif path in HEALTH or self._wait_for_weights:
+                not_ready = "omnictl is starting"
+        if path in HEALTH and self._engine.paused:  # SGLang's check would time out, and mark it unhealthy.
+            app = JSONResponse(None)
+        await http.serve(app, scope, receive, send, not_ready)

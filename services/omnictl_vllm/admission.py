@@ -11,7 +11,8 @@ from typing import Any
 
 from omnictl.shim import Engine, Replica, Settings, Ticket
 from omnictl.shim.errors import Error, Reason
-from omnictl.shim.http import http_status
+from omnictl.shim.http import answering_with, http_status
+from omnictl.shim.own_routes import OwnRoutes
 from omnictl_vllm.beam_search import SEARCH
 from omnictl_vllm.compat import GracefulHTTPError, LoRARequest
 
@@ -19,18 +20,6 @@ from omnictl_vllm.compat import GracefulHTTPError, LoRARequest
 ID_BASE = 1 << 30
 #: As a `LoRARequest`'s path, says that the name is one of omnictl's adapters.
 BY_NAME = "omnictl"
-
-#: The engine's own calls, on its front end or its workers, that would change it behind the replica's back.
-_INSTEAD = {
-    **dict.fromkeys(("sleep", "handle_sleep_task", "release_kv_cache_memory", "discard"), "sleep"),
-    "checkpoint_prepare": "sleep",
-    **dict.fromkeys(("wake_up", "handle_wake_task", "checkpoint_restore"), "wake"),
-    "pause_generation": "pause",
-    "resume_generation": "resume",
-    **dict.fromkeys(("reload_weights", "reset_weights", "update_weights", "finish_weight_update"), "update_weights"),
-    **dict.fromkeys(("start_weight_update", "start_draft_weight_update"), "update_weights"),
-    **dict.fromkeys(("update_weight_version", "set_weight_version"), "update_weights"),
-}
 
 
 class Refused(Error, GracefulHTTPError):
@@ -71,13 +60,14 @@ class Admission:
         self.unfit = ""
         #: Every name that one of our adapters has had.
         self.names: set[str] = set()
+        self.own = OwnRoutes()
         self._refused, self._issuer, self._salt = refused, uuid.uuid4().hex, ""
 
     def open(self, engine: Engine, settings: Settings, *, wait: bool = True) -> Replica:
         if self._earlier and self._earlier.unfit:
             settings = dataclasses.replace(settings, wait_for_weights=True)
             self.unfit = self._earlier.unfit  # Stands if this replica fails to start.
-        replica = self.replica = _Replica(self, engine, settings, wait)
+        replica = self.replica = self.own.replica = _Replica(self, engine, settings, wait)
         if self._earlier:
             self._earlier.unfit = ""  # Requests that this one admits go on through it.
         self._front._omnictl_admission = self
@@ -104,8 +94,8 @@ class Admission:
     async def enter(self, replica: Replica, adapter: str | None, abort: Callable[[], None]) -> Ticket:
         try:
             if search := SEARCH.get():
-                return await search.enter(replica, adapter, abort)
-            return await replica.gate.enter_async(adapter, abort)
+                return answering_with(await search.enter(replica, adapter, abort))
+            return answering_with(await replica.gate.enter_async(adapter, abort))
         except Error as error:
             raise self._refused(error.reason, error.message) from None
 
@@ -134,19 +124,8 @@ class Admission:
                     for feature in request.mm_features
                 ]
 
-    def guard(self, method: object) -> None:
-        """Refuses a call of the engine's own that the replica would not know of."""
-        if (replica := self.replica) is not None and isinstance(method, str) and method in _INSTEAD:
-            raise self._refused(
-                Reason.USE_REPLICA,
-                f"omnictl controls this engine, so its own {method} is switched off; "
-                f"call {_INSTEAD[method]} on the replica at {replica.address}",
-            )
-
-    def guard_coroutines(self, front: Any) -> None:
-        front.collective_rpc = after(lambda method, *_, **__: self.guard(method), front.collective_rpc)
-        for name in _INSTEAD.keys() & dir(front):
-            setattr(front, name, after(lambda *_, _name=name, **__: self.guard(_name), getattr(front, name)))
+    def is_open(self) -> bool:
+        return self.replica is not None
 
 
 class _Replica(Replica):

@@ -11,9 +11,10 @@ from typing import Any
 from omnictl.shim import Replica, Settings, Ticket
 from omnictl.shim.errors import Error, Reason
 from omnictl.shim.requests import AsyncRequest
-from omnictl_vllm.admission import after
+from omnictl_vllm.admission import Refused, after
 from omnictl_vllm.compat import STREAM_FINISHED, VLLM, PoolingParams, RequestOutputCollector, SamplingParams
 from omnictl_vllm.engine import VllmEngine
+from omnictl_vllm.own_routes import Controls, route_async
 from omnictl_vllm.waiting import on_loop
 
 
@@ -39,7 +40,7 @@ class AsyncEngine(VllmEngine):
         # `generate` and `encode` both come through here, once for all the samples of a request.
         llm.add_request = self.add_request
         core.add_request_async = after(self.admission.salt, core.add_request_async)
-        self.admission.guard_coroutines(llm)
+        route_async(llm, Controls(self.admission.own), self.admission.own, self.admission.is_open, Refused)
         return replica
 
     def call(self, method: str, *args: object) -> list[Any]:

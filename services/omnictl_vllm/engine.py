@@ -82,7 +82,7 @@ class VllmEngine(Engine):
             self.admission.retire_caches()
 
     def label(self, version: int) -> None:
-        self.post("set_weight_version", str(version))
+        self.post("set_weight_version", self.admission.own.shown(version))
 
     def adapters_changed(self, ids: Mapping[str, int]) -> None:
         self.admission.names.update(ids)

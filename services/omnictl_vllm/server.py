@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import re
 from typing import Any
 
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 import omnictl_vllm
-from omnictl.shim import Replica, Settings
+from omnictl.shim import Replica, Settings, http
 from omnictl.shim.errors import Error, Reason
 from omnictl_vllm.admission import BY_NAME, ID_BASE
 from omnictl_vllm.beam_search import mark_searches
@@ -19,7 +19,10 @@ from omnictl_vllm.compat import LoRARequest
 _log = logging.getLogger("omnictl")
 
 _HEALTH = ("/health", "/health_generate", "/ping")
-_NEED_NO_MODEL = ("/tokenize", "/detokenize")
+_NEED_NO_MODEL = re.compile(
+    r"/(?:(?:de)?tokenize|pause|resume|sleep|wake_up|collective_rpc|abort_requests|reset_\w+|\w*weight\w*"
+    r"|release_kv_cache_memory|v1/omni/(?:sleep|wakeup))"
+)
 
 
 class Middleware:
@@ -32,13 +35,11 @@ class Middleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._live(scope, receive, send)
+        not_ready = ""
         if self._replica is not None:
-            # Here and not only at the gate, because a streamed answer has sent its 200 by then.
-            if (why := self._replica.not_ready) and _needs_the_model(scope):
-                error = {"message": why, "type": "ServiceUnavailableError", "param": None, "code": 503}
-                return await JSONResponse({"error": error}, 503)(scope, receive, send)
+            not_ready = self._replica.not_ready if _needs_the_model(scope) else ""
             self._list_adapters(scope["app"].state, self._replica)
-        return await self._app(scope, receive, send)
+        await http.serve(self._app, scope, receive, send, not_ready)
 
     async def _live(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -91,5 +92,5 @@ async def _attach(engine: object) -> Replica:
 
 
 def _needs_the_model(scope: Scope) -> bool:
-    path = scope["path"].removeprefix(scope.get("root_path", ""))
-    return path in _HEALTH or (scope.get("method") == "POST" and path not in _NEED_NO_MODEL)
+    path = http.path_of(scope)
+    return path in _HEALTH or (scope.get("method") == "POST" and not _NEED_NO_MODEL.fullmatch(path))

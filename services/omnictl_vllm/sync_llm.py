@@ -17,6 +17,7 @@ from omnictl_vllm import compat
 from omnictl_vllm.admission import ID_BASE, is_resolved
 from omnictl_vllm.compat import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from omnictl_vllm.engine import VllmEngine
+from omnictl_vllm.own_routes import Controls, route_sync
 
 
 class SyncEngine(VllmEngine):
@@ -45,6 +46,7 @@ class SyncEngine(VllmEngine):
         front.add_request = self.add_request
         front.step, front.abort_request = self._then_leave(front.step), self._then_leave(front.abort_request)
         self._llm.beam_search = self._search()(self._llm.beam_search)
+        route_sync(self._llm, Controls(self.admission.own), self.admission.own, self.admission.is_open)
         return replica
 
     def call(self, method: str, *args: object) -> list[Any]:
@@ -178,7 +180,6 @@ class _SharedCore:
             return attribute
 
         def in_turn(*args: Any, **kwargs: Any) -> Any:
-            self._engine.admission.guard(args[0] if name == "collective_rpc" else name)
             with self._engine.turn():
                 return attribute(*args, **kwargs)
 

@@ -13,6 +13,7 @@ the fixtures `subject` and `fleet` too. Each part of the suite can also be subcl
 from tests.conformance.adapters import AdapterTests
 from tests.conformance.base import SharedEngine, Traffic, refusal
 from tests.conformance.calls import CallTests, ShutdownTests
+from tests.conformance.http_routes import HttpTests
 from tests.conformance.methods import METHODS
 from tests.conformance.process import EngineProcess, eventually, free_port
 from tests.conformance.serving import ServingTests
@@ -50,6 +51,7 @@ __all__ = [
     "Completion",
     "Conformance",
     "EngineProcess",
+    "HttpTests",
     "LanguageSubject",
     "Refused",
     "ServingTests",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import json
+import threading
 import urllib.error
 import urllib.request
 from collections.abc import Sequence
@@ -31,15 +32,30 @@ class Aborted(Exception):
     """The engine ended a request early."""
 
 
-def http(url, body=None, headers=None):
-    """Posts `body` as JSON, or gets without one. Returns the JSON reply, and raises `Refused` for an error status."""
+_latest = threading.local()
+
+
+def open_url(url, body=None, headers=None):
+    """Posts `body` as JSON, or gets without one. Raises `Refused` for an error status."""
     data = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(url, data, {"Content-Type": "application/json", **(headers or {})})
     try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=DEADLINE) as reply:
-            return json.loads(reply.read() or "null")
+        reply = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=DEADLINE)
     except urllib.error.HTTPError as error:
         raise Refused(error.code, error.read().decode(errors="replace")) from None
+    _latest.headers = dict(reply.headers)
+    return reply
+
+
+def last_headers():
+    """Of this thread's latest reply."""
+    return _latest.headers
+
+
+def http(url, body=None, headers=None):
+    """Like `open_url`, and returns the JSON reply."""
+    with open_url(url, body, headers) as reply:
+        return json.loads(reply.read() or "null")
 
 
 def http_ok(url) -> bool:

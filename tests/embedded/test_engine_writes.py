@@ -78,27 +78,28 @@ def test_a_pause_and_the_requests_that_it_kept_outlast_a_write(toy):
 def test_a_write_that_breaks_off_leaves_all_weights_in_doubt(toy, ending):
     replica = toy.replica
     write = replica.begin_write(lease=0.1 if ending == "lapse" else 60)
+    reload(toy, seed=9)
     if ending == "failure":
-        write.fail(RuntimeError("the group is gone"))
+        assert write.fail(RuntimeError("the group is gone"))
     eventually(lambda: not write.open)
     assert replica.status().doubtful == sorted(SPECS)
     with refusal("NOT_READY"):
         replica.gate.enter()
     with refusal("ABORTED" if ending == "lapse" else "WRITE_FAILED"):
         write.commit()
-    replica.begin_write().cancel()
+    assert not replica.begin_write().fail("a wrong path")
     assert replica.not_ready
     replica.begin_write().commit()
     assert not replica.not_ready
 
 
-def test_a_write_that_is_cancelled_or_cannot_drain_changes_nothing(toy):
+def test_a_write_that_fails_at_once_or_cannot_drain_changes_nothing(toy):
     replica = toy.replica
-    replica.begin_write().cancel()
+    assert not replica.begin_write().fail("a wrong path")
     with replica.gate.enter(), refusal("TIMEOUT"):
         replica.begin_write(timeout=0.1)
     assert replica.gate.enter().version == 0
-    assert [past.outcome for past in toy.fleet.history()] == ["ABORTED", "TIMEOUT"]
+    assert [past.outcome for past in toy.fleet.history()] == ["WRITE_FAILED", "TIMEOUT"]
 
 
 def test_a_write_ends_the_doubt_of_a_deep_sleep_while_the_cache_sleeps(toy):

@@ -41,6 +41,8 @@ def attached(log, family, env, options, weights="a"):
     with mock.patch.dict(os.environ, env):  # SGLang picks its platform as it is imported.
         process = ProgramProcess(Host, log, env, PRELOAD, "forkserver" if on_cpu else "spawn")
     with process:
-        subject = Family(process.run(Host.build, {**COMMON, **ADAPTERS, **options, "model_path": model}), process, family)
+        subject = Family(
+            process.run(Host.build, {**COMMON, **ADAPTERS, **options, "model_path": model}), process, family
+        )
         subject.dtype = dtype
         yield subject

@@ -42,9 +42,10 @@ class TestAttached(ServingTests):
         fleet.update_weights({**tensors, "lm_head.weight": tensors["model.embed_tokens.weight"]})
         subject.check("b")
 
-    def test_the_engines_own_control_calls_point_to_ours_and_its_rpc_still_works(self, subject, fleet, tmp_path):
-        with pytest.raises(Refused, match=r"USE_REPLICA.*omnictl sleep"):
-            subject.host("call", method="release_memory_occupation")
+    def test_the_engines_own_control_calls_pass_the_replica_and_its_rpc_still_works(self, subject, fleet, tmp_path):
+        subject.host("call", method="update_weights_from_disk", model_path=str(subject.checkpoint("b")))
+        assert subject.label(subject.check("b")) == fleet.history()[-1].version
+        fleet.update_weights(subject.tensors("a"))
         with pytest.raises(Refused, match=r"USE_REPLICA.*no storage backend"):
             subject.host("attach_storage")
         subject.host("rpc", method="save_sharded_model", path=str(tmp_path), pattern=None, max_size=None)

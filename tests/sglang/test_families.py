@@ -14,7 +14,8 @@ NO_OUTPUTS = {"qwen3_5", "qwen3_5_moe", "nemotron_h", "deepseek_v3", "gpt_oss"}
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_a_family(tmp_path, family):
     env = {**environment(tmp_path), **FORK, "TRITON_INTERPRET": "1"}
-    with attached(tmp_path / "sglang.log", family, env, {**CPU, "mm_attention_backend": "sdpa"}) as subject:
+    options = {**CPU, "mm_attention_backend": "sdpa", "disable_radix_cache": family in NO_OUTPUTS}
+    with attached(tmp_path / "sglang.log", family, env, options) as subject:
         subject.assert_follows_by_its_tensors()
         if family not in NO_OUTPUTS:
             subject.assert_takes_an_adapter(subject.tolerance)

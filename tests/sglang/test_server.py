@@ -9,9 +9,10 @@ import pytest
 from peft import LoraConfig
 
 from tests import conformance, models
-from tests.conformance import Conformance, Refused, Traffic, eventually, refusal
+from tests.conformance import Conformance, HttpTests, Refused, Traffic, eventually, refusal
 from tests.conformance.base import in_background
 from tests.conformance.process import DEADLINE
+from tests.sglang.own_routes import OwnRouteTests
 from tests.sglang.subject import completion, sampling, server
 
 
@@ -38,7 +39,7 @@ def status_of(url, body=None):
     return 200
 
 
-class TestServer(Conformance):
+class TestServer(Conformance, HttpTests, OwnRouteTests):
     @staticmethod
     def launch(folder):
         return server(
@@ -176,21 +177,7 @@ class TestServer(Conformance):
         fleet.resume()
         assert in_background(status_of, health[1]).result(DEADLINE) == 200
 
-    @pytest.mark.parametrize(
-        ("route", "body"),
-        [
-            ("update_weights_from_disk", {"model_path": str(models.checkpoint("llama", "b"))}),
-            ("update_weights_from_tensor", {"serialized_named_tensors": []}),
-            ("begin_weight_update", {}),
-            ("update_weight_version", {"new_version": "other"}),
-            ("weights_checker", {"action": "reset_tensors"}),
-            ("release_memory_occupation", {}),
-            ("resume_memory_occupation", {}),
-            ("checkpoint/prepare", {}),
-            ("pause_generation", {}),
-            ("continue_generation", {}),
-        ],
-    )
+    @pytest.mark.parametrize(("route", "body"), [("weights_checker", {"action": "reset_tensors"})])
     def test_sglangs_own_control_routes_point_to_ours(self, subject, fleet, route, body):
         with pytest.raises(Refused, match="omnictl controls this engine"):
             conformance.http(f"{subject.url}/{route}", body, {"Authorization": "Bearer secret"})

@@ -79,8 +79,8 @@ class TestAttached(ServingTests, CallTests, MistakeTests):
     def test_other_admin_actions_still_reach_the_stages(self, subject, fleet):
         results = subject.host("admin", action="model_info")["results"]
         assert {one["stage"]: one["data"].get("tp_size") for one in results} == {"entry": None, "scout": 1, "policy": 2}
-        with pytest.raises(Refused, match="omnictl push"):
-            subject.host("admin", action="update_weights_from_tensor")
+        with pytest.raises(Refused, match="omnictl verify"):
+            subject.host("admin", action="weights_checker")
 
     def test_attaching_to_a_started_pipeline_says_when_to_attach(self, subject, fleet):
         with pytest.raises(Refused, match=r"before `await runner.start\(\)`"):

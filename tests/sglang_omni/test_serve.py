@@ -5,7 +5,7 @@ import torch
 
 import omnictl
 from tests import models
-from tests.conformance import Aborted, Conformance, Refused, eventually, http, refusal
+from tests.conformance import Aborted, Conformance, HttpTests, Refused, eventually, http, refusal
 from tests.conformance.base import in_background
 from tests.conformance.process import DEADLINE
 from tests.sglang_omni import qwen
@@ -28,7 +28,7 @@ def assert_chat_is(text, model):
     assert tokens and (logits.max(-1).values - logits[range(len(tokens)), tokens]).max() < 5e-3
 
 
-class TestThinker(Conformance):
+class TestThinker(Conformance, HttpTests):
     @pytest.fixture(scope="class")
     @classmethod
     def subject(cls, tmp_path_factory):
@@ -142,18 +142,20 @@ class TestThinker(Conformance):
         assert not subject.status().loras
         subject.check("a")
 
-    def test_the_engines_own_control_routes_point_to_ours_and_abort_nothing(self, subject, fleet):
+    def test_the_engines_own_control_routes_pass_the_replica(self, subject, fleet):
         request = in_background(subject.slow_answer)
         eventually(lambda: subject.status().running_requests or request.done(), "the request to start")
-        for route, body, command in [
-            ("pause_generation", {"mode": "abort"}, "pause"),
-            ("continue_generation", {}, "resume"),
-            ("update_weights_from_disk", {"model_path": str(qwen.checkpoint("b"))}, "push"),
-            ("update_weights_from_distributed", {"names": ["a"], "dtypes": ["float32"], "shapes": [[1]]}, "push"),
-            ("weights_checker", {"action": "reset_tensors"}, "verify"),
-        ]:
-            with pytest.raises(Refused, match=f"409.*omnictl {command}"):
-                http(f"{subject.url}/{route}", body)
+        with pytest.raises(Refused, match=r"409.*omnictl verify"):
+            http(f"{subject.url}/weights_checker", {"action": "reset_tensors"})
+        # Its own reload reaches only the stage with the language model.
+        old, new = subject.tensors("a"), subject.tensors("b")
+        reload = {"model_path": str(qwen.checkpoint("b")), "weight_version": "step-7"}
+        http(f"{subject.url}/update_weights_from_disk", reload)
         assert subject.matches(request.result(DEADLINE), "a")
+        assert (subject.answer().version, fleet.history()[-1].label) == ("step-7", "step-7")
+        assert fleet.verify({name: (old if "tower" in name or "visual" in name else new)[name] for name in old}).ok
+        http(f"{subject.url}/pause_generation", {"mode": "abort"})
+        assert subject.status().paused
+        http(f"{subject.url}/continue_generation", {})
         version = fleet.update_weights(subject.tensors("b")).version
         assert http(f"{subject.url}/model_info")["weight_version"] == str(version)

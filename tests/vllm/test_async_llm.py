@@ -142,9 +142,10 @@ class TestRepackedAsyncLlm(WeightTests):
         fleet.update_weights(subject.tensors("b"), in_flight="abort")
         assert request.result(DEADLINE) == []
 
-    def test_vllms_own_pause_and_a_second_attach_are_refused(self, subject, fleet):
-        with refusal("USE_REPLICA", subject.address):
-            subject.process.run(own_pause)
+    def test_vllms_own_pause_is_the_replicas_and_a_second_attach_is_refused(self, subject, fleet):
+        subject.process.run(own_pause)
+        assert subject.status().paused
+        fleet.resume()
         with refusal("WRONG_STATE", subject.address):
             subject.process.run(Host.attach)
         subject.check("a")

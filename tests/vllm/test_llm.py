@@ -114,11 +114,15 @@ class TestLlm(ServingTests):
         with refusal("BAD_ADAPTER", "lm_head"):
             fleet.add_lora("policy", adapted)
 
-    @pytest.mark.parametrize("call", [("sleep",), ("update_weight_version", "7"), ("collective_rpc", "reload_weights")])
-    def test_vllms_own_controls_are_refused_and_name_the_replica(self, subject, fleet, call):
-        with refusal("USE_REPLICA", subject.address):
-            subject.process.run(own_call, *call)
-        subject.check("a")
+    def test_vllms_own_controls_pass_the_replica(self, subject, fleet):
+        subject.process.run(own_call, "sleep", 2)
+        assert subject.process.run(own_call, "wake_up")
+        assert_not_serving(subject)
+        path = {"weights_path": str(subject.checkpoint("b"))}
+        subject.process.run(own_call, "collective_rpc", "reload_weights", None, (), path)
+        assert subject.label(subject.check("b")) == fleet.history()[-1].version
+        with refusal("USE_REPLICA", "call sleep on the engine"):
+            subject.process.run(own_call, "collective_rpc", "sleep")
 
     def test_an_adapter_request_copied_from_an_output_is_refused_and_never_gets_the_base(self, subject, fleet):
         fleet.add_lora("policy", subject.peft_model("a", "x"))

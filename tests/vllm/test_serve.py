@@ -12,11 +12,12 @@ from peft import LoraConfig
 
 import omnictl
 from tests import models
-from tests.conformance import Conformance, Refused, eventually, http, refusal
+from tests.conformance import Conformance, HttpTests, Refused, Traffic, eventually, http, refusal
 from tests.conformance.adapters import adapter_tensors
 from tests.conformance.base import in_background
 from tests.conformance.process import DEADLINE
 from tests.conformance.serving import wait_for_a_running_request
+from tests.conformance.subject import last_headers, open_url
 from tests.vllm.preemption import push_under_preemption
 from tests.vllm.subject import start
 
@@ -37,7 +38,7 @@ def listed(subject):
     return [model["id"] for model in http(f"{subject.url}/v1/models")["data"]]
 
 
-class TestServe(Conformance):
+class TestServe(Conformance, HttpTests):
     @pytest.fixture(scope="class")
     @classmethod
     def subject(cls, tmp_path_factory):
@@ -58,6 +59,31 @@ class TestServe(Conformance):
         # Three requests fit the eleven free blocks until each needs a fourth one.
         sizes = {"prompt_tokens": 94, "new_tokens": 12, "threads": 4}
         push_under_preemption(subject, fleet, sources, references, lambda: preemptions(subject), **sizes)
+
+    def test_a_streams_headers_say_what_made_it(self, subject, fleet):
+        version = fleet.update_weights(subject.tensors("b")).version
+        body = {"model": "base", "messages": [{"role": "user", "content": "t5"}], "max_tokens": 2, "stream": True}
+        with open_url(f"{subject.url}/v1/chat/completions", body) as reply:
+            assert reply.read().endswith(b"[DONE]\n\n")
+        assert last_headers()["omnictl-version"] == str(version)
+
+    def test_vllms_own_routes_reload_under_requests_and_keep_our_adapters(self, subject, fleet):
+        fleet.add_lora("policy", subject.peft_model("a", "x"))
+        weights_of = {subject.status().header.version: "a"}
+        with Traffic(subject.answer) as traffic:
+            for weights in "ba":
+                traffic.wait_for_a_new_request()
+                reload = {"method": "reload_weights", "kwargs": {"weights_path": str(subject.checkpoint(weights))}}
+                http(f"{subject.url}/collective_rpc", reload)
+                weights_of[subject.status().header.version] = weights
+                subject.check(weights, "x", "policy")
+        assert all(subject.matches(answer, weights_of[subject.label(answer)]) for answer in traffic.answers)
+        for there, back, asked in (("pause?mode=keep", "resume", "is_paused"), ("sleep", "wake_up", "is_sleeping")):
+            http(f"{subject.url}/{there}", {})
+            assert http(f"{subject.url}/{asked}") == {asked: True}
+            assert subject.status().paused or subject.status().asleep
+            http(f"{subject.url}/{back}", {})
+            subject.check("a")
 
     def test_a_beam_search_is_one_request_to_a_drain_and_to_an_abort(self, subject, fleet):
         def search():

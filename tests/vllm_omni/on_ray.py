@@ -14,6 +14,7 @@ from tests.conformance import (
     METHODS,
     AdapterTests,
     CallTests,
+    HttpTests,
     Refused,
     ShortConformance,
     ShutdownTests,
@@ -50,7 +51,7 @@ def workers_in_actors(kind="RayDiffusionWorkerWrapper"):
     }
 
 
-class TestServer(ShortConformance, CallTests, ShutdownTests):
+class TestServer(ShortConformance, HttpTests, CallTests, ShutdownTests):
     """`omnictl launch -- vllm serve --omni`, asked over HTTP, with Qwen-Image split over the actors."""
 
     @pytest.fixture(scope="class")
@@ -132,9 +133,10 @@ class TestServer(ShortConformance, CallTests, ShutdownTests):
             assert not subject.matches(theirs(), "a")
             subject.check("a", "x", "policy")
 
-    def test_omnis_own_sleep_route_is_switched_off(self, subject, fleet):
-        with pytest.raises(Refused, match=subject.address):
-            http(f"{subject.url}/v1/omni/sleep", {"stage_ids": [0], "level": 2})
+    def test_omnis_own_sleep_route_passes_the_replica(self, subject, fleet):
+        http(f"{subject.url}/v1/omni/sleep", {"stage_ids": [0], "level": 1})
+        assert subject.status().asleep
+        http(f"{subject.url}/v1/omni/wakeup", {"stage_ids": [0]})
         subject.check("a")
 
 

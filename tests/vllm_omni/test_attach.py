@@ -45,12 +45,14 @@ class TestOwnPipeline(Conformance, ComponentTests):
     def test_the_users_extension_keeps_its_methods(self, fleet):
         assert [result.value for result in fleet.call("pipeline_name")] == ["TintedPipeline"]
 
-    @pytest.mark.parametrize("method", ["sleep", "wake_up", "pause_generation", "start_weight_update"])
-    def test_omnis_own_controls_are_switched_off(self, subject, fleet, method):
-        with refusal("USE_REPLICA", subject.address):
-            subject.process.run(Host.call_omni, method)
-        with refusal("USE_REPLICA", subject.address):
-            subject.process.run(call_workers, method)
+    def test_omnis_own_controls_pass_the_replica(self, subject, fleet):
+        subject.process.run(Host.call_omni, "pause_generation")
+        subject.process.run(Host.call_omni, "sleep", level=1)
+        assert subject.status().paused and subject.status().asleep
+        subject.process.run(Host.call_omni, "wake_up")
+        subject.process.run(Host.call_omni, "resume_generation")
+        with refusal("USE_REPLICA", "call sleep on the engine"):
+            subject.process.run(call_workers, "sleep")
         subject.check("a")
 
     def test_a_sleep_that_failed_before_it_freed_anything_can_be_woken(self, subject, fleet):

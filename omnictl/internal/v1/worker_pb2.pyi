@@ -101,7 +101,7 @@ class StopResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("id", "start", "plan", "write", "load_lora", "unload_lora", "describe", "call", "undo", "adopt", "traceparent")
+    __slots__ = ("id", "start", "plan", "write", "load_lora", "unload_lora", "describe", "call", "undo", "adopt", "fingerprint", "traceparent")
     ID_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
@@ -112,6 +112,7 @@ class Command(_message.Message):
     CALL_FIELD_NUMBER: _ClassVar[int]
     UNDO_FIELD_NUMBER: _ClassVar[int]
     ADOPT_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     id: int
     start: Start
@@ -123,8 +124,9 @@ class Command(_message.Message):
     call: _engine_service_pb2.CollectiveRpcRequest
     undo: Write
     adopt: _types_pb2.Header
+    fingerprint: bool
     traceparent: str
-    def __init__(self, id: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., load_lora: _Optional[_Union[LoadLora, _Mapping]] = ..., unload_lora: _Optional[int] = ..., describe: _Optional[_Union[_weight_service_pb2.DescribeWeightsRequest, _Mapping]] = ..., call: _Optional[_Union[_engine_service_pb2.CollectiveRpcRequest, _Mapping]] = ..., undo: _Optional[_Union[Write, _Mapping]] = ..., adopt: _Optional[_Union[_types_pb2.Header, _Mapping]] = ..., traceparent: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., load_lora: _Optional[_Union[LoadLora, _Mapping]] = ..., unload_lora: _Optional[int] = ..., describe: _Optional[_Union[_weight_service_pb2.DescribeWeightsRequest, _Mapping]] = ..., call: _Optional[_Union[_engine_service_pb2.CollectiveRpcRequest, _Mapping]] = ..., undo: _Optional[_Union[Write, _Mapping]] = ..., adopt: _Optional[_Union[_types_pb2.Header, _Mapping]] = ..., fingerprint: bool = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ("replica", "secret", "token", "insecure", "methods", "telemetry", "tls")

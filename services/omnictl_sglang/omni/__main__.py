@@ -28,7 +28,8 @@ def serve(settings: Settings) -> None:
         engine.door.warming_up = False
         try:
             # The door must have the replica before a client can see it ready.
-            engine.door.replica = replica = Replica(engine, settings, wait=False)
+            replica = Replica(engine, settings, wait=False)
+            engine.door.open(replica)
             await asyncio.shield(asyncio.wrap_future(replica.started))
         except Exception:
             server.should_exit = True

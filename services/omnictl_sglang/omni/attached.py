@@ -29,7 +29,7 @@ class PipelineReplica(AttachedReplica):
         except BaseException:
             del runner.start, runner.stop
             raise
-        self._shim.door.replica = self
+        self._shim.door.open(self)
         stock_start = runner.start
 
         async def start(*args: Any, **kwargs: Any) -> None:

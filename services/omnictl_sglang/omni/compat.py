@@ -49,16 +49,6 @@ IN_SCHEDULER = [
     f"{_SCHEDULER}.resolve_pending_async",
     "sglang_omni.vendor.sglang.server_args:override_server_args",
 ]
-#: sglang-omni's own ways to change what the replica answers for, with omnictl's command for each.
-BYPASSES = {
-    "update_weights_from_disk": "push",
-    "update_weights_from_tensor": "push",
-    "update_weights_from_distributed": "push",
-    "init_weights_update_group": "push",
-    "weights_checker": "verify",  # one of its actions overwrites the weights
-    "pause_generation": "pause",
-    "continue_generation": "resume",
-}
 
 
 def __getattr__(name: str) -> Any:

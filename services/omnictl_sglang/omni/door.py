@@ -6,15 +6,17 @@ import asyncio
 import contextlib
 import contextvars
 import dataclasses
+import functools
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
 from omnictl.shim import Replica
 from omnictl.shim.errors import Error, Reason
+from omnictl.shim.http import answering_with
 from omnictl.shim.requests import AsyncRequest
-from omnictl_sglang.front_end import bypass
 from omnictl_sglang.omni import compat
 from omnictl_sglang.omni.compat import SESSION_METADATA_KEY, OmniRequest
+from omnictl_sglang.own_routes import WRITES, Controls, bypass
 from omnictl_sglang.patches import shadow
 
 POLL_SECONDS = 0.01
@@ -46,7 +48,8 @@ class Table(dict):
 
 
 class Door:
-    def __init__(self, bases: set[str], warming_up: bool) -> None:
+    def __init__(self, bases: set[str], warming_up: bool, controls: Controls) -> None:
+        self._controls = controls
         self.replica: Replica | None = None
         #: Meanwhile, requests pass without a ticket.
         self.warming_up = warming_up
@@ -56,6 +59,9 @@ class Door:
         #: Every name that an adapter has had.
         self.ever_added: set[str] = set()
 
+    def open(self, replica: Replica) -> None:
+        self.replica = self._controls.own.replica = replica
+
     def install(self, coordinator: Any) -> None:
         self._coordinator = coordinator
         for name in ("requests", "sessions", "graphs"):  # These stay after `remove`, for what is still running.
@@ -64,8 +70,8 @@ class Door:
             "submit_request": self._submit_request,
             "open_session": self._open_session,
             "admin": self._admin,
-            # It aborts every request even when its admin call is refused.
-            "pause_generation": lambda *args, **kwargs: self._admin("pause_generation"),
+            # The stock one would also abort requests itself.
+            "pause_generation": functools.partial(self._admin, "pause_generation"),
             "health": self._health,
         }
         self._stock = {name: getattr(coordinator, name) for name in ours}
@@ -127,20 +133,37 @@ class Door:
         if self.replica is not None:
             admission = AsyncRequest()
             name = self.adapter(request.metadata.get("lora_path") or lora_path.get(), request.metadata.get("model"))
-            admission.ticket = await self.replica.gate.enter_async(name, admission.abort)
+            admission.ticket = answering_with(await self.replica.gate.enter_async(name, admission.abort))
             note = f"{admission.ticket.epoch} {admission.ticket.adapter_id}"
         elif not self.warming_up:
             raise Error(Reason.NOT_READY, "omnictl is starting")
         return dataclasses.replace(request, metadata={**request.metadata, compat.NAME: note}), admission
 
-    async def _admin(self, action: str, *args: Any, **kwargs: Any) -> Any:
-        if command := compat.BYPASSES.get(action):
-            raise bypass(action, command)
-        return await self._stock["admin"](action, *args, **kwargs)
+    async def _admin(self, action: str, payload: Any = None, **options: Any) -> Any:
+        stock, asked = self._stock["admin"], dict(payload or {})
+        if action == "weights_checker":  # one of its actions overwrites the weights
+            raise bypass(action, "verify")
+        if action not in (*WRITES, "pause_generation", "continue_generation"):
+            return await stock(action, payload, **options)
+        if self.replica is None:
+            raise Error(Reason.NOT_READY, "omnictl is starting")
+        if action in WRITES:
+            # The commit clears the caches. The stage's own flush fails just after a request, and keeps it paused.
+            call = functools.partial(stock, action, {**asked, "flush_cache": False, "keep_pause": False}, **options)
+            return await self._controls.write(action, call, _failure, asked)
+        if action == "pause_generation":
+            await self._controls.pause(asked.get("mode") or "abort")
+        else:
+            await self._controls.resume()
+        return {"op_id": "", "action": action, "success": True, "message": "ok", "results": []}
 
     def _health(self) -> dict[str, Any]:
         refusal = self.refusal()
         return {**self._stock["health"](), **({"running": False, "reason": refusal.message} if refusal else {})}
+
+
+def _failure(reply: Mapping[str, Any]) -> str:
+    return "" if reply["success"] else str(reply.get("message") or "a stage failed")
 
 
 @contextlib.contextmanager

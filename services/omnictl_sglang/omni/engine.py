@@ -29,10 +29,11 @@ class OmniEngine(Schedulers):
 
     def __init__(self, runner: Any, warms_up: bool = False) -> None:
         """`runner` has not started yet."""
+        super().__init__()
         compat.stage_workers.stage_process_main = stage_main  # for every stage process that is spawned from now on
         routes.install()
         self.model = runner.config.model_path
-        self.door = Door({runner.config.name, self.model}, warms_up)
+        self.door = Door({runner.config.name, self.model}, warms_up, self.controls)
         self._stages: list[str] = []
         self._started, self._ended = threading.Event(), threading.Event()
         stock_start, stock_stop = runner.start, runner.stop
@@ -59,6 +60,11 @@ class OmniEngine(Schedulers):
         if not self._stages:
             self._join()
         return [value for ranks in self._call("run", command=command).values() for value in ranks]
+
+    def resume(self) -> None:
+        # A stage stays paused after one of its own updates has failed.
+        self._stopped |= self.controls.own.has_failed
+        super().resume()
 
     def adapters_changed(self, ids: Mapping[str, int]) -> None:
         self.door.ever_added.update(ids)

@@ -122,11 +122,14 @@ class ModelRank(stage.Rank):
     def pause(self) -> None:
         self._scheduler.admin_pause_generation({"mode": "in_place"})
 
+    def retract(self) -> None:
+        self._scheduler.admin_pause_generation({"mode": "retract"})
+
     def resume(self) -> None:
         self._scheduler.admin_continue_generation({"torch_empty_cache": False})
 
-    def label(self, version: int) -> None:
-        override_server_args(self._scheduler.server_args, compat.NAME, weight_version=str(version))
+    def label(self, label: str) -> None:
+        override_server_args(self._scheduler.server_args, compat.NAME, weight_version=label)
 
     def _models(self, component: str) -> Mapping[str, Model]:
         scheduler = self._scheduler

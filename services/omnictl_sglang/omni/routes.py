@@ -8,8 +8,8 @@ import fastapi
 from fastapi.requests import HTTPConnection
 from fastapi.responses import JSONResponse
 
+from omnictl.shim import http
 from omnictl.shim.errors import Error, unknown_adapter
-from omnictl.shim.http import http_status
 from omnictl_sglang.omni.door import Door, lora_path
 
 #: Each module that turns a failed generation into a status has its own reference to this function.
@@ -24,7 +24,7 @@ def install() -> None:
     stock = getattr(openai_api, CLASSIFIER)
 
     def status_of(error: BaseException) -> int:
-        return int(http_status(error.reason)) if isinstance(error, Error) else stock(error)
+        return int(http.http_status(error.reason)) if isinstance(error, Error) else stock(error)
 
     for name, module in list(sys.modules.items()):
         if name.startswith("sglang_omni.") and vars(module).get(CLASSIFIER) is stock:
@@ -34,10 +34,11 @@ def install() -> None:
 
 def _app(**options: Any) -> fastapi.FastAPI:
     app = fastapi.FastAPI(**options, dependencies=[fastapi.Depends(_before_route)])
+    app.add_middleware(lambda app: functools.partial(http.serve, app))
 
     @app.exception_handler(Error)
     def refuse(_: fastapi.Request, error: Error) -> JSONResponse:
-        return JSONResponse({"detail": error.message}, http_status(error.reason))
+        return JSONResponse({"detail": error.message}, http.http_status(error.reason))
 
     @app.get("/v1/models", include_in_schema=False)  # The first route for a path is the one that answers.
     def models() -> dict[str, Any]:

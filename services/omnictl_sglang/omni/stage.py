@@ -45,10 +45,13 @@ class Rank(abc.ABC):
     def pause(self) -> None:  # noqa: B027
         pass
 
+    def retract(self) -> None:  # noqa: B027
+        pass
+
     def resume(self) -> None:  # noqa: B027
         pass
 
-    def label(self, version: int) -> None:  # noqa: B027
+    def label(self, label: str) -> None:  # noqa: B027
         pass
 
     @abc.abstractmethod

@@ -17,6 +17,7 @@ from omnictl_vllm import admission
 from omnictl_vllm.compat import SamplingParams
 from omnictl_vllm.omni import compat
 from omnictl_vllm.omni.compat import OmniClientError, OmniDiffusionSamplingParams
+from omnictl_vllm.own_routes import OmniControls, route_async
 
 #: In a stage's `extra_args`. Omni hands a request's adapter to its first stage only.
 _ADAPTER_ID = "omnictl_adapter_id"
@@ -42,7 +43,8 @@ class Requests:
         compat.before_each_stage_request(omni, self._prepare)
         compat.default_lora_path(admission.BY_NAME)
         omni.generate = self.generate
-        self.admission.guard_coroutines(omni)
+        own = self.admission.own
+        route_async(omni, OmniControls(own, omni.num_stages), own, self.admission.is_open, Refused)
 
     async def generate(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         call = self._signature.bind(*args, **kwargs).arguments
