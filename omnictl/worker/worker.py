@@ -27,9 +27,9 @@ from omnictl.transport import cuda
 from omnictl.v1.engine_service_pb2 import CollectiveRpcRequest, WorkerStatus
 from omnictl.v1.types_pb2 import Header, RankId
 from omnictl.worker.describe import Ledger
-from omnictl.worker.files import Files
 from omnictl.worker.previous import Previous
 from omnictl.worker.server import Staged, WorkerServer
+from omnictl.worker.supply import ReadSupply
 from omnictl.worker.write import Write
 
 _log = logging.getLogger("omnictl")
@@ -174,10 +174,10 @@ class Worker:
             share = plan.share(command.tensors, command.component, command.fingerprint)
             outcome.share.CopyFrom(share.message())
             outcome.share.patchable.extend(share.patchable())
-        elif isinstance(files := (staged := server.staged(command.key)).supply, Files):
-            staged.share = plan.share(files.specs, command.component)
+        elif isinstance(supply := (staged := server.staged(command.key)).supply, ReadSupply):
+            staged.share = plan.share(supply.specs, command.component)
             outcome.share.CopyFrom(staged.share.message())
-            outcome.share.tensors.extend(files.specs)
+            outcome.share.tensors.extend(supply.specs)
 
     def _write(self, server: WorkerServer, staged: Staged, command: pb.Write, written: pb.Written) -> None:
         if staged.update.previous:
