@@ -19,6 +19,7 @@ from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, as_error, to_failure
 from omnictl.internal.v1 import worker_pb2 as pb
 from omnictl.plan.infinite import find_infinite
+from omnictl.plan.parameters import Parameters
 from omnictl.plan.plan import Plan, Share
 from omnictl.rpc.channel import Channel
 from omnictl.shim.model import Model
@@ -109,8 +110,8 @@ class Worker:
         elif kind == "adopt":
             self._adopt(server, command.adopt)
         elif kind == "fingerprint":
-            parameters = [weight.data for _, model in self._models for weight in model.module.parameters()]
-            outcome.written.digests = digests_of(list(filter(digestible, parameters))).tobytes()
+            held = Parameters([model.module for _, model in self._models]).tensors
+            outcome.written.digests = digests_of([tensor.data for tensor in held if digestible(tensor)]).tobytes()
         elif kind == "load_lora":
             with server.using(command.load_lora.key) as staged:
                 if staged.adapter:

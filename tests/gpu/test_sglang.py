@@ -15,7 +15,8 @@ import omnictl
 from tests import models
 from tests.conformance import SharedEngine, Traffic, eventually
 from tests.gpu import fp8
-from tests.sglang.subject import ADAPTERS, Sglang, completion, launch
+from tests.network.hosts import nccl_host
+from tests.sglang.subject import ADAPTERS, GPU, Sglang, completion, gpu_environment, launch
 
 DEVICE = "cuda"
 TRANSPORT = "cuda-ipc"
@@ -23,14 +24,6 @@ pytestmark = pytest.mark.skipif(
     not (torch.cuda.is_available() and importlib.util.find_spec("sglang")), reason="needs a GPU and SGLang"
 )
 
-OPTIONS = {
-    "dtype": "bfloat16",
-    "attention_backend": "triton",
-    "sampling_backend": "pytorch",
-    "mem_fraction_static": 0.6,
-    "disable_prefill_cuda_graph": True,
-    "skip_server_warmup": True,
-}
 LORA = {**ADAPTERS, "lora_target_modules": models.ATTENTION + models.MLP}
 #: Each token takes 1 KiB.
 KV_TOKENS = 8 << 20
@@ -101,17 +94,12 @@ class OnGpu(Sglang):
         return completion(self.post(self.answer_tokens, extra_key=uuid.uuid4().hex))[:2]
 
 
-def environment(folder):
-    loopback = {"SGLANG_HOST_IP": "127.0.0.1", "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
-    return {**loopback, "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/rendezvous"}
-
-
 @contextlib.contextmanager
 def running(tmp_path_factory, kind="llama", weights="a", **options):
     """Gives an engine that may still be starting."""
     folder = tmp_path_factory.mktemp("sglang")
-    options = {**OPTIONS, "model_path": checkpoint(kind, weights), **options}
-    subject = launch(folder, kind, options, env=environment(folder), subject=OnGpu)
+    options = {**GPU, "model_path": checkpoint(kind, weights), **options}
+    subject = launch(folder, kind, options, env={**gpu_environment(folder), **nccl_host()}, subject=OnGpu)
     with subject.process:
         yield subject
 
@@ -180,6 +168,21 @@ class TestDense(Recapturing, Generating):
             fleet.update_weights(subject.tensors(weights))
             subject.check(weights, "x", "policy")
             subject.check(weights)
+
+
+@pytest.mark.usefixtures("own_host")
+class TestNccl(SharedEngine):
+    options = staticmethod(lambda: LORA)
+
+    def test_weights_and_an_adapter(self, subject, fleet):
+        first = subject.cold_answer()
+        with omnictl.connect(subject.address, timeout=120, transport="nccl") as remote:
+            assert subject.add(remote, "x").transport == "nccl"
+            for weights in "ba":
+                assert remote.update_weights(subject.tensors(weights)).transport == "nccl"
+                subject.check(weights, "x", "policy")
+                subject.check(weights)
+        assert subject.cold_answer() == first
 
 
 class TestPrefillGraphs(Generating):

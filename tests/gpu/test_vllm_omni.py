@@ -1,87 +1,59 @@
-"""vLLM-Omni's diffusion worker, with its own kernels and allocator, takes weights over CUDA IPC."""
+"""vLLM-Omni in bf16, with its own kernels and allocator, takes weights and an adapter by CUDA IPC and by NCCL."""
 
-import functools
 import importlib.util
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
 
-from tests.conformance import SharedEngine
-from tests.conformance.base import assert_not_serving, in_background
+from tests.network.hosts import nccl_host
 from tests.vllm_omni import checkpoints
-from tests.vllm_omni.host import STEPS, Host
+from tests.vllm_omni.families import Family
 from tests.vllm_omni.processes import HostProcess
-from tests.vllm_omni.subject import AttachedPainter, attached
 
 pytestmark = pytest.mark.skipif(
     not torch.cuda.is_available() or importlib.util.find_spec("vllm_omni") is None, reason="needs a GPU and vLLM-Omni"
 )
 
-DEVICE, TRANSPORT = "cuda", "cuda-ipc"
-ENV = {"DIFFUSION_ATTENTION_BACKEND": "TORCH_SDPA"}  # It takes fp32, and needs no further package.
+ENV = {"DIFFUSION_ATTENTION_BACKEND": "TORCH_SDPA"}  # It needs no further package.
+#: Of 255, between an adapter and its merge in bf16.
+ROUNDING = 16
 
 
-class GpuPainter(AttachedPainter):
-    def __init__(self, address, process, family, cold):
-        super().__init__(address, process, family)
-        self._cold = cold
-
-    def expected(self, weights, adapter=None):
-        return {STEPS: self._cold[weights, adapter].result(600)}
+def assert_follows(tmp_path, family, transport="cuda-ipc", env=None, **options):
+    with HostProcess(tmp_path / "omni.log", {**ENV, **nccl_host(), **(env or {})}) as process:
+        subject = Family(process, family, torch.bfloat16, "cuda", **options)
+        assert subject.assert_follows(transport, ROUNDING).transport == transport
 
 
-def cold_image(log, model):
-    with HostProcess(log, ENV) as process:
-        process.run(Host.build, model)
-        return process.run(Host.paint)
+@pytest.mark.parametrize("family", checkpoints.FAMILIES)
+def test_a_family(tmp_path, family):
+    assert_follows(tmp_path, family)
 
 
-class TestQwenImage(SharedEngine):
-    family = "qwen"
-    #: Between an adapter and the same one merged.
-    rounding = 2
-
-    @pytest.fixture(scope="class")
-    def subject(self, tmp_path_factory):
-        folder = tmp_path_factory.mktemp("omni")
-        models = {it: checkpoints.pipeline(self.family, *it) for it in [("a", None), ("b", None), ("b", "x")]}
-        cold = {key: in_background(cold_image, folder / f"{it.name}.log", it) for key, it in models.items()}
-        painter = functools.partial(GpuPainter, family=self.family, cold=cold)
-        with attached(painter, folder, models["a", None], env=ENV, enable_sleep_mode=True) as subject:
-            yield subject
-
-    def test_each_update_equals_a_cold_start(self, subject, fleet):
-        assert not subject.matches(subject.check("a"), "b")
-        for weights in "bab":
-            report = fleet.update_weights(subject.module(weights).to(DEVICE))
-            assert report.transport == TRANSPORT
-            subject.check(weights)
-        assert report.replayed_bytes >= 0.95 * (report.replayed_bytes + report.reloaded_bytes)
-
-    def assert_adapted(self, subject):
-        answer = subject.answer("policy")
-        gaps = [subject.distance(answer, subject.expected("b", adapter)) for adapter in ("x", None)]
-        assert gaps[0] <= self.rounding < gaps[1]
-
-    def test_an_adapter_and_then_a_new_base(self, subject, fleet):
-        fleet.add_lora("policy", subject.peft_model("a", "x").to(DEVICE))
-        fleet.update_weights(subject.module("b").to(DEVICE))
-        subject.check("b")
-        self.assert_adapted(subject)
-
-    def test_the_colocated_cycle(self, subject, fleet):
-        fleet.add_lora("policy", subject.peft_model("a", "x").to(DEVICE))
-        fleet.sleep(level=1)
-        fleet.wake()
-        subject.check("a")
-        fleet.sleep(level=2)
-        fleet.wake(tags=["weights"])
-        assert_not_serving(subject)
-        subject.send_other_components(fleet.client)
-        fleet.update_weights(subject.module("b").to(DEVICE))
-        subject.check("b")
-        self.assert_adapted(subject)
+@pytest.mark.parametrize("family", checkpoints.FAMILIES)
+def test_a_family_in_fp8(tmp_path, family):
+    assert_follows(tmp_path, family, quantization="fp8")
 
 
-class TestStableDiffusion3(TestQwenImage):
-    family = "sd3"
+def test_layerwise_offloading(tmp_path):
+    with HostProcess(tmp_path / "omni.log", ENV) as process:
+        Family(process, "qwen", torch.bfloat16, "cuda", enable_layerwise_offload=True).assert_follows("auto", ROUNDING)
+
+
+@pytest.mark.usefixtures("own_host")
+@pytest.mark.parametrize("transport", ["cuda-ipc", "nccl"])
+def test_a_worker_in_a_ray_actor(tmp_path, transport):
+    pytest.importorskip("ray")
+    with tempfile.TemporaryDirectory(prefix="ray") as home:
+        # Without this file, Ray's head asks the clouds' metadata addresses where it runs.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        env = {"HOME": home, "RAY_TMPDIR": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_enable_worker_prestart": "0"}
+        env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Every node's address is then 127.0.0.1.
+        assert_follows(tmp_path, "qwen", transport, env, distributed_executor_backend="ray")
+
+
+@pytest.mark.usefixtures("own_host")
+def test_over_nccl(tmp_path):
+    assert_follows(tmp_path, "sd3", "nccl")

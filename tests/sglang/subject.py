@@ -24,6 +24,14 @@ CPU = {
     "disable_prefill_cuda_graph": True,
     "enable_memory_saver": True,
 }
+GPU = {
+    "dtype": "bfloat16",
+    "attention_backend": "triton",
+    "sampling_backend": "pytorch",
+    "mem_fraction_static": 0.6,
+    "disable_prefill_cuda_graph": True,
+    "skip_server_warmup": True,
+}
 ADAPTERS = {
     "enable_lora": True,
     "max_lora_rank": models.MAX_RANK,
@@ -35,6 +43,11 @@ NO_ADAPTERS = {"enable_lora": False, "max_lora_rank": None, "lora_target_modules
 FORK = {"SGLANG_TESTCPU_FORK": "1"}
 _OWN = ("settings", "kind", "adapters_held", "draft_weights", "graph_runner", "run_out_of_host_memory", "checksums")
 OUR_METHODS = (*METHODS, *(f"tests.sglang.methods:{name}" for name in _OWN))
+
+
+def gpu_environment(folder):
+    loopback = {"SGLANG_HOST_IP": "127.0.0.1", "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+    return {**loopback, "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/rendezvous"}
 
 
 def sampling(tokens, **more):

@@ -15,6 +15,8 @@ NO_OUTPUTS = {"qwen3_5", "qwen3_5_moe", "nemotron_h", "deepseek_v3", "gpt_oss"}
 def test_a_family(tmp_path, family):
     env = {**environment(tmp_path), **FORK, "TRITON_INTERPRET": "1"}
     options = {**CPU, "mm_attention_backend": "sdpa", "disable_radix_cache": family in NO_OUTPUTS}
+    if family == "gpt_oss":  # It insists on a backend with sinks, which is never run here.
+        options["attention_backend"] = "triton"
     with attached(tmp_path / "sglang.log", family, env, options) as subject:
         subject.assert_follows_by_its_tensors()
         if family not in NO_OUTPUTS:

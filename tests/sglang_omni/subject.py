@@ -85,19 +85,19 @@ class Thinker(Omni):
 
 
 @contextlib.contextmanager
-def running(subject, argv, folder, address, port):
-    with EngineProcess(argv, Path(folder, "omni.log"), sglang.environment(folder)) as process:
+def running(subject, argv, folder, address, port, env=None):
+    with EngineProcess(argv, Path(folder, "omni.log"), env or sglang.environment(folder)) as process:
         subject = subject(address, process, f"http://127.0.0.1:{port}")
         process.wait_until(subject.ready)
         yield subject
 
 
-def launched(folder):
+def launched(folder, settings=None, env=None):
     """The Qwen3-Omni text pipeline as it ships, under `sgl-omni serve`."""
     address, port = f"127.0.0.1:{free_port()}", free_port()
-    engine = {**ENGINE, **ADAPTERS, "lora_target_modules": models.ATTENTION}
+    engine = {**ENGINE, **ADAPTERS, "lora_target_modules": models.ATTENTION, **(settings or {})}
     config = {"config_cls": "Qwen3OmniPipelineConfig", "model_path": str(qwen.checkpoint("a"))}
-    tower = {"factory": {"dtype": "float32"}}
+    tower = {"factory": {"dtype": engine["dtype"]}}
     config["stages"] = {"image_encoder": tower, "audio_encoder": tower, "thinker": {"engine": engine}}
     Path(folder, "pipeline.yaml").write_text(json.dumps(config))
     argv = [
@@ -105,7 +105,7 @@ def launched(folder):
         *("sgl-omni", "serve", "--config", "pipeline.yaml", "--model-name", "base", "--log-level", "warning"),
         *("--host", "127.0.0.1", "--port", port),
     ]
-    return running(Thinker, argv, folder, address, port)
+    return running(Thinker, argv, folder, address, port, env)
 
 
 def attached(folder):

@@ -1,6 +1,7 @@
 """vLLM as the conformance suite sees it. Importing this does not import vLLM."""
 
 import contextlib
+import shutil
 import sys
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def launch(folder, model, flags=(), ours=(), venv=sys.prefix, env=None):
     """Starts `omnictl launch -- vllm serve`. Returns the process, the replica's address and the server's URL."""
     address, port = f"127.0.0.1:{free_port()}", free_port()
     argv = [
-        *(Path(venv, "bin", "omnictl"), "launch", "--listen", address, *ours),
+        *(shutil.which("omnictl", path=f"{venv}/bin") or "omnictl", "launch", "--listen", address, *ours),
         *(word for method in METHODS for word in ("--method", method)),
         *("--", "vllm", "serve", model, "--served-model-name", "base", "--host", "127.0.0.1", "--port", port),
         *("--dtype", "float32", "--enforce-eager", "--max-model-len", 256, "--block-size", 32),

@@ -28,7 +28,7 @@ if [ -z "$release" ]; then
     # verl's own pins and tensordict's would move the engines', so this names only what they import.
     "$venv/bin/uv" pip freeze --quiet --python "$venv" --exclude-editable >"$venv/pins.txt"
     add --constraint "$venv/pins.txt" codetiming==1.4.0 datasets==5.2.0 hydra-core==1.3.0 importlib-metadata orjson
-    add --no-deps verl==0.9.1 tensordict==0.10.0 pyvers==0.1.0
+    add --no-deps verl==0.9.1 trl==1.20.0 tensordict==0.10.0 pyvers==0.1.0
 fi
 
 # The compiled halves of torchvision and torchaudio need a CUDA build of torch. The engines use only their Python.

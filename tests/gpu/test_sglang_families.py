@@ -1,0 +1,35 @@
+"""SGLang with CUDA graphs. Each test starts two engines, so `pytest -n 8` runs them side by side."""
+
+import importlib.util
+
+import pytest
+import torch
+
+from tests import families
+from tests.gpu.families import assert_follows
+from tests.sglang.families import attached
+from tests.sglang.subject import GPU, NO_ADAPTERS, gpu_environment
+
+pytestmark = pytest.mark.skipif(
+    not (torch.cuda.is_available() and importlib.util.find_spec("sglang")), reason="needs a GPU and SGLang"
+)
+
+OPTIONS = {
+    **{**GPU, "enable_memory_saver": True, "disable_radix_cache": True, "mm_attention_backend": "sdpa"},
+    **{"max_running_requests": 2, "cuda_graph_max_bs_decode": 1, "mem_fraction_static": 0.9},
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("family", families.FAMILIES)
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_a_family(tmp_path, family, precision):
+    options = {**OPTIONS, **({} if precision == "bf16" else {**NO_ADAPTERS, "quantization": "fp8"})}
+    for weights in "ab":
+        families.checkpoint(family, weights, torch.bfloat16)
+        (tmp_path / weights).mkdir()
+
+    def start(weights):
+        return attached(tmp_path / f"{weights}.log", family, gpu_environment(tmp_path / weights), options, weights)
+
+    assert_follows(start, with_adapter=precision == "bf16")

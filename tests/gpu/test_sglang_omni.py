@@ -1,0 +1,42 @@
+"""sglang-omni's `ModelWorker` and towers, in bf16, take Qwen3-Omni's thinker and an adapter by CUDA IPC and by NCCL."""
+
+import importlib.util
+
+import pytest
+import torch
+
+import omnictl
+from tests.conformance.base import Fleet
+from tests.conformance.families import assert_every_way_equals_a_cold_start
+from tests.conformance.process import DEADLINE
+from tests.network.hosts import nccl_host
+from tests.sglang.subject import gpu_environment
+from tests.sglang_omni.subject import launched
+
+pytestmark = pytest.mark.skipif(
+    not (torch.cuda.is_available() and importlib.util.find_spec("sglang_omni")), reason="needs a GPU and sglang-omni"
+)
+
+ENGINE = {"dtype": "bfloat16", "attention_backend": "triton", "lora_backend": "triton", "sampling_backend": "pytorch"}
+#: For bf16 against fp32.
+TOLERANCE = 0.4
+
+
+@pytest.mark.usefixtures("own_host")
+@pytest.mark.parametrize("transport", ["cuda-ipc", "nccl"])
+def test_the_thinker(tmp_path, transport):
+    engine = {**ENGINE, "disable_radix_cache": True}
+    with (
+        launched(tmp_path, engine, {**gpu_environment(tmp_path), **nccl_host()}) as subject,
+        omnictl.connect(subject.address, timeout=DEADLINE, transport=transport) as client,
+    ):
+        fleet, subject.tolerance = Fleet(client, "thinker"), TOLERANCE
+        cold = {"a": subject.check("a")[:2]}
+        assert fleet.update_weights(subject.module("b").cuda()).transport == transport
+        cold["b"] = subject.check("b")[:2]
+        assert_every_way_equals_a_cold_start(subject, fleet, lambda: subject.answer()[:2], cold, "cuda")
+        assert fleet.add_lora("policy", subject.peft_model("a", "x").cuda()).transport == transport
+        answer = subject.check("a", "x", "policy")
+        assert subject.distance(answer, subject.expected("a")) > 2 * subject.distance(
+            answer, subject.expected("a", "x")
+        )

@@ -1,0 +1,46 @@
+"""vLLM with CUDA graphs. Each test starts two engines, so `pytest -n 8` runs them side by side."""
+
+import contextlib
+import importlib.util
+
+import pytest
+import torch
+
+from tests import families
+from tests.conformance import eventually
+from tests.conformance.families import FamilySubject
+from tests.gpu.families import assert_follows
+from tests.vllm.host import Host, HostProcess
+from tests.vllm.subject import ADAPTERS, IN_PROCESS, Attached
+
+pytestmark = pytest.mark.skipif(
+    not torch.cuda.is_available() or importlib.util.find_spec("vllm") is None, reason="needs a GPU and vLLM"
+)
+
+OPTIONS = {
+    **{"dtype": "bfloat16", "enforce_eager": False, "enable_sleep_mode": True, "skip_mm_profiling": True},
+    **{"kv_cache_memory_bytes": 256 << 20, "gpu_memory_utilization": 0.02, "max_num_seqs": 2, "block_size": 64},
+    "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1]},
+    "additional_config": {"gdn_prefill_backend": "triton"},
+}
+
+
+class Family(FamilySubject, Attached):
+    dtype = torch.bfloat16
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("family", families.FAMILIES)
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_a_family(tmp_path, family, precision):
+    options = {**OPTIONS, **(ADAPTERS if precision == "bf16" else {"quantization": "fp8"})}
+    folders = {weights: families.checkpoint(family, weights, Family.dtype) for weights in "ab"}
+
+    @contextlib.contextmanager
+    def start(weights):
+        with HostProcess(tmp_path / f"{weights}.log", IN_PROCESS, fork=False) as process:
+            subject = Family(process.build("LLM", folders[weights], **options).run(Host.attach), process, family)
+            eventually(subject.ready, "the replica to be ready")
+            yield subject
+
+    assert_follows(start, with_adapter=precision == "bf16")
