@@ -57,7 +57,7 @@ FAMILIES = {
     "qwen3_vl_moe": ("Qwen3VLMoeForConditionalGeneration", _with_images(**_EXPERTS | {"moe_intermediate_size": 192})),
     "gemma3": (
         "Gemma3ForCausalLM",
-        {**_TEXT, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 128},
+        {**_TEXT, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 128, "tie_word_embeddings": True},
     ),
     "gpt_oss": ("GptOssForCausalLM", {**_TEXT, **_LOCAL_EXPERTS, "swiglu_limit": 7.0}),
     "deepseek_v3": (
@@ -74,7 +74,7 @@ FAMILIES = {
         "NemotronHForCausalLM",
         {
             **{**_TEXT, "num_hidden_layers": 3, "layers_block_type": ["mamba", "attention", "mlp"]},
-            **{"mamba_num_heads": 16, "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 16},
+            **{"mamba_num_heads": 16, "mamba_head_dim": 32, "n_groups": 8, "ssm_state_size": 16},
         },
     ),
 }

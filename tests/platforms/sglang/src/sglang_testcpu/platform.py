@@ -50,16 +50,31 @@ class TestCpu(CpuDeviceMixin, SRTPlatform):
 
 
 def _spread_over_ranks_with_torch():
-    """For dp-attention, which copies rows with Triton and reaches its collectives through CUDA operators."""
+    """For dp-attention and expert parallelism, which have only Triton kernels and CUDA operators."""
     from sglang.srt.distributed import parallel_state
     from sglang.srt.layers import dp_attention
     from sglang.srt.layers.attention import torch_native_backend
+    from sglang.srt.layers.moe import fused_moe_native
 
     group = parallel_state.GroupCoordinator
     for name in ("all_gather_into_tensor", "reduce_scatter_tensor"):
         setattr(group, name, getattr(group, f"_{name}"))
     dp_attention.memcpy_func = dp_attention.memcpy_cpu
     torch_native_backend.TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda _backend: 1
+    all_experts = fused_moe_native.moe_forward_native
+
+    def own_experts(layer, hidden, chosen, *args):
+        """With expert parallelism, -1 stands for another rank's expert."""
+        if layer.moe_ep_size == 1:
+            return all_experts(layer, hidden, chosen, *args)
+        result = torch.zeros_like(hidden)
+        for expert, (inward, outward) in enumerate(zip(layer.w13_weight, layer.w2_weight, strict=True)):
+            gate, up = (hidden @ inward.T).chunk(2, -1)
+            share = (chosen.topk_weights * (chosen.topk_ids == expert)).sum(-1, keepdim=True)
+            result += share * ((torch.nn.functional.silu(gate) * up) @ outward.T)
+        return result
+
+    fused_moe_native.moe_forward_native = own_experts
 
 
 def _keep_the_dtype_of_input_embeds():
