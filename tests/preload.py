@@ -5,6 +5,7 @@ import gc
 
 import pytest  # noqa: F401
 import torch._dynamo  # noqa: F401
+import torch.distributed.tensor  # noqa: F401
 
 import omnictl.client.fleet
 import omnictl.owner.owner  # noqa: F401

@@ -14,7 +14,7 @@ from omnictl.internal.v1.remote_pb2 import SurveyRequest, SurveyResponse
 from omnictl.transport.choose import PROOF_SECONDS, Chooser, prove
 from omnictl.transport.link import Destination
 from omnictl.transport.remote_link import Remote
-from omnictl.transport.survey import GROUPS, survey
+from omnictl.transport.survey import PAIRS, survey
 from omnictl.v1.engine_service_pb2 import ReplicaStatus
 
 _LITTLE_MEMORY = 256 << 20
@@ -104,7 +104,7 @@ def _differences(own: SurveyResponse, theirs: SurveyResponse, route: WorkerRoute
     for package in ("omnictl", "torch") if route.transport == "gloo" else ("omnictl",):
         if (here := own.versions[package]) != (there := theirs.versions[package]):
             yield f"it has {package} {there} and this process {here}; if an update fails, install the same in both"
-    if route.transport in GROUPS:
+    if route.transport in PAIRS:
         yield from _nccl_differences(own, theirs, route.transport)
     elif route.transport == "shm" and route.device.startswith("cuda") and own.device_free:
         yield f"its updates go through host memory, which is slow: {route.why}"

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
+from omnictl import manifest as manifests
 from omnictl.credentials import Tls
 from omnictl.owner.base import Transfer
 from omnictl.owner.delta import Base, DeltaTransfer
@@ -45,6 +46,8 @@ class Owner:
         the tensors stay allocated.
         """
         is_adapter = update.HasField("lora")
+        # Every rank gets all of an adapter, and an engine's options may send whole tensors through its loader.
+        self.staging.prefix = None if is_adapter or update.engine_options else manifests.prefix(update.component)
         if not (delta or is_adapter):
             self._bases.clear()
         if isinstance(source, TensorStream):

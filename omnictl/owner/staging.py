@@ -22,7 +22,7 @@ from omnictl.errors import Error, Reason, as_error
 from omnictl.internal.v1 import link_pb2 as pb
 from omnictl.owner.ring import ALIGNMENT, Cut, Ring
 from omnictl.tensors.copy import Memory
-from omnictl.transport.base import Buffer, Offer, Transport, allocate, use_device
+from omnictl.transport.base import Buffer, Offer, Packed, Transport, allocate, use_device
 from omnictl.transport.choose import Chooser
 from omnictl.transport.link import Destination, Link, LocalLink
 from omnictl.v1.types_pb2 import TensorSpec
@@ -58,7 +58,8 @@ class Staging:
         self.views: dict[object, list] = {}
         #: Whether any transport has to take the buckets from `memory` to its workers.
         self.carries = False
-        self.wire_bytes = 0
+        #: What the update's component puts before each name. None if workers elsewhere need more than their slices.
+        self.prefix: str | None = None
         self._chooser = Chooser(token, tls)
         self._choice: object = None
         self._buffers: dict[Transport, Buffer] = {}
@@ -73,6 +74,10 @@ class Staging:
     ) -> None:
         """Sets what one update has asked for."""
         self.max_bytes, self._progress, self._awaiting, self.deadline = max_bytes, progress, awaiting, deadline
+
+    @property
+    def wire_bytes(self) -> int:
+        return sum(way.wire_bytes for way in self.transports)
 
     # Reaching the workers
 
@@ -89,7 +94,7 @@ class Staging:
         if choice == self._choice and not self.lost_a_worker():
             return {}
         self._choice = None
-        transports = self._chooser.choose(destinations, transport, device, self.deadline, owners)
+        transports = self._chooser.choose(destinations, transport, device, self.deadline, owners, self.prefix)
         packs_on = next((place for place in (*(way.device for way in transports), device) if place != _CPU), _CPU)
         if (transports, packs_on) != (self.transports, self.device):
             self.release()
@@ -103,8 +108,10 @@ class Staging:
         return self._chooser.unreached
 
     def begin(self, transfer_id: str) -> None:
-        self.wire_bytes = self._carried = self._posted = self._reported = 0
+        self._carried = self._posted = self._reported = 0
         self._polled = time.monotonic()
+        for way in self.transports:
+            way.wire_bytes = 0
         for link in self.links:
             link.begin(transfer_id)
 
@@ -130,8 +137,9 @@ class Staging:
         largest = max(largest, min(budget, size or budget) // _MOST_STAGED_BUCKETS)
         if size is not None and size <= budget:
             return Ring.of(min(largest, size), ENDLESS)
-        slot = Ring.of(min(largest, budget // 2), 1).slot
-        return Ring.of(slot, budget // slot if size is None else min(budget // slot, _STREAMING_SLOTS))
+        in_flight = max((way.in_flight for way in self.transports), default=0)
+        slot = Ring.of(min(largest, budget // (2 + in_flight)), 1).slot
+        return Ring.of(slot, budget // slot if size is None else min(budget // slot, _STREAMING_SLOTS + in_flight))
 
     def hold(self, ring: Ring, budget: int, *, lazily: bool = False) -> None:
         """Makes room for `ring`. With `lazily`, shared memory is taken only as `view` hands it out."""
@@ -171,8 +179,7 @@ class Staging:
         self.carries = False
         self._pack_into([])
         for way, buffer in buffers.items():
-            for link in way.links:
-                link.hide(buffer)
+            way.hide(buffer)
 
     # The flow of buckets
 
@@ -197,11 +204,13 @@ class Staging:
         others = [(way, buffer) for way, buffer in self._buffers.items() if way is not self._in_place]
         memory, start, offset = self.memory.tensors[0], self.packing.start(bucket), self._ring.start(bucket)
 
+        slot = bucket % self._ring.slots
+
         def job() -> None:
             packed()
             for way, buffer in others:
-                if size and any(not link.failure for link in way.links):
-                    way.carry(memory[start : start + size], buffer, offset, self.deadline)
+                if any(not link.failure for link in way.links):
+                    way.carry(Packed(memory[start : start + size], offer, specs, slot, offset), buffer, self.deadline)
             self._carried = bucket + 1
 
         if others:
@@ -218,16 +227,14 @@ class Staging:
             frame = bucket()
             frame.size, frame.skips_receipt = size, skips_receipt
             for way in self.transports:
-                for link in way.links:
-                    link.post(offer, offer.lent or [buffers[way]], frame)
+                way.post(offer, buffers.get(way), frame)
 
-        self.wire_bytes += size * len(self.transports)
         self._run(job)
 
     def seal(self, digests: bytes) -> None:
         def job() -> None:
-            for link in self.links:
-                link.seal(digests)
+            for way in self.transports:
+                way.seal(digests)
 
         self._run(job)
 
@@ -240,6 +247,9 @@ class Staging:
         """Waits for the background's work, and raises its failure."""
         if background := self._background:
             self._wait(background, background.idle)
+        for way in self.transports:
+            while not way.settle(_POLL_SECONDS):
+                self._poll("the workers to take the tensors")
 
     def end(self) -> None:
         """Takes the memory back from the workers, however far the transfer has come."""
@@ -248,14 +258,16 @@ class Staging:
             background.failure = background.failure or Error(Reason.ABORTED, "the transfer has ended")
         for link in self.links:
             link.end()
-        if background:
-            deadline = Deadline(_STOP_SECONDS)
-            while not background.idle() and deadline.left():
-                for way in self.transports:
-                    way.interrupt()
-                background.wait(_POLL_SECONDS)
-            if not background.idle():  # it must not go on in the next transfer
+        deadline = Deadline(_STOP_SECONDS)
+        while not self._at_rest():
+            if not deadline.left():  # it must not go on in the next transfer
                 return self.close()
+            for way in self.transports:
+                way.interrupt()
+                way.settle(_POLL_SECONDS)
+            if background and not background.idle():
+                background.wait(_POLL_SECONDS)
+        if background:
             background.failure = None
 
     def end_update(self, *, release: bool) -> None:
@@ -271,6 +283,9 @@ class Staging:
         self._chooser.close()
         self.transports, self.links = [], []
         self.release()
+
+    def _at_rest(self) -> bool:
+        return (not self._background or self._background.idle()) and all(way.settle(0) for way in self.transports)
 
     def _held(self) -> Collection[Buffer]:
         return self._buffers.values()
@@ -300,16 +315,20 @@ class Staging:
         for link in self.links:
             while not link.failure and link.receipts < buckets:
                 link.listen(self.deadline.left(_POLL_SECONDS))
-                self._poll(f"{link.destination.name} to take the tensors")
+                self._poll(f"{link.destination.name} to take the tensors", ends_links=True)
 
-    def _poll(self, waiting_for: str) -> None:
-        """Raises if the transfer should stop, and ends the links of the replicas that have left it."""
+    def _poll(self, waiting_for: str, *, ends_links: bool = False) -> None:
+        """Raises if the transfer should stop.
+
+        While buckets remain to be posted, a replica that awaits none has left, and `ends_links` ends its links. Later
+        it may only have had its buckets before the others.
+        """
         if self._background and self._background.failure:
             raise self._background.failure
         if time.monotonic() - self._polled >= _POLL_SECONDS or not self.deadline.left():
             self._polled, awaited = time.monotonic(), self._awaiting()
             for link in self.links:
-                if link.destination.replica.incarnation not in awaited:
+                if ends_links and link.destination.replica.incarnation not in awaited:
                     link.end()
             if self.listening():
                 self.deadline.check(waiting_for)

@@ -75,3 +75,8 @@ def facing(address: str) -> str:
     with socket.socket(family, kind) as route:
         route.connect(peer)  # only looks up the route; nothing is sent
         return join(route.getsockname()[0], 0)
+
+
+def own_host(address: str) -> str:
+    """This process's IP address, as a server on `address` sees it."""
+    return split(facing(address))[0]

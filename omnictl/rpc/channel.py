@@ -7,7 +7,7 @@ import contextlib
 import os
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import grpc
@@ -219,6 +219,10 @@ class Stream:
             if reply is None:
                 return
             yield reply
+
+    def on_end(self, callback: Callable[[], object]) -> None:
+        """Calls it on one of gRPC's threads when the call ends, if every reply has been read."""
+        self._call.add_done_callback(lambda _: callback())
 
     def cancel(self) -> None:
         self._call.cancel()

@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 from google.protobuf import message_factory
@@ -54,7 +54,8 @@ _UNTRACED = {
     "Drop",
     "Join",
     "Stop",
-    "Land",
+    "Receive",
+    "Relay",
     "PostFrames",
     "PutChunk",
 }
@@ -70,6 +71,12 @@ _OPTIONS = [
     ("grpc.http2.ping_timeout_ms", 10000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
+
+
+class OnEnd(NamedTuple):
+    """A streaming handler that waits long yields this first. The callback, which must not block, is to wake it."""
+
+    callback: Callable[[], object]
 
 
 class Server:
@@ -137,12 +144,13 @@ class Server:
         os.chmod(path, 0o600)
         return f"unix:{os.path.abspath(path)}"
 
-    def add(self, service: ServiceDescriptor, handlers: object) -> None:
-        table = {m.name: self._wrap(m, getattr(handlers, m.name)) for m in service.methods if hasattr(handlers, m.name)}
+    def add(self, service: ServiceDescriptor, handlers: object, most_calls: int = CONCURRENT_CALLS) -> None:
+        methods = [method for method in service.methods if hasattr(handlers, method.name)]
+        table = {method.name: self._wrap(method, getattr(handlers, method.name), most_calls) for method in methods}
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, table)])
 
-    def _wrap(self, method: MethodDescriptor, handler: Callable[[Any, Deadline], Any]) -> Any:
-        most = HEALTH_WATCHES if method.name == "Watch" else CONCURRENT_CALLS
+    def _wrap(self, method: MethodDescriptor, handler: Callable[[Any, Deadline], Any], most_calls: int) -> Any:
+        most = HEALTH_WATCHES if method.name == "Watch" else most_calls
         answering = functools.partial(self._answering, method.name, threading.Semaphore(most), most)
 
         def unary(request: Any, context: Any) -> Any:
@@ -152,7 +160,10 @@ class Server:
         def streaming(request: Any, context: Any) -> Iterator[Any]:
             with answering(context) as deadline:
                 for reply in handler(request, deadline) if deadline else ():
-                    if reply is not None:
+                    if isinstance(reply, OnEnd):
+                        if not context.add_callback(reply.callback):
+                            return
+                    elif reply is not None:
                         yield reply
                     elif not context.is_active() or self._stopping.is_set():
                         return

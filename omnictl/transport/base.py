@@ -6,13 +6,14 @@ import abc
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from omnictl.deadline import Deadline
 from omnictl.internal.v1 import link_pb2 as pb
 from omnictl.transport import cuda, host_memory
+from omnictl.v1.types_pb2 import TensorSpec
 
 if TYPE_CHECKING:
     from omnictl.transport.link import Link
@@ -53,6 +54,18 @@ class Offer:
     id: int = dataclasses.field(default_factory=new_id)
 
 
+class Packed(NamedTuple):
+    """A bucket that is ready to be carried."""
+
+    data: torch.Tensor
+    offer: Offer
+    #: The manifest, at least as far as the offer's shards refer to it.
+    specs: Sequence[TensorSpec] = ()
+    #: Its slot in the ring, and where that begins in the staging buffer.
+    slot: int = 0
+    offset: int = 0
+
+
 class Transport(abc.ABC):
     """Gets bytes to all the workers that an owner reaches in one way."""
 
@@ -60,11 +73,17 @@ class Transport(abc.ABC):
     name: str
     #: A larger bucket would gain nothing, and would delay the first.
     largest_bucket: int
+    #: How many buckets are on their way at once, beside those that are being packed or read.
+    in_flight = 0
+    #: The id under which workers know the memory of the ring's first slot.
+    probed = STAGING
 
     def __init__(self, device: torch.device) -> None:
         #: Where the transport wants buckets to be packed.
         self.device = device
         self.links: list[Link] = []
+        #: What the owner has lent, copied or sent in this transfer.
+        self.wire_bytes = 0
 
     @abc.abstractmethod
     def budget(self, size: int | None, source: torch.device) -> int:
@@ -75,17 +94,36 @@ class Transport(abc.ABC):
         """Makes a staging buffer. With `lazily`, much of it may never be written."""
 
     @abc.abstractmethod
-    def carry(self, data: torch.Tensor, buffer: Buffer, offset: int, deadline: Deadline) -> None:
-        """Puts packed bytes into a staging buffer, and returns when they are there. A worker that is lost meanwhile
-        has a failure on its link.
+    def carry(self, bucket: Packed, buffer: Buffer, deadline: Deadline) -> None:
+        """Takes packed bytes to a staging buffer, and returns when it no longer needs them. A worker that is lost on
+        the way has a failure on its link.
         """
+
+    def post(self, offer: Offer, buffer: Buffer | None, bucket: pb.Bucket) -> None:
+        """Tells the workers of a bucket, once all that has been carried is there."""
+        self.wire_bytes += bucket.size
+        for link in self.links:
+            link.post(offer, offer.lent or ([buffer] if buffer else []), bucket)
+
+    def seal(self, digests: bytes) -> None:
+        for link in self.links:
+            link.seal(digests)
+
+    def settle(self, seconds: float) -> bool:
+        """Waits until nothing is on its way any more. Returns False if the time runs out first."""
+        return True
+
+    def hide(self, buffer: Buffer) -> None:
+        """Has the workers let go of a staging buffer."""
+        for link in self.links:
+            link.hide(buffer)
 
     def lend(self, pointers: Sequence[int]) -> list[tuple[Buffer, int]] | None:
         """A buffer and an offset for each of the owner's own addresses. None if workers cannot read them there."""
         return None
 
     def interrupt(self) -> None:  # noqa: B027
-        """Ends a `carry` in progress on another thread."""
+        """Ends the sends that are in progress on other threads."""
 
     def close(self) -> None:
         for link in self.links:

@@ -17,25 +17,28 @@ import torch
 from omnictl.credentials import Tls
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, as_error, located
-from omnictl.internal.v1.link_pb2 import Probe
-from omnictl.internal.v1.remote_pb2 import SurveyRequest
+from omnictl.internal.v1 import link_pb2, remote_pb2
 from omnictl.tensors.inspect import digests_of
 from omnictl.transport import cuda, wire
-from omnictl.transport.base import Transport
-from omnictl.transport.broadcast import Broadcast
+from omnictl.transport.base import Buffer, Offer, Packed, Transport
 from omnictl.transport.cuda_ipc import CudaIpc
 from omnictl.transport.link import Destination, Link, LocalLink
+from omnictl.transport.network import Network
+from omnictl.transport.parcels import Slices
 from omnictl.transport.remote_link import Remote, RemoteLink
+from omnictl.transport.sender import Sender
 from omnictl.transport.shm import SharedMemory
-from omnictl.transport.survey import GROUPS, nccl_obstacle, survey
+from omnictl.transport.survey import PAIRS, nccl_obstacle, survey
 
-TRANSPORTS = ("auto", "cuda-ipc", "shm", *GROUPS)
+TRANSPORTS = ("auto", "cuda-ipc", "shm", *PAIRS)
 #: How long a route may take to show that it works.
 PROOF_SECONDS = 20.0
 
 _log = logging.getLogger("omnictl")
 _CPU = torch.device("cpu")
 _PROOF_BYTES = 1 << 20
+#: A send that has timed out takes a moment to say so.
+_SETTLING_SECONDS = 2.0
 
 
 class _Route(NamedTuple):
@@ -43,10 +46,8 @@ class _Route(NamedTuple):
 
     name: str
     device: torch.device
-    #: The owner's address. Workers that see another, such as its loopback, could not join one group.
+    #: The owner's address. Workers that see another, such as its loopback, could not relay to each other.
     host: str = ""
-    #: Tells apart workers on one GPU, which NCCL takes only once in a group.
-    lane: int = 0
     #: Whether its workers have another route to fall back on.
     optional: bool = False
 
@@ -56,6 +57,8 @@ class Chooser:
         self._token, self._tls = token, tls
         self._transports: dict[_Route, Transport] = {}
         self._remotes: dict[str, Remote] = {}
+        #: What the workers elsewhere read, by its id.
+        self._slices = {0: Slices(remote_pb2.Slices())}
         #: For each worker's incarnation, the transports that cannot reach it, and why.
         self._ruled_out: dict[str, dict[str, str]] = collections.defaultdict(dict)
         #: Of the last `choose`: why each worker got its transport, by its incarnation, and why a replica cannot be
@@ -64,9 +67,18 @@ class Chooser:
         self.unreached: dict[str, Error] = {}
 
     def choose(
-        self, destinations: Sequence[Destination], asked: str, device: torch.device, deadline: Deadline, owners: int = 1
+        self,
+        destinations: Sequence[Destination],
+        asked: str,
+        device: torch.device,
+        deadline: Deadline,
+        owners: int = 1,
+        prefix: str | None = None,
     ) -> list[Transport]:
-        """`device` is where the tensors are, and `owners` is how many processes send to the same workers."""
+        """`device` is where the tensors are, and `owners` is how many processes send to the same workers.
+
+        `prefix` is what the update's component puts before each name. With None, every worker gets every byte.
+        """
         if asked not in TRANSPORTS:
             raise Error(Reason.INVALID_ARGUMENT, f"transport is one of {', '.join(TRANSPORTS)}, not {asked!r}")
         while True:
@@ -83,10 +95,11 @@ class Chooser:
             ]
             if not transport.links:
                 self._transports.pop(route).close()
-            elif isinstance(transport, Broadcast):
+            elif isinstance(transport, Network):
                 transport.owners = owners
                 transport.crowds = collections.Counter(destination.worker.host for destination in destinations)
                 transport.crowds.update(remote.survey.node for remote in self._remotes.values())
+                transport.arrange(self._slices, prefix)
         self._close_unused_remotes()
         return list(self._transports.values())
 
@@ -104,7 +117,7 @@ class Chooser:
         for destination in destinations:
             try:
                 route = None
-                if asked not in GROUPS and self._is_near(destination, asked):
+                if asked not in PAIRS and self._is_near(destination, asked):
                     near.add(destination.worker.incarnation)
                     route = self._near_route(destination, asked, device)
                 (routes[route] if route else grouped).append(destination)
@@ -113,13 +126,12 @@ class Chooser:
         if not grouped:
             return routes
         sending = _sending_device(asked, device)
-        own, gpus = survey(sending), collections.Counter[str]()
+        own = survey(sending)
         for remote in self._surveyed(grouped, deadline):
             destination, incarnation = remote.destination, remote.destination.worker.incarnation
             obstacle = "it was asked for" if asked == "gloo" else nccl_obstacle(own, remote.survey)
             if not obstacle:
-                gpus[remote.survey.nccl_gpu] += 1
-                route = _Route("nccl", sending, remote.sender_host, gpus[remote.survey.nccl_gpu], incarnation in near)
+                route = _Route("nccl", sending, remote.sender_host, incarnation in near)
                 self.reasons[incarnation] = self._causes(destination) or "it shares no memory with the trainer"
             elif incarnation in near:
                 self._ruled_out[incarnation]["nccl"] = obstacle
@@ -184,17 +196,26 @@ class Chooser:
                 if incarnation not in self._remotes:
                     self._remotes[incarnation] = Remote(destination, self._token, self._tls)
                 remote = self._remotes[incarnation]
-                calls[remote] = remote.channel.start("Survey", SurveyRequest(), deadline.left())
+                calls[remote] = remote.channel.start("Survey", remote_pb2.SurveyRequest(), deadline.left())
             except Error as error:
                 self._refuse(destination, error)
         answered = []
         for remote, call in calls.items():
             try:
                 remote.surveyed(call)
+                self._learn_slices(remote, deadline)
                 answered.append(remote)
             except Error as error:
                 self._refuse(remote.destination, error)
+        used = {0, *(remote.survey.slices for remote in answered)}
+        self._slices = {number: self._slices[number] for number in used}
         return answered
+
+    def _learn_slices(self, remote: Remote, deadline: Deadline) -> None:
+        if remote.survey.slices not in self._slices:
+            slices = Slices(remote.channel.call("ListSlices", remote_pb2.ListSlicesRequest(), deadline.left()).slices)
+            remote.survey.slices = slices.id  # the worker may have learnt more since the survey
+            self._slices.setdefault(slices.id, slices)
 
     def _connect(self, routes: dict[_Route, list[Destination]], deadline: Deadline) -> list[Transport]:
         """Keeps the links that still serve, and closes the rest. Returns the transports that have to be proved."""
@@ -228,14 +249,17 @@ class Chooser:
         return unproved
 
     def _new_link(self, transport: Transport, destination: Destination) -> Link:
-        if isinstance(transport, Broadcast):
-            return RemoteLink(self._remotes[destination.worker.incarnation], transport.abort)
+        if isinstance(transport, Network):
+            remote = self._remotes[destination.worker.incarnation]
+            return RemoteLink(remote, Sender(transport.kind, transport.device, remote.channel))
         return LocalLink(destination)
 
     def _rule_out_failures(self, transports: Sequence[Transport], deadline: Deadline) -> bool:
         """Proves the transports. Returns whether any worker needs another."""
         failed = False
         for transport in transports:
+            if isinstance(transport, Network):
+                transport.arrange(self._slices, None)
             for link, error in prove(transport, deadline).items():
                 # A lack of time or of memory says nothing about the route, which the next update proves again.
                 if not deadline.left() or error.reason == Reason.OUT_OF_MEMORY:
@@ -263,25 +287,38 @@ def prove(transport: Transport, deadline: Deadline) -> dict[Link, Error]:
         buffer = transport.allocate(_PROOF_BYTES, lazily=False)
         for link in transport.links:
             link.begin("")
-            link.show(buffer)
         for _ in range(2):  # the second time shows that a worker has the buffer itself, and not a copy
-            generator = torch.Generator()
-            generator.seed()
-            data = torch.randint(256, (_PROOF_BYTES,), dtype=torch.uint8, generator=generator, device="cpu")
-            data = data.to(transport.device)
-            probe = Probe(size=_PROOF_BYTES, digest=int(digests_of([data])[0]))
-            transport.carry(data, buffer, 0, deadline)
-            failures = {link: error for link in transport.links if (error := link.ask(probe, deadline))}
-        for link in transport.links:
-            link.hide(buffer)
+            failures = try_bytes(transport, buffer, random_bytes(_PROOF_BYTES, transport.device), deadline)
+        transport.hide(buffer)
     except Exception as exception:
         return dict.fromkeys(transport.links, as_error(exception, Reason.TRANSFER_FAILED))
     return failures
 
 
+def random_bytes(size: int, device: torch.device) -> tuple[torch.Tensor, int]:
+    """With their digest. The trainer's own generator is left alone."""
+    generator = torch.Generator()
+    generator.seed()
+    data = torch.randint(1 << 62, (size // 8,), generator=generator, device="cpu").view(torch.uint8).to(device)
+    return data, int(digests_of([data])[0])
+
+
+def try_bytes(
+    transport: Transport, buffer: Buffer, sample: tuple[torch.Tensor, int], deadline: Deadline
+) -> dict[Link, Error]:
+    data, digest = sample
+    for link in transport.links:
+        if isinstance(link, LocalLink):
+            link.show(buffer)
+    transport.carry(Packed(data, Offer(link_pb2.Offer())), buffer, deadline)
+    transport.settle(deadline.left() + _SETTLING_SECONDS)
+    probe = link_pb2.Probe(size=len(data), digest=digest, buffer=transport.probed)
+    return {link: error for link in transport.links if (error := link.failure or link.ask(probe, deadline))}
+
+
 def _new_transport(route: _Route) -> Transport:
-    if route.name in GROUPS:
-        return Broadcast(GROUPS[route.name], route.device, route.host)
+    if route.name in PAIRS:
+        return Network(PAIRS[route.name], route.device)
     return CudaIpc(route.device) if route.name == CudaIpc.name else SharedMemory(route.device)
 
 

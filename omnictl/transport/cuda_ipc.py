@@ -14,7 +14,7 @@ from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason
 from omnictl.internal.v1 import link_pb2 as pb
 from omnictl.transport import cuda
-from omnictl.transport.base import STAGING, Buffer, Transport, coarse, new_id
+from omnictl.transport.base import STAGING, Buffer, Packed, Transport, coarse, new_id
 
 #: The most that is staged by default, and kept. A GPU takes long to switch between processes, so buckets are large.
 LARGEST_BUFFER = 2 << 30
@@ -47,8 +47,9 @@ class CudaIpc(Transport):
         buffer.tensor, buffer.temporary = allocation.tensor(self.device), size > LARGEST_BUFFER and not lazily
         return buffer
 
-    def carry(self, data: torch.Tensor, buffer: Buffer, offset: int, deadline: Deadline) -> None:
+    def carry(self, bucket: Packed, buffer: Buffer, deadline: Deadline) -> None:
         assert buffer.tensor is not None
+        data, offset = bucket.data, bucket.offset
         cuda.copy_aside(buffer.tensor[offset : offset + len(data)], data)
 
     def lend(self, pointers: Sequence[int]) -> list[tuple[Buffer, int]] | None:

@@ -1,10 +1,10 @@
-"""Gloo, over TCP and from host memory. The group is private: torch.distributed never hears of it."""
+"""Gloo, over TCP and from host memory. A pair is a private group, which torch.distributed never hears of."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent import futures
 from datetime import timedelta
 from typing import Any
@@ -12,80 +12,68 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from omnictl.transport.group import PATIENCE_SECONDS, Group
+from omnictl.transport.pair import PATIENCE_SECONDS, SENDER, Pair
 
 _PATIENCE = timedelta(seconds=PATIENCE_SECONDS)
-_LINK_BYTES = 4 << 20
+_PIECE_BYTES = 16 << 20
 _DATA, _NEVER_SENT = 0, 1
 
 
-class Gloo(Group):
+class Gloo(Pair):
     name = "gloo"
 
-    def __init__(self, rank: int, size: int, device: torch.device, host: str) -> None:
-        super().__init__(rank, size, torch.device("cpu"), host)
+    def __init__(self, rank: int, device: torch.device, host: str) -> None:
+        super().__init__(rank, torch.device("cpu"), host)
         self._own: futures.Future[bytes] = futures.Future()
-        self._cards: futures.Future[Sequence[bytes]] = futures.Future()
+        self._other: futures.Future[bytes] = futures.Future()
         self._connected: futures.Future[None] = futures.Future()
-        self._store = _Store(self._own.set_result, lambda rank: self._cards.result(PATIENCE_SECONDS)[rank])
+        cards = {rank: self._own, 1 - rank: self._other}
+        self._store = _Store(self._own.set_result, lambda end: cards[end].result(PATIENCE_SECONDS))
         self._backend: Any = None
 
     def _card(self) -> bytes:
-        threading.Thread(target=self._connect, name="omnictl-gloo-connect", daemon=True).start()
+        threading.Thread(target=self._construct, name="omnictl-gloo-connect", daemon=True).start()
         awaited: list[futures.Future] = [self._own, self._connected]
         futures.wait(awaited, PATIENCE_SECONDS, futures.FIRST_COMPLETED)
         if self._connected.done():
             self._connected.result()
         return self._own.result(0)
 
-    def _form(self, cards: Sequence[bytes]) -> None:
-        self._cards.set_result(cards)
+    def _connect(self, card: bytes) -> None:
+        self._other.set_result(card)
         self._connected.result()
 
-    def _connect(self) -> None:
-        """The constructor listens, puts its address in the store, and waits there for the others'."""
+    def _construct(self) -> None:
+        """The constructor listens, puts its address in the store, and waits there for the other end's."""
         try:
             kind: Any = dist.ProcessGroupGloo
             options = kind._Options()
             options._devices = [kind.create_device(hostname=self.host)]
             options._timeout, options._threads = _PATIENCE, 1
-            backend = kind(self._store, self.rank, self.size, options)
+            backend = kind(self._store, self.rank, 2, options)
             with self._lock:
                 self._backend = None if self.ended else backend
             self._connected.set_result(None)
         except Exception as exception:
             self._connected.set_exception(RuntimeError(str(exception)))
 
-    def _broadcast(self, buffer: torch.Tensor) -> None:
-        """Each member passes pieces on to the next as they arrive.
-
-        Gloo's own broadcast is a tree whose root sends the whole buffer once for each level.
-        """
-        backend, before, after = self._backend, self.rank - 1, self.rank + 1
-        pieces = buffer.split(_LINK_BYTES if self.size > 2 else 4 * _LINK_BYTES)
-        arrivals = [backend.recv([piece], before, _DATA) if before >= 0 else None for piece in pieces]
-        departures = []
-        for piece, arrival in zip(pieces, arrivals, strict=True):
-            if arrival:
-                arrival.wait(_PATIENCE)
-            if after < self.size:
-                departures.append(backend.send([piece], after, _DATA))
-        for departure in departures:
-            departure.wait(_PATIENCE)
+    def _move(self, buffer: torch.Tensor) -> None:
+        start = self._backend.send if self.rank == SENDER else self._backend.recv
+        for work in [start([piece], 1 - self.rank, _DATA) for piece in buffer.split(_PIECE_BYTES)]:
+            work.wait(_PATIENCE)
 
     def _release(self) -> None:
-        """Gloo has no abort, but a receive that times out closes all of the group's sockets.
+        """Gloo has no abort, but a receive that times out closes the socket.
 
         That does not wake the wait for a piece that is half-way, which keeps its buffer until it times out itself.
         """
         with contextlib.suppress(futures.InvalidStateError):
-            self._cards.set_exception(ConnectionAbortedError("the group was closed"))
+            self._other.set_exception(ConnectionAbortedError("the pair was closed"))
         with self._lock:
             backend, self._backend = self._backend, None
-        for peer in range(self.size) if backend else ():
-            if peer != self.rank:  # a socket that is closed already refuses at once, and closes no other
-                with contextlib.suppress(RuntimeError):
-                    backend.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
+        if backend:
+            with contextlib.suppress(RuntimeError):
+                backend.recv([torch.empty(1, device="cpu")], 1 - self.rank, _NEVER_SENT).wait(timedelta(milliseconds=1))
 
 
 class _Store(dist.Store):

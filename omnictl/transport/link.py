@@ -5,11 +5,14 @@ from __future__ import annotations
 import abc
 import contextlib
 import dataclasses
+import os
 import select
 import socket
 import threading
 import weakref
 from collections.abc import Sequence
+
+import torch.distributed as dist
 
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, as_error, from_failure
@@ -48,7 +51,7 @@ class Link(abc.ABC):
         self.failure: Error | None = None
         self.receipts = 0
         self._transfer_id = ""
-        self._answered = False
+        self._answered = self._introduced = False
         self._lock = threading.RLock()
         #: What the worker has been shown, by id.
         self._buffers: dict[int, weakref.ref[Buffer]] = {}
@@ -60,7 +63,7 @@ class Link(abc.ABC):
             self.failure = self.failure if self.broken else None
 
     def show(self, buffer: Buffer) -> None:
-        """Has the worker map or allocate a buffer, unless it has already."""
+        """Has the worker map a buffer, unless it has already."""
         with self._lock:
             shown = self._buffers.get(buffer.id)
             if shown is None or shown() is not buffer:
@@ -97,13 +100,17 @@ class Link(abc.ABC):
             offers = [number for number, offer in self._offers.items() if offer() is None]
             buffers = [number for number, buffer in self._buffers.items() if buffer() is None]
             if offers or buffers:
-                self._forget(buffers, offers)
+                self.forget(buffers, offers)
 
     def hide(self, buffer: Buffer) -> None:
         """Has the worker let go of a buffer, and waits briefly until it has."""
         if buffer.id in self._buffers:
-            self._forget([buffer.id], [])
-            self.ask(pb.Probe(), Deadline(_HANG_UP_SECONDS))
+            self.forget([buffer.id], [])
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Waits briefly until the worker has handled all that was sent."""
+        self.ask(pb.Probe(), Deadline(_HANG_UP_SECONDS))
 
     def ask(self, probe: pb.Probe, deadline: Deadline) -> Error | None:
         """Waits until the worker has handled all that was sent, and has read what `probe` names."""
@@ -139,9 +146,9 @@ class Link(abc.ABC):
     def _receive(self, seconds: float) -> pb.Receipt | None:
         """Returns None if no receipt comes in time. Raises once the worker has hung up."""
 
-    def _forget(self, buffers: Sequence[int], offers: Sequence[int]) -> None:
+    def forget(self, buffers: Sequence[int], offers: Sequence[int]) -> None:
         for number in buffers:
-            del self._buffers[number]
+            self._buffers.pop(number, None)
         for number in offers:
             del self._offers[number]
         self._send(pb.Frame(forget=pb.Forget(buffers=buffers, offers=offers)))
@@ -149,6 +156,8 @@ class Link(abc.ABC):
     def _send(self, frame: pb.Frame, descriptor: int | None = None) -> None:
         with self._lock:
             frame.transfer_id = self._transfer_id
+            if not self._introduced:
+                frame.sender, self._introduced = _own_name(), True
             try:
                 if not self.broken:
                     self._write(frame, descriptor)
@@ -189,3 +198,8 @@ class LocalLink(Link):
         if received is None:
             raise ConnectionResetError("the worker has hung up")
         return received[0]
+
+
+def _own_name() -> str:
+    rank = f"rank {dist.get_rank()}, " if dist.is_available() and dist.is_initialized() else ""
+    return f"{rank}process {os.getpid()} on {socket.gethostname()}"

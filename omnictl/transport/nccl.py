@@ -1,7 +1,7 @@
 """NCCL, through a non-blocking communicator of our own, which can be aborted while its peers are dead or frozen.
 
 A torch process group cannot: its survivors hang, or its watchdog ends them. The library is the one that torch has
-loaded, and ctypes reaches its seven calls, so an engine's environment needs no further package.
+loaded, and ctypes reaches its eight calls, so an engine's environment needs no further package.
 """
 
 from __future__ import annotations
@@ -11,18 +11,17 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from omnictl.transport.group import Group
+from omnictl.transport.pair import SENDER, Pair
 
 _OLDEST = 21900
 _SUCCESS, _IN_PROGRESS = 0, 7
 _UINT8 = 1
 #: Each overrides what a communicator asks for.
-_HARMFUL = {"NCCL_COMM_BLOCKING": "a communicator could not be aborted", "NCCL_COMM_ID": "groups would share one port"}
+_HARMFUL = {"NCCL_COMM_BLOCKING": "a communicator could not be aborted", "NCCL_COMM_ID": "pairs would share one port"}
 
 
 class _UniqueId(ctypes.Structure):
@@ -44,13 +43,14 @@ class _Config(ctypes.Structure):
 def _library() -> Any:
     library, pointer, number = ctypes.CDLL("libnccl.so.2"), ctypes.c_void_p, ctypes.c_int
     library.ncclCommInitRankConfig.argtypes = pointer, number, _UniqueId, number, pointer
-    library.ncclBroadcast.argtypes = pointer, pointer, ctypes.c_size_t, number, number, pointer, pointer
+    for function in (library.ncclSend, library.ncclRecv):
+        function.argtypes = pointer, ctypes.c_size_t, number, number, pointer, pointer
     library.ncclGetErrorString.restype = ctypes.c_char_p
     return library
 
 
 def version() -> str:
-    """Empty if there is no NCCL. All members of a group must have the same."""
+    """Empty if there is no NCCL. Both ends of a pair must have the same."""
     code = _version_code()
     return f"{code // 10000}.{code // 100 % 100}.{code % 100}" if code else ""
 
@@ -76,44 +76,44 @@ def _version_code() -> int:
     return code.value
 
 
-class Nccl(Group):
+class Nccl(Pair):
     name = "nccl"
-    #: A GPU runs only so many kernels at once, and two GPUs may each start the one that the other has queued.
-    takes_turns = True
+    #: A GPU may hold a kernel back until an earlier one ends, so processes whose pairs form a circle could each wait
+    #: for the next. With one send a process, and chains that all run one way, there is no circle.
+    _sending_lock = threading.Lock()
 
-    def __init__(self, rank: int, size: int, device: torch.device, host: str) -> None:
-        super().__init__(rank, size, device, host)
+    def __init__(self, rank: int, device: torch.device, host: str) -> None:
+        super().__init__(rank, device, host)
+        self.sending_lock = self._sending_lock
+        self._unique = _UniqueId()
         self._communicator = ctypes.c_void_p()
         #: A communicator takes one call at a time, and none after its abort.
         self._calling = threading.RLock()
         self._stream: Any = None
 
     def _card(self) -> bytes:
-        torch.cuda.set_device(self.device)  # for the group's thread
+        torch.cuda.set_device(self.device)  # for the pair's thread
         self._stream = torch.cuda.Stream(self.device, priority=-1)
-        if self.rank:
+        if self.rank != SENDER:
             return b""
-        unique = _UniqueId()
-        _raise_for(_library().ncclGetUniqueId(ctypes.byref(unique)))
-        return bytes(unique)
+        _raise_for(_library().ncclGetUniqueId(ctypes.byref(self._unique)))
+        return bytes(self._unique)
 
-    def _form(self, cards: Sequence[bytes]) -> None:
+    def _connect(self, card: bytes) -> None:
         config = _Config(ctypes.sizeof(_Config), 0xCAFEBEEF, 21400, 0)
-        unique, communicator = _UniqueId.from_buffer_copy(cards[0]), ctypes.byref(self._communicator)
-        self._call("ncclCommInitRankConfig", communicator, self.size, unique, self.rank, ctypes.byref(config))
-        # NCCL connects at the first collective, which should not be one that a paused engine waits for.
-        with torch.cuda.stream(self._stream):
-            self._broadcast(torch.empty(1 << 20, dtype=torch.uint8, device=self.device))
+        unique = self._unique if self.rank == SENDER else _UniqueId.from_buffer_copy(card)
+        communicator = ctypes.byref(self._communicator)
+        self._call("ncclCommInitRankConfig", communicator, 2, unique, self.rank, ctypes.byref(config))
 
-    def _broadcast(self, buffer: torch.Tensor) -> None:
-        address, stream = buffer.data_ptr(), self._stream
-        self._call("ncclBroadcast", address, address, buffer.nbytes, _UINT8, 0, self._communicator, stream.cuda_stream)
+    def _move(self, buffer: torch.Tensor) -> None:
+        function, stream, other = "ncclSend" if self.rank == SENDER else "ncclRecv", self._stream, 1 - self.rank
+        self._call(function, buffer.data_ptr(), buffer.nbytes, _UINT8, other, self._communicator, stream.cuda_stream)
         done = torch.cuda.Event(blocking=True)
         done.record(stream)
         done.synchronize()  # an abort ends the kernel
 
     def _call(self, function: str, *arguments: object) -> None:
-        """Returns once NCCL's own thread has finished the call; for a collective, once its kernel is queued."""
+        """Returns once NCCL's own thread has finished the call; for a transfer, once its kernel is queued."""
         with self._calling:
             if self.ended:
                 raise ConnectionAbortedError
@@ -139,7 +139,7 @@ class Nccl(Group):
         return _raise_for(state.value)
 
     def _release(self) -> None:
-        """Also for a healthy group: ncclCommDestroy would wait for the other members."""
+        """Also for a healthy pair: ncclCommDestroy would wait for the other end."""
         with self._calling:
             communicator, self._communicator = self._communicator, ctypes.c_void_p()
         if communicator:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import queue
 import secrets
 import socket
 import threading
-from collections.abc import Callable
 from typing import Any
 
 from omnictl.credentials import Tls
@@ -17,7 +17,11 @@ from omnictl.internal.v1 import link_pb2
 from omnictl.internal.v1 import remote_pb2 as pb
 from omnictl.rpc import address as addresses
 from omnictl.rpc.channel import Channel
+from omnictl.threads import DaemonPool
 from omnictl.transport.link import Destination, Link
+from omnictl.transport.sender import Sender
+
+_log = logging.getLogger("omnictl")
 
 
 class Remote:
@@ -42,7 +46,7 @@ class Remote:
         destination = self.destination
         try:
             self.survey = call.result()
-            self.sender_host = self.sender_host or addresses.split(addresses.facing(destination.worker.address))[0]
+            self.sender_host = self.sender_host or addresses.own_host(destination.worker.address)
         except (OSError, Error) as cause:
             if isinstance(cause, Error) and cause.reason != Reason.UNREACHABLE:
                 raise
@@ -60,27 +64,31 @@ class Remote:
 class RemoteLink(Link):
     """Frames are posted in the background, in order."""
 
-    def __init__(self, remote: Remote, lost: Callable[[], None]) -> None:
-        """`lost` is called when the connection is, on any thread."""
+    def __init__(self, remote: Remote, sender: Sender) -> None:
         super().__init__(remote.destination)
-        self.remote, self._lost, self._name = remote, lost, secrets.token_hex(16)
+        self.remote, self.sender, self.name = remote, sender, secrets.token_hex(16)
+        #: The thread that brings the worker its parcels, and how many sends it has ordered.
+        self.courier, self.serial = DaemonPool(1, "omnictl-courier"), 0
+        #: Whether its last parcel came from a relay, and why each relay that has failed it in this transfer did.
+        self.relayed = False
+        self.failed_relays: dict[str, str] = {}
         self._changed = threading.Condition(self._lock)
         self._waiting = pb.PostFramesRequest()
         self._opened = self._posting = False
-        #: Whether a frame is under way that a broadcast must not overtake: a new buffer, or a transfer's first.
+        #: Whether a frame is under way that a parcel must not overtake: one that frees buffers, or a transfer's first.
         self.unsettled = True
         self._inbox: queue.SimpleQueue[link_pb2.Receipt] = queue.SimpleQueue()
-        self._stream = remote.channel.stream("OpenLink", pb.OpenLinkRequest(link=self._name), LONGEST_SECONDS)
+        self._stream = remote.channel.stream("OpenLink", pb.OpenLinkRequest(link=self.name), LONGEST_SECONDS)
         threading.Thread(target=self._read, name="omnictl-receipts", daemon=True).start()
 
     def begin(self, transfer_id: str) -> None:
         with self._changed:
             super().begin(transfer_id)
-            self.unsettled = True
+            self.unsettled, self.failed_relays = True, {}
             self._send(link_pb2.Frame())  # from here on, the worker gives the update up if the owner dies
 
     def call(self, method: str, request: Any, deadline: Deadline) -> Call:
-        request.link = self._name
+        request.link = self.name
         return self.remote.channel.start(method, request, deadline.left())
 
     def fail(self, error: Error) -> None:
@@ -106,7 +114,7 @@ class RemoteLink(Link):
         self._lose(Error(Reason.ABORTED, "the link is closed"))
 
     def _write(self, frame: link_pb2.Frame, descriptor: int | None) -> None:
-        self.unsettled |= frame.HasField("buffer")
+        self.unsettled |= bool(frame.forget.buffers)
         self._waiting.frames.append(frame)
         self._flush()
 
@@ -149,5 +157,7 @@ class RemoteLink(Link):
             self.failure = self.failure or Error(error.reason, error.message)
             self._changed.notify_all()
         self._stream.cancel()
-        if not known:
-            self._lost()
+        self.sender.close()
+        self.courier.shutdown()
+        if not known and self._transfer_id and error.reason != Reason.ABORTED:
+            _log.warning("omnictl lost %s", located(error, self.destination.name))

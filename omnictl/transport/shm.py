@@ -21,7 +21,7 @@ from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason
 from omnictl.internal.v1 import link_pb2 as pb
 from omnictl.transport import cuda, host_memory
-from omnictl.transport.base import STAGING, Buffer, Transport, allocate, coarse
+from omnictl.transport.base import STAGING, Buffer, Packed, Transport, allocate, coarse
 
 #: Brings so many bytes from such an offset of a buffer to the worker's own copy of it.
 Fetch = Callable[[int, int], None]
@@ -60,8 +60,9 @@ class SharedMemory(Transport):
             buffer.message.shared.fetch = sole_workers and buffer.pinned is not None and size <= _PINNED_BYTES
         return buffer
 
-    def carry(self, data: torch.Tensor, buffer: Buffer, offset: int, deadline: Deadline) -> None:
+    def carry(self, bucket: Packed, buffer: Buffer, deadline: Deadline) -> None:
         assert buffer.tensor is not None
+        data, offset = bucket.data, bucket.offset
         buffer.reserve(offset + len(data))
         cuda.copy_aside(buffer.tensor[offset : offset + len(data)], data)
 

@@ -12,9 +12,9 @@ import torch
 from omnictl.internal.v1.remote_pb2 import SurveyResponse
 from omnictl.transport import host_memory, nccl
 from omnictl.transport.gloo import Gloo
-from omnictl.transport.group import Group
+from omnictl.transport.pair import Pair
 
-GROUPS: dict[str, type[Group]] = {kind.name: kind for kind in (nccl.Nccl, Gloo)}
+PAIRS: dict[str, type[Pair]] = {kind.name: kind for kind in (nccl.Nccl, Gloo)}
 
 _SETTINGS = ("NCCL_", "CUDA_VISIBLE_DEVICES")
 _SECRETS = ("KEY", "PSK", "SECRET", "TOKEN", "PASSWORD")
@@ -38,7 +38,7 @@ def survey(device: torch.device, details: bool = False) -> SurveyResponse:
 
 
 def nccl_obstacle(trainer: SurveyResponse, worker: SurveyResponse) -> str:
-    """Why the two cannot be in one NCCL group. Empty if they can."""
+    """Why the two cannot be an NCCL pair. Empty if they can."""
     for who, found in (("trainer", trainer), ("worker", worker)):
         if found.nccl_obstacle:
             return f"the {who} cannot use NCCL: {found.nccl_obstacle}"

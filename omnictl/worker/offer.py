@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from omnictl.errors import Error, Reason
@@ -38,7 +39,11 @@ class Offer:
         numbers = dict.fromkeys(shard.buffer for shard in message.shards)
         self._bases = {number: base for base, number in enumerate(numbers)}
         self.start = message.start
-        self.first_tensor = min((shard.tensor for shard in message.shards), default=0)
+        self.first_tensor = min((*(shard.tensor for shard in message.shards), *message.unsent_tensors), default=0)
+        if len(message.unsent_tensors) != len(message.unsent_elements):
+            raise malformed("it has not one count for each tensor that it leaves out")
+        #: The tensors of which the owner's bucket has elements that this rank was not sent, and how many.
+        self.unsent = np.array(message.unsent_tensors, np.int64), np.array(message.unsent_elements, np.int64)
         #: The ids of the buffers that it needs.
         self.needs = {*numbers, message.delta.buffer} if message.HasField("delta") else set(numbers)
         #: The writer's compiled copy, which holds for any buffers of the same sizes on the same devices.
@@ -71,6 +76,8 @@ class Offer:
 
     def shards(self, specs: Sequence[TensorSpec]) -> list[Shard]:
         """Checks every number against the manifest and the buffers."""
+        if (self.unsent[0] >= len(specs)).any():
+            raise malformed(f"it leaves out part of a tensor beyond the manifest's {len(specs)}")
         return [self._shard(shard, specs) for shard in self._message.shards]
 
     def view(self, shard: Shard) -> torch.Tensor:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from omnictl.deadline import Deadline
-from omnictl.errors import Error, Reason, as_error, to_failure
+from omnictl.errors import Error, Reason, as_error, listing, to_failure
 from omnictl.internal.v1 import link_pb2 as pb
 from omnictl.plan.plan import Share
 from omnictl.tensors.inspect import digests_of
@@ -39,7 +39,10 @@ class Delivery(Supply):
         self._links: set[Link] = set()
         self._begun: set[Link] = set()
         self._finished = 0
-        self._seals: list[bytes] = []
+        #: The links whose last bucket has not come.
+        self._unfinished: set[Link] = set()
+        #: How many senders have sealed their shards, and the sum of their digests.
+        self._seals, self._digests = 0, np.zeros(0, "<u8")
         self._closed: Error | None = None
 
     def first(self, deadline: Deadline) -> list[Bucket]:
@@ -60,10 +63,8 @@ class Delivery(Supply):
 
     def expected(self, deadline: Deadline) -> bytes:
         with self._changed:
-            self._wait(lambda: len(self._seals) >= self.senders, deadline)
-            if len(self._seals) == 1:
-                return self._seals[0]
-            return np.sum([np.frombuffer(seal, "<u8") for seal in self._seals], axis=0, dtype="<u8").tobytes()
+            self._wait(lambda: self._seals >= self.senders, deadline)
+            return self._digests.tobytes()
 
     def close(self, why: Error | None = None) -> None:
         with self._changed:
@@ -73,9 +74,15 @@ class Delivery(Supply):
             self._closed = Error(why.reason, why.message) if why else Error(Reason.ABORTED, "the update has ended")
             links, self._links, self._begun = self._links, set(), set()
             self._buckets.clear()
+            self._unfinished.clear()
             self._changed.notify_all()
         for link in links if why else ():
             link.refuse(self, self._closed)
+
+    def expect(self, link: Link) -> None:
+        with self._changed:
+            if not self._closed:
+                self._unfinished.add(link)
 
     def receive(self, link: Link, bucket: Bucket | None = None, seal: bytes | None = None) -> None:
         with self._changed:
@@ -83,20 +90,27 @@ class Delivery(Supply):
                 link.refuse(self, self._closed)
                 return
             self._links.add(link)
-            if len(self._buckets) + len(self._seals) > _MOST_WAITING_BUCKETS * len(self._links):
+            if len(self._buckets) + self._seals > _MOST_WAITING_BUCKETS * len(self._links):
                 raise Error(Reason.LIMIT_EXCEEDED, "the sender does not wait for its receipts")
             if bucket:
                 if not bucket.more_staged:
                     self._begun.add(link)
                 self._buckets.append(bucket)
-                self._finished += bucket.last
+                if bucket.last:
+                    self._finished += 1
+                    self._unfinished.discard(link)
             if seal is not None:
-                self._seals.append(seal)
+                digests = np.frombuffer(seal, "<u8")
+                if self._seals and len(digests) != len(self._digests):
+                    raise malformed("its ranks have different numbers of tensors")
+                self._seals, self._digests = self._seals + 1, self._digests + digests if self._seals else digests
             self._changed.notify_all()
 
     def _wait(self, arrived: Callable[[], bool], deadline: Deadline) -> None:
         if not self._changed.wait_for(lambda: self._closed or arrived(), deadline.left()):
-            raise Error(Reason.TIMEOUT, "timed out waiting for the sender's tensors; is it frozen?")
+            late = self._unfinished - self._begun or self._unfinished
+            names = listing(sorted(link.sender for link in late), 3) or "the sender"
+            raise Error(Reason.TIMEOUT, f"timed out waiting for the tensors of {names}; is it frozen?")
         if self._closed:
             raise Error(self._closed.reason, self._closed.message)
 
@@ -105,7 +119,7 @@ class Link(abc.ABC):
     """One sender's connection. What it lent stays mapped until it says otherwise, or is gone."""
 
     def __init__(self, inbox: Inbox) -> None:
-        self._inbox = inbox
+        self._inbox, self.sender = inbox, "the sender"
         self._buffers: dict[int, torch.Tensor] = {}
         self._offers: dict[int, Offer] = {}
         #: Set where the staging buffer is a copy, which this worker fills itself.
@@ -120,10 +134,13 @@ class Link(abc.ABC):
 
     def _handle(self, frame: pb.Frame, descriptor: int | None) -> None:
         kind = frame.WhichOneof("kind")
+        if frame.sender:
+            self.sender = f"the sender ({frame.sender[:200]})"
         if frame.transfer_id != self._transfer_id or kind == "end":
             self._end_transfer(Error(Reason.ABORTED, "the sender has taken its memory back"))
             if frame.transfer_id and kind != "end":
                 self._transfer_id, self._delivery = frame.transfer_id, self._inbox.delivery(frame.transfer_id)
+                self._delivery.expect(self)
         if kind == "buffer":
             self._forget([frame.buffer.id])
             self._buffers[frame.buffer.id] = self._open(frame.buffer, descriptor)
@@ -178,11 +195,11 @@ class Link(abc.ABC):
     def _answer(self, probe: pb.Probe) -> None:
         receipt = pb.Receipt(transfer_id=self._transfer_id, answers_probe=True)
         if probe.size:
-            if STAGING not in self._buffers:
+            if probe.buffer not in self._buffers:
                 raise malformed("there is no buffer to probe")
             if self._fetch:
                 self._fetch(0, probe.size)
-            if int(digests_of([self._buffers[STAGING][: probe.size]])[0]) != probe.digest:
+            if int(digests_of([self._buffers[probe.buffer][: probe.size]])[0]) != probe.digest:
                 receipt.failure.CopyFrom(
                     to_failure(Error(Reason.DIGEST_MISMATCH, "other bytes arrived than were sent"))
                 )
@@ -212,7 +229,7 @@ class LocalLink(Link):
         self._connection, self._sending = connection, threading.Lock()
 
     def serve(self) -> None:
-        why = Error(Reason.TRANSFER_FAILED, "the sender has died or hung up")
+        why = None
         try:
             use_device(self._inbox.device)
             while received := wire.receive(self._connection, pb.Frame, patient=True):
@@ -225,7 +242,7 @@ class LocalLink(Link):
             why = as_error(exception, Reason.TRANSFER_FAILED)
             self._reply(pb.Receipt(transfer_id=self._transfer_id, failure=to_failure(why)))
         finally:
-            self._release(why)
+            self._release(why or Error(Reason.TRANSFER_FAILED, f"{self.sender} has died or hung up"))
             with self._sending:
                 self._connection.close()
 

@@ -1,10 +1,12 @@
-"""The worker's end of links from other hosts: frames come by gRPC, and bytes by broadcast into its own buffers."""
+"""The worker's end of links from other hosts: frames come by gRPC, and parcels by NCCL or gloo into its own buffers."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -12,199 +14,184 @@ from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, as_error, from_failure
 from omnictl.internal.v1 import link_pb2
 from omnictl.internal.v1 import remote_pb2 as pb
-from omnictl.rpc import address as addresses
-from omnictl.transport import cuda, nccl
+from omnictl.plan.plan import Plan
+from omnictl.rpc.server import OnEnd
 from omnictl.transport.base import allocate, use_device
-from omnictl.transport.group import LARGEST_BROADCAST, Group
-from omnictl.transport.survey import GROUPS, survey
+from omnictl.transport.pair import Pair
+from omnictl.transport.survey import survey
 from omnictl.worker.offer import malformed
+from omnictl.worker.pairs import Pairs
 from omnictl.worker.receive import Delivery, Inbox, Link
+from omnictl.worker.slices import SliceTable
+
+#: Each owner has a link, a pair and a few calls open.
+MOST_OWNERS = 4096
 
 _CPU = torch.device("cpu")
-_LARGEST_GROUP = 4096
-_POLL_SECONDS = 0.2
-
-
-class Turn:
-    """Lets the ranks of a sharded trainer broadcast one at a time."""
-
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._queue: list[RemoteLink] = []
-
-    def take(self, link: RemoteLink, deadline: Deadline) -> None:
-        with self._changed:
-            if link not in self._queue and not link.closed:
-                self._queue.append(link)
-            self._changed.wait_for(lambda: link not in self._queue[1:], deadline.left())
-            if self._queue[:1] != [link]:
-                self.give_up(link)
-                raise Error(Reason.TRANSFER_FAILED, "its turn to send did not come")
-
-    def give_up(self, link: RemoteLink) -> None:
-        with self._changed:
-            self._queue = [waiting for waiting in self._queue if waiting is not link]
-            self._changed.notify_all()
+_LARGEST_PARCEL = 1 << 40
 
 
 class RemoteLink(Link):
-    def __init__(self, inbox: Inbox, device: torch.device) -> None:
+    def __init__(self, inbox: Inbox) -> None:
         super().__init__(inbox)
-        self.receipts: queue.SimpleQueue[link_pb2.Receipt] = queue.SimpleQueue()
-        self._device = device
-        self._lock = threading.Lock()
-        self._group: Group | None = None
-        self._bounce: torch.Tensor | None = None
-        self._landing = self.closed = False
+        #: None ends the link.
+        self.receipts: queue.SimpleQueue[link_pb2.Receipt | None] = queue.SimpleQueue()
+        self._lock = threading.RLock()
+        #: The pair on which a parcel is arriving, and the buffer that takes it.
+        self._arriving: tuple[Pair, int] | None = None
+        self._serial, self._closed = 0, False
 
     def post(self, request: pb.PostFramesRequest) -> None:
         with self._lock:
             self._check_open()
             try:
                 for frame in request.frames:
-                    self._handle(frame, None)
                     if frame.end:
-                        self._bounce = None
+                        self._give_up_parcel("the update has ended")
+                    self._handle(frame, None)
             except Exception as exception:  # what the sender thinks is here no longer holds, so it will hang up
                 self._end_transfer(as_error(exception, Reason.TRANSFER_FAILED))
                 raise
             if request.HasField("failure") and self._delivery:
                 self._delivery.close(from_failure(request.failure))
 
-    def offer(self, request: pb.OfferGroupRequest, deadline: Deadline) -> bytes:
-        if request.transport not in GROUPS or not 0 < request.rank < request.size <= _LARGEST_GROUP:
-            raise malformed(f"there is no rank {request.rank} of {request.size} in {request.transport!r}")
-        if request.transport == "nccl" and (obstacle := nccl.obstacle(self._device)):
-            raise Error(Reason.NO_TRANSPORT, f"the worker cannot use nccl: {obstacle}")
-        if self._group and not self._group.close():  # it might still write to a buffer
-            raise Error(Reason.ENGINE_FAILED, f"its last {self._group.name} group is stuck; check its GPU")
-        host = addresses.split(addresses.facing(addresses.join(request.sender_host, 1)))[0]
+    @contextlib.contextmanager
+    def receiving(self, parcel: pb.Parcel, pair: Pair) -> Iterator[torch.Tensor]:
+        """The memory that a parcel is to arrive in."""
         with self._lock:
             self._check_open()
-            self.leave()
-            group = self._group = GROUPS[request.transport](request.rank, request.size, self._device, host)
-        return group.card(deadline)
-
-    def form(self, request: pb.FormGroupRequest, deadline: Deadline) -> None:
-        self._joined().form(list(request.cards), deadline)
-
-    def land(self, request: pb.LandRequest, deadline: Deadline) -> None:
-        group, buffer = self._joined(), self._buffers.get(request.buffer)
-        if buffer is None or not 0 < request.size <= min(LARGEST_BROADCAST, len(buffer) - request.offset):
-            raise malformed(f"{request.size:,} bytes at {request.offset:,} do not fit buffer {request.buffer}")
-        target = buffer[request.offset : request.offset + request.size]
-        self._landing = True
+            if parcel.serial < self._serial:  # from a relay that was frozen
+                raise Error(Reason.ABORTED, "the parcel has come another way")
+            self._give_up_parcel("the parcel is coming another way")
+            buffer, arrival = self._buffer_for(parcel), (pair, parcel.buffer)
+            self._serial, self._arriving = parcel.serial, arrival
         try:
-            if target.device.type == group.device.type:
-                group.broadcast(target, deadline)
-            else:  # the update is staged in host memory, which NCCL cannot write
-                bounce = self._bounce
-                if bounce is None or len(bounce) < len(target):
-                    bounce = self._bounce = allocate(len(target), group.device)
-                group.broadcast(bounce[: len(target)], deadline)
-                cuda.copy_aside(target, bounce[: len(target)])
-        finally:
-            self._landing = False
+            yield buffer[: parcel.size]
+        except BaseException:
+            with self._lock:
+                if self._arriving is arrival:
+                    self._give_up_parcel("the parcel could not be received")
+            raise
+        with self._lock:
+            if self._arriving is not arrival:
+                raise Error(Reason.ABORTED, "the parcel is no longer wanted")
+            self._arriving = None
 
-    def leave(self, why: str = "the sender has left the group") -> None:
-        if group := self._group:
-            group.abort(why)
+    def parcel(self, parcel: pb.Parcel) -> torch.Tensor:
+        """The bytes of a parcel that has arrived."""
+        buffer = self._buffers.get(parcel.buffer)
+        if buffer is None or not 0 < parcel.size <= len(buffer):
+            raise Error(Reason.TRANSFER_FAILED, "the relay no longer has the parcel")
+        return buffer[: parcel.size]
 
     def refuse(self, delivery: Delivery, why: Error) -> None:
         super().refuse(delivery, why)
-        if self._landing and delivery is self._delivery:  # the engine would wait behind a kernel that waits for bytes
-            self.leave(why.message)
+        arriving = self._arriving
+        if arriving and delivery is self._delivery:  # the engine would wait behind a kernel that waits for bytes
+            arriving[0].abort(why.message)
 
     def close(self) -> None:
         with self._lock:
-            self.closed, self._bounce = True, None
-            self.leave()
-            self._release(Error(Reason.TRANSFER_FAILED, "the sender has died, frozen or been cut off"))
+            self._closed = True
+            self._give_up_parcel("the sender is gone")
+            self._release(Error(Reason.TRANSFER_FAILED, f"{self.sender} has died, frozen or been cut off"))
+
+    def _buffer_for(self, parcel: pb.Parcel) -> torch.Tensor:
+        if not 0 < parcel.size <= _LARGEST_PARCEL:
+            raise malformed(f"a parcel cannot have {parcel.size:,} bytes")
+        device, held = _CPU if parcel.on_host else self._inbox.device, self._buffers.get(parcel.buffer)
+        if held is None or len(held) < parcel.size or held.device.type != device.type:
+            # A delta's size differs each time, and new memory means compiling the copy again.
+            size = parcel.size if held is None else max(parcel.size, len(held) * 5 // 4)
+            del held
+            self._forget([parcel.buffer])
+            self._buffers[parcel.buffer] = allocate(size, device)
+        return self._buffers[parcel.buffer]
+
+    def _give_up_parcel(self, why: str) -> None:
+        """The buffer is given up too, since the library may write to it for a moment longer."""
+        if self._arriving:
+            (pair, buffer), self._arriving = self._arriving, None
+            pair.abort(why)
+            self._forget([buffer])
 
     def _open(self, buffer: link_pb2.Buffer, descriptor: int | None) -> torch.Tensor:
-        if not buffer.HasField("mirror") or not buffer.size:
-            raise malformed(f"buffer {buffer.id} is on another host, or empty")
-        return allocate(buffer.size, _CPU if buffer.mirror.on_host else self._device)
+        raise malformed(f"buffer {buffer.id} is on another host")
 
     def _reply(self, receipt: link_pb2.Receipt) -> None:
         self.receipts.put(receipt)
 
-    def _joined(self) -> Group:
-        if self._group is None:
-            raise Error(Reason.WRONG_STATE, "this link has been offered no group")
-        return self._group
-
     def _check_open(self) -> None:
-        if self.closed:
+        if self._closed:
             raise _closed()
 
 
 class RemoteService:
-    def __init__(self, inbox: Inbox, device: torch.device, incarnation: str) -> None:
-        self._inbox, self._device, self._incarnation = inbox, device, incarnation
+    def __init__(self, inbox: Inbox, pairs: Pairs, plan: Callable[[], Plan], incarnation: str) -> None:
+        self._inbox, self._pairs, self._plan, self._incarnation = inbox, pairs, plan, incarnation
         self._links: dict[str, RemoteLink] = {}
-        self._turn = Turn()
+        self._slices = SliceTable()
+
+    def close(self) -> None:
+        self._pairs.close()
+        for link in list(self._links.values()):
+            link.receipts.put(None)
 
     def Survey(self, request: pb.SurveyRequest, _: Deadline) -> pb.SurveyResponse:
-        use_device(self._device)
-        found = survey(self._device, request.details)
-        found.incarnation = self._incarnation
+        use_device(self._inbox.device)
+        found = survey(self._inbox.device, request.details)
+        found.incarnation, found.slices = self._incarnation, self._slices.of(self._plan()).id
         return found
 
-    def OpenLink(self, request: pb.OpenLinkRequest, _: Deadline) -> Iterator[pb.OpenLinkResponse | None]:
-        link = RemoteLink(self._inbox, self._device)
+    def ListSlices(self, _request: pb.ListSlicesRequest, _: Deadline) -> pb.ListSlicesResponse:
+        return pb.ListSlicesResponse(slices=self._slices.of(self._plan()))
+
+    def OpenLink(self, request: pb.OpenLinkRequest, _: Deadline) -> Iterator[pb.OpenLinkResponse | OnEnd]:
+        link = RemoteLink(self._inbox)
         if self._links.setdefault(request.link, link) is not link:
             raise Error(Reason.BUSY, "a link of this name is open")
         try:
+            yield OnEnd(functools.partial(link.receipts.put, None))
             yield pb.OpenLinkResponse()
-            while True:
-                try:
-                    receipt = link.receipts.get(timeout=_POLL_SECONDS)
-                except queue.Empty:
-                    receipt = None
-                yield pb.OpenLinkResponse(receipt=receipt) if receipt else None
+            while receipt := link.receipts.get():
+                yield pb.OpenLinkResponse(receipt=receipt)
         finally:
             del self._links[request.link]
-            use_device(self._device)
+            use_device(self._inbox.device)
             link.close()
-            self._turn.give_up(link)
+            if not self._links:
+                self._pairs.stop_relaying(everywhere=True)
+                self._pairs.end_transfer()
 
     def PostFrames(self, request: pb.PostFramesRequest, _: Deadline) -> pb.PostFramesResponse:
-        link = self._link(request.link)
-        link.post(request)
+        self._link(request.link).post(request)
         if any(frame.end for frame in request.frames):
-            self._turn.give_up(link)
+            self._pairs.stop_relaying(everywhere=False)
+            self._pairs.end_transfer()
         return pb.PostFramesResponse()
 
-    def TakeTurn(self, request: pb.TakeTurnRequest, deadline: Deadline) -> pb.TakeTurnResponse:
-        self._turn.take(self._link(request.link), deadline)
-        return pb.TakeTurnResponse()
+    def OpenPair(self, request: pb.OpenPairRequest, deadline: Deadline) -> Iterator[pb.OpenPairResponse | OnEnd]:
+        with self._pairs.opened(request) as pair:
+            yield OnEnd(functools.partial(pair.abort, "the sender has died, frozen or left"))
+            card = pair.card(deadline)
+            pair.connect(request.card)
+            yield pb.OpenPairResponse(card=card)
+            pair.wait_until_ended()
 
-    def OfferGroup(self, request: pb.OfferGroupRequest, deadline: Deadline) -> pb.OfferGroupResponse:
-        return pb.OfferGroupResponse(card=self._link(request.link).offer(request, deadline))
+    def Receive(self, request: pb.ReceiveRequest, deadline: Deadline) -> pb.ReceiveResponse:
+        link, pair = self._link(request.parcel.link), self._pairs.named(request.pair)
+        with link.receiving(request.parcel, pair) as target:
+            self._pairs.receive(pair, target, deadline)
+        return pb.ReceiveResponse()
 
-    def FormGroup(self, request: pb.FormGroupRequest, deadline: Deadline) -> pb.FormGroupResponse:
-        self._link(request.link).form(request, deadline)
-        return pb.FormGroupResponse()
-
-    def Land(self, request: pb.LandRequest, deadline: Deadline) -> pb.LandResponse:
-        link = self._link(request.link)
-        try:
-            link.land(request, deadline)
-        finally:
-            self._turn.give_up(link)
-        return pb.LandResponse()
-
-    def LeaveGroup(self, request: pb.LeaveGroupRequest, _: Deadline) -> pb.LeaveGroupResponse:
-        link = self._link(request.link)
-        link.leave()
-        self._turn.give_up(link)
-        return pb.LeaveGroupResponse()
+    def Relay(self, request: pb.RelayRequest, deadline: Deadline) -> pb.RelayResponse:
+        self._pairs.relay(request, self._link(request.link).parcel(request.parcel), deadline)
+        return pb.RelayResponse()
 
     def _link(self, name: str) -> RemoteLink:
         if (link := self._links.get(name)) is None:
             raise _closed()
-        use_device(self._device)
+        use_device(self._inbox.device)
         return link
 
 

@@ -32,9 +32,10 @@ from omnictl.worker.describe import list_weights
 from omnictl.worker.files import Files
 from omnictl.worker.lent import Lent
 from omnictl.worker.offer import Bucket
+from omnictl.worker.pairs import Pairs
 from omnictl.worker.program import Program
 from omnictl.worker.receive import Inbox
-from omnictl.worker.remote import RemoteService
+from omnictl.worker.remote import MOST_OWNERS, RemoteService
 from omnictl.worker.spelling import spelling_in
 from omnictl.worker.supply import ReadSupply, Supply
 from omnictl.worker.uploads import Uploads
@@ -143,8 +144,9 @@ class WorkerServer:
         self._server = Server(addresses.facing(start.replica), start.token, start.insecure, tls)
         self._inbox = Inbox(plan.device)
         status.address, status.link = self._server.address, self._inbox.name
-        remote = RemoteService(self._inbox, plan.device, status.incarnation)
-        self._server.add(remote_pb2.DESCRIPTOR.services_by_name["RemoteService"], remote)
+        pairs = Pairs(plan.device, start.token, tls)
+        self._remote = RemoteService(self._inbox, pairs, lambda: self.plan, status.incarnation)
+        self._server.add(remote_pb2.DESCRIPTOR.services_by_name["RemoteService"], self._remote, MOST_OWNERS)
         self._server.add(upload_pb2.DESCRIPTOR.services_by_name["UploadService"], self)
         own = pb.DESCRIPTOR.services_by_name["WorkerService"]
         self._server.start(self, [*PUBLIC_SERVICES, own], lambda _aspect: True)
@@ -179,6 +181,7 @@ class WorkerServer:
             self._drop(key, Error(Reason.ABORTED, "the engine is shutting down"))
         self._uploads.close()
         self._inbox.close()
+        self._remote.close()
         self._server.stop(1)
 
     def Stage(self, request: pb.StageRequest, deadline: Deadline) -> pb.StageResponse:

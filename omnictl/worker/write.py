@@ -115,6 +115,7 @@ class Write:
             written.reloaded_bytes += program.reloaded_bytes
             self.dtypes |= program.dtypes
             np.add.at(self._offered, program.tensors, program.sizes)
+            np.add.at(self._offered, *offer.unsent)
             np.add.at(self._read, program.tensors, program.reads)
         if share.groups:
             # Processing may wait for the other ranks, and a sender for all ranks. So a sender's tensor counts as here

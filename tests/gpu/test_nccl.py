@@ -12,8 +12,8 @@ from omnictl.transport.nccl import Nccl
 from tests import models, transfers
 from tests.conformance.process import DEADLINE, eventually
 from tests.network.actors import SIZE
-from tests.network.groups import GroupTests, Member
 from tests.network.hosts import Actor, Host, nccl_host
+from tests.network.pairs import Member, PairTests
 from tests.network.transfers import BetweenHostsTests, ValueTests, World
 from tests.toy import toy_process
 
@@ -33,7 +33,7 @@ def own_host(monkeypatch):
         monkeypatch.setenv(name, value)
 
 
-class TestGroup(GroupTests):
+class TestPair(PairTests):
     @pytest.fixture
     def member(self, world):
         return lambda _number: world.enter_context(Actor(Host(), Member, Nccl, "cuda:0", env=nccl_host()))
@@ -45,7 +45,7 @@ class TestBetweenHosts(BetweenHostsTests):
 
 @pytest.mark.usefixtures("own_host")
 class TestValues(ValueTests, transfers.TransferTests):
-    """The ranks of an engine share a GPU and a host, so each needs a group of its own."""
+    """The ranks of an engine share a GPU and a host, so NCCL cannot relay between them."""
 
     device, transport, seeds = "cuda", "nccl", 2
 
@@ -59,7 +59,7 @@ def test_an_update_that_the_gpu_has_no_room_for_is_staged_on_the_host(world):
     trainer = world.trainer([engine])
     for seed in (1, 2):
         trainer.prepare(seed, transport="nccl")
-        trainer.abort_groups()
+        trainer.abort_pairs()
         trainer.commit()
         assert engine.serves(seed)
 

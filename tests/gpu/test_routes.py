@@ -27,13 +27,13 @@ class Hampered(Trainer):
         cuda_ipc.export = lambda _allocation: export(other)
 
     def refuse_nccl(self):
-        def form(_group, _cards):
+        def connect(_pair, _card):
             raise RuntimeError("unhandled system error")
 
-        nccl.Nccl._form = form
+        nccl.Nccl._connect = connect
 
     def stall_nccl(self):
-        nccl.Nccl._broadcast, choose.PROOF_SECONDS = lambda group, _buffer: group._ended.result(), 3
+        nccl.Nccl._move, choose.PROOF_SECONDS = lambda pair, _buffer: pair.wait_until_ended(), 3
 
 
 def trainer_of(world, engine, faults=(), device="cuda:0", env=()):

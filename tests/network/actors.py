@@ -12,10 +12,9 @@ import torch
 
 import omnictl
 from omnictl import cli
-from omnictl.transport import broadcast, host_memory
+from omnictl.transport import host_memory, network
 from omnictl.transport.base import use_device
-from omnictl.transport.gloo import Gloo
-from omnictl.transport.group import Group
+from omnictl.transport.pair import Pair
 from tests.network.hosts import DEADLINE, Host
 
 TOKEN = "the-token-of-these-tests"
@@ -65,8 +64,8 @@ class Engine:
         with self._server.step(adapter), torch.no_grad():
             return self._model[0](torch.ones(WIDTH, device=self._model[0].weight.device)).tolist()
 
-    def groups(self):
-        return _groups()
+    def pairs(self):
+        return _pairs()
 
     def gpus_with_a_context(self):
         return [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
@@ -111,15 +110,15 @@ class Trainer:
         self._addresses, self._device = addresses, device
         self._fleet = omnictl.connect(*addresses, token=TOKEN, timeout=DEADLINE)
         self._formed, self._mesh = [], None
-        for kind in broadcast.LARGEST_BUCKET:  # so that a small update has a middle
-            broadcast.LARGEST_BUCKET[kind] = SIZE // 16
-        form = Group.form
+        for kind in network.LARGEST_BUCKET:  # so that a small update has a middle
+            network.LARGEST_BUCKET[kind] = SIZE // 16
+        connect = Pair.connect
 
-        def noting(group, *arguments):
-            self._formed.append(group)
-            form(group, *arguments)
+        def noting(pair, card):
+            self._formed.append(pair)
+            connect(pair, card)
 
-        Group.form = noting
+        Pair.connect = noting
 
     def update(self, seed, fault=None, iterable=False, **options):
         """`fault` is a pid and a signal for it, or a command, for when a quarter has been sent."""
@@ -140,7 +139,6 @@ class Trainer:
         """Makes it one rank of a trainer whose tensors are sharded by row."""
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
-        Gloo.takes_turns = True  # so that a machine without a GPU runs that too
         self._mesh = torch.distributed.init_device_mesh(self._device, (size,))
 
     def update_a_little(self, seed, **options):
@@ -186,12 +184,12 @@ class Trainer:
             status = cli.main(["doctor", "--to", ",".join(self._addresses), *words])
         return status, json.loads(printed.getvalue()) if "--json" in words else printed.getvalue()
 
-    def groups_formed(self):
+    def pairs_formed(self):
         return len(self._formed)
 
-    def abort_groups(self):
-        for group in self._formed:
-            assert group.close()
+    def abort_pairs(self):
+        for pair in self._formed:
+            assert pair.close()
 
     def start_default_group(self, env):
         os.environ.update(env)
@@ -201,8 +199,8 @@ class Trainer:
         torch.distributed.all_reduce(value := torch.ones(1))
         return value.item() == 1
 
-    def groups(self):
-        return _groups()
+    def pairs(self):
+        return _pairs()
 
     def seconds_since_fault(self):
         return time.monotonic() - self._fault_time
@@ -225,6 +223,6 @@ class Trainer:
             os.kill(*fault)
 
 
-def _groups():
+def _pairs():
     """How many are open. Each has a thread."""
     return sum(thread.name in ("omnictl-gloo", "omnictl-nccl") for thread in threading.enumerate())

@@ -2,13 +2,13 @@ import pytest
 
 from tests.network.hosts import network
 
-pytest.register_assert_rewrite("tests.network.groups", "tests.network.transfers")
+pytest.register_assert_rewrite("tests.network.pairs", "tests.network.transfers")
 
 
 @pytest.fixture(scope="session")
 def hosts():
-    """The trainer's, then three more."""
-    with network(4) as made:
+    """The trainer's, then eight more."""
+    with network(9) as made:
         yield made
 
 

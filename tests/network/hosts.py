@@ -43,6 +43,12 @@ class Host:
         rule = f"tbf rate {megabits}mbit burst {max(megabits, 128)}kb latency 50ms" if megabits else "pfifo"
         self.shell(f"tc qdisc replace dev eth0 root {rule}")
 
+    def traffic(self):
+        """The bytes that it has received and sent."""
+        [line] = [line for line in Path(f"/proc/{self.pid}/net/dev").read_text().splitlines() if "eth0:" in line]
+        counters = line.partition(":")[2].split()
+        return int(counters[0]), int(counters[8])
+
     def enter(self):
         """Moves this process, which must have one thread."""
         for kind in self._kinds:
@@ -134,6 +140,12 @@ class Actor:
         self._process.kill()
         self._process.join(DEADLINE)
         self._pipe.close()
+
+
+def together(actors, method, *args, **kwargs):
+    for actor in actors:
+        actor.start(method, *args, **kwargs)
+    return [actor.result() for actor in actors]
 
 
 def _act(host, env, pipe, kind, args, kwargs):

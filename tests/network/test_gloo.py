@@ -1,23 +1,20 @@
 """Gloo between network namespaces, and how `auto` mixes it with shared memory."""
 
 import signal
-from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
 import omnictl
-from omnictl.deadline import Deadline
 from omnictl.transport.gloo import Gloo
-from omnictl.worker.remote import RemoteLink, Turn
 from tests import deltas, transfers
 from tests.conformance.process import eventually
 from tests.network.actors import WAYS
-from tests.network.groups import GroupTests, Member
-from tests.network.hosts import DEADLINE, Actor
+from tests.network.hosts import Actor
+from tests.network.pairs import Member, PairTests
 from tests.network.transfers import BetweenHostsTests, ValueTests, each_way
 
 
-class TestGroup(GroupTests):
+class TestPair(PairTests):
     @pytest.fixture
     def member(self, world):
         return lambda number: world.enter_context(Actor(world.hosts[number], Member, Gloo, "cpu"))
@@ -37,24 +34,12 @@ class TestBetweenHosts(BetweenHostsTests):
 
 @each_way
 def test_near_and_far_replicas_take_one_update_over_ipv4_and_ipv6(world, way):
-    home, one, other, _ = world.hosts
+    home, one, other = world.hosts[:3]
     engines = [world.engine(home), world.engine(one), world.engine(other, f"{other.ipv6}:0")]
     trainer = world.trainer(engines)
     for seed in (1, 2):
         assert trainer.update(seed, iterable=seed == 2, **WAYS[way]).transport == "gloo+shm"
         assert all(engine.serves(seed) for engine in engines)
-
-
-def test_a_turn_passes_on_in_order_and_never_to_a_link_that_has_left():
-    turn, (first, gone, last) = Turn(), (RemoteLink(None, None) for _ in range(3))
-    turn.take(first, Deadline(0))
-    with pytest.raises(omnictl.Error, match="turn"):
-        turn.take(gone, Deadline(0))
-    with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(turn.take, last, Deadline(DEADLINE))
-        assert not wait([waiting], 0.1).done
-        turn.give_up(first)
-        waiting.result()
 
 
 def test_a_trainer_under_torchrun_keeps_its_own_group(world):
@@ -68,7 +53,7 @@ def test_a_trainer_under_torchrun_keeps_its_own_group(world):
     assert engine.serves(1) and trainer.default_group_works()
 
 
-def test_a_replica_that_restarts_joins_a_new_group(world):
+def test_a_replica_that_restarts_gets_a_new_pair(world):
     steady, restarted = engines = world.engines(2)
     trainer, address = world.trainer(engines), restarted.address()
     trainer.update(1)
@@ -80,15 +65,15 @@ def test_a_replica_that_restarts_joins_a_new_group(world):
     assert steady.serves(2) and restarted.serves(2)
 
 
-def test_a_receiver_that_dies_half_way_through_a_broadcast_is_left_behind(world):
+def test_a_receiver_that_dies_half_way_through_a_parcel_is_left_behind(world):
     victim, survivor = engines = world.engines(2)
     trainer, address = world.trainer(engines), victim.address()
     trainer.update(1)
     world.hosts[0].limit(8)
     world.callback(world.hosts[0].limit, None)
     received = victim.received_bytes()
-    trainer.start("update", 2, iterable=True, min_replicas=1)  # one broadcast
-    eventually(lambda: victim.received_bytes() > received + (1 << 20), "the broadcast to begin")
+    trainer.start("update", 2, iterable=True, min_replicas=1)  # one parcel
+    eventually(lambda: victim.received_bytes() > received + (1 << 20), "the parcel to begin")
     victim.signal(signal.SIGKILL)
     world.hosts[0].limit(None)
     assert list(trainer.result().dropped) == [address]
@@ -104,20 +89,15 @@ def test_the_others_finish_when_a_host_is_cut_off(world):
     assert survivor.serves(1) and victim.serves(0)
 
 
-def test_workers_that_cannot_reach_each_other_refuse_the_update_and_go_on_serving(world):
-    one, other = engines = world.engines(2)
-    trainer = world.trainer(engines)
-    other.host.shell(f"ip route add prohibit {one.host.ipv4}")
-    try:
-        with pytest.raises(omnictl.Error, match=r"gloo could not .* must reach each other"):
-            trainer.update(1)
-        status, printed = trainer.doctor()
-    finally:
-        other.host.shell(f"ip route del prohibit {one.host.ipv4}")
-    assert status == 1 and "must reach each other" in printed
-    assert one.serves(0) and other.serves(0)
-    trainer.update(2)
-    assert one.serves(2) and other.serves(2)
+def test_the_trainer_sends_to_a_worker_that_its_relay_cannot_reach(world):
+    engines = world.engines(3)
+    trainer, last = world.trainer(engines), engines[-1].host
+    for engine in engines[:2]:
+        engine.host.shell(f"ip route add prohibit {last.ipv4}")
+        world.callback(engine.host.shell, f"ip route del prohibit {last.ipv4}")
+    for seed, way in enumerate([*WAYS, *WAYS], 1):
+        trainer.update(seed, **WAYS[way])
+        assert all(engine.serves(seed) for engine in engines)
 
 
 @pytest.mark.parametrize(("transport", "cause"), [("shm", "on this host"), ("nccl", "not on an NVIDIA GPU")])

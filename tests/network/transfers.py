@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import signal
+import time
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch
 import omnictl
 from tests.conformance.process import eventually
 from tests.network.actors import SIZE, WAYS, Engine, Trainer, weights
-from tests.network.hosts import Actor
+from tests.network.hosts import Actor, together
 
 each_way = pytest.mark.parametrize("way", WAYS)
 
@@ -27,7 +28,8 @@ class World(contextlib.ExitStack):
         return self.enter_context(Actor(host, Engine, listen or f"{host.ipv4}:0", self._device, env=env))
 
     def engines(self, count):
-        return [self.engine(host) for host in self.hosts[1 : count + 1]]
+        """In the order in which they relay."""
+        return sorted((self.engine(host) for host in self.hosts[1 : count + 1]), key=lambda it: it.address())
 
     def trainer(self, engines, wait=True):
         addresses = [it if isinstance(it, str) else it.address() for it in engines]
@@ -54,7 +56,7 @@ class BetweenHostsTests:
     def update(self, trainer, seed, way="staged", **options):
         return trainer.update(seed, transport=self.transport, **WAYS[way], **options)
 
-    def test_one_group_carries_weights_and_adapters_until_it_is_closed(self, world):
+    def test_the_same_pairs_carry_weights_and_adapters_until_the_trainer_leaves(self, world):
         engines = world.engines(2)
         trainer = world.trainer(engines)
         for seed, (way, iterable) in enumerate([(way, it) for way in WAYS for it in (False, True)] * 2, 1):
@@ -67,10 +69,10 @@ class BetweenHostsTests:
             assert report.transport == self.transport
             assert all(torch.allclose(torch.tensor(it.answer("policy")), expected, atol=0.05) for it in engines)
         assert all(engine.served_only(*range(seed + 1)) for engine in engines)
-        assert trainer.groups_formed() == 1
-        assert [it.groups() for it in (trainer, *engines)] == [1, 1, 1]
+        assert trainer.pairs_formed() == 1
+        assert trainer.pairs() == 1 and sorted(engine.pairs() for engine in engines) == [1, 2]
         trainer.fleet("close")
-        eventually(lambda: not any(it.groups() for it in (trainer, *engines)), "the group to be destroyed")
+        eventually(lambda: not any(it.pairs() for it in (trainer, *engines)), "the pairs to be destroyed")
 
     def test_a_delta_sends_little(self, world):
         trainer = world.trainer(world.engines(2))
@@ -100,23 +102,27 @@ class BetweenHostsTests:
         steps = engine.steps()
         eventually(lambda: engine.steps() > steps, "a step")
         assert engine.serves(0)
-        trainer.abort_groups()
+        trainer.abort_pairs()
         assert trainer.commit().version == 1
         assert engine.serves(1)
         self.update(trainer, 2)
         assert engine.serves(2)
 
-    @each_way
-    def test_the_others_finish_the_update_in_which_a_receiver_is_killed(self, world, way):
-        first, victim, last = engines = world.engines(3)
-        trainer, address = world.trainer(engines), victim.address()
-        report = self.update(trainer, 1, way, fault=(victim.pid, signal.SIGKILL), min_replicas=2)
+    @pytest.mark.parametrize(
+        ("way", "place"), [("staged", "first"), ("streamed", "first"), ("streamed", "relay"), ("staged", "last")]
+    )
+    def test_the_others_finish_the_update_in_which_a_receiver_is_killed(self, world, way, place):
+        engines = world.engines(3)
+        trainer = world.trainer(engines)
+        self.update(trainer, 1, way)
+        victim = engines.pop(("first", "relay", "last").index(place))
+        address = victim.address()
+        report = self.update(trainer, 2, way, fault=(victim.pid, signal.SIGKILL), min_replicas=2)
         print(f"finished {trainer.seconds_since_fault():.2f} s after the kill")
         assert list(report.dropped) == [address]
-        assert first.serves(1) and last.serves(1)
-        self.update(trainer, 2, way, min_replicas=2)
-        assert all(it.serves(2) and it.served_only(0, 1, 2) for it in (first, last))
-        assert trainer.groups_formed() == 2
+        assert all(engine.serves(2) for engine in engines)
+        self.update(trainer, 3, way, min_replicas=2)
+        assert all(it.serves(3) and it.served_only(0, 1, 2, 3) for it in engines)
 
     @each_way
     def test_a_killed_receiver_is_named(self, world, way):
@@ -130,20 +136,21 @@ class BetweenHostsTests:
         self.update(trainer, 2, way, min_replicas=1)
         assert survivor.serves(2) and survivor.served_only(0, 1, 2)
 
-    def test_a_frozen_receiver_is_left_behind_and_joins_again(self, world):
-        victim, survivor = engines = world.engines(2)
+    def test_a_frozen_relay_is_routed_around_and_joins_again(self, world):
+        first, victim, last = engines = world.engines(3)
         trainer, address = world.trainer(engines), victim.address()
-        report = self.update(trainer, 1, "streamed", fault=(victim.pid, signal.SIGSTOP), min_replicas=1)
+        self.update(trainer, 1, "streamed")
+        report = self.update(trainer, 2, "streamed", fault=(victim.pid, signal.SIGSTOP), min_replicas=2)
         print(f"finished {trainer.seconds_since_fault():.2f} s after the freeze")
         assert list(report.dropped) == [address]
-        assert survivor.serves(1)
         victim.signal(signal.SIGCONT)
-        eventually(lambda: trainer.idle() and trainer.ready() == [False, True], "the thawed replica to give up")
-        self.update(trainer, 2)
-        assert all(it.serves(2) and it.served_only(0, 1, 2) for it in engines)
+        eventually(trainer.idle, "the thawed replica to give up")
+        assert first.serves(2) and last.serves(2)
+        self.update(trainer, 3)
+        assert all(it.serves(3) and it.served_only(0, 1, 2, 3) for it in engines)
 
-    def test_a_frozen_receiver_is_named_by_the_deadline(self, world):
-        victim, survivor = engines = world.engines(2)
+    def test_a_frozen_last_receiver_is_named_by_the_deadline(self, world):
+        survivor, victim = engines = world.engines(2)
         trainer, address = world.trainer(engines), victim.address()
         with pytest.raises(omnictl.Error, match=address):
             self.update(trainer, 1, fault=(victim.pid, signal.SIGSTOP))
@@ -160,6 +167,22 @@ class BetweenHostsTests:
         self.update(trainer, 2, "streamed")
         assert all(it.serves(2) and it.served_only(0, 1, 2) for it in engines)
 
+    @pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP"])
+    def test_a_lost_rank_of_a_sharded_trainer_is_named_and_no_engine_serves_a_mix(self, world, tmp_path, fault):
+        engines = world.engines(2)
+        leader, lost = ranks = [world.trainer(engines) for _ in range(2)]
+        for number, rank in enumerate(ranks):
+            rank.start("join", tmp_path, number, len(ranks))
+        for rank in ranks:
+            rank.result()
+        together(ranks, "update", 1, transport=self.transport)
+        lost.start("update", 2, (lost.pid, signal.Signals[fault]), transport=self.transport)
+        began = time.monotonic()
+        with pytest.raises(omnictl.Error, match="rank 1"):
+            self.update(leader, 2, timeout=4 if fault == "SIGSTOP" else 60)
+        print(f"named after {time.monotonic() - began:.2f} s")
+        assert all(engine.serves(1) and engine.served_only(0, 1) for engine in engines)
+
     @pytest.mark.parametrize(
         ("way", "fault"), [("staged", "SIGKILL"), ("streamed", "SIGKILL"), ("streamed", "SIGSTOP")]
     )
@@ -168,7 +191,7 @@ class BetweenHostsTests:
         lost, heir = world.trainer(engines), world.trainer(engines)
         lost.start("update", 1, (lost.pid, signal.Signals[fault]), transport=self.transport, **WAYS[way])
         eventually(lambda: lost.state in "TZX", "the fault")
-        eventually(lambda: heir.idle() and not any(it.groups() for it in engines), "the engines to give up")
+        eventually(lambda: heir.idle() and not any(it.pairs() for it in engines), "the engines to give up")
         assert heir.ready() == [way == "staged"] * 2
         assert way == "streamed" or all(engine.serves(0) for engine in engines)
         self.update(heir, 2, way)

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from omnictl.v1 import types_pb2 as omnictl_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eomnictl/internal/v1/link.proto\x12\x13omnictl.internal.v1\x1a\x16omnictl/v1/types.proto\"\xc1\x01\n\x06\x42uffer\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x33\n\x06shared\x18\x03 \x01(\x0b\x32!.omnictl.internal.v1.SharedMemoryH\x00\x12/\n\x04\x63uda\x18\x04 \x01(\x0b\x32\x1f.omnictl.internal.v1.CudaMemoryH\x00\x12-\n\x06mirror\x18\x05 \x01(\x0b\x32\x1b.omnictl.internal.v1.MirrorH\x00\x42\x08\n\x06memory\"/\n\x0cSharedMemory\x12\x10\n\x08reserved\x18\x01 \x01(\x08\x12\r\n\x05\x66\x65tch\x18\x02 \x01(\x08\"\x19\n\x06Mirror\x12\x0f\n\x07on_host\x18\x01 \x01(\x08\" \n\nCudaMemory\x12\x12\n\nipc_handle\x18\x01 \x01(\x0c\"\x8a\x01\n\x05Shard\x12\x0e\n\x06tensor\x18\x01 \x01(\r\x12\x0e\n\x06origin\x18\x02 \x03(\x04\x12\x0e\n\x06\x65xtent\x18\x03 \x03(\x04\x12 \n\x05\x64type\x18\x04 \x01(\x0e\x32\x11.omnictl.v1.Dtype\x12\x0e\n\x06\x62uffer\x18\x05 \x01(\r\x12\x0e\n\x06offset\x18\x06 \x01(\x04\x12\x0f\n\x07strides\x18\x07 \x03(\x04\"m\n\x05Offer\x12*\n\x06shards\x18\x01 \x03(\x0b\x32\x1a.omnictl.internal.v1.Shard\x12)\n\x05\x64\x65lta\x18\x02 \x01(\x0b\x32\x1a.omnictl.internal.v1.Delta\x12\r\n\x05start\x18\x03 \x01(\x04\"Z\n\x05\x44\x65lta\x12\x0e\n\x06\x62uffer\x18\x01 \x01(\r\x12\x14\n\x0cwindow_bytes\x18\x02 \x01(\x04\x12+\n\x07windows\x18\x03 \x03(\x0b\x32\x1a.omnictl.internal.v1.Offer\"\x82\x02\n\x06\x42ucket\x12\x10\n\x08offer_id\x18\x01 \x01(\x04\x12)\n\x05offer\x18\x02 \x01(\x0b\x32\x1a.omnictl.internal.v1.Offer\x12\'\n\x07tensors\x18\x03 \x03(\x0b\x32\x16.omnictl.v1.TensorSpec\x12\x0c\n\x04last\x18\x04 \x01(\x08\x12\x17\n\ndeparts_at\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x10\n\x08streamed\x18\x06 \x01(\x08\x12\x10\n\x08infinite\x18\x07 \x03(\r\x12\x13\n\x0bmore_staged\x18\x08 \x01(\x08\x12\x0c\n\x04size\x18\t \x01(\x04\x12\x15\n\rskips_receipt\x18\n \x01(\x08\x42\r\n\x0b_departs_at\"\x17\n\x04Seal\x12\x0f\n\x07\x64igests\x18\x01 \x01(\x0c\")\n\x06\x46orget\x12\x0f\n\x07\x62uffers\x18\x01 \x03(\r\x12\x0e\n\x06offers\x18\x02 \x03(\x04\"%\n\x05Probe\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x06\"\x98\x02\n\x05\x46rame\x12\x13\n\x0btransfer_id\x18\x01 \x01(\t\x12-\n\x06\x62uffer\x18\x02 \x01(\x0b\x32\x1b.omnictl.internal.v1.BufferH\x00\x12-\n\x06\x62ucket\x18\x03 \x01(\x0b\x32\x1b.omnictl.internal.v1.BucketH\x00\x12)\n\x04seal\x18\x04 \x01(\x0b\x32\x19.omnictl.internal.v1.SealH\x00\x12-\n\x06\x66orget\x18\x05 \x01(\x0b\x32\x1b.omnictl.internal.v1.ForgetH\x00\x12\r\n\x03\x65nd\x18\x06 \x01(\x08H\x00\x12+\n\x05probe\x18\x07 \x01(\x0b\x32\x1a.omnictl.internal.v1.ProbeH\x00\x42\x06\n\x04kind\"l\n\x07Receipt\x12\x13\n\x0btransfer_id\x18\x01 \x01(\t\x12\x0f\n\x07\x62uckets\x18\x02 \x01(\x04\x12$\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x13.omnictl.v1.Failure\x12\x15\n\ranswers_probe\x18\x04 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eomnictl/internal/v1/link.proto\x12\x13omnictl.internal.v1\x1a\x16omnictl/v1/types.proto\"\x92\x01\n\x06\x42uffer\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x33\n\x06shared\x18\x03 \x01(\x0b\x32!.omnictl.internal.v1.SharedMemoryH\x00\x12/\n\x04\x63uda\x18\x04 \x01(\x0b\x32\x1f.omnictl.internal.v1.CudaMemoryH\x00\x42\x08\n\x06memory\"/\n\x0cSharedMemory\x12\x10\n\x08reserved\x18\x01 \x01(\x08\x12\r\n\x05\x66\x65tch\x18\x02 \x01(\x08\" \n\nCudaMemory\x12\x12\n\nipc_handle\x18\x01 \x01(\x0c\"\x8a\x01\n\x05Shard\x12\x0e\n\x06tensor\x18\x01 \x01(\r\x12\x0e\n\x06origin\x18\x02 \x03(\x04\x12\x0e\n\x06\x65xtent\x18\x03 \x03(\x04\x12 \n\x05\x64type\x18\x04 \x01(\x0e\x32\x11.omnictl.v1.Dtype\x12\x0e\n\x06\x62uffer\x18\x05 \x01(\r\x12\x0e\n\x06offset\x18\x06 \x01(\x04\x12\x0f\n\x07strides\x18\x07 \x03(\x04\"\x9e\x01\n\x05Offer\x12*\n\x06shards\x18\x01 \x03(\x0b\x32\x1a.omnictl.internal.v1.Shard\x12)\n\x05\x64\x65lta\x18\x02 \x01(\x0b\x32\x1a.omnictl.internal.v1.Delta\x12\r\n\x05start\x18\x03 \x01(\x04\x12\x16\n\x0eunsent_tensors\x18\x04 \x03(\r\x12\x17\n\x0funsent_elements\x18\x05 \x03(\x04\"Z\n\x05\x44\x65lta\x12\x0e\n\x06\x62uffer\x18\x01 \x01(\r\x12\x14\n\x0cwindow_bytes\x18\x02 \x01(\x04\x12+\n\x07windows\x18\x03 \x03(\x0b\x32\x1a.omnictl.internal.v1.Offer\"\x82\x02\n\x06\x42ucket\x12\x10\n\x08offer_id\x18\x01 \x01(\x04\x12)\n\x05offer\x18\x02 \x01(\x0b\x32\x1a.omnictl.internal.v1.Offer\x12\'\n\x07tensors\x18\x03 \x03(\x0b\x32\x16.omnictl.v1.TensorSpec\x12\x0c\n\x04last\x18\x04 \x01(\x08\x12\x17\n\ndeparts_at\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x10\n\x08streamed\x18\x06 \x01(\x08\x12\x10\n\x08infinite\x18\x07 \x03(\r\x12\x13\n\x0bmore_staged\x18\x08 \x01(\x08\x12\x0c\n\x04size\x18\t \x01(\x04\x12\x15\n\rskips_receipt\x18\n \x01(\x08\x42\r\n\x0b_departs_at\"\x17\n\x04Seal\x12\x0f\n\x07\x64igests\x18\x01 \x01(\x0c\")\n\x06\x46orget\x12\x0f\n\x07\x62uffers\x18\x01 \x03(\r\x12\x0e\n\x06offers\x18\x02 \x03(\x04\"5\n\x05Probe\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x02 \x01(\x06\x12\x0e\n\x06\x62uffer\x18\x03 \x01(\r\"\xa8\x02\n\x05\x46rame\x12\x13\n\x0btransfer_id\x18\x01 \x01(\t\x12-\n\x06\x62uffer\x18\x02 \x01(\x0b\x32\x1b.omnictl.internal.v1.BufferH\x00\x12-\n\x06\x62ucket\x18\x03 \x01(\x0b\x32\x1b.omnictl.internal.v1.BucketH\x00\x12)\n\x04seal\x18\x04 \x01(\x0b\x32\x19.omnictl.internal.v1.SealH\x00\x12-\n\x06\x66orget\x18\x05 \x01(\x0b\x32\x1b.omnictl.internal.v1.ForgetH\x00\x12\r\n\x03\x65nd\x18\x06 \x01(\x08H\x00\x12+\n\x05probe\x18\x07 \x01(\x0b\x32\x1a.omnictl.internal.v1.ProbeH\x00\x12\x0e\n\x06sender\x18\x08 \x01(\tB\x06\n\x04kind\"l\n\x07Receipt\x12\x13\n\x0btransfer_id\x18\x01 \x01(\t\x12\x0f\n\x07\x62uckets\x18\x02 \x01(\x04\x12$\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x13.omnictl.v1.Failure\x12\x15\n\ranswers_probe\x18\x04 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,29 +23,27 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'omnictl.internal.v1.link_pb
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_BUFFER']._serialized_start=80
-  _globals['_BUFFER']._serialized_end=273
-  _globals['_SHAREDMEMORY']._serialized_start=275
-  _globals['_SHAREDMEMORY']._serialized_end=322
-  _globals['_MIRROR']._serialized_start=324
-  _globals['_MIRROR']._serialized_end=349
-  _globals['_CUDAMEMORY']._serialized_start=351
-  _globals['_CUDAMEMORY']._serialized_end=383
-  _globals['_SHARD']._serialized_start=386
-  _globals['_SHARD']._serialized_end=524
-  _globals['_OFFER']._serialized_start=526
-  _globals['_OFFER']._serialized_end=635
-  _globals['_DELTA']._serialized_start=637
-  _globals['_DELTA']._serialized_end=727
-  _globals['_BUCKET']._serialized_start=730
-  _globals['_BUCKET']._serialized_end=988
-  _globals['_SEAL']._serialized_start=990
-  _globals['_SEAL']._serialized_end=1013
-  _globals['_FORGET']._serialized_start=1015
-  _globals['_FORGET']._serialized_end=1056
-  _globals['_PROBE']._serialized_start=1058
-  _globals['_PROBE']._serialized_end=1095
-  _globals['_FRAME']._serialized_start=1098
-  _globals['_FRAME']._serialized_end=1378
-  _globals['_RECEIPT']._serialized_start=1380
-  _globals['_RECEIPT']._serialized_end=1488
+  _globals['_BUFFER']._serialized_end=226
+  _globals['_SHAREDMEMORY']._serialized_start=228
+  _globals['_SHAREDMEMORY']._serialized_end=275
+  _globals['_CUDAMEMORY']._serialized_start=277
+  _globals['_CUDAMEMORY']._serialized_end=309
+  _globals['_SHARD']._serialized_start=312
+  _globals['_SHARD']._serialized_end=450
+  _globals['_OFFER']._serialized_start=453
+  _globals['_OFFER']._serialized_end=611
+  _globals['_DELTA']._serialized_start=613
+  _globals['_DELTA']._serialized_end=703
+  _globals['_BUCKET']._serialized_start=706
+  _globals['_BUCKET']._serialized_end=964
+  _globals['_SEAL']._serialized_start=966
+  _globals['_SEAL']._serialized_end=989
+  _globals['_FORGET']._serialized_start=991
+  _globals['_FORGET']._serialized_end=1032
+  _globals['_PROBE']._serialized_start=1034
+  _globals['_PROBE']._serialized_end=1087
+  _globals['_FRAME']._serialized_start=1090
+  _globals['_FRAME']._serialized_end=1386
+  _globals['_RECEIPT']._serialized_start=1388
+  _globals['_RECEIPT']._serialized_end=1496
 # @@protoc_insertion_point(module_scope)

@@ -7,18 +7,16 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Buffer(_message.Message):
-    __slots__ = ("id", "size", "shared", "cuda", "mirror")
+    __slots__ = ("id", "size", "shared", "cuda")
     ID_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
     CUDA_FIELD_NUMBER: _ClassVar[int]
-    MIRROR_FIELD_NUMBER: _ClassVar[int]
     id: int
     size: int
     shared: SharedMemory
     cuda: CudaMemory
-    mirror: Mirror
-    def __init__(self, id: _Optional[int] = ..., size: _Optional[int] = ..., shared: _Optional[_Union[SharedMemory, _Mapping]] = ..., cuda: _Optional[_Union[CudaMemory, _Mapping]] = ..., mirror: _Optional[_Union[Mirror, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., size: _Optional[int] = ..., shared: _Optional[_Union[SharedMemory, _Mapping]] = ..., cuda: _Optional[_Union[CudaMemory, _Mapping]] = ...) -> None: ...
 
 class SharedMemory(_message.Message):
     __slots__ = ("reserved", "fetch")
@@ -27,12 +25,6 @@ class SharedMemory(_message.Message):
     reserved: bool
     fetch: bool
     def __init__(self, reserved: bool = ..., fetch: bool = ...) -> None: ...
-
-class Mirror(_message.Message):
-    __slots__ = ("on_host",)
-    ON_HOST_FIELD_NUMBER: _ClassVar[int]
-    on_host: bool
-    def __init__(self, on_host: bool = ...) -> None: ...
 
 class CudaMemory(_message.Message):
     __slots__ = ("ipc_handle",)
@@ -59,14 +51,18 @@ class Shard(_message.Message):
     def __init__(self, tensor: _Optional[int] = ..., origin: _Optional[_Iterable[int]] = ..., extent: _Optional[_Iterable[int]] = ..., dtype: _Optional[_Union[_types_pb2.Dtype, str]] = ..., buffer: _Optional[int] = ..., offset: _Optional[int] = ..., strides: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("shards", "delta", "start")
+    __slots__ = ("shards", "delta", "start", "unsent_tensors", "unsent_elements")
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     DELTA_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
+    UNSENT_TENSORS_FIELD_NUMBER: _ClassVar[int]
+    UNSENT_ELEMENTS_FIELD_NUMBER: _ClassVar[int]
     shards: _containers.RepeatedCompositeFieldContainer[Shard]
     delta: Delta
     start: int
-    def __init__(self, shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., delta: _Optional[_Union[Delta, _Mapping]] = ..., start: _Optional[int] = ...) -> None: ...
+    unsent_tensors: _containers.RepeatedScalarFieldContainer[int]
+    unsent_elements: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., delta: _Optional[_Union[Delta, _Mapping]] = ..., start: _Optional[int] = ..., unsent_tensors: _Optional[_Iterable[int]] = ..., unsent_elements: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Delta(_message.Message):
     __slots__ = ("buffer", "window_bytes", "windows")
@@ -117,15 +113,17 @@ class Forget(_message.Message):
     def __init__(self, buffers: _Optional[_Iterable[int]] = ..., offers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Probe(_message.Message):
-    __slots__ = ("size", "digest")
+    __slots__ = ("size", "digest", "buffer")
     SIZE_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
+    BUFFER_FIELD_NUMBER: _ClassVar[int]
     size: int
     digest: int
-    def __init__(self, size: _Optional[int] = ..., digest: _Optional[int] = ...) -> None: ...
+    buffer: int
+    def __init__(self, size: _Optional[int] = ..., digest: _Optional[int] = ..., buffer: _Optional[int] = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("transfer_id", "buffer", "bucket", "seal", "forget", "end", "probe")
+    __slots__ = ("transfer_id", "buffer", "bucket", "seal", "forget", "end", "probe", "sender")
     TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
     BUFFER_FIELD_NUMBER: _ClassVar[int]
     BUCKET_FIELD_NUMBER: _ClassVar[int]
@@ -133,6 +131,7 @@ class Frame(_message.Message):
     FORGET_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
     transfer_id: str
     buffer: Buffer
     bucket: Bucket
@@ -140,7 +139,8 @@ class Frame(_message.Message):
     forget: Forget
     end: bool
     probe: Probe
-    def __init__(self, transfer_id: _Optional[str] = ..., buffer: _Optional[_Union[Buffer, _Mapping]] = ..., bucket: _Optional[_Union[Bucket, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ..., forget: _Optional[_Union[Forget, _Mapping]] = ..., end: bool = ..., probe: _Optional[_Union[Probe, _Mapping]] = ...) -> None: ...
+    sender: str
+    def __init__(self, transfer_id: _Optional[str] = ..., buffer: _Optional[_Union[Buffer, _Mapping]] = ..., bucket: _Optional[_Union[Bucket, _Mapping]] = ..., seal: _Optional[_Union[Seal, _Mapping]] = ..., forget: _Optional[_Union[Forget, _Mapping]] = ..., end: bool = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., sender: _Optional[str] = ...) -> None: ...
 
 class Receipt(_message.Message):
     __slots__ = ("transfer_id", "buckets", "failure", "answers_probe")

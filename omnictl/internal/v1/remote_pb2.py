@@ -16,7 +16,7 @@ from omnictl.internal.v1 import link_pb2 as omnictl_dot_internal_dot_v1_dot_link
 from omnictl.v1 import types_pb2 as omnictl_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n omnictl/internal/v1/remote.proto\x12\x13omnictl.internal.v1\x1a\x1eomnictl/internal/v1/link.proto\x1a\x16omnictl/v1/types.proto\" \n\rSurveyRequest\x12\x0f\n\x07\x64\x65tails\x18\x01 \x01(\x08\"\xc7\x03\n\x0eSurveyResponse\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x11\n\thost_free\x18\x02 \x01(\x04\x12\x13\n\x0b\x64\x65vice_free\x18\x03 \x01(\x04\x12\x15\n\rnccl_obstacle\x18\x04 \x01(\t\x12\x14\n\x0cnccl_version\x18\x05 \x01(\t\x12\x10\n\x08nccl_gpu\x18\x06 \x01(\t\x12\x43\n\x08versions\x18\x07 \x03(\x0b\x32\x31.omnictl.internal.v1.SurveyResponse.VersionsEntry\x12\x43\n\x08settings\x18\x08 \x03(\x0b\x32\x31.omnictl.internal.v1.SurveyResponse.SettingsEntry\x12\x10\n\x08shm_free\x18\t \x01(\x04\x12\x1a\n\x12nccl_without_cumem\x18\n \x01(\x08\x12\x0c\n\x04node\x18\x0b \x01(\t\x12\x11\n\tnode_free\x18\x0c \x01(\x04\x1a/\n\rVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x1f\n\x0fOpenLinkRequest\x12\x0c\n\x04link\x18\x01 \x01(\t\"A\n\x10OpenLinkResponse\x12-\n\x07receipt\x18\x01 \x01(\x0b\x32\x1c.omnictl.internal.v1.Receipt\"s\n\x11PostFramesRequest\x12\x0c\n\x04link\x18\x01 \x01(\t\x12*\n\x06\x66rames\x18\x02 \x03(\x0b\x32\x1a.omnictl.internal.v1.Frame\x12$\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x13.omnictl.v1.Failure\"\x14\n\x12PostFramesResponse\"\x1f\n\x0fTakeTurnRequest\x12\x0c\n\x04link\x18\x01 \x01(\t\"\x12\n\x10TakeTurnResponse\"e\n\x11OfferGroupRequest\x12\x0c\n\x04link\x18\x01 \x01(\t\x12\x11\n\ttransport\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0c\n\x04size\x18\x04 \x01(\r\x12\x13\n\x0bsender_host\x18\x05 \x01(\t\"\"\n\x12OfferGroupResponse\x12\x0c\n\x04\x63\x61rd\x18\x01 \x01(\x0c\"/\n\x10\x46ormGroupRequest\x12\x0c\n\x04link\x18\x01 \x01(\t\x12\r\n\x05\x63\x61rds\x18\x02 \x03(\x0c\"\x13\n\x11\x46ormGroupResponse\"I\n\x0bLandRequest\x12\x0c\n\x04link\x18\x01 \x01(\t\x12\x0e\n\x06\x62uffer\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0c\n\x04size\x18\x04 \x01(\x04\"\x0e\n\x0cLandResponse\"!\n\x11LeaveGroupRequest\x12\x0c\n\x04link\x18\x01 \x01(\t\"\x14\n\x12LeaveGroupResponse2\xdc\x05\n\rRemoteService\x12Q\n\x06Survey\x12\".omnictl.internal.v1.SurveyRequest\x1a#.omnictl.internal.v1.SurveyResponse\x12Y\n\x08OpenLink\x12$.omnictl.internal.v1.OpenLinkRequest\x1a%.omnictl.internal.v1.OpenLinkResponse0\x01\x12]\n\nPostFrames\x12&.omnictl.internal.v1.PostFramesRequest\x1a\'.omnictl.internal.v1.PostFramesResponse\x12W\n\x08TakeTurn\x12$.omnictl.internal.v1.TakeTurnRequest\x1a%.omnictl.internal.v1.TakeTurnResponse\x12]\n\nOfferGroup\x12&.omnictl.internal.v1.OfferGroupRequest\x1a\'.omnictl.internal.v1.OfferGroupResponse\x12Z\n\tFormGroup\x12%.omnictl.internal.v1.FormGroupRequest\x1a&.omnictl.internal.v1.FormGroupResponse\x12K\n\x04Land\x12 .omnictl.internal.v1.LandRequest\x1a!.omnictl.internal.v1.LandResponse\x12]\n\nLeaveGroup\x12&.omnictl.internal.v1.LeaveGroupRequest\x1a\'.omnictl.internal.v1.LeaveGroupResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n omnictl/internal/v1/remote.proto\x12\x13omnictl.internal.v1\x1a\x1eomnictl/internal/v1/link.proto\x1a\x16omnictl/v1/types.proto\" \n\rSurveyRequest\x12\x0f\n\x07\x64\x65tails\x18\x01 \x01(\x08\"\xd7\x03\n\x0eSurveyResponse\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x11\n\thost_free\x18\x02 \x01(\x04\x12\x13\n\x0b\x64\x65vice_free\x18\x03 \x01(\x04\x12\x15\n\rnccl_obstacle\x18\x04 \x01(\t\x12\x14\n\x0cnccl_version\x18\x05 \x01(\t\x12\x10\n\x08nccl_gpu\x18\x06 \x01(\t\x12\x43\n\x08versions\x18\x07 \x03(\x0b\x32\x31.omnictl.internal.v1.SurveyResponse.VersionsEntry\x12\x43\n\x08settings\x18\x08 \x03(\x0b\x32\x31.omnictl.internal.v1.SurveyResponse.SettingsEntry\x12\x10\n\x08shm_free\x18\t \x01(\x04\x12\x1a\n\x12nccl_without_cumem\x18\n \x01(\x08\x12\x0c\n\x04node\x18\x0b \x01(\t\x12\x11\n\tnode_free\x18\x0c \x01(\x04\x12\x0e\n\x06slices\x18\r \x01(\x06\x1a/\n\rVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"m\n\x06Slices\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\x12\x0f\n\x07\x63hoices\x18\x03 \x03(\r\x12)\n\x05\x62oxes\x18\x04 \x03(\x0b\x32\x1a.omnictl.internal.v1.Boxes\x12\r\n\x05share\x18\x05 \x01(\x01\"\x18\n\x05\x42oxes\x12\x0f\n\x07numbers\x18\x01 \x03(\x04\"\x13\n\x11ListSlicesRequest\"A\n\x12ListSlicesResponse\x12+\n\x06slices\x18\x01 \x01(\x0b\x32\x1b.omnictl.internal.v1.Slices\"\x1f\n\x0fOpenLinkRequest\x12\x0c\n\x04link\x18\x01 \x01(\t\"A\n\x10OpenLinkResponse\x12-\n\x07receipt\x18\x01 \x01(\x0b\x32\x1c.omnictl.internal.v1.Receipt\"s\n\x11PostFramesRequest\x12\x0c\n\x04link\x18\x01 \x01(\t\x12*\n\x06\x66rames\x18\x02 \x03(\x0b\x32\x1a.omnictl.internal.v1.Frame\x12$\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x13.omnictl.v1.Failure\"\x14\n\x12PostFramesResponse\"N\n\x0fOpenPairRequest\x12\x0c\n\x04pair\x18\x01 \x01(\t\x12\x11\n\ttransport\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0c\n\x04\x63\x61rd\x18\x04 \x01(\x0c\" \n\x10OpenPairResponse\x12\x0c\n\x04\x63\x61rd\x18\x01 \x01(\x0c\"U\n\x06Parcel\x12\x0c\n\x04link\x18\x01 \x01(\t\x12\x0e\n\x06serial\x18\x02 \x01(\x04\x12\x0e\n\x06\x62uffer\x18\x03 \x01(\r\x12\x0c\n\x04size\x18\x04 \x01(\x04\x12\x0f\n\x07on_host\x18\x05 \x01(\x08\"K\n\x0eReceiveRequest\x12\x0c\n\x04pair\x18\x01 \x01(\t\x12+\n\x06parcel\x18\x02 \x01(\x0b\x32\x1b.omnictl.internal.v1.Parcel\"\x11\n\x0fReceiveResponse\"m\n\x0cRelayRequest\x12\x0c\n\x04link\x18\x01 \x01(\t\x12\x11\n\ttransport\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12+\n\x06parcel\x18\x04 \x01(\x0b\x32\x1b.omnictl.internal.v1.Parcel\"\x0f\n\rRelayResponse2\xfc\x04\n\rRemoteService\x12Q\n\x06Survey\x12\".omnictl.internal.v1.SurveyRequest\x1a#.omnictl.internal.v1.SurveyResponse\x12]\n\nListSlices\x12&.omnictl.internal.v1.ListSlicesRequest\x1a\'.omnictl.internal.v1.ListSlicesResponse\x12Y\n\x08OpenLink\x12$.omnictl.internal.v1.OpenLinkRequest\x1a%.omnictl.internal.v1.OpenLinkResponse0\x01\x12]\n\nPostFrames\x12&.omnictl.internal.v1.PostFramesRequest\x1a\'.omnictl.internal.v1.PostFramesResponse\x12Y\n\x08OpenPair\x12$.omnictl.internal.v1.OpenPairRequest\x1a%.omnictl.internal.v1.OpenPairResponse0\x01\x12T\n\x07Receive\x12#.omnictl.internal.v1.ReceiveRequest\x1a$.omnictl.internal.v1.ReceiveResponse\x12N\n\x05Relay\x12!.omnictl.internal.v1.RelayRequest\x1a\".omnictl.internal.v1.RelayResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -30,39 +30,41 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_SURVEYREQUEST']._serialized_start=113
   _globals['_SURVEYREQUEST']._serialized_end=145
   _globals['_SURVEYRESPONSE']._serialized_start=148
-  _globals['_SURVEYRESPONSE']._serialized_end=603
-  _globals['_SURVEYRESPONSE_VERSIONSENTRY']._serialized_start=507
-  _globals['_SURVEYRESPONSE_VERSIONSENTRY']._serialized_end=554
-  _globals['_SURVEYRESPONSE_SETTINGSENTRY']._serialized_start=556
-  _globals['_SURVEYRESPONSE_SETTINGSENTRY']._serialized_end=603
-  _globals['_OPENLINKREQUEST']._serialized_start=605
-  _globals['_OPENLINKREQUEST']._serialized_end=636
-  _globals['_OPENLINKRESPONSE']._serialized_start=638
-  _globals['_OPENLINKRESPONSE']._serialized_end=703
-  _globals['_POSTFRAMESREQUEST']._serialized_start=705
-  _globals['_POSTFRAMESREQUEST']._serialized_end=820
-  _globals['_POSTFRAMESRESPONSE']._serialized_start=822
-  _globals['_POSTFRAMESRESPONSE']._serialized_end=842
-  _globals['_TAKETURNREQUEST']._serialized_start=844
-  _globals['_TAKETURNREQUEST']._serialized_end=875
-  _globals['_TAKETURNRESPONSE']._serialized_start=877
-  _globals['_TAKETURNRESPONSE']._serialized_end=895
-  _globals['_OFFERGROUPREQUEST']._serialized_start=897
-  _globals['_OFFERGROUPREQUEST']._serialized_end=998
-  _globals['_OFFERGROUPRESPONSE']._serialized_start=1000
-  _globals['_OFFERGROUPRESPONSE']._serialized_end=1034
-  _globals['_FORMGROUPREQUEST']._serialized_start=1036
-  _globals['_FORMGROUPREQUEST']._serialized_end=1083
-  _globals['_FORMGROUPRESPONSE']._serialized_start=1085
-  _globals['_FORMGROUPRESPONSE']._serialized_end=1104
-  _globals['_LANDREQUEST']._serialized_start=1106
-  _globals['_LANDREQUEST']._serialized_end=1179
-  _globals['_LANDRESPONSE']._serialized_start=1181
-  _globals['_LANDRESPONSE']._serialized_end=1195
-  _globals['_LEAVEGROUPREQUEST']._serialized_start=1197
-  _globals['_LEAVEGROUPREQUEST']._serialized_end=1230
-  _globals['_LEAVEGROUPRESPONSE']._serialized_start=1232
-  _globals['_LEAVEGROUPRESPONSE']._serialized_end=1252
-  _globals['_REMOTESERVICE']._serialized_start=1255
-  _globals['_REMOTESERVICE']._serialized_end=1987
+  _globals['_SURVEYRESPONSE']._serialized_end=619
+  _globals['_SURVEYRESPONSE_VERSIONSENTRY']._serialized_start=523
+  _globals['_SURVEYRESPONSE_VERSIONSENTRY']._serialized_end=570
+  _globals['_SURVEYRESPONSE_SETTINGSENTRY']._serialized_start=572
+  _globals['_SURVEYRESPONSE_SETTINGSENTRY']._serialized_end=619
+  _globals['_SLICES']._serialized_start=621
+  _globals['_SLICES']._serialized_end=730
+  _globals['_BOXES']._serialized_start=732
+  _globals['_BOXES']._serialized_end=756
+  _globals['_LISTSLICESREQUEST']._serialized_start=758
+  _globals['_LISTSLICESREQUEST']._serialized_end=777
+  _globals['_LISTSLICESRESPONSE']._serialized_start=779
+  _globals['_LISTSLICESRESPONSE']._serialized_end=844
+  _globals['_OPENLINKREQUEST']._serialized_start=846
+  _globals['_OPENLINKREQUEST']._serialized_end=877
+  _globals['_OPENLINKRESPONSE']._serialized_start=879
+  _globals['_OPENLINKRESPONSE']._serialized_end=944
+  _globals['_POSTFRAMESREQUEST']._serialized_start=946
+  _globals['_POSTFRAMESREQUEST']._serialized_end=1061
+  _globals['_POSTFRAMESRESPONSE']._serialized_start=1063
+  _globals['_POSTFRAMESRESPONSE']._serialized_end=1083
+  _globals['_OPENPAIRREQUEST']._serialized_start=1085
+  _globals['_OPENPAIRREQUEST']._serialized_end=1163
+  _globals['_OPENPAIRRESPONSE']._serialized_start=1165
+  _globals['_OPENPAIRRESPONSE']._serialized_end=1197
+  _globals['_PARCEL']._serialized_start=1199
+  _globals['_PARCEL']._serialized_end=1284
+  _globals['_RECEIVEREQUEST']._serialized_start=1286
+  _globals['_RECEIVEREQUEST']._serialized_end=1361
+  _globals['_RECEIVERESPONSE']._serialized_start=1363
+  _globals['_RECEIVERESPONSE']._serialized_end=1380
+  _globals['_RELAYREQUEST']._serialized_start=1382
+  _globals['_RELAYREQUEST']._serialized_end=1491
+  _globals['_RELAYRESPONSE']._serialized_start=1493
+  _globals['_RELAYRESPONSE']._serialized_end=1508
+  _globals['_REMOTESERVICE']._serialized_start=1511
+  _globals['_REMOTESERVICE']._serialized_end=2147
 # @@protoc_insertion_point(module_scope)

@@ -14,7 +14,7 @@ class SurveyRequest(_message.Message):
     def __init__(self, details: bool = ...) -> None: ...
 
 class SurveyResponse(_message.Message):
-    __slots__ = ("incarnation", "host_free", "device_free", "nccl_obstacle", "nccl_version", "nccl_gpu", "versions", "settings", "shm_free", "nccl_without_cumem", "node", "node_free")
+    __slots__ = ("incarnation", "host_free", "device_free", "nccl_obstacle", "nccl_version", "nccl_gpu", "versions", "settings", "shm_free", "nccl_without_cumem", "node", "node_free", "slices")
     class VersionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -41,6 +41,7 @@ class SurveyResponse(_message.Message):
     NCCL_WITHOUT_CUMEM_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
     NODE_FREE_FIELD_NUMBER: _ClassVar[int]
+    SLICES_FIELD_NUMBER: _ClassVar[int]
     incarnation: str
     host_free: int
     device_free: int
@@ -53,7 +54,38 @@ class SurveyResponse(_message.Message):
     nccl_without_cumem: bool
     node: str
     node_free: int
-    def __init__(self, incarnation: _Optional[str] = ..., host_free: _Optional[int] = ..., device_free: _Optional[int] = ..., nccl_obstacle: _Optional[str] = ..., nccl_version: _Optional[str] = ..., nccl_gpu: _Optional[str] = ..., versions: _Optional[_Mapping[str, str]] = ..., settings: _Optional[_Mapping[str, str]] = ..., shm_free: _Optional[int] = ..., nccl_without_cumem: bool = ..., node: _Optional[str] = ..., node_free: _Optional[int] = ...) -> None: ...
+    slices: int
+    def __init__(self, incarnation: _Optional[str] = ..., host_free: _Optional[int] = ..., device_free: _Optional[int] = ..., nccl_obstacle: _Optional[str] = ..., nccl_version: _Optional[str] = ..., nccl_gpu: _Optional[str] = ..., versions: _Optional[_Mapping[str, str]] = ..., settings: _Optional[_Mapping[str, str]] = ..., shm_free: _Optional[int] = ..., nccl_without_cumem: bool = ..., node: _Optional[str] = ..., node_free: _Optional[int] = ..., slices: _Optional[int] = ...) -> None: ...
+
+class Slices(_message.Message):
+    __slots__ = ("id", "keys", "choices", "boxes", "share")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    BOXES_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    keys: bytes
+    choices: _containers.RepeatedScalarFieldContainer[int]
+    boxes: _containers.RepeatedCompositeFieldContainer[Boxes]
+    share: float
+    def __init__(self, id: _Optional[int] = ..., keys: _Optional[bytes] = ..., choices: _Optional[_Iterable[int]] = ..., boxes: _Optional[_Iterable[_Union[Boxes, _Mapping]]] = ..., share: _Optional[float] = ...) -> None: ...
+
+class Boxes(_message.Message):
+    __slots__ = ("numbers",)
+    NUMBERS_FIELD_NUMBER: _ClassVar[int]
+    numbers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, numbers: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ListSlicesRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListSlicesResponse(_message.Message):
+    __slots__ = ("slices",)
+    SLICES_FIELD_NUMBER: _ClassVar[int]
+    slices: Slices
+    def __init__(self, slices: _Optional[_Union[Slices, _Mapping]] = ...) -> None: ...
 
 class OpenLinkRequest(_message.Message):
     __slots__ = ("link",)
@@ -81,70 +113,62 @@ class PostFramesResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
-class TakeTurnRequest(_message.Message):
-    __slots__ = ("link",)
-    LINK_FIELD_NUMBER: _ClassVar[int]
-    link: str
-    def __init__(self, link: _Optional[str] = ...) -> None: ...
-
-class TakeTurnResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
-
-class OfferGroupRequest(_message.Message):
-    __slots__ = ("link", "transport", "rank", "size", "sender_host")
-    LINK_FIELD_NUMBER: _ClassVar[int]
+class OpenPairRequest(_message.Message):
+    __slots__ = ("pair", "transport", "host", "card")
+    PAIR_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
-    RANK_FIELD_NUMBER: _ClassVar[int]
-    SIZE_FIELD_NUMBER: _ClassVar[int]
-    SENDER_HOST_FIELD_NUMBER: _ClassVar[int]
-    link: str
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    CARD_FIELD_NUMBER: _ClassVar[int]
+    pair: str
     transport: str
-    rank: int
-    size: int
-    sender_host: str
-    def __init__(self, link: _Optional[str] = ..., transport: _Optional[str] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., sender_host: _Optional[str] = ...) -> None: ...
+    host: str
+    card: bytes
+    def __init__(self, pair: _Optional[str] = ..., transport: _Optional[str] = ..., host: _Optional[str] = ..., card: _Optional[bytes] = ...) -> None: ...
 
-class OfferGroupResponse(_message.Message):
+class OpenPairResponse(_message.Message):
     __slots__ = ("card",)
     CARD_FIELD_NUMBER: _ClassVar[int]
     card: bytes
     def __init__(self, card: _Optional[bytes] = ...) -> None: ...
 
-class FormGroupRequest(_message.Message):
-    __slots__ = ("link", "cards")
+class Parcel(_message.Message):
+    __slots__ = ("link", "serial", "buffer", "size", "on_host")
     LINK_FIELD_NUMBER: _ClassVar[int]
-    CARDS_FIELD_NUMBER: _ClassVar[int]
-    link: str
-    cards: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, link: _Optional[str] = ..., cards: _Optional[_Iterable[bytes]] = ...) -> None: ...
-
-class FormGroupResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
-
-class LandRequest(_message.Message):
-    __slots__ = ("link", "buffer", "offset", "size")
-    LINK_FIELD_NUMBER: _ClassVar[int]
+    SERIAL_FIELD_NUMBER: _ClassVar[int]
     BUFFER_FIELD_NUMBER: _ClassVar[int]
-    OFFSET_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
+    ON_HOST_FIELD_NUMBER: _ClassVar[int]
     link: str
+    serial: int
     buffer: int
-    offset: int
     size: int
-    def __init__(self, link: _Optional[str] = ..., buffer: _Optional[int] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+    on_host: bool
+    def __init__(self, link: _Optional[str] = ..., serial: _Optional[int] = ..., buffer: _Optional[int] = ..., size: _Optional[int] = ..., on_host: bool = ...) -> None: ...
 
-class LandResponse(_message.Message):
+class ReceiveRequest(_message.Message):
+    __slots__ = ("pair", "parcel")
+    PAIR_FIELD_NUMBER: _ClassVar[int]
+    PARCEL_FIELD_NUMBER: _ClassVar[int]
+    pair: str
+    parcel: Parcel
+    def __init__(self, pair: _Optional[str] = ..., parcel: _Optional[_Union[Parcel, _Mapping]] = ...) -> None: ...
+
+class ReceiveResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
-class LeaveGroupRequest(_message.Message):
-    __slots__ = ("link",)
+class RelayRequest(_message.Message):
+    __slots__ = ("link", "transport", "address", "parcel")
     LINK_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PARCEL_FIELD_NUMBER: _ClassVar[int]
     link: str
-    def __init__(self, link: _Optional[str] = ...) -> None: ...
+    transport: str
+    address: str
+    parcel: Parcel
+    def __init__(self, link: _Optional[str] = ..., transport: _Optional[str] = ..., address: _Optional[str] = ..., parcel: _Optional[_Union[Parcel, _Mapping]] = ...) -> None: ...
 
-class LeaveGroupResponse(_message.Message):
+class RelayResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...

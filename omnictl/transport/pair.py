@@ -1,4 +1,4 @@
-"""A sender and its workers on other hosts, between which bytes move by broadcast. Rank 0 is the sender."""
+"""Two processes, of which one sends bytes to the other. A failure costs only this pair."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import abc
 import logging
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent import futures
 from typing import TypeVar
 
@@ -16,33 +16,32 @@ from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason
 from omnictl.threads import DaemonPool
 
-#: The longest that forming a group may take, and one broadcast.
+#: The longest that connecting may take, and one send.
 PATIENCE_SECONDS = 60.0
-#: Bounds what is sent again when a member is lost.
-LARGEST_BROADCAST = 256 << 20
+SENDER, RECEIVER = 0, 1
 
 _log = logging.getLogger("omnictl")
 _CHECK_SECONDS = 0.05
 _T = TypeVar("_T")
 
 
-class Group(abc.ABC):
-    """One member's end. Each member makes a card, all are given all the cards, and then they broadcast in step.
+class Pair(abc.ABC):
+    """One end. Each end makes a card and connects with the other's, and then they move buffers in step.
 
-    A library's waits cannot be interrupted, so they run on the group's own thread, which the caller can walk away
-    from. That thread holds the buffer until the library lets go of it. A group that has failed once is over.
+    A library's waits cannot be interrupted, so they run on the pair's own thread, which the caller can walk away
+    from. That thread holds the buffer until the library lets go of it. A pair that has failed once is over.
     """
 
     #: What `transport=` calls it.
     name: str
-    #: Whether groups that share members can deadlock unless they broadcast one at a time.
-    takes_turns = False
 
-    def __init__(self, rank: int, size: int, device: torch.device, host: str) -> None:
-        """`device` is the member's own, and `host` is the address at which the others reach it."""
-        self.rank, self.size, self.host = rank, size, host
+    def __init__(self, rank: int, device: torch.device, host: str) -> None:
+        """`rank` is SENDER or RECEIVER. `host` is the address at which the other end reaches this one."""
+        self.rank, self.host = rank, host
         #: Where buffers must lie.
         self.device = device
+        #: The sender holds it from before it asks the other end to receive until its bytes have left.
+        self.sending_lock = threading.Lock()
         self._thread = DaemonPool(1, f"omnictl-{self.name}")
         self._lock = threading.Lock()
         self._ended: futures.Future[str] = futures.Future()
@@ -53,28 +52,36 @@ class Group(abc.ABC):
         return self._ended.done()
 
     def card(self, deadline: Deadline) -> bytes:
-        """What the other members need to know of this one."""
+        """What the other end needs to know of this one."""
         return self._run("start", self._card, deadline)
 
-    def form(self, cards: Sequence[bytes], deadline: Deadline) -> None:
-        if len(cards) != self.size:
-            raise Error(Reason.INVALID_ARGUMENT, f"a group of {self.size} cannot form from {len(cards)} cards")
-        self._run("connect", lambda: self._form(cards), deadline)
+    def connect(self, card: bytes) -> None:
+        """Returns at once. Later calls wait for the connection."""
+        self._thread.submit(self._attempt, lambda: self._connect(card))
 
-    def broadcast(self, buffer: torch.Tensor, deadline: Deadline) -> None:
+    def wait_until_connected(self, deadline: Deadline) -> None:
+        self._run("connect", lambda: None, deadline)
+
+    def move(self, buffer: torch.Tensor, deadline: Deadline) -> None:
         """Sends or fills contiguous bytes on `device`, which no queued work may still be using."""
-        self._run("broadcast", lambda: self._broadcast(buffer), deadline)
+        self._run("receive" if self.rank == RECEIVER else "send", lambda: self._move(buffer), deadline)
 
     def check_alive(self) -> None:
         if self.ended:
             raise self._failure("go on")
 
-    def abort(self, why: str = "the group was closed") -> None:
+    def on_end(self, callback: Callable[[], object]) -> None:
+        self._ended.add_done_callback(lambda _: callback())
+
+    def wait_until_ended(self) -> None:
+        self._ended.result()
+
+    def abort(self, why: str = "the pair was closed") -> None:
         """Makes the call in progress fail, and every later one. Any thread may call it, and it does not wait."""
-        with self._lock:
-            if self.ended:
-                return
+        try:
             self._ended.set_result(why)
+        except futures.InvalidStateError:
+            return
         threading.Thread(target=self._end, name=f"omnictl-{self.name}-abort", daemon=True).start()
 
     def close(self, seconds: float = 10.0) -> bool:
@@ -86,10 +93,10 @@ class Group(abc.ABC):
     def _card(self) -> bytes: ...
 
     @abc.abstractmethod
-    def _form(self, cards: Sequence[bytes]) -> None: ...
+    def _connect(self, card: bytes) -> None: ...
 
     @abc.abstractmethod
-    def _broadcast(self, buffer: torch.Tensor) -> None: ...
+    def _move(self, buffer: torch.Tensor) -> None: ...
 
     @abc.abstractmethod
     def _release(self) -> None:
@@ -109,7 +116,7 @@ class Group(abc.ABC):
                     if not deadline.left():
                         raise TimeoutError("timed out")
                 self._check()
-                if not self.ended:  # an aborted broadcast also returns, with part of the bytes
+                if not self.ended:  # an aborted transfer also returns, with part of the bytes
                     return job.result()
         except Exception as exception:
             self.abort(_gist(exception))
@@ -134,7 +141,7 @@ class Group(abc.ABC):
             self._release()
             self._released.set()
         except Exception:
-            _log.exception("a %s group could not be released", self.name)
+            _log.exception("a %s pair could not be released", self.name)
         self._thread.shutdown()
 
 

@@ -1,0 +1,176 @@
+"""Cuts a bucket into parcels: the boxes that workers on other hosts read, packed so that each parcel is one send."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from omnictl.internal.v1 import link_pb2 as pb
+from omnictl.internal.v1 import remote_pb2
+from omnictl.tensors.boxes import Box, row_major
+from omnictl.tensors.copy import Copier, Memory, Move, Region
+from omnictl.tensors.dtypes import from_wire
+from omnictl.transport.base import Offer, Packed
+
+#: The indices of the plans whose workers all get a parcel. Empty for every plan.
+Readers = tuple[int, ...]
+
+_ALIGNMENT = 16
+#: Small boxes that several plans read, such as norms, are sent once for each, up to this share of a bucket. That saves
+#: a parcel which would have to pass every worker.
+_REPEATED_SHARE = 1 / 32
+
+
+def key_of(name: str, shape: Sequence[int]) -> int:
+    return int.from_bytes(hashlib.blake2b(f"{name}{list(shape)}".encode(), digest_size=8).digest(), "little")
+
+
+class Slices:
+    """What the workers with one plan read of each tensor."""
+
+    def __init__(self, message: remote_pb2.Slices) -> None:
+        self.id, self.share = message.id, message.share if message.id else 1.0
+        self._keys, self._choices = np.frombuffer(message.keys, "<u8"), np.array(message.choices, np.int32)
+        self._boxes = [tuple(boxes.numbers) for boxes in message.boxes]
+
+    def look_up(self, keys: np.ndarray) -> list[tuple[int, ...] | None]:
+        """The numbers of each tensor's boxes, or None where the whole tensor is read."""
+        if not len(self._keys):
+            return [None] * len(keys)
+        places = np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)
+        choices = np.where(self._keys[places] == keys, self._choices[places], -1)
+        return [self._boxes[choice] if choice >= 0 else None for choice in choices.tolist()]
+
+
+class Span(NamedTuple):
+    """Where a parcel lies in the owner's outgoing memory, and the id of the buffer that takes it at each reader."""
+
+    readers: Readers
+    start: int
+    size: int
+    buffer: int
+
+
+@dataclasses.dataclass
+class Division:
+    """A bucket's parcels. It is made once for an offer, and holds while the workers' plans do."""
+
+    spans: list[Span]
+    #: What to tell the workers of each plan.
+    offers: list[Offer]
+    #: None for a bucket that goes as it is.
+    moves: list[Move] | None = None
+    _copier: Copier | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(span.size for span in self.spans)
+
+    def copier(self, source: Memory, target: Memory) -> Copier:
+        if self._copier is None:
+            self._copier, self.moves = Copier(self.moves or (), source, target), []
+        return self._copier
+
+
+class _Piece(NamedTuple):
+    shard: pb.Shard
+    #: The shard's own box, and the part of it that is sent.
+    held: Box
+    box: Box
+
+    @property
+    def size(self) -> int:
+        return -(-self.box.size * from_wire(self.shard.dtype).itemsize // _ALIGNMENT) * _ALIGNMENT
+
+
+def divide(
+    bucket: Packed, plans: Sequence[Slices], prefix: str | None, buffer_for: Callable[[Readers], int]
+) -> Division:
+    """`prefix` is what the update's component puts before each name. With None, every worker gets every byte."""
+    message = bucket.offer.message
+    if prefix is None or message.HasField("delta"):
+        return _undivided(bucket, len(plans), buffer_for(()))
+    specs = [bucket.specs[shard.tensor] for shard in message.shards]
+    keys = np.array([key_of(prefix + spec.name, spec.shape) for spec in specs], np.uint64)
+    wanted = [plan.look_up(keys) for plan in plans]
+    if all(numbers is None for row in wanted for numbers in row):
+        return _undivided(bucket, len(plans), buffer_for(()))
+
+    offers = [pb.Offer() for _ in plans]
+    pieces: dict[Readers, list[_Piece]] = collections.defaultdict(list)
+    for shard, spec, *choices in zip(message.shards, specs, *wanted, strict=True):
+        held = Box(tuple(shard.origin), tuple(shard.extent)) if shard.extent else Box.whole(spec.shape)
+        readers_of: dict[Box, list[int]] = collections.defaultdict(list)
+        for plan, numbers in enumerate(choices):
+            boxes, unread = _overlaps(numbers, held)
+            for box in boxes:
+                readers_of[box].append(plan)
+            if unread:
+                offers[plan].unsent_tensors.append(shard.tensor)
+                offers[plan].unsent_elements.append(unread)
+        for box, indices in readers_of.items():
+            pieces[tuple(indices)].append(_Piece(shard, held, box))
+    _repeat_small_pieces(pieces, int(len(bucket.data) * _REPEATED_SHARE))
+
+    spans, moves, start = [], [], 0
+    for readers, parcel in pieces.items():
+        buffer, size = buffer_for(() if len(readers) == len(plans) else readers), 0
+        for piece in parcel:
+            moves.append(_move(piece, bucket, start + size))
+            shard = pb.Shard(tensor=piece.shard.tensor, dtype=piece.shard.dtype, buffer=buffer, offset=size)
+            shard.origin[:], shard.extent[:] = piece.box
+            for plan in readers:
+                offers[plan].shards.append(shard)
+            size += piece.size
+        spans.append(Span(readers, start, max(size, _ALIGNMENT), buffer))
+        start += spans[-1].size
+    return Division(spans, list(map(Offer, offers)), moves)
+
+
+def _undivided(bucket: Packed, plans: int, buffer: int) -> Division:
+    message = pb.Offer()
+    message.CopyFrom(bucket.offer.message)
+    for shard in message.shards:
+        shard.buffer, shard.offset = buffer, shard.offset - bucket.offset
+    if message.HasField("delta"):
+        message.delta.buffer = buffer
+    return Division([Span((), 0, max(len(bucket.data), _ALIGNMENT), buffer)], [Offer(message)] * plans)
+
+
+# A model has thousands of tensors, and cuts them in a dozen ways.
+@functools.lru_cache(1 << 14)
+def _overlaps(numbers: tuple[int, ...] | None, held: Box) -> tuple[tuple[Box, ...], int]:
+    """The parts of `held` that are read, and how many of its elements are not."""
+    if numbers is None or not held.size:
+        return (held,), 0
+    rank = len(held.extent)
+    starts = range(0, len(numbers), 2 * rank or 1)
+    boxes = (Box(numbers[start : start + rank], numbers[start + rank : start + 2 * rank]) for start in starts)
+    parts = tuple(part for box in boxes if (part := box.overlap(held)))
+    return parts, held.size - sum(part.size for part in parts)
+
+
+def _repeat_small_pieces(pieces: dict[Readers, list[_Piece]], allowance: int) -> None:
+    shared = [readers for readers in pieces if len(readers) > 1]
+    costs = {readers: (len(readers) - 1) * sum(piece.size for piece in pieces[readers]) for readers in shared}
+    for readers in sorted(shared, key=costs.__getitem__):
+        allowance -= costs[readers]
+        if allowance < 0:
+            return
+        repeated = pieces.pop(readers)
+        for plan in readers:
+            pieces[plan,] += repeated
+
+
+def _move(piece: _Piece, bucket: Packed, offset: int) -> Move:
+    shard, held, box = piece
+    dtype, strides = from_wire(shard.dtype), row_major(held.extent)
+    source = Region(0, shard.offset - bucket.offset + held.offset(box, strides) * dtype.itemsize, strides, dtype)
+    # Nothing is digested, so the box stands for a tensor of its own, and boxes of one size share a batch.
+    return Move(-1, box.extent, *Box.whole(box.extent), source, Region(0, offset, row_major(box.extent), dtype), dtype)
