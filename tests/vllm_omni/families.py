@@ -18,10 +18,10 @@ class Family(AttachedPainter):
     def __init__(self, process, family, dtype=torch.float32, device="cpu", **options):
         super().__init__("", process, family)
         self.dtype, self.device, self.cold = dtype, device, {}
-        options |= {"dtype": str(dtype).removeprefix("torch."), "enable_sleep_mode": True}
+        options["dtype"] = str(dtype).removeprefix("torch.")
         for weights in "ba":
             process.run(Host.end)
-            process.run(Host.build, self.checkpoint(weights).parent, **options)
+            process.run(Host.build, self.checkpoint(weights).parent, enable_sleep_mode=weights == "a", **options)
             self.cold[weights] = self.pixels().tolist()
         self.address = process.run(Host.attach)
 
