@@ -12,14 +12,16 @@ if TYPE_CHECKING:
     from omnictl.client.results import OnEngine, Report
     from omnictl.credentials import Tls
     from omnictl.engines import attach, serve
+    from omnictl.shard import Shard
 
-__all__ = ["Error", "Fleet", "OnEngine", "Reason", "Report", "Tls", "attach", "connect", "serve"]
+__all__ = ["Error", "Fleet", "OnEngine", "Reason", "Report", "Shard", "Tls", "attach", "connect", "serve"]
 
 # Loaded on first use, so that the state machine can be imported without gRPC.
 _HOMES = {
     "Fleet": "omnictl.client.fleet",
     "OnEngine": "omnictl.client.results",
     "Report": "omnictl.client.results",
+    "Shard": "omnictl.shard",
     "Tls": "omnictl.credentials",
     "attach": "omnictl.engines",
     "connect": "omnictl.client.fleet",

@@ -57,7 +57,12 @@ FAMILIES = {
     "qwen3_vl_moe": ("Qwen3VLMoeForConditionalGeneration", _with_images(**_EXPERTS | {"moe_intermediate_size": 192})),
     "gemma3": (
         "Gemma3ForCausalLM",
-        {**_TEXT, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 128, "tie_word_embeddings": True},
+        {
+            **_TEXT,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "sliding_window": 128,
+            "tie_word_embeddings": True,
+        },
     ),
     "gpt_oss": ("GptOssForCausalLM", {**_TEXT, **_LOCAL_EXPERTS, "swiglu_limit": 7.0}),
     "deepseek_v3": (

@@ -4,7 +4,7 @@ import contextlib
 import gc
 
 import pytest  # noqa: F401
-import torch._dynamo  # noqa: F401
+import torch._dynamo
 import torch.distributed.tensor  # noqa: F401
 
 import omnictl.client.fleet

@@ -14,7 +14,7 @@ import torch
 
 from omnictl.client.ranks import Ranks, other_tensors
 from omnictl.deadline import Deadline
-from omnictl.errors import Error, Reason, listing
+from omnictl.errors import Error, Reason
 from omnictl.fanout import Peer
 from omnictl.owner.base import Terms
 from omnictl.sources.source import TensorMap, TensorStream
@@ -24,12 +24,10 @@ from omnictl.transport.link import Destination
 from omnictl.v1 import weight_service_pb2 as pb
 from omnictl.v1.engine_service_pb2 import ReplicaStatus
 
-#: What a rank has: nothing, whole tensors, shards, an iterator, or an iterator for the workers on its own GPU.
-NOTHING, WHOLE, SHARDS, STREAM, OWN_STREAM = "nothing", "whole tensors", "shards", "a stream", "its own stream"
+#: What a rank has: nothing, a mapping, an iterator, or an iterator for the workers on its own GPU.
+NOTHING, MAPPING, STREAM, OWN_STREAM = "nothing", "a mapping", "a stream", "its own stream"
 #: How much longer than the leader the others wait, so that they get its error and not one of their own.
 GRACE_SECONDS = 15.0
-#: Each rank of DDP keeps its own, and takes rank 0's at the next forward pass.
-_BATCH_STATISTICS = (".running_mean", ".running_var", ".num_batches_tracked")
 
 
 def copy_in_step(
@@ -51,15 +49,35 @@ def copy_in_step(
     return copied
 
 
-def divide(ranks: Ranks, update: pb.Update, role: str, destinations: Sequence[Destination]) -> list[Destination]:
-    """Settles the transfer's id, and returns the workers that this rank sends to. The leader gives all the workers."""
-    place = f"{socket.gethostname()}/{cuda.gpu_uuid(torch.device('cuda')) if torch.cuda.is_initialized() else ''}"
+def compare_calls(ranks: Ranks, update: pb.Update, role: str) -> tuple[bool, list[str]]:
+    """Refuses unlike calls. Returns whether the ranks send mappings, and on the leader each one's adapter config."""
     call = "rollback" if update.previous else f"adapter {update.lora.name!r}" if update.HasField("lora") else "weights"
-    if reports := ranks.gather("role", [call, role, place]):
-        calls, roles, places = zip(*reports, strict=True)
-        _require_alike(calls, roles)
-        if role == SHARDS:
-            update.transfer.senders = ranks.size
+    reports = ranks.gather("call", [call, role, update.lora.peft_config])
+    for rank, (their_call, their_role, _) in enumerate(reports):
+        if their_call != call:
+            raise Error(
+                Reason.INVALID_ARGUMENT, f"rank {rank} sends {their_call} and rank 0 {call}; make the same call"
+            )
+        idle = their_role == NOTHING and role != OWN_STREAM
+        if not (their_role == role or idle or ((their_role, role) == (MAPPING, NOTHING) and not update.path)):
+            cause = f"rank {rank} has {their_role} and rank 0 has {role}"
+            raise Error(Reason.INVALID_ARGUMENT, f"{cause}; pass the same kind of source on every rank")
+    mappings = ranks.broadcast("mappings", any(their_role == MAPPING for _, their_role, _ in reports))
+    return mappings, [config for _, _, config in reports]
+
+
+def divide(
+    ranks: Ranks, update: pb.Update, role: str, senders: Sequence[int], destinations: Sequence[Destination]
+) -> list[Destination]:
+    """Settles the transfer's id, and returns the workers that this rank sends to.
+
+    The leader gives all the workers. `senders` are the ranks that have a part of a mapping to send.
+    """
+    place = f"{socket.gethostname()}/{cuda.gpu_uuid(torch.device('cuda')) if torch.cuda.is_initialized() else ''}"
+    if reports := ranks.gather("role", [role, place]):
+        roles, places = zip(*reports, strict=True)
+        if len(senders) > 1:
+            update.transfer.senders = len(senders)
             owners = [-1] * len(destinations)
         else:
             owners = _nearest(destinations, places) if role == OWN_STREAM else [0] * len(destinations)
@@ -76,34 +94,16 @@ def divide(ranks: Ranks, update: pb.Update, role: str, destinations: Sequence[De
     transfer, shared, ranks.streaming, ranks.paced = ranks.wait("division")
     if transfer:
         update.transfer.ParseFromString(base64.b64decode(transfer))
-    own = (ReplicaStatus.FromString(base64.b64decode(text)) for owner, text in shared if owner in (-1, ranks.rank))
+    taken = (-1, ranks.rank) if ranks.rank in senders else (ranks.rank,)
+    own = (ReplicaStatus.FromString(base64.b64decode(text)) for owner, text in shared if owner in taken)
     return [Destination(status.header, status.workers[0]) for status in own]
 
 
-def compare(
-    ranks: Ranks, fingerprint: bytes, values: tuple[Sequence[str], np.ndarray] | None, unreached: Mapping[str, Error]
-) -> dict[str, Error]:
-    """Refuses ranks whose tensors differ from the leader's, where only the leader's are sent.
-
-    `fingerprint` is of a mapping's manifest, and `values` has the names and digests of its unsharded tensors. The
-    leader gets the replicas that any rank cannot reach.
-    """
-    names, digests = values or ((), np.zeros(0, np.uint64))
+def all_unreached(ranks: Ranks, unreached: Mapping[str, Error]) -> dict[str, Error]:
+    """On the leader, the replicas that any rank cannot reach."""
     causes = {replica: [error.reason.name, error.message] for replica, error in unreached.items()}
-    reports = ranks.gather("source", [fingerprint.hex(), base64.b64encode(digests.tobytes()).decode(), causes])
-    if others := [str(rank) for rank, report in enumerate(reports) if report[0] not in ("", reports[0][0])]:
-        raise other_tensors(others)
-    for rank, (theirs, text, _) in enumerate(reports):
-        differing = (
-            np.flatnonzero(np.frombuffer(base64.b64decode(text), np.uint64) != digests).tolist() if theirs else ()
-        )
-        if differ := [names[index] for index in differing if not names[index].endswith(_BATCH_STATISTICS)]:
-            raise Error(
-                Reason.INVALID_ARGUMENT,
-                f"rank {rank} has other values in {listing(differ)} than rank 0, and they would be left out; send "
-                "tensors that the ranks share as DTensors, or pass {} on the ranks whose tensors do not count",
-            )
-    return {replica: Error(Reason[why[0]], why[1]) for report in reports for replica, why in report[2].items()}
+    reports = ranks.gather("unreached", causes)
+    return {replica: Error(Reason[why[0]], why[1]) for report in reports for replica, why in report.items()}
 
 
 def share_terms(ranks: Ranks, update: pb.Update, terms: Terms, casts: bool) -> tuple[Terms, bool]:
@@ -164,7 +164,7 @@ class SharedTransaction:
     def whole_digests(self, own: bytes) -> bytes:
         """On the leader, the sum of the digests of every rank's shards."""
         texts = self._ranks.gather("digests", base64.b64encode(own).decode())
-        return np.sum([np.frombuffer(base64.b64decode(text), "<u8") for text in texts], 0, "<u8").tobytes()
+        return np.sum([np.frombuffer(base64.b64decode(text), "<u8") for text in texts if text], 0, "<u8").tobytes()
 
     def start_commit(self, replicas: Mapping[Peer, Sequence[str]], deadline: Deadline) -> None:
         self._ranks.gather("commit", True)
@@ -191,15 +191,6 @@ class SharedTransaction:
             for _ in self._ranks.polling("the replicas"):
                 if not self.awaiting(replicas) or not self._ranks.deadline.left():
                     return
-
-
-def _require_alike(calls: Sequence[str], roles: Sequence[str]) -> None:
-    for rank, (call, role) in enumerate(zip(calls, roles, strict=True)):
-        if call != calls[0]:
-            raise Error(Reason.INVALID_ARGUMENT, f"rank {rank} sends {call} and rank 0 {calls[0]}; make the same call")
-        if role != roles[0] and (role != NOTHING or roles[0] in (SHARDS, OWN_STREAM)):
-            cause = f"rank {rank} has {role} and rank 0 has {roles[0]}"
-            raise Error(Reason.INVALID_ARGUMENT, f"{cause}; pass the same kind of source on every rank")
 
 
 def _nearest(destinations: Sequence[Destination], places: Sequence[str]) -> list[int]:

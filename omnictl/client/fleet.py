@@ -215,7 +215,8 @@ class Fleet:
         from omnictl.client.verify import verify
         from omnictl.sources.source import Selection
 
-        return verify(source, Selection(component or "", merge, ignore), self._described(component, True, timeout))
+        selection, held = Selection(component or "", merge, ignore), self._described(component, True, timeout)
+        return verify(source, selection, held, self._updater.group, self._deadline(timeout))
 
     def describe(
         self, *, component: str | None = None, digests: bool = False, timeout: float | None = None

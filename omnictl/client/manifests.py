@@ -14,6 +14,7 @@ from omnictl.v1 import weight_service_pb2 as pb
 
 if TYPE_CHECKING:
     from omnictl.owner.base import Manifest, Terms
+    from omnictl.sources.formats import Listing
 
 
 class Manifests:
@@ -21,8 +22,8 @@ class Manifests:
         self._connections = connections
         #: By fingerprint: the incarnations of the replicas that have accepted it, and what they said.
         self.accepted: dict[bytes, tuple[frozenset[str], Terms]] = {}
-        #: By component: the shape of each tensor that the engines hold.
-        self.names: dict[str, dict[str, tuple[int, ...]]] = {}
+        #: By component: the tensors that the engines hold.
+        self.names: dict[str, Listing] = {}
 
     def plan(
         self, manifest: Manifest, update: pb.Update, peers: list[Peer], min_replicas: int, deadline: Deadline
@@ -49,8 +50,10 @@ class Manifests:
                 del self.accepted[next(iter(self.accepted))]
         return terms, errors
 
-    def list_names(self, component: str, deadline: Deadline) -> dict[str, tuple[int, ...]]:
+    def list_names(self, component: str, deadline: Deadline) -> Listing:
         """As the first engine to answer lists them. One that is frozen would use up the caller's time."""
+        from omnictl.sources.formats import Listing
+
         connections, errors = self._connections, []
         if len(connections.channels()) > 1:
             connections.refresh(deadline)
@@ -58,8 +61,7 @@ class Manifests:
         for channel in sorted(connections.channels(), key=lambda channel: channel in connections.absent):
             try:
                 pages = channel.stream("DescribeWeights", request, deadline.left())
-                specs = (weight.spec for page in pages for weight in page.weights)
-                self.names[component] = {spec.name: tuple(spec.shape) for spec in specs}
+                self.names[component] = Listing.of(weight for page in pages for weight in page.weights)
                 return self.names[component]
             except Error as error:
                 errors.append(error)

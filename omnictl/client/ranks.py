@@ -51,13 +51,17 @@ class Ranks:
             return
         self._number = self._store.add(self._root + "update", 1)
         self._store.set(self._root + "open", str(self._number))
-        try:  # before anything can fail, or a rank that comes later would not hear of it
-            self.gather("joined", True)
+        try:
+            try:  # a rank that fails at once does not end this wait, or one that comes later would not hear of it
+                for rank in range(1, self.size):
+                    for _ in self.polling(f"trainer rank {rank}, which must make the same call"):
+                        if self.peek(f"joined/{rank}"):
+                            break
+            finally:
+                self._store.set(self._root + "open", "0")
         except BaseException as exception:
             self.fail(exception)
             raise
-        finally:
-            self._store.set(self._root + "open", "0")
 
     def try_again(self) -> None:
         """After a failure that every rank has raised."""
@@ -67,6 +71,21 @@ class Ranks:
         """The leader waits for every rank's value. The others go on, with an empty list."""
         self.post(f"{step}/{self.rank}", value)
         return [] if self.rank else [self.wait(f"{step}/{rank}", rank) for rank in range(self.size)]
+
+    def broadcast(self, step: str, value: Any) -> Any:
+        """Every rank gets the leader's value."""
+        if self.rank:
+            return self.wait(step)
+        self.post(step, value)
+        return value
+
+    def scatter(self, step: str, values: Sequence[Any]) -> Any:
+        """Each rank gets its own of the leader's values."""
+        if self.rank:
+            return self.wait(f"{step}/{self.rank}")
+        for rank in range(1, self.size):
+            self.post(f"{step}/{rank}", values[rank])
+        return values[0]
 
     def post(self, key: str, value: Any) -> None:
         self._store.set(self._key(key), json.dumps(value))
@@ -143,8 +162,8 @@ class Ranks:
         for _ in self.polling("trainer rank 0, which must make the same call"):
             if self._store.check([self._root + "open"]):
                 self._number = int(self._store.get(self._root + "open"))
-                if self._number and not self.peek(f"joined/{self.rank}") and not self.peek("failed"):
-                    self.gather("joined", True)
+                if self._number and not self.peek(f"joined/{self.rank}"):
+                    self.post(f"joined/{self.rank}", True)
                     return
 
 
@@ -204,6 +223,6 @@ class _Stream:
 def other_tensors(ranks: Sequence[str]) -> Error:
     return Error(
         Reason.INVALID_ARGUMENT,
-        f"rank {listing(ranks)} has other tensors than rank 0, and they would be left out; pass the same model on "
-        "every rank, or, for pipeline stages, a generator that gathers every tensor of the model",
+        f"rank {listing(ranks)} has other tensors than rank 0, and they would be left out; a generator must yield the "
+        "whole model on every rank, so pass each pipeline stage as a module or a mapping",
     )

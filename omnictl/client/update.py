@@ -24,8 +24,10 @@ from omnictl.v1 import weight_service_pb2 as pb
 if TYPE_CHECKING:
     from omnictl.client.agreement import SharedTransaction
     from omnictl.client.ranks import Ranks
+    from omnictl.client.sharing import Shared
     from omnictl.client.updater import Updater
     from omnictl.owner.base import Manifest, Terms, Transfer
+    from omnictl.sources.formats import Listing
     from omnictl.sources.source import TensorMap, TensorStream
     from omnictl.transport.link import Destination
 
@@ -54,6 +56,8 @@ class Update:
         self._source: TensorMap | TensorStream | None = None
         #: Whether `_source` is a copy that this update has made.
         self._copied = False
+        #: This process's part of a mapping, unless it sends the mapping as it is.
+        self._part: Shared | None = None
         self._transfer: Transfer | None = None
         self._transaction: Transaction | None = None
         self._shared: SharedTransaction | None = None
@@ -90,18 +94,17 @@ class Update:
                 self._set_deadline(deadline)
             else:
                 self._begin(deadline)
-            for last in (self._source is None, True):
-                try:
-                    with self._as_errors():
-                        return self._try(self._order, deadline, last)
-                except Error as error:
-                    self._end_try()
-                    self._connections.replicas = {}
-                    if last or error.reason not in OUTDATED:
-                        raise
-                self._updater.manifests.forget()
-                if self._ranks:
-                    self._ranks.try_again()
+            with self._as_errors():
+                self._take_part(deadline)
+            try:
+                self._try_twice(self._order, deadline)
+            except Error as error:
+                if not self._needs_converting(error, deadline):
+                    raise
+                self._transfer = None
+                with self._as_errors():
+                    self._take_part(deadline)
+                self._try_twice(self._order, deadline)
 
     def commit(self, deadline: Deadline, *, recheck: bool) -> Report:
         """`recheck` is for a caller whose own code has run since `prepare`, and may have changed the tensors."""
@@ -154,11 +157,11 @@ class Update:
         """Aborts the update unless it was committed. It keeps nothing of the source, which the caller may now free."""
         with self._closing:
             self._end_try()
-            self._order = self._source = self._transfer = None
+            self._order = self._source = self._part = self._transfer = None
 
     def adapter_to_keep(self) -> Mapping[str, Any] | None:
         """The tensors that a replica will need if it restarts or joins late."""
-        keeps = self._source and self.message.HasField("lora")
+        keeps = self._source and self.message.HasField("lora") and not (self._part and self._part.divided)
         return self._source.tensors if self._source and keeps else None  # type: ignore[return-value]
 
     def _begin(self, deadline: Deadline) -> None:
@@ -171,32 +174,85 @@ class Update:
             self._source = None if self.message.WhichOneof("source") else self._open(self._order, deadline)
 
     def _open(self, order: Order, deadline: Deadline) -> TensorMap | TensorStream:
-        from omnictl.sources.source import Selection, TensorMap, TensorStream, opened, whole_adapter
+        from omnictl.sources.source import Selection, TensorMap, TensorStream, adapter_map, opened
 
-        message, source, manifests = self.message, order.source, self._updater.manifests
+        message, source = self.message, order.source
         if message.HasField("lora"):
             message.lora.peft_config, source = source()
-        if order.merge or message.HasField("lora"):
+            adapter = adapter_map(source)
+            self._join(_world() if adapter.collective else None, deadline)
+            return adapter
+        if order.merge:
             self._join(_group_of(source), deadline)
-        if message.HasField("lora"):
-            return whole_adapter(source) if self._ranks else TensorMap(source)
         if not self.leads and (source is None or isinstance(source, (str, os.PathLike))):
             return TensorMap({})
 
-        def known() -> dict[str, tuple[int, ...]]:
-            return manifests.names.get(message.component) or manifests.list_names(message.component, deadline)
-
+        known = functools.partial(self._listing, deadline)
         selection = Selection(message.component, order.merge, order.ignore)
-        tensors = self._closing.enter_context(opened(source, selection, known, self._ranks is not None))
+        try:
+            tensors = self._closing.enter_context(opened(source, selection, known, self._ranks is not None))
+        except Error:  # the other ranks' shards may be in order, and they must hear of this
+            self._join(_group_of(source), deadline)
+            raise
         if isinstance(tensors, TensorMap):
-            if tensors.unfuse:
-                self._join(_group_of(tensors.tensors), deadline)
+            self._join(_world() if tensors.collective else None, deadline)
             return tensors
         known()  # an engine cannot list its tensors in the middle of a write
         if not self._ranks:
             return tensors
         again = tensors.again and functools.partial(iter, self._ranks.in_step(tensors.again()))
         return TensorStream(self._ranks.in_step(tensors.tensors), again)
+
+    def _listing(self, deadline: Deadline) -> Listing:
+        manifests, component = self._updater.manifests, self.message.component
+        return manifests.names.get(component) or manifests.list_names(component, deadline)
+
+    def _take_part(self, deadline: Deadline) -> None:
+        """Divides a mapping among the ranks, and fits it to the engines' vocabulary and quantisation."""
+        message, source, ranks = self.message, self._source, self._ranks
+        tensors: Any = source.tensors if source and source.repeatable else {}
+        is_adapter = message.HasField("lora")
+        configs: list[str] = []
+        engine = None if is_adapter else self._updater.manifests.names.get(message.component)
+        if ranks:
+            from omnictl.client import agreement
+
+            divides, configs = agreement.compare_calls(ranks, message, self._role())
+        else:
+            divides = bool(source and source.sharded)
+        if divides and self.leads and not is_adapter:
+            engine = self._listing(deadline)
+        if divides or (engine and not ranks and engine.converts(tensors)):
+            self._part = self._updater.sharing.share(tensors, ranks, engine)
+        if self._part and len(set(configs)) > 1:
+            from omnictl.sources.adapter import joint_config
+
+            message.lora.peft_config = joint_config(configs, self._part.names, message.component)
+
+    def _needs_converting(self, error: Error, deadline: Deadline) -> bool:
+        """The engines' tensors are listed for a plain mapping only once they have refused it as it is."""
+        source = self._source
+        if error.reason not in (Reason.DTYPE_MISMATCH, Reason.SHAPE_MISMATCH) or self.message.HasField("lora"):
+            return False
+        if self._ranks or self._part or not (source and source.repeatable):
+            self._updater.manifests.names.pop(self.message.component, None)  # the engines may have been replaced
+            return False
+        listing = self._updater.manifests.list_names(self.message.component, deadline)
+        return listing.converts(source.tensors)  # type: ignore[arg-type]
+
+    def _try_twice(self, order: Order, deadline: Deadline) -> None:
+        for last in (self._source is None, True):
+            try:
+                with self._as_errors():
+                    return self._try(order, deadline, last)
+            except Error as error:
+                self._end_try()
+                self._connections.replicas = {}
+                if last or error.reason not in OUTDATED:
+                    raise
+            self._updater.manifests.forget()
+            if self._ranks:
+                self._ranks.try_again()
 
     def _try(self, order: Order, deadline: Deadline, last: bool) -> None:
         connections, message = self._connections, self.message
@@ -240,6 +296,8 @@ class Update:
             transfer.check_unchanged(thoroughly=False)
             if self._repeats:
                 self._check_repeat(transfer, read_on=False)
+        elif self._repeats and self._shared and self._part:
+            self._shared.whole_digests(b"")
 
     def _check_repeat(self, transfer: Transfer, *, read_on: bool) -> None:
         """An id that was applied before must bring the same tensors. A long stream shows that only at its end."""
@@ -266,7 +324,8 @@ class Update:
         if ranks:
             from omnictl.client import agreement
 
-            destinations = agreement.divide(ranks, message, self._role(), destinations)
+            senders = self._part.senders if self._part else ()
+            destinations = agreement.divide(ranks, message, self._role(), senders, destinations)
         manifest, unreached = None, {}
         if source and (self.leads or destinations or resumes):
             owner = self._updater.owner
@@ -274,10 +333,9 @@ class Update:
                 owner.staging.configure(order.max_staging_bytes, order.progress, self._awaiting, deadline)
                 self._closing.callback(owner.staging.end_update, release=self._updater.colocated)
                 self._transfer = owner.transfer(
-                    source,
+                    self._part.shards if self._part else source,
                     message,
                     delta=order.delta,
-                    leads=self.leads,
                     side_by_side=self._updater.colocated,
                     resident=self._updater.resident and not self._copied,
                 )
@@ -295,7 +353,7 @@ class Update:
                 statuses = (status for statuses in self._connections.replicas.values() for status in statuses)
                 self._started = [status.header.incarnation for status in statuses if status.started]
         if ranks:
-            unreached = self._compare(ranks, manifest, unreached)
+            unreached = agreement.all_unreached(ranks, unreached)
             self._leave_out(unreached, absent)
         if source and self.leads:
             message.transfer.incarnations.extend(replica for replica in self._started or () if replica not in unreached)
@@ -397,18 +455,7 @@ class Update:
             return agreement.NOTHING
         if not source.repeatable:
             return agreement.OWN_STREAM if self._updater.colocated else agreement.STREAM
-        return agreement.SHARDS if source.unfuse else agreement.WHOLE
-
-    def _compare(self, ranks: Ranks, manifest: Manifest | None, unreached: Mapping[str, Error]) -> dict[str, Error]:
-        from omnictl.client import agreement
-        from omnictl.sources.source import TensorMap
-
-        fingerprint, values = b"", None
-        if isinstance(self._source, TensorMap) and self._source.tensors:
-            fingerprint, values = self._updater.owner.unsharded(self._source.tensors)
-            if self._source.unfuse and manifest:
-                fingerprint += manifest.fingerprint
-        return agreement.compare(ranks, fingerprint, values, unreached)
+        return agreement.MAPPING
 
     def _share(self, ranks: Ranks, terms: Terms | None) -> Terms:
         from omnictl.client import agreement
@@ -423,9 +470,11 @@ class Update:
 
 
 def _group_of(source: Any) -> Any:
-    """DTensors can only be sent by all ranks together, so they need no `process_group` to say so."""
-    from omnictl.sources.shards import any_sharded
+    """A sharded model can only be sent by all ranks together, so it needs no `process_group` to say so."""
+    from omnictl.sources.source import is_collective
 
-    tensors = dict(source.named_parameters()) if hasattr(source, "named_parameters") else source
-    sharded = isinstance(tensors, Mapping) and any_sharded(tensors)
-    return sys.modules["torch.distributed"].group.WORLD if sharded else None
+    return _world() if is_collective(source) else None
+
+
+def _world() -> Any:
+    return sys.modules["torch.distributed"].group.WORLD

@@ -24,6 +24,7 @@ from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason
 
 if TYPE_CHECKING:
+    from omnictl.client.sharing import Sharing
     from omnictl.owner.owner import Owner
 
 _log = logging.getLogger("omnictl")
@@ -53,6 +54,12 @@ class Updater:
         from omnictl.owner.owner import Owner
 
         return Owner(self.connections.token, self.connections.tls)
+
+    @functools.cached_property
+    def sharing(self) -> Sharing:
+        from omnictl.client.sharing import Sharing
+
+        return Sharing()
 
     def run(self, order: Order) -> Report:
         deadline = Deadline(order.seconds)

@@ -21,6 +21,7 @@ from omnictl.owner.ring import ALIGNMENT, Cut, Ring, aligned, offer_of
 from omnictl.tensors import sparse
 from omnictl.tensors.copy import Copier, Memory, Sums
 from omnictl.tensors.dtypes import to_wire
+from omnictl.tensors.fp8 import Quantiser
 from omnictl.transport.base import STAGING, Offer
 from omnictl.v1.weight_service_pb2 import Update
 
@@ -35,7 +36,7 @@ _Patch = tuple[torch.Tensor, torch.Tensor]
 
 
 class _Window(NamedTuple):
-    copier: Copier
+    copier: Copier | Quantiser
     #: The owner's copy of what it last sent, as int16.
     words: torch.Tensor
 
@@ -66,11 +67,12 @@ class Base:
         self.windows = []
         for cuts in layout.cut(form.dtypes, self._window_bytes, patchable):
             words = torch.zeros((cuts[-1].end + 1) // 2, dtype=torch.int16, device=self._device)
-            self.windows.append(_Window(Copier(layout.moves(cuts, 0), memory, scratch), words))
+            self.windows.append(_Window(layout.packer(cuts, 0, memory, scratch), words))
             delta.windows.append(offer_of(cuts, 0))
         table = aligned(_ROW_BYTES * len(self.windows))
         whole: Sequence[Cut] = next(iter(layout.cut(form.dtypes, 1 << 62, [not able for able in patchable])), [])
-        self.whole_moves = layout.moves(whole, table)
+        #: The cuts that are sent whole, and where they begin.
+        self.whole = whole, table
         self.start = table + aligned(whole[-1].end if whole else 0)
         self.offer = Offer(offer_of(whole, table))
         self.offer.message.start = 0
@@ -122,7 +124,7 @@ class DeltaTransfer(MappingTransfer):
             return super().stage(terms)
         size = base.start + sum(map(_size, patches))
         staging.hold(Ring.of(min(budget, max(ALIGNMENT, 1 << size.bit_length())), 1), budget)
-        Copier(base.whole_moves, self._memory, staging.memory).run(self._memory, staging.memory, sums)
+        self._layout.packer(*base.whole, self._memory, staging.memory).run(self._memory, staging.memory, sums)
         _write(patches, staging.memory.tensors[0], base.start)
         self._compare(sums.read()[0].tolist(), self._read(form).read()[0].tolist())
         self._accept(*sums.read(), terms)

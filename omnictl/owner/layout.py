@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,12 +17,13 @@ import torch
 from omnictl import manifest as manifests
 from omnictl.internal.v1 import link_pb2 as pb
 from omnictl.owner.base import Manifest, check_tensor, device_of
+from omnictl.owner.pieces import Placement
 from omnictl.owner.ring import ALIGNMENT, Cut, Cutter, Ring, add_shard, aligned, offer_of
 from omnictl.owner.staging import ENDLESS, Staging
-from omnictl.sources.shards import Part
 from omnictl.tensors.boxes import Box
 from omnictl.tensors.copy import Copier, Memory, Move, Region
 from omnictl.tensors.dtypes import from_wire, to_wire
+from omnictl.tensors.fp8 import Quantiser
 from omnictl.transport.base import Buffer, Offer, Transport
 from omnictl.v1.types_pb2 import TensorSpec
 
@@ -36,9 +37,9 @@ _SHAPE, _DTYPE = operator.attrgetter("shape"), operator.attrgetter("dtype")
 class Bucket:
     offer: Offer
     size: int
-    packer: Copier
+    packer: Copier | Quantiser
     #: Digests the same elements where they lie. Only a source that is staged whole has one.
-    reader: Copier | None
+    reader: Copier | Quantiser | None
 
 
 @dataclasses.dataclass
@@ -67,13 +68,9 @@ class Form:
     def __init__(self, layout: Layout, dtypes: Dtypes, memory: Memory) -> None:
         self.dtypes = dtypes
         #: The room that they take in a buffer.
-        self.size = sum(aligned(box.size * dtype.itemsize) for box, dtype in zip(layout.boxes, dtypes, strict=True))
-        moves = [
-            Move(index, layout.shapes[index], *box, layout.region(index, box), None, dtypes[index])
-            for index, box in enumerate(layout.boxes)
-        ]
+        self.size = sum(aligned(box.size * dtypes[index].itemsize) for index, box in layout.boxes)
         #: Digests and checks every tensor.
-        self.reader = Copier(moves, memory)
+        self.reader = layout.reader([(index, index, dtypes[index]) for index in range(len(dtypes))], memory)
         #: The last that was used, with the ring and the packing device that it was asked for.
         self.packing: tuple[object, Packing] | None = None
 
@@ -81,19 +78,36 @@ class Form:
 class Layout:
     """It keeps no tensor alive."""
 
-    def __init__(self, tensors: Mapping[str, torch.Tensor], parts: Sequence[Part] | None, component: str) -> None:
-        """`parts` says which box of each whole tensor this owner has, where it has less than all."""
-        for name, tensor in tensors.items():
+    def __init__(
+        self, values: list[torch.Tensor], names: tuple[str, ...], placement: Placement | None, component: str
+    ) -> None:
+        """Either `names` has one for each whole tensor, or `placement` says what the tensors are parts of."""
+        for name, tensor in zip(names, values, strict=False):
             check_tensor(name, tensor)
-        values = list(tensors.values())
-        self.names, self.parts, self.component = tuple(tensors), parts, component
-        self._sizes = list(map(_SHAPE, values))
+        self.placement, self.component = placement, component
+        self._sizes, self._dtypes = list(map(_SHAPE, values)), list(map(_DTYPE, values))
         self.strides = list(map(torch.Tensor.stride, values))
-        self.dtypes: Dtypes = tuple(map(_DTYPE, values))
         self._ordinals = list(map(torch.Tensor.get_device, values))
         self.devices = {tensor.device for tensor in values if tensor.numel()}
-        self.shapes = [part.shape for part in parts] if parts else list(map(tuple, self._sizes))
-        self.boxes = [part.box for part in parts] if parts else list(map(Box.whole, self.shapes))
+        self.scales = placement.scales if placement else None
+        #: The manifest's.
+        self.names, self.shapes, self.dtypes = names, list(map(tuple, self._sizes)), tuple(self._dtypes)
+        places: Sequence[tuple[int, Box] | None] = list(enumerate(map(Box.whole, self.shapes)))
+        if placement:
+            self.names = tuple(entry.name for entry in placement.manifest)
+            self.shapes = [entry.shape for entry in placement.manifest]
+            self.dtypes, places = tuple(from_wire(entry.dtype) for entry in placement.manifest), placement.places
+        #: A name for each tensor in memory.
+        self.labels = [self.names[place[0]] if place else "the fp8 scales" for place in places]
+        #: For each tensor of the manifest, the boxes that this owner has, each with its position in memory.
+        self._held: list[list[tuple[int, Box]]] = [[] for _ in self.names]
+        for base, place in enumerate(places):
+            if place:
+                self._held[place[0]].append((base, place[1]))
+        #: What it offers, in order: an index into the manifest, and a box. A tensor with no elements has one too.
+        self.boxes: list[tuple[int, Box]] = []
+        for index, (shape, held) in enumerate(zip(self.shapes, self._held, strict=True)):
+            self.boxes += [(index, Box.whole(shape))] if 0 in shape else [(index, box) for _, box in held]
         specs = [
             TensorSpec(name=name, dtype=to_wire(dtype, name), shape=shape)
             for name, dtype, shape in zip(self.names, self.dtypes, self.shapes, strict=True)
@@ -116,11 +130,11 @@ class Layout:
         same = (
             list(map(_SHAPE, tensors)) == self._sizes
             and list(map(torch.Tensor.stride, tensors)) == self.strides
-            and tuple(map(_DTYPE, tensors)) == self.dtypes
+            and list(map(_DTYPE, tensors)) == self._dtypes
             and list(map(torch.Tensor.get_device, tensors)) == self._ordinals
         )
         if same:
-            for name, tensor in zip(self.names, tensors, strict=True):
+            for name, tensor in zip(self.labels, tensors, strict=True):
                 check_tensor(name, tensor)
             self.guard = _guard(tensors)
         return same
@@ -135,34 +149,34 @@ class Layout:
         self.forms[wanted] = next(same, None) or Form(self, tuple(dtypes), memory)
         return self.forms[wanted]
 
-    def region(self, index: int, box: Box) -> Region:
-        """Where a box of a whole tensor starts in the tensor at hand."""
-        strides, dtype = self.strides[index], self.dtypes[index]
-        offset = 0 if box is self.boxes[index] else self.boxes[index].offset(box, strides) * dtype.itemsize
-        return Region(index, offset, strides, dtype)
-
     def cut(self, dtypes: Dtypes, slot: int, chosen: Sequence[bool] | None = None) -> list[list[Cut]]:
         """The cuts of each bucket."""
         cutter = Cutter(slot)
         cuts: list[Cut] = []
-        for index, (shape, box, dtype) in enumerate(zip(self.shapes, self.boxes, dtypes, strict=True)):
+        for index, box in self.boxes:
             if chosen is None or chosen[index]:
-                cuts += cutter.cut(index, shape, box, dtype)
+                cuts += cutter.cut(index, self.shapes[index], box, dtypes[index])
         return [list(bucket) for _, bucket in itertools.groupby(cuts, operator.attrgetter("bucket"))]
 
-    def moves(self, cuts: Sequence[Cut], start: int | None, *, digests: bool = True) -> list[Move]:
-        """What packs a bucket at `start`, or with None only digests it."""
-        return [
-            Move(
-                cut.tensor if digests else -1,
-                cut.shape,
-                *cut.box,
-                self.region(cut.tensor, cut.box),
-                None if start is None else cut.region(start),
-                cut.dtype,
-            )
-            for cut in cuts
+    def packer(
+        self, cuts: Sequence[Cut], start: int | None, memory: Memory, target: Memory | None, *, digests: bool = True
+    ) -> Copier | Quantiser:
+        """What packs a bucket at `start` in `target`, or with None only digests it."""
+        moves = []
+        for cut in cuts:
+            if cut.box.size:
+                source, packed = self._region(cut.tensor, cut.box), None if start is None else cut.region(start)
+                moves.append(Move(cut.tensor if digests else -1, cut.shape, *cut.box, source, packed, cut.dtype))
+        return self._compile(moves, memory, target)
+
+    def reader(self, wanted: Sequence[tuple[int, int, torch.dtype]], memory: Memory) -> Copier | Quantiser:
+        """What digests this owner's part of each `wanted` tensor, given by a slot, a manifest index and a dtype."""
+        moves = [
+            Move(slot, self.shapes[index], *box, Region(base, 0, self.strides[base], self._dtypes[base]), None, dtype)
+            for slot, index, dtype in wanted
+            for base, box in self._held[index]
         ]
+        return self._compile(moves, memory, None)
 
     def pack(self, form: Form, ring: Ring, budget: int, memory: Memory, staging: Staging) -> Packing:
         """Compiles the buckets of a form, and has `staging` hold their ring."""
@@ -174,27 +188,40 @@ class Layout:
         staging.hold(ring, budget)
         buckets = []
         for number, (cuts, size) in enumerate(zip(all_cuts, sizes, strict=True)):
-            packer = Copier(self.moves(cuts, staging.packing.start(number), digests=staged), memory, staging.memory)
-            reader = Copier(self.moves(cuts, None), memory) if staged else None
+            packer = self.packer(cuts, staging.packing.start(number), memory, staging.memory, digests=staged)
+            reader = self.packer(cuts, None, memory, None) if staged else None
             buckets.append(Bucket(Offer(offer_of(cuts, ring.start(number))), size, packer, reader))
         return Packing(ring, buckets, sum(sizes), min(ring.slots, len(buckets)))
 
     def lend(self, memory: Memory, staging: Staging) -> Offer | None:
         """An offer of the tensors where they lie. None if the transport cannot show them."""
-        held = [index for index, box in enumerate(self.boxes) if box.size]
-        places = staging.transports[0].lend(memory.pointers[held].tolist())
+        held = [base for boxes in self._held for base, box in boxes if box.size]
+        places = None if self.scales else staging.transports[0].lend(memory.pointers[held].tolist())
         if not places:
             return None
-        message, by_tensor = pb.Offer(), dict(zip(held, places, strict=True))
+        message, by_base = pb.Offer(), dict(zip(held, places, strict=True))
         buffers: list[Buffer] = list(dict.fromkeys(buffer for buffer, _ in places))
-        for index, (shape, box, dtype) in enumerate(zip(self.shapes, self.boxes, self.dtypes, strict=True)):
-            if index in by_tensor:
-                buffer, offset = by_tensor[index]
-                add_shard(message, index, shape, box, dtype, buffer.id, offset).strides.extend(self.strides[index])
-            elif 0 in shape:
-                add_shard(message, index, shape, Box.whole(shape), dtype, buffers[0].id, 0)
+        for index, box in self.boxes:
+            shape, dtype = self.shapes[index], self.dtypes[index]
+            if box.size:
+                base = self._region(index, box).base
+                buffer, offset = by_base[base]
+                add_shard(message, index, shape, box, dtype, buffer.id, offset).strides.extend(self.strides[base])
+            else:
+                add_shard(message, index, shape, box, dtype, buffers[0].id, 0)
         earlier = self.loan and self.loan.offer
         return earlier if earlier and earlier.message == message else Offer(message, buffers)
+
+    def _region(self, index: int, inner: Box) -> Region:
+        """Where a box of one of the manifest's tensors starts in memory."""
+        base, box = next((base, box) for base, box in self._held[index] if box.overlap(inner))
+        strides, dtype = self.strides[base], self._dtypes[base]
+        return Region(base, 0 if inner is box else box.offset(inner, strides) * dtype.itemsize, strides, dtype)
+
+    def _compile(self, moves: Sequence[Move], memory: Memory, target: Memory | None) -> Copier | Quantiser:
+        if self.scales is None:
+            return Copier(moves, memory, target)
+        return Quantiser([(move, self.scales.blocks.get(move.source.base)) for move in moves], memory, target)
 
 
 def _guard(tensors: Sequence[torch.Tensor]) -> Any:

@@ -17,8 +17,8 @@ from omnictl.errors import Error, Reason
 from omnictl.internal.v1 import link_pb2 as pb
 from omnictl.owner.base import Manifest, Terms, Transfer, changed, check_tensor
 from omnictl.owner.layout import Form, Layout, Loan, Packing
+from omnictl.owner.pieces import OwnShards
 from omnictl.owner.staging import Staging
-from omnictl.sources.shards import Part
 from omnictl.tensors.copy import INFINITE, Memory, Sums
 from omnictl.tensors.inspect import check_flags
 from omnictl.transport.base import Offer
@@ -33,15 +33,14 @@ _VERSION = operator.attrgetter("_version")
 class MappingTransfer(Transfer):
     def __init__(
         self,
-        tensors: Mapping[str, torch.Tensor],
-        parts: Sequence[Part] | None,
+        source: Mapping[str, torch.Tensor] | OwnShards,
         component: str,
         recent: list[Layout],
         staging: Staging,
         resident: bool = False,
     ) -> None:
         """`recent` has the layouts of the connection's last updates. `resident` tensors stay allocated."""
-        self._layout, self._memory = _recognise(tensors, parts, component, recent)
+        self._layout, self._memory = _recognise(source, component, recent)
         self._staging, self._resident = staging, resident
         self.device = self._layout.device
         self._versions = _versions(self._memory.tensors)
@@ -89,10 +88,13 @@ class MappingTransfer(Transfer):
     def check_unchanged(self, *, thoroughly: bool) -> None:
         """The version counters show a step of the optimizer that has paused between the two readings."""
         if not thoroughly:
-            return self._compare(_versions(self._memory.tensors), self._versions)
+            return self._compare(_versions(self._memory.tensors), self._versions, self._layout.labels)
         if self._packing is None or self._posted < len(self._packing.buckets):
-            self._compare(list(map(torch.Tensor.data_ptr, self._memory.tensors)), self._memory.pointers.tolist())
+            pointers = list(map(torch.Tensor.data_ptr, self._memory.tensors))
+            self._compare(pointers, self._memory.pointers.tolist(), self._layout.labels)
             self._compare(self._read(self._form).read()[0].tolist(), self._digests.tolist())
+            if self._layout.scales:
+                self._layout.scales.confirm()
 
     def finish(self) -> None:
         packing = self._packing
@@ -106,10 +108,6 @@ class MappingTransfer(Transfer):
 
     def content(self, *, read_on: bool) -> tuple[Sequence[TensorSpec], bytes]:
         return self._layout.manifest.specs, self.digests()
-
-    def summary(self) -> tuple[bytes, tuple[Sequence[str], np.ndarray]]:
-        """The manifest's fingerprint, and the names and digests of the tensors as they are. It sends nothing."""
-        return self._layout.manifest.fingerprint, (self._layout.names, self._read(self._form_for(())).read()[0])
 
     def _form_for(self, wanted: tuple[tuple[int, ...], ...]) -> Form:
         return self._layout.forms.get(wanted) or self._layout.add_form(wanted, self._memory)
@@ -169,6 +167,8 @@ class MappingTransfer(Transfer):
         self._digests = digests
         for dtypes in terms.wanted or [()]:
             check_flags(flags, self._layout.names, dtypes)
+        if self._layout.scales:
+            self._layout.scales.confirm()
         self._infinite = np.flatnonzero(flags & INFINITE).tolist()
         self._layout.has_infinity = bool(self._infinite)
 
@@ -198,29 +198,35 @@ class MappingTransfer(Transfer):
             frame.infinite.extend(self._infinite)
         return frame
 
-    def _compare(self, now: Sequence[int], before: Sequence[int]) -> None:
+    def _compare(self, now: Sequence[int], before: Sequence[int], names: Sequence[str] = ()) -> None:
+        """`names` defaults to the manifest's."""
         if now != before:
-            raise changed([name for name, a, b in zip(self._layout.names, now, before, strict=True) if a != b])
+            raise changed([name for name, a, b in zip(names or self._layout.names, now, before, strict=True) if a != b])
 
 
 def _recognise(
-    tensors: Mapping[str, torch.Tensor], parts: Sequence[Part] | None, component: str, recent: list[Layout]
+    source: Mapping[str, torch.Tensor] | OwnShards, component: str, recent: list[Layout]
 ) -> tuple[Layout, Memory]:
-    names, values = tuple(tensors), list(tensors.values())
+    if isinstance(source, OwnShards):
+        names: tuple[str, ...] = ()
+        values, placement = source.tensors, source.placement
+    else:
+        names, values, placement = tuple(source), list(source.values()), None
     found = None
     try:
         for layout in recent:
-            same_names = (names, component, parts) == (layout.names, layout.component, layout.parts)
+            same_names = (component, placement) == (layout.component, layout.placement) and names in ((), layout.names)
+            same_names = same_names and len(values) == len(layout.labels)
             if same_names and ((layout.guard and layout.guard.check(*values)) or layout.alike(values)):
                 found = layout
                 break
     except (AttributeError, TypeError, RuntimeError):  # one is no dense tensor, which a new layout names
         pass
-    found = found or Layout(tensors, parts, component)
+    found = found or Layout(values, names, placement, component)
     recent[:] = [found, *(layout for layout in recent if layout is not found)][:_KEPT_LAYOUTS]
     memory = Memory(values, list(map(torch.Tensor.data_ptr, values)))
     for index in np.flatnonzero(memory.pointers < _LOWEST_SURE_ADDRESS).tolist():
-        check_tensor(names[index], values[index])
+        check_tensor(found.labels[index], values[index])
     return found, memory
 
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
 
-import numpy as np
 import torch
 
 from omnictl import manifest as manifests
@@ -14,11 +12,10 @@ from omnictl.owner.base import Transfer
 from omnictl.owner.delta import Base, DeltaTransfer
 from omnictl.owner.layout import Layout
 from omnictl.owner.offer import MappingTransfer
+from omnictl.owner.pieces import OwnShards
 from omnictl.owner.ring import Ring
 from omnictl.owner.staging import Staging
 from omnictl.owner.stream import Series, StreamTransfer
-from omnictl.sources.layout import is_sharded
-from omnictl.sources.shards import Shards
 from omnictl.sources.source import TensorMap, TensorStream
 from omnictl.tensors.inspect import digests_of
 from omnictl.v1.weight_service_pb2 import Update
@@ -27,18 +24,16 @@ from omnictl.v1.weight_service_pb2 import Update
 class Owner:
     def __init__(self, token: str | None, tls: Tls | None) -> None:
         self.staging = Staging(token, tls)
-        self._shards = Shards()
         self._layouts: list[Layout] = []
         self._series: list[Series] = []
         self._bases: dict[bytes, Base] = {}
 
     def transfer(
         self,
-        source: TensorMap | TensorStream,
+        source: TensorMap | TensorStream | OwnShards,
         update: Update,
         *,
         delta: bool,
-        leads: bool,
         side_by_side: bool,
         resident: bool,
     ) -> Transfer:
@@ -53,16 +48,9 @@ class Owner:
         if isinstance(source, TensorStream):
             ring = Ring.of((self.staging.max_bytes or 0) // 2, 2) if side_by_side else None
             return StreamTransfer(source.tensors, source.again, update, self._series, self.staging, ring)
-        tensors, parts = (
-            self._shards.own(source.tensors, source.unfuse, leads) if source.unfuse else (source.tensors, None)
-        )
-        arguments = tensors, parts, update.component, self._layouts, self.staging, resident and not is_adapter
+        tensors = source.tensors if isinstance(source, TensorMap) else source
+        arguments = tensors, update.component, self._layouts, self.staging, resident and not is_adapter
         return DeltaTransfer(self._bases, update, *arguments) if delta else MappingTransfer(*arguments)
-
-    def unsharded(self, tensors: Mapping[str, torch.Tensor]) -> tuple[bytes, tuple[Sequence[str], np.ndarray]]:
-        """The fingerprint, names and digests of the tensors that every rank has whole."""
-        whole = {name: tensor for name, tensor in tensors.items() if not is_sharded(tensor)}
-        return MappingTransfer(whole, None, "", self._layouts, self.staging).summary()
 
     def load_kernel(self) -> None:
         """Loads it for the calling thread's GPU, unless the trainer does not use that one or has filled it."""

@@ -11,7 +11,8 @@ from omnictl import manifest as manifests
 from omnictl.errors import Error, Reason
 from omnictl.owner import steps
 from omnictl.owner.base import changed, check_tensor
-from omnictl.sources.layout import is_sharded, local_part
+from omnictl.shard import shards_in, with_values
+from omnictl.sources.layout import local_part
 from omnictl.sources.originals import Originals
 from omnictl.sources.source import TensorMap, TensorStream
 from omnictl.tensors.inspect import digests_of
@@ -31,27 +32,31 @@ def snapshot(source: TensorMap | TensorStream) -> TensorMap:
     room.wait()
     if source.originals:
         source.originals.check()
-    if stepped := watch.stepped(addresses):
-        names = list(copies)
-        raise changed([names[index] for index in stepped])
-    return TensorMap(copies, source.unfuse)
+    if stepped := watch.stepped([address for _, address in addresses]):
+        raise changed([addresses[index][0] for index in stepped])
+    return TensorMap(copies, source.sharded)
 
 
-def _of_mapping(tensors: Mapping[str, Any], room: _Room) -> tuple[dict[str, Any], list[int]]:
-    """The copies, and the address of each tensor's storage."""
-    parts = {name: local_part(tensor) for name, tensor in tensors.items()}
-    originals = Originals(parts)
-    copies, by_view = {}, {}
-    for name, part in parts.items():
+def _of_mapping(tensors: Mapping[str, Any], room: _Room) -> tuple[dict[str, Any], list[tuple[str, int]]]:
+    """The copies, and the name and the storage's address of each tensor that was read."""
+    parts = [(name, local_part(part)) for name, value in tensors.items() for part in shards_in(value) or [value]]
+    originals, by_view = Originals(parts), {}
+
+    def copy(part: torch.Tensor) -> torch.Tensor:
         view = part.data_ptr(), part.shape, part.stride(), part.dtype, part.device  # tied names share a copy
         if view not in by_view:
             by_view[view] = room.copy(part)
-        copies[name] = _sharded_like(tensors[name], by_view[view]) if is_sharded(tensors[name]) else by_view[view]
+        return by_view[view]
+
+    copies = {
+        name: [with_values(shard, copy(shard.tensor)) for shard in shards_in(value)] or copy(value)
+        for name, value in tensors.items()
+    }
     originals.check()
-    return copies, [part.untyped_storage().data_ptr() for part in parts.values()]
+    return copies, [(name, part.untyped_storage().data_ptr()) for name, part in parts]
 
 
-def _of_stream(stream: TensorStream, room: _Room) -> tuple[dict[str, Any], list[int]]:
+def _of_stream(stream: TensorStream, room: _Room) -> tuple[dict[str, Any], list[tuple[str, int]]]:
     before = {name: _digest(name, tensor) for name, tensor in stream.again()} if stream.again else None
     copies, addresses = {}, []
     for name, tensor in stream.tensors:
@@ -61,20 +66,13 @@ def _of_stream(stream: TensorStream, room: _Room) -> tuple[dict[str, Any], list[
         if before is not None and before.get(name) != _digest(name, tensor):
             raise changed([name])
         copies[name] = room.copy(tensor)
-        addresses.append(tensor.untyped_storage().data_ptr())
+        addresses.append((name, tensor.untyped_storage().data_ptr()))
     return copies, addresses
 
 
 def _digest(name: str, tensor: torch.Tensor) -> int:
     check_tensor(name, tensor)
     return int(digests_of([tensor])[0])
-
-
-def _sharded_like(tensor: Any, local: torch.Tensor) -> Any:
-    """`DTensor.from_local` would move a copy in host memory back to the mesh's device."""
-    twin = tensor.detach()
-    twin._local_tensor = local
-    return twin
 
 
 class _Room:

@@ -20,13 +20,12 @@ from omnictl.plan.parameters import LiveParameters, Slot, Span, storage_of
 from omnictl.plan.recorder import Copy, Fill, Trace
 from omnictl.plan.trace import Tracing, trace
 from omnictl.shim.model import Destination, Model
+from omnictl.sources.formats import BLOCK_FP8, BlockScales, block_scales_of, format_of
 from omnictl.tensors.boxes import Box, Shape
 from omnictl.tensors.dtypes import CASTABLE, fits
 
 _log = logging.getLogger("omnictl")
 _NUMBERS = re.compile(r"\d+")
-
-_VOCABULARY = re.compile(r"embed_(?:tokens|in|out)\.|embeddings?\.|lm_head\.|wte\.")
 
 
 @dataclasses.dataclass(eq=False)
@@ -112,6 +111,7 @@ class ModelPlan:
 
     def look_up(self, tensors: Mapping[str, tuple[Shape, torch.dtype]]) -> dict[str, Route]:
         """The routes of those of `tensors` that this model knows. Raises for a wrong shape or dtype."""
+        self._refuse_unquantised(tensors)
         derived = set(filter(self.model.derived, tensors))
         names = {name: self.aliases.get(name, name) for name in tensors}
         new = {
@@ -162,6 +162,23 @@ class ModelPlan:
             label = self._groups[label]
         return label
 
+    def block_scales(self, name: str) -> BlockScales | None:
+        return block_scales_of(name, self._catalog)
+
+    def _refuse_unquantised(self, tensors: Mapping[str, tuple[Shape, torch.dtype]]) -> None:
+        for name, (shape, dtype) in tensors.items():
+            known = format_of(name, self._catalog) if dtype in CASTABLE else None
+            if known is None or (known == BLOCK_FP8 and shape != self._catalog[name].shape):
+                continue
+            advice = "omnictl quantises only to fp8 in blocks of 128 by 128, so send the quantised tensors and scales"
+            if known == BLOCK_FP8:
+                advice = (
+                    "omnictl's client quantises on the way, if all the engines of its connection are in that format"
+                )
+            raise Error(
+                Reason.DTYPE_MISMATCH, f"{self.prefix}{name} is {dtype} and the engine has it in {known}; {advice}"
+            )
+
     def _suits(self, name: str, shape: Shape, dtype: torch.dtype) -> bool:
         route = self.by_name.get(name)
         return route is not None and route.shape == shape and fits(dtype, route.dtype)
@@ -185,14 +202,9 @@ class ModelPlan:
 
     def _check(self, name: str, shape: Shape, dtype: torch.dtype, route: Route) -> None:
         if shape != route.shape:
-            advice = "check that it is the same model, and send whole tensors or DTensors"
+            advice = "check that it is the same model, and send a part of a tensor as an omnictl.Shard"
             if len(route.shape) != 1 == len(shape) or 0 in shape:
-                advice = "it is flat or empty, as ZeRO-3 and FSDP1 keep parameters; gather them first"
-            elif shape[1:] == route.shape[1:] and shape > route.shape and _VOCABULARY.search(name):
-                advice = (
-                    f"if the trainer has only padded the vocabulary, send tensor[:{route.shape[0]}]; "
-                    "if it has added tokens, restart the engine from a checkpoint that has them"
-                )
+                advice = "it is flat or empty, as ZeRO-3 and FSDP1 keep parameters; pass the model itself"
             raise Error(
                 Reason.SHAPE_MISMATCH,
                 f"{self.prefix}{name} is {list(shape)} and the engine's is {list(route.shape)}; {advice}",

@@ -58,6 +58,8 @@ def _merged(infos: list[pb.WeightInfo]) -> pb.WeightInfo:
     merged = pb.WeightInfo(
         spec=first.spec, aliases=first.aliases, ranks=[rank for info in infos for rank in info.ranks]
     )
+    if first.HasField("block_scales"):
+        merged.block_scales.CopyFrom(first.block_scales)
     evidence = {info.evidence for info in infos}
     if pb.EVIDENCE_CORRUPT in evidence:
         merged.evidence = pb.EVIDENCE_CORRUPT

@@ -12,17 +12,19 @@ import torch
 from torch import nn
 
 from omnictl.errors import Error, Reason, listing
+from omnictl.shard import shards_in, with_values
 from omnictl.sources.adapter_files import read_saved
 from omnictl.sources.community import as_diffusers
 from omnictl.sources.files import Disk, StrPath
 from omnictl.sources.generators import of_one_step
 from omnictl.sources.layout import Layout, Scan, layout_of
 from omnictl.sources.lora_config import MERGE, Scale, Scales, as_config, targeted_parameters, with_scales
-from omnictl.sources.merge import active_adapters
+from omnictl.sources.merge import active_adapters, parameter_of
 from omnictl.sources.names import PEFT_PREFIX, Patterns, is_ignored, patterns_of, strip_torch_wrappers, strip_wrappers
 from omnictl.sources.spelling import PACKED
 
-Tensors = dict[str, torch.Tensor]
+#: A value is a tensor, or shards of one.
+Tensors = dict[str, Any]
 Adapter = tuple[dict[str, Any], Tensors, dict[str, Scale]]
 
 # A live key has the adapter's name after the half; a saved one has none.
@@ -65,10 +67,21 @@ def read_adapter(
         if not configs and not all(f"{module}.alpha" in tensors for module in _ranks(tensors)):
             raise _bad("an adapter's tensors do not tell its scale; pass its LoraConfig as `config`")
         settings, tensors, scales = _scaled(tensors, configs, patterns)
-    if not scales:
+    if not scales and not any(map(shards_in, tensors.values())):
         among = listing(tensors, 3) or "no tensors"
         raise _bad(f"no lora_A tensor among {among}; send weights with update_weights or `omnictl push`")
     return json.dumps(with_scales(settings, scales, f"{component}." if component else "")), tensors
+
+
+def joint_config(configs: Sequence[str], keys: Sequence[Sequence[str]], component: str) -> str:
+    """One config for the ranks of a trainer, each of which has its own config for the `keys` that it holds."""
+    scales: dict[str, Scale] = {}
+    for config, own in zip(configs, keys, strict=True):
+        rules = Scales(json.loads(config))
+        for module in (key.removesuffix(half) for key in own for half in _FIRST_HALVES if key.endswith(half)):
+            if scales.setdefault(module, rules.of(module)) != rules.of(module):
+                raise _bad(f"the trainer's ranks give {module} different scales; pass the same config on each")
+    return json.dumps(with_scales(json.loads(configs[0]), scales, f"{component}." if component else ""))
 
 
 def _from_model(model: nn.Module, adapter: str | None, ignore: Patterns) -> Adapter:
@@ -104,11 +117,11 @@ def _from_model(model: nn.Module, adapter: str | None, ignore: Patterns) -> Adap
             scales[module] = Scale(layer["r"][adapter], float(layer["scaling"][adapter]))
             for half in ("A", "B"):
                 if (linear := children[f"lora_{half}"]._modules.get(adapter)) is not None:
-                    matrix = linear._parameters.get("weight")
-                    tensors[f"{module}.lora_{half}.weight"] = linear.weight if matrix is None else matrix
+                    tensors[f"{module}.lora_{half}.weight"] = parameter_of(scan, linear, "weight").detach()
                 else:
-                    tensors[f"{module}.lora_embedding_{half}"] = children[f"lora_embedding_{half}"][adapter]
-    return config, dict(zip(tensors, map(torch.Tensor.detach, tensors.values()), strict=True)), scales
+                    halves = children[f"lora_embedding_{half}"]
+                    tensors[f"{module}.lora_embedding_{half}"] = parameter_of(scan, halves, adapter).detach()
+    return config, tensors, scales
 
 
 def _module_of(layout: Layout, prefix: str, parameter: str) -> str:
@@ -163,7 +176,7 @@ def _collect(source: Any) -> Tensors:
     kinds = "a PEFT model, a path, or a mapping or an iterable of (name, tensor)"
     if not isinstance(source, Iterable) or isinstance(source, bytes | torch.Tensor):
         raise Error(Reason.INVALID_ARGUMENT, f"an adapter is {kinds}, not a {type(source).__name__}")
-    tensors = {}
+    tensors: Tensors = {}
     for item in source.items() if isinstance(source, Mapping) else of_one_step(source):
         match item:
             case (str(key), torch.Tensor() as tensor):
@@ -171,6 +184,12 @@ def _collect(source: Any) -> Tensors:
                     raise Error(Reason.DUPLICATE_TENSOR, f"{key} is given twice")
                 # A generator may fill the same buffer again for its next tensor.
                 tensors[key] = tensor.detach() if isinstance(source, Mapping) else tensor.detach().clone()
+            case (str(key), value) if shards := shards_in(value):
+                if not isinstance(source, Mapping):
+                    shards = [with_values(shard, shard.tensor.detach().clone()) for shard in shards]
+                if key in tensors and not shards_in(tensors[key]):
+                    raise Error(Reason.DUPLICATE_TENSOR, f"{key} is given twice")
+                tensors[key] = [*tensors.get(key, ()), *shards]
             case _:
                 raise Error(Reason.INVALID_ARGUMENT, f"an adapter is {kinds}; it cannot hold {item!r:.80}")
     return tensors
@@ -230,8 +249,8 @@ def _with_experts_named(tensors: Tensors, config: Mapping[str, Any]) -> Tensors:
 
 def _ranks(tensors: Tensors) -> dict[str, int]:
     return {
-        key.removesuffix(half): max(len(tensor), 1) if tensor.ndim else 1
-        for key, tensor in tensors.items()
+        key.removesuffix(half): max((*(shards_in(value) or [value])[0].shape, 1)[0], 1)
+        for key, value in tensors.items()
         for half in _FIRST_HALVES
         if key.endswith(half)
     }

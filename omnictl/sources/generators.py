@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from omnictl.errors import Error, Reason
 from omnictl.owner.steps import Watch
-from omnictl.sources.layout import is_sharded, unwrapped
+from omnictl.sources.layout import is_dtensor, unwrapped
 
 _END = object()
 
@@ -70,6 +70,6 @@ class _Reads(torch.overrides.TorchFunctionMode):
 
 
 def _storage(tensor: Any) -> int:
-    tensor = unwrapped(tensor._local_tensor if is_sharded(tensor) else tensor)
+    tensor = unwrapped(tensor._local_tensor if is_dtensor(tensor) else tensor)
     dense = type(tensor.data) is torch.Tensor and tensor.layout == torch.strided
     return tensor.untyped_storage().data_ptr() if dense else 0

@@ -17,8 +17,10 @@ import torch
 from torch import nn
 
 from omnictl.errors import Error, Reason
+from omnictl.shard import Shard
 from omnictl.sources.conversion import Conversion, Split, geometry_of
 from omnictl.sources.names import fused_among
+from omnictl.sources.partitions import Partition, partitioned_tables
 from omnictl.sources.spelling import VARIABLE
 from omnictl.sources.tree import Node, is_a, is_adapter_layer, is_trained_copy, peft_configs, walk
 
@@ -41,27 +43,29 @@ class Scan:
             children = list(filter(None, map(_CHILDREN, level)))
             keys.append(list(chain.from_iterable(children)))
             level = [child for table in children for child in table.values() if child is not None]
-        self.tables: list[dict[str, Any]] = [
-            *filter(None, map(_PARAMETERS, self.modules)),
-            *filter(None, map(_BUFFERS, self.modules)),
-        ]
+        self._partitioned = partitioned_tables(self.modules)
+        parameters = map(self.parameters_of if self._partitioned else _PARAMETERS, self.modules)
+        self.tables: list[dict[str, Any]] = [*filter(None, parameters), *filter(None, map(_BUFFERS, self.modules))]
         self.tensors: list[Any] = [tensor for table in self.tables for tensor in table.values()]
         try:
             addresses = [tensor is not None and (tensor.data_ptr() or -id(tensor)) for tensor in self.tensors]
         except RuntimeError:  # sparse tensors and some subclasses have no address
             addresses = [tensor is not None and -id(tensor) for tensor in self.tensors]
-        self.has_empty = min(addresses, default=0) < 0
         last = dict(zip(addresses, range(len(addresses)), strict=True))
         #: Tensors with the same number here start at the same address. Moving a model leaves these as they were.
         self.sharing = list(map(last.__getitem__, addresses))
         self.signature = (
             list(map(weakref.ref, self.modules)),
             keys,
-            list(map(id, self.tables)),
+            list(map(len if self._partitioned else id, self.tables)),
             list(chain.from_iterable(self.tables)),
             self.sharing,
             last.get(False),
         )
+
+    def parameters_of(self, module: nn.Module) -> dict[str, Any]:
+        """The module's own, with a `Partition` for each that FSDP1 or ZeRO-3 has flattened."""
+        return self._partitioned.get(id(module), module._parameters)
 
 
 class Layout:
@@ -124,7 +128,7 @@ class Layout:
     def fits(self, scan: Scan) -> bool:
         if scan.signature != self._signature:
             return False
-        if self._flattened or scan.has_empty:
+        if self._flattened:
             self._check_whole(scan)
         return all(geometry_of(scan.tensors[self.slots[name]]) == split.geometry for name, split in self.split.items())
 
@@ -164,23 +168,17 @@ class Layout:
     def compute(self, scan: Scan, tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
         """The checkpoint's tensors that no view can give."""
         for model, conversion in self.computed:
-            own = {name: tensors[name] for name in conversion.computed if name not in self.tied}
+            own: dict[str, Any] = {name: tensors[name] for name in conversion.computed if name not in self.tied}
+            own |= {name: tensor.full_tensor() for name, tensor in own.items() if isinstance(tensor, Partition)}
             yield from conversion.revert(scan.modules[model], own).items()
 
     def _check_whole(self, scan: Scan) -> None:
-        """FSDP1 and ZeRO-3 leave a module its parameters' names, but only a flat part of their values, or none."""
-        flat = any(scan.modules[index].weight.ndim == 1 for index in self._flattened)
-        if flat or any("_flat_param" in table for table in scan.tables):
+        """Only FSDP1's wrapper knows which range of a flattened parameter this rank has."""
+        weights = (scan.parameters_of(scan.modules[index])["weight"] for index in self._flattened)
+        if any(len(weight.shape) == 1 for weight in weights) or any("_flat_param" in table for table in scan.tables):
             raise Error(
                 Reason.INVALID_ARGUMENT,
-                "FSDP1 keeps this model's parameters flattened; send its full state_dict(), "
-                "or call this inside FSDP.summon_full_params",
-            )
-        if any(tensor is not None and getattr(tensor, "ds_numel", 0) > tensor.numel() for tensor in scan.tensors):
-            raise Error(
-                Reason.INVALID_ARGUMENT,
-                "DeepSpeed's ZeRO-3 has partitioned this model's parameters, so they are empty here; "
-                "call this inside deepspeed.zero.GatheredParameters, or send a generator that gathers each in turn",
+                "FSDP1 has flattened this module's parameters; pass the FullyShardedDataParallel that wraps it",
             )
 
     def _names_for(self, name: str) -> list[str]:
@@ -197,12 +195,19 @@ def layout_of(module: nn.Module) -> tuple[Layout, Scan]:
     return layout, scan
 
 
-def is_sharded(tensor: torch.Tensor) -> bool:
+def is_dtensor(tensor: object) -> bool:
     return is_a(tensor, "torch.distributed.tensor", "DTensor")
 
 
+def is_sharded(tensor: object) -> bool:
+    """Whether it stands for a whole tensor that the trainer's ranks can gather."""
+    return isinstance(tensor, Partition) or is_dtensor(tensor)
+
+
 def local_part(tensor: Any) -> Any:
-    return unwrapped(tensor.detach().to_local() if is_sharded(tensor) else tensor)
+    if isinstance(tensor, Shard):
+        return tensor.tensor
+    return unwrapped(tensor.detach().to_local() if is_dtensor(tensor) else tensor)
 
 
 def unwrapped(tensor: Any) -> Any:
@@ -217,7 +222,7 @@ def _slots(scan: Scan, nodes: list[Node]) -> dict[str, int]:
         position += len(table)
     slots = {}
     for prefix, module, _ in nodes:
-        for table in (module._parameters, module._buffers):
+        for table in (scan.parameters_of(module), module._buffers):
             for index, (name, tensor) in enumerate(table.items()):
                 if tensor is not None and name not in module._non_persistent_buffers_set:
                     slots[prefix + name] = starts[id(table)] + index
@@ -248,4 +253,6 @@ def _ties(scan: Scan, slots: dict[str, int], models: list[Node]) -> dict[str, st
 
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if is_sharded(a) or is_sharded(b):
+        return a is b
     return a is b or ((a.dtype, a.device, geometry_of(a)) == (b.dtype, b.device, geometry_of(b)) and a.numel() > 0)

@@ -17,6 +17,8 @@ from torch import nn
 from omnictl.errors import Error, Reason, listing
 from omnictl.sources.layout import Layout, Scan, is_sharded, layout_of, local_part, unwrapped
 from omnictl.sources.lora_config import changes_base
+from omnictl.sources.names import TORCH_WRAPPERS
+from omnictl.sources.shards import gathered
 from omnictl.sources.tree import is_a, is_adapter_layer, is_trained_copy, walk
 from omnictl.sources.unsent import is_zero
 
@@ -112,7 +114,7 @@ class _Merger:
             return False
         variant = any(vars(layer).get("lora_variant") for layer in layers)
         if not variant and all(is_a(layer, "peft.tuners.lora.layer", "LoraLayer") for layer in layers):
-            return any(_adds_something(layer, adapter) for layer in layers for adapter in self.adapters)
+            return any(_adds_something(self._scan, layer, adapter) for layer in layers for adapter in self.adapters)
         try:
             merged = self._merge(prefix)
         except Error:
@@ -153,7 +155,7 @@ class _Merger:
 
     @torch.no_grad()
     def _merge(self, prefix: str) -> dict[str, torch.Tensor]:
-        layer = _copy(self._scan.modules[self._layout.adapted[prefix][0]])
+        layer = _copy(self._scan, self._scan.modules[self._layout.adapted[prefix][0]])
         try:
             plain = _unload(layer, self.adapters)
         except (NotImplementedError, ValueError, TypeError) as error:
@@ -166,15 +168,28 @@ class _Merger:
         }
 
 
-def _adds_something(layer: Any, adapter: str) -> bool:
+def _adds_something(scan: Scan, layer: Any, adapter: str) -> bool:
     """For plain LoRA. A change too small to show in a merged weight still shows in the trainer's outputs."""
     if adapter in layer.lora_A:
-        halves, bias = (layer.lora_B[adapter].weight, layer.lora_A[adapter].weight), layer.lora_B[adapter].bias
+        halves = [parameter_of(scan, half[adapter], "weight") for half in (layer.lora_B, layer.lora_A)]
+        bias = parameter_of(scan, layer.lora_B[adapter], "bias")
     elif adapter in layer.lora_embedding_A:
-        halves, bias = (layer.lora_embedding_A[adapter], layer.lora_embedding_B[adapter]), None
+        halves = [parameter_of(scan, half, adapter) for half in (layer.lora_embedding_A, layer.lora_embedding_B)]
+        bias = None
     else:
         return False
+    if is_sharded(
+        halves[1]
+    ):  # its zeros here say nothing of other ranks'. The first half is the one that starts at zero
+        del halves[1]
     return not any(is_zero(local_part(half)) for half in halves) or not (bias is None or is_zero(local_part(bias)))
+
+
+def parameter_of(scan: Scan, module: nn.Module, name: str) -> Any:
+    """Of one of an adapter's own layers, which FSDP1 may have wrapped."""
+    module = module._modules.get("_fsdp_wrapped_module") or module
+    found = scan.parameters_of(module).get(name)
+    return getattr(module, name) if found is None else found
 
 
 def _unload(layer: Any, adapters: list[str]) -> nn.Module:
@@ -192,26 +207,31 @@ def _unload(layer: Any, adapters: list[str]) -> nn.Module:
     return layer
 
 
-def _copy(module: nn.Module) -> nn.Module:
-    """Not `deepcopy`, which follows hooks into the trainer and which FSDP refuses."""
+def _copy(scan: Scan, module: nn.Module) -> nn.Module:
+    """Not `deepcopy`, which follows hooks into the trainer and which FSDP refuses. It leaves out wrappers."""
+    for wrapper in TORCH_WRAPPERS:
+        if (inner := module._modules.get(wrapper)) is not None:
+            return _copy(scan, inner)
     kind: type = type(module)
     if kind.__module__ == "peft.tuners.lora.bnb":  # its own merge would quantise the sum again, and lose the adapter
         kind = sys.modules["peft.tuners.lora.layer"].Linear
     twin: Any = object.__new__(kind)
     vars(twin).update({k: copy.copy(v) if isinstance(v, dict | list | set) else v for k, v in vars(module).items()})
-    for name, parameter in module._parameters.items():
+    twin._parameters = dict.fromkeys(scan.parameters_of(module))
+    for name, parameter in scan.parameters_of(module).items():
         if parameter is not None:
+            vars(twin).pop(name, None)  # FSDP1's view of its flat parameter
             twin._parameters[name] = nn.Parameter(_whole(parameter).clone(), requires_grad=False)
     for name, child in module._modules.items():
         if child is not None:
-            twin._modules[name] = _copy(child)
+            twin._modules[name] = _copy(scan, child)
     return twin
 
 
 def _whole(tensor: Any) -> torch.Tensor:
     if _is_quantized(tensor):
         return _dequantized(tensor)
-    return unwrapped((tensor.full_tensor() if is_sharded(tensor) else tensor).detach())
+    return gathered(tensor).detach()
 
 
 def _is_quantized(tensor: Any) -> bool:

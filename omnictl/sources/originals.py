@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection
 
 import numpy as np
 import torch
@@ -15,9 +15,9 @@ from omnictl.tensors.inspect import digests_of
 class Originals:
     """Make it before the copies, and `check` it once the rest of the source has been read."""
 
-    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        self._names = list(tensors)
-        self._parts = [local_part(tensor) for tensor in tensors.values()]
+    def __init__(self, tensors: Collection[tuple[str, torch.Tensor]]) -> None:
+        self._names = [name for name, _ in tensors]
+        self._parts = [local_part(tensor) for _, tensor in tensors]
         for name, part in zip(self._names, self._parts, strict=True):
             check_tensor(name, part)
         self._digests = digests_of(self._parts)

@@ -14,23 +14,26 @@ import torch
 
 from omnictl import manifest as manifests
 from omnictl.errors import Error, Reason, as_error, listing
+from omnictl.shard import shards_in
 from omnictl.sources.checkpoint import Checkpoint, read_checkpoint
+from omnictl.sources.formats import Listing
 from omnictl.sources.generators import of_one_step
-from omnictl.sources.layout import is_sharded, layout_of, unwrapped
+from omnictl.sources.layout import Layout, Scan, is_sharded, layout_of, unwrapped
 from omnictl.sources.merge import check_base, merged_tensors
 from omnictl.sources.module import module_aliases, unfuse
 from omnictl.sources.names import Patterns, fate_of, is_ignored, names_of, patterns_of
 from omnictl.sources.originals import Originals
-from omnictl.sources.shards import Unfuse, any_sharded, gathered, gathering
+from omnictl.sources.shards import Splitter, gathered, gathering, local_shards
 from omnictl.sources.spelling import PACKED, Shapes, Spelling, spelling_of
 from omnictl.sources.unsent import Unsent
 
 Pair = tuple[str, torch.Tensor]
 Pairs = Iterator[Pair]
 #: Lists the engines' tensors. It may cost a call, so a mapping asks only if its names leave something open.
-Known = Callable[[], Shapes]
+Known = Callable[[], Listing]
 
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
+_NO_NAMES: Shapes = {}
 _REMEMBERED_NAMES = 1 << 18
 
 
@@ -45,9 +48,11 @@ class Selection:
 
 @dataclasses.dataclass
 class TensorMap:
-    tensors: Mapping[str, torch.Tensor]
-    #: Set if some are DTensors.
-    unfuse: Unfuse | None = None
+    #: Each value is a tensor, or a list of shards.
+    tensors: Mapping[str, Any]
+    #: Whether some values are shards, and whether those come from a library that shards over the default group.
+    sharded: bool = False
+    collective: bool = False
     #: Set if some are copies.
     originals: Originals | None = None
     repeatable = True
@@ -58,7 +63,8 @@ class TensorStream:
     tensors: Pairs
     #: Makes the same tensors anew, where that is possible.
     again: Callable[[], Pairs] | None = None
-    unfuse = originals = None
+    originals = None
+    sharded = False
     repeatable = False
 
 
@@ -83,7 +89,9 @@ def opened(source: Any, selection: Selection, known: Known, together: bool) -> I
     elif isinstance(source, (Mapping, list, tuple, ItemsView)):
         yield _from_mapping(source if isinstance(source, Mapping) else _as_mapping(source), merge, known, ignore)
     elif isinstance(source, Iterable) and not isinstance(source, (torch.Tensor, bytes)):
-        yield TensorStream(_from_iterable(of_one_step(source), merge, spelling_of(known()), ignore, together))
+        engine = known()
+        pairs = _from_iterable(of_one_step(source), merge, spelling_of(engine), ignore, together)
+        yield TensorStream(engine.converting(pairs))
     else:
         raise Error(
             Reason.INVALID_ARGUMENT,
@@ -91,15 +99,21 @@ def opened(source: Any, selection: Selection, known: Known, together: bool) -> I
         )
 
 
-def whole_adapter(tensors: Mapping[str, Any]) -> TensorMap:
-    """Every rank of a trainer must ask, since a sharded adapter is gathered."""
-    sharded = {key: tensor for key, tensor in tensors.items() if is_sharded(tensor)}
-    originals = Originals(sharded) if sharded else None
-    return TensorMap({key: gathered(tensor) for key, tensor in tensors.items()}, originals=originals)
+def is_collective(source: Any) -> bool:
+    """Whether a module or a mapping is sharded over the default group. It never raises."""
+    with contextlib.suppress(Error):
+        values = Scan(source).tensors if isinstance(source, torch.nn.Module) else ()
+        return any(map(is_sharded, source.values() if isinstance(source, Mapping) else values))
+    return False
+
+
+def adapter_map(tensors: Mapping[str, Any]) -> TensorMap:
+    return _as_map(tensors, _NO_NAMES, ())
 
 
 def _read(checkpoint: Checkpoint, known: Known, ignore: Patterns) -> Pairs:
-    return _each_fitted(checkpoint.tensors(), spelling_of(known()), ignore)
+    engine = known()
+    return engine.converting(_each_fitted(checkpoint.tensors(), spelling_of(engine), ignore))
 
 
 def _merged(module: torch.nn.Module, known: Known, ignore: Patterns) -> Pairs:
@@ -111,16 +125,16 @@ def _merged(module: torch.nn.Module, known: Known, ignore: Patterns) -> Pairs:
         for name, tensor in tensors
         for sent_as in (name, *(alias for alias, kept in apart if kept == name))
     )
-    return _each_fitted(untied, spelling, ignore)
+    return held.converting(_each_fitted(untied, spelling, ignore))
 
 
 def _from_module(module: torch.nn.Module, merge: bool | None, known: Known, ignore: Patterns) -> TensorMap:
     layout, scan = layout_of(module)
     if layout.has_adapters:
         check_base(layout, scan, merge)
-    held = known() if layout.variable or layout.aliases else {}
+    held = known() if layout.variable or layout.aliases else _NO_NAMES
     inputs = {name: scan.tensors[layout.slots[name]] for _, each in layout.computed for name in each.computed}
-    originals = Originals(inputs) if inputs else None
+    originals = Originals(inputs.items()) if inputs else None
     tensors = layout.tensors(scan, held)
     for alias, kept in layout.aliases.items():
         if kept in tensors and spelling_of(held).name(alias) in held:  # the engine keeps apart what the trainer ties
@@ -129,7 +143,7 @@ def _from_module(module: torch.nn.Module, merge: bool | None, known: Known, igno
         del tensors[name]
     if layout.fused:
         tensors = _without_fused(tensors, layout.fused, known)
-    found = _as_map(tensors, held if layout.variable else {}, ignore, functools.partial(unfuse, module, held=held))
+    found = _as_map(tensors, held if layout.variable else _NO_NAMES, ignore, layout)
     found.originals = originals
     return found
 
@@ -150,26 +164,41 @@ def _from_mapping(tensors: Mapping[str, Any], merge: bool | None, known: Known, 
         tensors = dict(zip(names.sent.values(), map(tensors.__getitem__, names.sent), strict=True))
     if names.fused:
         tensors = _without_fused(tensors, names.fused, known)
-    return _as_map(tensors, known() if names.variable else {}, ignore, lambda name, whole: [(name, whole)])
+    return _as_map(tensors, known() if names.variable else _NO_NAMES, ignore)
 
 
-def _as_map(tensors: Mapping[str, Any], held: Shapes, ignore: Patterns, split: Unfuse) -> TensorMap:
-    """`split` is for DTensors, which are fitted to the engine only as they are cut up or gathered."""
-    spelling = spelling_of(held) if held else None
-    if spelling and (changing := _changing(tuple(tensors), spelling)):
-        pairs: list[Pair] = []
-        for name, tensor in tensors.items():
-            keep = name not in changing or is_sharded(tensor)
-            pairs += [(name, tensor)] if keep else _fitted(name, tensor, spelling, ignore)
-        if len(tensors := dict(pairs)) < len(pairs):
-            raise _duplicates(name for name, _ in pairs)
-    if set(map(type, tensors.values())) <= _PLAIN:
+def _as_map(tensors: Mapping[str, Any], held: Shapes, ignore: Patterns, layout: Layout | None = None) -> TensorMap:
+    """`layout` is that of the module, if any, whose sharded tensors are still fused."""
+    spelling = spelling_of(held)
+    changing = _changing(tuple(tensors), spelling) if held else ()
+    if not changing and set(map(type, tensors.values())) <= _PLAIN:
         return TensorMap(tensors)
-    if not any_sharded(tensors := {name: unwrapped(tensor) for name, tensor in tensors.items()}):
-        return TensorMap(tensors)
-    return TensorMap(
-        tensors, unfuse=lambda name, whole: list(_each_fitted(split(name, whole), spelling or Spelling({}), ignore))
-    )
+    pairs: list[tuple[str, Any]] = []
+    splitter, sharded = _splitter(layout, spelling, ignore), False
+    for name, value in tensors.items():
+        shards = None if type(value) in _PLAIN else local_shards(name, value)
+        if shards is None:
+            pairs += (
+                _fitted(name, unwrapped(value), spelling, ignore) if name in changing else [(name, unwrapped(value))]
+            )
+            continue
+        sharded, parts = True, collections.defaultdict(list)
+        for shard in shards:
+            for part_name, part in splitter.split(name, shard):
+                parts[part_name].append(part)
+        pairs += parts.items()
+    if len(fitted := dict(pairs)) < len(pairs):
+        raise _duplicates(name for name, _ in pairs)
+    return TensorMap(fitted, sharded, sharded and any(map(is_sharded, tensors.values())))
+
+
+@functools.lru_cache(maxsize=8)
+def _splitter(layout: Layout | None, spelling: Spelling, ignore: Patterns) -> Splitter:
+    def split(name: str, whole: torch.Tensor) -> list[Pair]:
+        parts = layout.parts(name, whole, spelling.shapes) if layout and name in layout.split else [(name, whole)]
+        return list(_each_fitted(parts, spelling, ignore))
+
+    return Splitter(split)
 
 
 @functools.lru_cache(maxsize=8)
@@ -204,11 +233,19 @@ def _without_fused(tensors: Mapping[str, Any], fused: Mapping[str, list[str]], k
     return kept
 
 
-def _as_mapping(items: Collection[Any]) -> dict[str, torch.Tensor]:
-    tensors = dict(map(_pair, items))
-    if len(tensors) < len(items):
-        raise _duplicates(name for name, _ in items)
-    return tensors
+def _as_mapping(items: Collection[Any]) -> dict[str, Any]:
+    """A name may come several times, with shards."""
+    tensors: dict[str, Any] = dict(map(_pair, items))
+    if len(tensors) == len(items):
+        return tensors
+    counts = collections.Counter(name for name, _ in items)
+    joined: dict[str, list[Any]] = collections.defaultdict(list)
+    if whole := {name: None for name, value in items if counts[name] > 1 and not shards_in(value)}:
+        raise manifests.duplicates(whole)
+    for name, value in items:
+        if counts[name] > 1:
+            joined[name] += shards_in(value)
+    return tensors | joined
 
 
 def _pair(item: Any) -> tuple[str, torch.Tensor]:
@@ -233,6 +270,9 @@ def _from_iterable(
             name, tensor = item if type(item) is tuple and len(item) == 2 and type(item[0]) is str else _pair(item)
             sent_as, audited, packed = fates.get(name) or fates.setdefault(name, _fate(name, spelling, ignore))
             if type(tensor) not in _PLAIN and (sent_as or (audited and merge is None)):
+                if shards_in(tensor):
+                    cause = f"{name} is an omnictl.Shard, and ranks must see all their shards before any is sent"
+                    raise Error(Reason.INVALID_ARGUMENT, f"{cause}; pass a mapping or a list, not a generator")
                 if is_sharded(tensor) and not together:
                     raise Error(Reason.INVALID_ARGUMENT, f"{name} is a DTensor; pass connect() its process_group")
                 tensor = gathered(tensor)

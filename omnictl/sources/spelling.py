@@ -37,7 +37,7 @@ _PROJECTIONS = {
     "up_proj": (("up_proj",), ("w3",)),
     "down_proj": (("down_proj",), ("w2",)),
 }
-_REMEMBERED = 4
+_REMEMBERED = 8
 
 
 class Experts(NamedTuple):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from omnictl.errors import Error, Reason, listing
+from omnictl.shard import Shard, shards_in
 from omnictl.sources.layout import local_part
 from omnictl.tensors.inspect import digestible, digests_of
 
@@ -35,6 +37,8 @@ class Unsent:
 
     def add(self, name: str, value: Any) -> None:
         """Takes an adapter's tensor, or the original of a trained copy, under the source's own name."""
+        if shards := shards_in(value):
+            return self._add_shards(name, shards)
         tensor = local_part(value)
         if not isinstance(tensor, torch.Tensor) or not digestible(tensor):
             raise self._trained([name])
@@ -59,6 +63,13 @@ class Unsent:
             alone += digests if all("modules_to_save" in name for name in digests) else ()
         if alone:
             raise self._trained(alone)
+
+    def _add_shards(self, name: str, shards: Sequence[Shard]) -> None:
+        """No rank sees a whole pair, so the half that starts at zero must still be zero."""
+        match = _HALF.fullmatch(name)
+        starts_random = match and (match[2] in ("A", "down") or match[4] == "B" or match[6] == "down")
+        if not (starts_random or all(is_zero(shard.tensor) for shard in shards)):
+            raise self._trained([name])
 
     def _trained(self, names: list[str]) -> Error:
         return Error(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -29,6 +30,19 @@ class Box(NamedTuple):
         extent = tuple(end - start for start, end in zip(origin, ends, strict=True))
         return Box(origin, extent) if all(size > 0 for size in extent) else None
 
+    def without(self, other: Box) -> list[Box]:
+        """Boxes that cover the rest of this one."""
+        inner = self.overlap(other)
+        if inner is None:
+            return [self]
+        rest = []
+        for axis, (outer, cut) in enumerate(zip(self.slices(), inner.slices(), strict=True)):
+            for start, end in (outer.start, cut.start), (cut.stop, outer.stop):
+                if start < end:
+                    origin = (*inner.origin[:axis], start, *self.origin[axis + 1 :])
+                    rest.append(Box(origin, (*inner.extent[:axis], end - start, *self.extent[axis + 1 :])))
+        return rest
+
     def offset(self, inner: Box, strides: Shape) -> int:
         """How many elements from this box's first to `inner`'s."""
         return sum((b - a) * stride for a, b, stride in zip(self.origin, inner.origin, strides, strict=True))
@@ -39,3 +53,18 @@ class Box(NamedTuple):
 
 def row_major(shape: Sequence[int]) -> Shape:
     return tuple(math.prod(shape[dimension + 1 :]) for dimension in range(len(shape)))
+
+
+@functools.lru_cache(4096)
+def boxes_of_range(shape: Shape, start: int, end: int) -> tuple[Box, ...]:
+    """The boxes, in order, that hold the elements from `start` to `end` of a flattened tensor."""
+    if not shape:
+        return (Box((), ()),) if start < end else ()
+    steps, boxes = row_major(shape), []
+    while start < end:
+        index = tuple(start // step % size for step, size in zip(steps, shape, strict=True))
+        axis = next(axis for axis, step in enumerate(steps) if step <= end - start and not start % step)
+        count = min((end - start) // steps[axis], shape[axis] - index[axis])
+        boxes.append(Box(index, (*(1,) * axis, count, *shape[axis + 1 :])))
+        start += count * steps[axis]
+    return tuple(boxes)

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from omnictl.tensors.tables import Launch, Variant
 
-_FLOATS = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+FLOATS = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 _BITS = {1: tl.uint8, 2: tl.uint16, 4: tl.uint32}
 
 
@@ -36,8 +36,8 @@ class TritonKernel:
                 *tables,
                 _BITS[old.itemsize],
                 _BITS[new.itemsize],
-                _FLOATS.get(old),
-                _FLOATS.get(new),
+                FLOATS.get(old),
+                FLOATS.get(new),
                 stores,
                 digests_cast,
                 vector,
@@ -51,7 +51,7 @@ class TritonKernel:
 
 
 @triton.jit
-def _key(n):  # type: ignore[no-untyped-def]
+def key(n):  # type: ignore[no-untyped-def]
     z = (n.to(tl.uint64) + 1) * 0x9E3779B97F4A7C15
     z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
     z = (z ^ (z >> 27)) * 0x94D049BB133111EB
@@ -115,7 +115,7 @@ def _move(  # type: ignore[no-untyped-def]
         new = old if NEW is None else old.to(OLD, bitcast=True).to(tl.float32).to(NEW).to(NEW_BITS, bitcast=True)
         if STORES:
             tl.store(target + down * target_stride, new, inside)
-        total += (new if DIGESTS_CAST else old).to(tl.uint64) * _key(2 * (first_row + down + rows))[:, None]
+        total += (new if DIGESTS_CAST else old).to(tl.uint64) * key(2 * (first_row + down + rows))[:, None]
         # A word may pack several numbers. Adding a gap carries into the sign bit of each that reaches a threshold.
         bits = old.to(tl.uint32) & magnitude
         nan |= bits + nan_gap
@@ -124,7 +124,7 @@ def _move(  # type: ignore[no-untyped-def]
 
     if slot >= 0:
         at = first_byte + columns.to(tl.int64) * DIGESTED_SIZE
-        keys = _key(2 * (at >> 2) + 1) << (8 * (at & 3)).to(tl.uint64)
+        keys = key(2 * (at >> 2) + 1) << (8 * (at & 3)).to(tl.uint64)
         tl.atomic_add(sums + 2 * slot, tl.sum(total * keys[None, :]).to(tl.int64), sem="relaxed")
         signs = magnitude ^ 0xFFFFFFFF
         # Three counts of ten bits each, in one sum.

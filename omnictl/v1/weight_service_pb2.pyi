@@ -384,20 +384,22 @@ class RankDigest(_message.Message):
     def __init__(self, rank: _Optional[_Union[_types_pb2.RankId, _Mapping]] = ..., digest: _Optional[int] = ..., elements: _Optional[int] = ..., part: _Optional[int] = ...) -> None: ...
 
 class WeightInfo(_message.Message):
-    __slots__ = ("spec", "digest", "evidence", "ranks", "written", "aliases")
+    __slots__ = ("spec", "digest", "evidence", "ranks", "written", "aliases", "block_scales")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     EVIDENCE_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
     ALIASES_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_SCALES_FIELD_NUMBER: _ClassVar[int]
     spec: _types_pb2.TensorSpec
     digest: int
     evidence: Evidence
     ranks: _containers.RepeatedCompositeFieldContainer[RankDigest]
     written: bool
     aliases: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, spec: _Optional[_Union[_types_pb2.TensorSpec, _Mapping]] = ..., digest: _Optional[int] = ..., evidence: _Optional[_Union[Evidence, str]] = ..., ranks: _Optional[_Iterable[_Union[RankDigest, _Mapping]]] = ..., written: bool = ..., aliases: _Optional[_Iterable[str]] = ...) -> None: ...
+    block_scales: _types_pb2.TensorSpec
+    def __init__(self, spec: _Optional[_Union[_types_pb2.TensorSpec, _Mapping]] = ..., digest: _Optional[int] = ..., evidence: _Optional[_Union[Evidence, str]] = ..., ranks: _Optional[_Iterable[_Union[RankDigest, _Mapping]]] = ..., written: bool = ..., aliases: _Optional[_Iterable[str]] = ..., block_scales: _Optional[_Union[_types_pb2.TensorSpec, _Mapping]] = ...) -> None: ...
 
 class DescribeWeightsResponse(_message.Message):
     __slots__ = ("header", "weights", "skipped")

@@ -111,7 +111,8 @@ class Adapters:
         specs: list[TensorSpec] = []
         buckets, kept = [], []
         while bucket := supply.next(deadline):
-            specs += bucket.tensors
+            if not (specs and update.transfer.senders > 1):  # each of several senders names all the tensors
+                specs += bucket.tensors
             if stay:
                 buckets.append(bucket)
             else:

@@ -16,6 +16,7 @@ from omnictl.plan.routes import Route
 from omnictl.tensors.boxes import Box
 from omnictl.tensors.copy import Copier, Memory, Move, Sums
 from omnictl.tensors.dtypes import to_wire
+from omnictl.tensors.fp8 import grid_of
 from omnictl.tensors.inspect import digestible, reader
 from omnictl.v1 import weight_service_pb2 as pb
 from omnictl.v1.types_pb2 import RankId, TensorSpec
@@ -135,7 +136,11 @@ def _info(route: Route, cut: str) -> pb.WeightInfo:
     owner = route.owner
     aliases = [(owner.prefix + alias).removeprefix(cut) for alias, name in owner.aliases.items() if name == route.name]
     name = (owner.prefix + route.name).removeprefix(cut)
-    return pb.WeightInfo(spec=TensorSpec(name=name, dtype=to_wire(route.dtype), shape=route.shape), aliases=aliases)
+    info = pb.WeightInfo(spec=TensorSpec(name=name, dtype=to_wire(route.dtype), shape=route.shape), aliases=aliases)
+    if scales := owner.block_scales(route.name):
+        scales_name, shape = (owner.prefix + scales.name).removeprefix(cut), grid_of(route.shape)
+        info.block_scales.CopyFrom(TensorSpec(name=scales_name, dtype=to_wire(scales.dtype), shape=shape))
+    return info
 
 
 def _attest(info: pb.WeightInfo, rank: RankId, sent: _Sent, evidence: pb.Evidence) -> None:

@@ -13,7 +13,7 @@ from omnictl.internal.v1 import link_pb2 as pb
 from omnictl.plan.plan import Share
 from omnictl.sources.checkpoint import read_checkpoint
 from omnictl.sources.spelling import Spelling
-from omnictl.tensors.boxes import Box, Shape, row_major
+from omnictl.tensors.boxes import Box
 from omnictl.tensors.copy import INFINITE, Sums
 from omnictl.tensors.dtypes import to_wire
 from omnictl.tensors.inspect import check_flags
@@ -21,6 +21,7 @@ from omnictl.transport.host_memory import available
 from omnictl.v1.types_pb2 import TensorSpec
 from omnictl.worker.offer import Bucket, Offer
 from omnictl.worker.program import Program
+from omnictl.worker.saved import Quantised, fitted
 from omnictl.worker.supply import ReadSupply
 
 BUCKET_BYTES = 32 << 20
@@ -37,16 +38,15 @@ class Files(ReadSupply):
 
     def __init__(self, path: str, component: str, roots: Sequence[str], spelling: Spelling) -> None:
         self._checkpoint = read_checkpoint(path, component=component, on_engine=True, roots=roots)
-        self._saved_as, self._entries = list(self._checkpoint.entries), list(self._checkpoint.entries.values())
-        self.specs: list[TensorSpec] = []
-        #: The indices of the packed experts whose last two dimensions the file has the other way round.
-        self._transposed: set[int] = set()
-        for name, entry in zip(map(spelling.name, self._saved_as), self._entries, strict=True):
-            shape = entry.shape
-            if spelling.is_transposed(name, shape):
-                self._transposed.add(len(self.specs))
-                shape = _turned(shape)
-            self.specs.append(TensorSpec(name=name, dtype=to_wire(entry.dtype, name), shape=shape))
+        try:
+            self._tensors = list(fitted(self._checkpoint, spelling))
+        except BaseException:
+            self._checkpoint.close()
+            raise
+        self.specs = [
+            TensorSpec(name=tensor.name, dtype=to_wire(tensor.dtype, tensor.name), shape=tensor.shape)
+            for tensor in self._tensors
+        ]
         self._share: Share | None = None
         self._staged: tuple[list[Slice], list[Bucket]] | None = None
         self._writing: Iterator[Bucket] | None = None
@@ -61,7 +61,7 @@ class Files(ReadSupply):
     def check(self, share: Share, deadline: Deadline) -> None:
         slices, sums, kept = self._slices(share), Sums(len(self.specs)), []
         stage = sum(map(self._size, slices)) <= available() * _SHARE_OF_FREE_MEMORY
-        for bucket in self._buckets(slices, reuse=not stage):
+        for bucket in self._buckets(slices, share, reuse=not stage):
             deadline.check("the checkpoint to be read")
             Program(bucket.offer, share, writes=False).copier.run(bucket.offer.memory, None, sums)
             if stage:
@@ -85,7 +85,8 @@ class Files(ReadSupply):
             # The update's options, or a model that has changed since prepare, may need whole tensors after all.
             slices = self._slices(self._share, whole=not self._share.plan.live.follow())
             staged, self._staged = self._staged, None
-            self._writing = iter(staged[1]) if staged and staged[0] == slices else self._buckets(slices, reuse=True)
+            kept = staged[1] if staged and staged[0] == slices else None
+            self._writing = self._buckets(slices, self._share, reuse=True) if kept is None else iter(kept)
         return next(self._writing, None)
 
     def confirm(self, digests: np.ndarray, names: Sequence[str]) -> None:
@@ -112,9 +113,9 @@ class Files(ReadSupply):
 
     def _size(self, part: Slice) -> int:
         index, box = part
-        return -(-box.size * self._entries[index].dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        return -(-box.size * self._tensors[index].dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
 
-    def _buckets(self, slices: Sequence[Slice], reuse: bool) -> Iterator[Bucket]:
+    def _buckets(self, slices: Sequence[Slice], share: Share, reuse: bool) -> Iterator[Bucket]:
         """With `reuse`, each bucket is valid only until the next is asked for."""
         groups: list[list[Slice]] = [[]]
         sizes = [0]
@@ -126,30 +127,29 @@ class Files(ReadSupply):
             sizes[-1] += self._size(part)
         shared = _bytes(max(sizes)) if reuse else None
         for group, size in zip(groups, sizes, strict=True):
-            offer = self._read(group, _bytes(size) if shared is None else shared)
+            offer = self._read(group, share, _bytes(size) if shared is None else shared)
             yield Bucket(offer, last=group is groups[-1], infinite=self._infinite)
 
-    def _read(self, slices: Sequence[Slice], buffer: torch.Tensor) -> Offer:
-        shards, offset, data = [], 0, buffer.numpy()
+    def _read(self, slices: Sequence[Slice], share: Share, buffer: torch.Tensor) -> Offer:
+        shards, offset = [], 0
         try:
             for index, box in slices:
-                spec, size = self.specs[index], box.size * self._entries[index].dtype.itemsize
-                shard = pb.Shard(tensor=index, origin=box.origin, extent=box.extent, dtype=spec.dtype, offset=offset)
-                saved = box
-                if index in self._transposed:
-                    saved = Box(_turned(box.origin), _turned(box.extent))
-                    shard.strides[:] = _turned(row_major(saved.extent))
-                self._checkpoint.read_box(self._saved_as[index], saved, data[offset : offset + size])
-                shards.append(shard)
+                tensor, dtype = self._tensors[index], self.specs[index].dtype
+                into = buffer[offset : offset + box.size * tensor.dtype.itemsize]
+                if isinstance(tensor, Quantised):
+                    strides = tensor.read(self._checkpoint, box, into, share.plan.live)
+                else:
+                    strides = tensor.read(self._checkpoint, box, into)
+                shards.append(
+                    pb.Shard(
+                        tensor=index, origin=box.origin, extent=box.extent, dtype=dtype, offset=offset, strides=strides
+                    )
+                )
                 offset += self._size((index, box))
             self._checkpoint.check_unchanged()
         finally:
             self._require_open()  # another thread may have closed the files meanwhile
         return Offer(pb.Offer(shards=shards), {0: buffer})
-
-
-def _turned(sizes: Shape) -> Shape:
-    return sizes[0], sizes[2], sizes[1]
 
 
 def _bands(box: Box, size: int) -> list[Box]:

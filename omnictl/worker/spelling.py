@@ -7,20 +7,24 @@ from collections.abc import Sequence
 
 from omnictl import manifest as manifests
 from omnictl.plan.plan import Plan
+from omnictl.sources.formats import BlockScales, Listing
 from omnictl.sources.spelling import Spelling
 
 _known: weakref.WeakKeyDictionary[Plan, dict[str, Spelling]] = weakref.WeakKeyDictionary()
 
 
 def spelling_in(plan: Plan, component: str) -> Spelling:
-    """Any thread may call it."""
+    """Any thread may call it. The spelling's shapes are a `Listing`."""
     known, prefix = _known.setdefault(plan, {}), manifests.prefix(component)
     if component not in known:
         shapes: dict[str, Sequence[int]] = {}
+        scales: dict[str, BlockScales] = {}
         for model in plan.models:
             own = {name: route.shape for name, route in model.by_name.copy().items()} if model.catalogued else {}
             own |= {alias: own[name] for alias, name in model.aliases.items() if name in own}
-            shapes |= {model.prefix + name: shape for name, shape in own.items()}
-        inside = {name.removeprefix(prefix): shape for name, shape in shapes.items() if name.startswith(prefix)}
-        known[component] = Spelling(inside)
+            for name in (name for name in own if (model.prefix + name).startswith(prefix)):
+                shapes[inside := (model.prefix + name).removeprefix(prefix)] = own[name]
+                if found := model.block_scales(name):
+                    scales[inside] = found._replace(name=inside + found.name.removeprefix(name))
+        known[component] = Spelling(Listing(shapes, scales))
     return known[component]

@@ -50,12 +50,13 @@ def test_a_vision_models_state_dict_may_bring_its_tied_head(tmp_path, loaded):
             torch.testing.assert_close(served.state_dict(), trainer.state_dict(), rtol=0, atol=0)
 
 
-def test_a_larger_vocabulary_is_refused_with_the_way_out():
+def test_a_vocabulary_that_is_rounded_up_is_taken_and_one_with_added_tokens_is_refused():
     served, trainer = model(), train(model())
-    trainer.resize_token_embeddings(64, mean_resizing=False)
     with omnictl.serve(served, listen="127.0.0.1:0") as server, omnictl.connect(server.address, timeout=60) as fleet:
-        with refusal("SHAPE_MISMATCH", "tensor[:32]"):
+        trainer.resize_token_embeddings(32 + 130, pad_to_multiple_of=64, mean_resizing=False)
+        with refusal("SHAPE_MISMATCH", "added tokens"):
             fleet.update_weights(trainer)
-        cut = {name: tensor[:32] for name, tensor in trainer.state_dict().items()}
-        fleet.update_weights(cut)
+        trainer.resize_token_embeddings(32, pad_to_multiple_of=64, mean_resizing=False)
+        fleet.update_weights(trainer)
+    cut = {name: tensor[:32] for name, tensor in trainer.state_dict().items()}
     torch.testing.assert_close(served.state_dict(), cut, rtol=0, atol=0)

@@ -120,10 +120,10 @@ def test_a_sharded_adapter_is_merged_whole(process_group):
     assert_same({n: t.full_tensor() if hasattr(t, "full_tensor") else t for n, t in merged_tensors(module)}, expected)
 
 
-def test_flattened_parameters_are_refused_with_the_way_out(process_group):
+def test_a_module_inside_fsdp1_is_refused_while_its_parameters_are_flattened(process_group):
     module = FullyShardedDataParallel(model(), device_id=torch.device("cpu"))
-    with pytest.raises(Error, match="summon_full_params"):
-        module_tensors(module)
+    with pytest.raises(Error, match="pass the FullyShardedDataParallel"):
+        module_tensors(module.module)
     with FullyShardedDataParallel.summon_full_params(module):
         assert_same(module_tensors(module), module_tensors(model()))
 

@@ -167,22 +167,13 @@ def test_ignore_leaves_a_trained_head_out_of_an_adapter(tmp_path):
             fold(*read_adapter(source, ignore=["other.*"]))
 
 
-def test_zero3s_empty_parameters_are_refused_with_the_cause():
-    module = model()
-    sent(module)
-    for parameter in module.parameters():  # what deepspeed.zero.Init leaves
-        parameter.ds_numel, parameter.data = parameter.numel(), torch.empty(0)
-    with pytest.raises(Error, match=r"ZeRO-3.*GatheredParameters"):
-        sent(module)
-
-
-def test_fsdp1s_original_parameters_are_refused_while_they_are_flat():
+def test_fsdp1s_original_parameters_are_refused_without_their_wrapper():
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
     try:
         module = FullyShardedDataParallel(train(model()), device_id=torch.device("cpu"), use_orig_params=True)
         for _ in range(2):
-            with pytest.raises(Error, match=r"FSDP1.*summon_full_params"):
-                sent(module)
+            with pytest.raises(Error, match="pass the FullyShardedDataParallel"):
+                sent(module.module)
             with FullyShardedDataParallel.summon_full_params(module):
                 assert sent(module)["lm_head.weight"].shape == (32, 16)
     finally:

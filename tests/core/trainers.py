@@ -4,6 +4,7 @@ import peft
 import torch
 import transformers
 
+from omnictl.sources.formats import Listing
 from omnictl.sources.module import module_tensors
 from omnictl.sources.source import Selection, TensorMap, opened
 
@@ -65,7 +66,7 @@ def adapted(base=None, **config):
 def sent(source, known=None, **selection):
     """Copies of the tensors that an update would send to an engine that holds the tensors in `known`."""
     shapes = {name: tensor.shape for name, tensor in (known or {}).items()}
-    with opened(source, Selection(**selection), lambda: shapes, False) as tensors:
+    with opened(source, Selection(**selection), lambda: Listing(shapes, {}), False) as tensors:
         pairs = tensors.tensors.items() if isinstance(tensors, TensorMap) else tensors.tensors
         return {name: tensor.detach().clone() for name, tensor in pairs}
 

@@ -3,9 +3,11 @@
 import argparse
 import sys
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import omnictl
 from tests import models
@@ -22,6 +24,14 @@ def sharded(model, mesh=None, **options):
     for layer in [module for module in model.modules() if type(module).__name__.endswith("DecoderLayer")]:
         fully_shard(layer, mesh=mesh, **options)
     return fully_shard(model, mesh=mesh, **options)
+
+
+def flattened(model, **options):
+    """Under FSDP1."""
+    layers = {type(module) for module in model.modules() if type(module).__name__.endswith("DecoderLayer")}
+    return FullyShardedDataParallel(
+        model, auto_wrap_policy=ModuleWrapPolicy(layers), device_id=torch.device("cpu"), **options
+    )
 
 
 if __name__ == "__main__":

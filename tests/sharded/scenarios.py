@@ -15,9 +15,9 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.nn.parallel import DistributedDataParallel
 
 import omnictl
-from tests import models
+from tests import block_fp8, models
 from tests.conformance.base import refusal
-from tests.sharded.push import sharded
+from tests.sharded.push import flattened, sharded
 from tests.toy import assert_holds, random_like
 
 SPECS = {"five": ((5, 6), torch.bfloat16, 1), "two": ((2, 8), torch.float32, 0), "plain": ((), torch.float32)}
@@ -39,7 +39,7 @@ def serves(kind, weights, adapter=None, name=None):
         prompt, options = models.PROMPT[:12], {"max_new_tokens": 3, "adapter": name, "ignore_eos": True}
         with connect(kind) as fleet:
             answer = fleet.call("generate", args=(prompt,), kwargs=options)[0].value
-        reference = models.reference(kind, weights, adapter)
+        reference = models.reference(kind, weights, adapter) if isinstance(weights, str) else weights
         assert models.logprob_error(reference, prompt, answer["tokens"], answer["logprobs"]) < 1e-3
     dist.barrier()
 
@@ -97,19 +97,118 @@ def an_adapter_arrives_by_itself_or_merged():
 
 
 @scenario
-def an_adapter_that_one_rank_steps_while_it_is_gathered_is_refused():
-    model, gather = sharded(models.peft_model("tied", "b", "x")), DTensor.full_tensor
-    first = next(parameter for name, parameter in model.named_parameters() if "lora_A" in name)
+def an_fsdp1_model_and_its_adapter_arrive_with_no_gather():
+    with connect("moe") as fleet:
+        for weights, original in (("b", False), ("a", True)):
+            model = flattened(models.model("moe", weights), use_orig_params=original)
+            with torch.no_grad():  # this leaves the outermost parameters gathered
+                model(torch.tensor([models.PROMPT[:4]]))
+            with mock.patch.object(dist, "all_reduce", None):
+                report = fleet.update_weights(model, max_staging_bytes=200_000)
+                assert fleet.verify(model).ok
+            assert report.wire_bytes < 0.26 * report.bytes
+            serves("moe", weights)
+    model = flattened(models.peft_model("tied", "b", "y"), use_orig_params=True)
+    with connect("tied") as fleet:
+        with refusal("INVALID_ARGUMENT", "merge"):
+            fleet.update_weights(model)
+        fleet.update_weights(model, merge=True)
+        serves("tied", "b", "y")
+        fleet.start_update(model, merge=False)
+        fleet.add_lora("flat", model)
+        serves("tied", "b", "y", "flat")
 
-    def gather_and_step(tensor):
-        whole = gather(tensor)
-        first.to_local().data.add_(dist.get_rank() == 1)
-        return whole
 
-    with connect("tied") as fleet, mock.patch.object(DTensor, "full_tensor", gather_and_step):
-        with refusal("SOURCE_CHANGED", "rank 1"):
-            fleet.add_lora("mixed", model)
-        assert "mixed" not in fleet.status().replicas[0].loras
+def stage_of(model, rank):
+    """Two pipeline stages, each on two ranks. Both hold the tied embedding."""
+    inner = model.get_base_model() if hasattr(model, "peft_config") else model
+    inner.model.layers[1 - rank // 2] = None
+    if rank // 2:
+        inner.model.embed_tokens = None
+    else:
+        inner.model.norm = inner.lm_head = None
+    return model
+
+
+@scenario
+def pipeline_stages_add_up_to_the_model_and_its_adapter():
+    rank = dist.get_rank()
+    with connect("tied", process_group=dist.group.WORLD) as fleet:
+        report = fleet.update_weights(stage := stage_of(models.model("tied", "a"), rank))
+        assert report.wire_bytes < 0.4 * report.bytes
+        assert fleet.verify(stage).ok
+        serves("tied", "a")
+        fleet.add_lora("staged", stage_of(models.peft_model("tied", "a", "y"), rank))
+        serves("tied", "a", "y", "staged")
+
+        # Only the last stage knows that a layer's scale has been changed.
+        whole, stage = models.peft_model("tied", "a", "x"), models.peft_model("tied", "a", "x")
+        for model in (whole, stage):
+            model.get_base_model().model.layers[1].mlp.up_proj.scaling["default"] *= 3
+        fleet.add_lora("staged", stage_of(stage, rank))
+        serves("tied", whole, name="staged")
+
+
+def by_hand(tensors, rank):
+    """A flat range that ends in mid-row, and boxes that overlap or lie on two ranks."""
+    five, two = tensors["five"], tensors["two"]
+    columns = [[0, 5], [0, 5], [3, 8], [8, 8]][rank]
+    return {
+        "five": omnictl.Shard.flat(torch.cat([five.view(-1), five.new_ones(2)]).chunk(4)[rank], five.shape, 8 * rank),
+        "two": [omnictl.Shard(two[[row], slice(*columns)], two.shape, (row, columns[0])) for row in range(2)],
+    } | ({"plain": tensors["plain"]} if rank == 3 else {})
+
+
+@scenario
+def shards_that_are_given_by_hand_arrive_and_are_verified():
+    rank = dist.get_rank()
+    with connect("toy", process_group=dist.group.WORLD) as fleet:
+        for seed, options in enumerate(({}, {"transport": "gloo"}, {"max_staging_bytes": 32}, {"delta": True}), 100):
+            source = by_hand(tensors := random_like(SPECS, seed), rank)
+            assert fleet.verify(source).mismatched == sorted(SPECS)
+            fleet.update_weights(source, update_id=f"by-hand-{seed}", **options)
+            assert fleet.verify(source).ok
+            holds(tensors)
+        tensors["five"][4, 5] += 1
+        assert fleet.verify(by_hand(tensors, rank)).mismatched == ["five"]
+        with refusal("UPDATE_ID_REUSED"):
+            fleet.update_weights(by_hand(tensors, rank), update_id=f"by-hand-{seed}")
+        fleet.start_update(by_hand(tensors, rank), delta=True).result()
+        holds(tensors)
+        fleet.update_weights(tensors := random_like(SPECS, 105) if rank == 2 else {})
+        holds(random_like(SPECS, 105))
+
+
+@scenario
+def a_hole_or_an_overlap_with_other_values_is_refused_before_any_write():
+    rank, new = dist.get_rank(), random_like(SPECS, 111)
+    with connect("toy", process_group=dist.group.WORLD) as fleet:
+        version = fleet.update_weights(by_hand(old := random_like(SPECS, 110), rank)).version
+        holed = {name: value for name, value in by_hand(new, rank).items() if (name, rank) != ("five", 1)}
+        with refusal("MISSING_TENSOR", "five", "hole"):
+            fleet.update_weights(holed, partial=True)
+        for odd_rank, column in ((1, 0), (2, 4)):
+            changed = {name: tensor.clone() for name, tensor in new.items()}
+            changed["two"][1, column] += rank == odd_rank
+            with refusal("INVALID_ARGUMENT", f"rank {odd_rank}", "two", "other values"):
+                fleet.update_weights(by_hand(changed, rank))
+        with refusal("INVALID_ARGUMENT", "rank 3", "omnictl.Shard"):
+            fleet.update_weights(by_hand(new, rank) | ({"two": new["two"][:1]} if rank == 3 else {}))
+        (replica,) = fleet.status().replicas
+        assert (replica.version, replica.ready) == (version, True)
+        holds(old)
+
+
+@scenario
+def blocks_of_fp8_may_lie_across_ranks():
+    rank = dist.get_rank()
+    with connect("fp8", process_group=dist.group.WORLD) as fleet:
+        for seed, form in enumerate((spread, lambda tensors: block_fp8.flat_shards(tensors, 4)[rank])):
+            source = form(tensors := block_fp8.weights(seed))
+            fleet.update_weights(source, transport=("auto", "gloo")[seed])
+            assert fleet.verify(source).ok
+            assert_holds(ADDRESSES["fp8"], block_fp8.SPECS, block_fp8.quantised(tensors))
+            dist.barrier()
 
 
 @scenario
@@ -174,8 +273,8 @@ def a_failure_on_any_rank_is_raised_on_all():
             new["five"].to_local()[0, 0] = torch.nan
         with refusal("NOT_FINITE", "rank 2", "five"):
             fleet.update_weights(new)
-        with refusal("INVALID_ARGUMENT", "rank 3"):
-            fleet.update_weights({"two": new["two"]} if dist.get_rank() == 3 else new, partial=True)
+        with refusal("MISSING_TENSOR", "five", "hole"):
+            fleet.update_weights({"two": new["two"]} if dist.get_rank() == 1 else new, partial=True)
         with refusal("MISSING_TENSOR", "five"):
             fleet.update_weights({"two": new["two"]})
         with fleet.prepare(spread(random_like(SPECS, 63))):
@@ -193,9 +292,8 @@ def no_rank_has_its_own_tensors_or_values_left_out():
     own_value = {"plain": new["plain"] + (rank == 1)}
     with connect("toy", process_group=dist.group.WORLD) as fleet:
         fleet.update_weights({} if rank else old)
-        for source in (stage, iter(stage.items())):
-            with refusal("INVALID_ARGUMENT", "rank 2, 3", "left out"):
-                fleet.update_weights(source, partial=True)
+        with refusal("INVALID_ARGUMENT", "rank 2, 3", "left out"):
+            fleet.update_weights(iter(stage.items()), partial=True)
         for source in (new | own_value, spread(new) | own_value):
             with refusal("INVALID_ARGUMENT", "rank 1", "plain"):
                 fleet.update_weights(source)

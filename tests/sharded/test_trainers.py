@@ -9,7 +9,7 @@ import pytest
 
 import omnictl_torch
 from omnictl.shim import Settings
-from tests import models
+from tests import block_fp8, models
 from tests.sharded import scenarios
 from tests.sharded.push import torchrun_command
 from tests.toy import Toy
@@ -23,6 +23,7 @@ def outcomes(tmp_path_factory):
             models.checkpoint(kind, "b")
             server = omnictl_torch.host(str(models.checkpoint(kind, "a")), Settings(listen="127.0.0.1:0"))
             addresses[kind] = stack.enter_context(server).address
+        addresses["fp8"] = stack.enter_context(Toy(block_fp8.SPECS, 2)).address
         toy = stack.enter_context(Toy(scenarios.SPECS, 2))
         toy.models[1].before = lambda: time.sleep(0.05)
         command = torchrun_command(4, scenarios.__name__, json.dumps(addresses | {"toy": toy.address}), folder)

@@ -11,7 +11,8 @@ from torch.distributed.fsdp import fully_shard
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
 from omnictl.errors import Error
-from omnictl.sources.shards import Shards, gathering
+from omnictl.sources.formats import Listing
+from omnictl.sources.shards import gathered
 from omnictl.sources.source import Selection, opened
 from tests.core.trainers import adapted, model, sent
 
@@ -47,9 +48,9 @@ def test_float8_training_sends_its_full_precision_weights(monkeypatch):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         fully_shard(module, mesh=init_device_mesh("cpu", (1,)))
-        with opened(module, Selection(), dict, True) as sharded:
-            found.append(Shards().own(sharded.tensors, sharded.unfuse, True)[0])
-            found.append(dict(gathering(sharded.tensors.items(), sharded.unfuse)))
+        with opened(module, Selection(), lambda: Listing({}, {}), True) as sharded:
+            found.append({name: shard.tensor for name, (shard,) in sharded.tensors.items()})
+        found.append({name: gathered(tensor) for name, tensor in module.state_dict().items()})
     finally:
         dist.destroy_process_group()
     for tensors in found:
