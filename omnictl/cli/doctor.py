@@ -13,7 +13,7 @@ from omnictl.errors import Error, Reason
 if TYPE_CHECKING:
     import torch
 
-_HEADS = ("REPLICA", "STAGE", "RANK", "HOST", "DEVICE", "TRANSPORT", "BUDGET", "WHY")
+_HEADS = ("REPLICA", "STAGE", "RANK", "HOST", "DEVICE", "TRANSPORT", "SPEED", "BUDGET", "WHY")
 
 
 def add_commands(commands: arguments.Commands) -> None:
@@ -23,7 +23,7 @@ def add_commands(commands: arguments.Commands) -> None:
 
 
 def doctor(args: argparse.Namespace) -> int:
-    """Say which transport each worker would get and why, and what would break.
+    """Say which transport each worker would get, why, how fast it is, and what would break.
 
     Run it where the trainer runs. It tries each transport, and changes nothing in the engines.
     """
@@ -50,6 +50,7 @@ def doctor(args: argparse.Namespace) -> int:
             route.host,
             route.device,
             route.transport,
+            f"{output.size(int(route.bytes_per_second))}/s" if route.bytes_per_second else "",
             output.size(route.staging_bytes),
             route.why,
         )

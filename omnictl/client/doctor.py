@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
@@ -11,10 +11,12 @@ from omnictl.credentials import Tls
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, listing, located
 from omnictl.internal.v1.remote_pb2 import SurveyRequest, SurveyResponse
-from omnictl.transport.choose import PROOF_SECONDS, Chooser, prove
+from omnictl.transport.base import Transport
+from omnictl.transport.choose import Chooser
 from omnictl.transport.link import Destination
-from omnictl.transport.remote_link import Remote
+from omnictl.transport.remote_link import Remote, RemoteLink
 from omnictl.transport.survey import PAIRS, survey
+from omnictl.transport.trial import PROOF_SECONDS, prove, speeds
 from omnictl.v1.engine_service_pb2 import ReplicaStatus
 
 _LITTLE_MEMORY = 256 << 20
@@ -34,6 +36,8 @@ class WorkerRoute:
     why: str = ""
     #: The largest update that it takes while its engine generates, by default.
     staging_bytes: int = 0
+    #: From this process to the worker alone. 0 if it was not measured.
+    bytes_per_second: float = 0.0
 
 
 @dataclasses.dataclass
@@ -60,11 +64,12 @@ def diagnose(
         chosen = chooser.choose(destinations, transport, device, deadline)
         found.problems += [error.message for error in chooser.unreached.values()]
         ways = {link.destination.worker.incarnation: way for way in chosen for link in way.links}
+        routes = {}
         for destination in destinations:
             worker, rank = destination.worker, destination.worker.rank
-            found.workers.append(
-                route := WorkerRoute(destination.replica.replica, rank.stage, rank.rank, worker.host, worker.device)
-            )
+            route = WorkerRoute(destination.replica.replica, rank.stage, rank.rank, worker.host, worker.device)
+            routes[worker.incarnation] = route
+            found.workers.append(route)
             if way := ways.get(worker.incarnation):
                 route.transport, route.why = way.name, chooser.reasons[worker.incarnation]
                 route.staging_bytes = way.budget(0, device)
@@ -73,14 +78,31 @@ def diagnose(
                     f"{destination.name}: {difference}" for difference in _differences(own, theirs, route)
                 ]
         for way in chosen:
-            failures = prove(way, deadline).items()
-            found.problems += [located(error, link.destination.name).message for link, error in failures]
+            _try(way, routes, found, deadline)
     finally:
         chooser.close()
     found.warnings += _about_replicas(replicas)
     if own.host_free < _LITTLE_MEMORY:
         found.warnings.append(f"this host has {own.host_free:,} bytes free for buffers, so buckets will be small")
     return found
+
+
+def _try(way: Transport, routes: Mapping[str, WorkerRoute], found: Diagnosis, deadline: Deadline) -> None:
+    """Sends along the chains of relays, and then times the way to each worker."""
+    failures = prove(way, deadline)
+    for link in way.links:
+        if isinstance(link, RemoteLink) and link not in failures:
+            found.warnings += [
+                f"{link.destination.name}: {relay} cannot relay to it, so the trainer sends it a copy of its own "
+                f"({cause}); let workers reach each other on any port"
+                for relay, cause in link.failed_relays.items()
+            ]
+    for link, speed in () if failures else speeds(way, Deadline(deadline.left() / 2)):
+        if isinstance(speed, Error):
+            failures[link] = speed
+        else:
+            routes[link.destination.worker.incarnation].bytes_per_second = speed
+    found.problems += [located(error, link.destination.name).message for link, error in failures.items()]
 
 
 def _surveys(

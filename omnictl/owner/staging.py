@@ -133,7 +133,7 @@ class Staging:
 
     def ring_for(self, size: int | None, budget: int) -> Ring:
         """The ring for a source of `size` bytes, or for a stream. It is `ENDLESS` for a source that fits."""
-        largest = min((way.largest_bucket for way in self.transports), default=budget)
+        largest = min((way.bucket_for(size) for way in self.transports), default=budget)
         largest = max(largest, min(budget, size or budget) // _MOST_STAGED_BUCKETS)
         if size is not None and size <= budget:
             return Ring.of(min(largest, size), ENDLESS)

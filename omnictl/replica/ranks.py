@@ -15,11 +15,16 @@ from omnictl.errors import Error, Reason, as_error, from_failure, located
 from omnictl.fanout import Call, Calls, Peer, call_each, combined
 from omnictl.internal.v1 import worker_pb2 as pb
 from omnictl.internal.v1.upload_pb2 import PutChunkRequest
+from omnictl.rpc import address as addresses
 from omnictl.shim.engine import Engine
 from omnictl.v1.engine_service_pb2 import GetStatusRequest, WorkerStatus
 from omnictl.v1.types_pb2 import RankId
 
 _START_SECONDS = 600
+_ELSEWHERE = (
+    "Only this host can reach the replica's address. If the engine has ranks on other hosts, give --listen this "
+    "host's IP address, and set OMNICTL_TOKEN"
+)
 
 
 def describe(rank: RankId) -> str:
@@ -55,12 +60,19 @@ class Ranks:
 
     def start(self, start: pb.Start) -> set[str]:
         """Starts every worker's server. Returns the checkpoint tensors that they need."""
-        start.secret = self._secret
-        raise_failures(self._dispatch(pb.Command(start=start)))
+        start.secret, start.replica = self._secret, addresses.for_other_hosts(start.replica)
+        advice = _ELSEWHERE if addresses.is_local(start.replica) else ""
+        try:
+            raise_failures(self._dispatch(pb.Command(start=start)))
+        except Error as error:
+            if advice and error.reason in (Reason.UNREACHABLE, Reason.UNAUTHENTICATED):
+                raise Error(error.reason, f"{error.message}. {advice}") from None
+            raise
         count = self._engine.workers
         with self._joined:
             if not self._joined.wait_for(lambda: self._refusal or len(self._ranks) >= count, _START_SECONDS):
-                raise Error(Reason.TIMEOUT, f"only {len(self._ranks)} of {count} workers started; see the engine's log")
+                cause = f"only {len(self._ranks)} of {count} workers started; see the engine's log"
+                raise Error(Reason.TIMEOUT, f"{cause}. {advice}" if advice else cause)
             if self._refusal:
                 raise self._refusal
             return self._needed

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import ipaddress
 import re
 import socket
+import struct
+from collections.abc import Iterator
+from pathlib import Path
 
 from omnictl.errors import Error, Reason
 
 WILDCARDS = ("0.0.0.0", "::")
 _SOCKET_PATH_BYTES = 107
+_SIOCGIFADDR = 0x8915
 
 
 def unix_path(address: str) -> str | None:
@@ -65,6 +71,25 @@ def reachable(address: str) -> str:
         return address
     host, port = split(address)
     return join(socket.gethostname(), port) if host in WILDCARDS else address
+
+
+def for_other_hosts(address: str) -> str:
+    """Puts an IP address in place of this host's own name, which other hosts may not know, or may take for loopback."""
+    if unix_path(address) is not None or split(address)[0] != socket.gethostname():
+        return address
+    candidates = (join(host, split(address)[1]) for host in _own_addresses())
+    return next((candidate for candidate in candidates if not is_local(candidate)), address)
+
+
+def _own_addresses() -> Iterator[str]:
+    """Those of the host's name, then that of the interface with the default route, then the other interfaces'."""
+    with contextlib.suppress(OSError):
+        named = [str(found[4][0]) for found in socket.getaddrinfo(socket.gethostname(), 0, type=socket.SOCK_STREAM)]
+        yield from (host for host in named if not ipaddress.ip_address(host.partition("%")[0]).is_link_local)
+    routes = [line.split() for line in Path("/proc/self/net/route").read_text().splitlines()[1:]]
+    for interface, *_ in sorted(routes, key=lambda route: route[1] != "00000000"):
+        with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as asked:
+            yield socket.inet_ntoa(fcntl.ioctl(asked, _SIOCGIFADDR, struct.pack("40s", interface.encode()))[20:24])
 
 
 def facing(address: str) -> str:

@@ -89,6 +89,10 @@ class Transport(abc.ABC):
     def budget(self, size: int | None, source: torch.device) -> int:
         """How much to stage by default, for a source of `size` bytes. A stream's size is None."""
 
+    def bucket_for(self, size: int | None) -> int:
+        """The best size of a bucket, for a source of `size` bytes."""
+        return self.largest_bucket
+
     @abc.abstractmethod
     def allocate(self, size: int, *, lazily: bool) -> Buffer:
         """Makes a staging buffer. With `lazily`, much of it may never be written."""

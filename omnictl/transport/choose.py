@@ -16,11 +16,10 @@ import torch
 
 from omnictl.credentials import Tls
 from omnictl.deadline import Deadline
-from omnictl.errors import Error, Reason, as_error, located
-from omnictl.internal.v1 import link_pb2, remote_pb2
-from omnictl.tensors.inspect import digests_of
+from omnictl.errors import Error, Reason, located
+from omnictl.internal.v1 import remote_pb2
 from omnictl.transport import cuda, wire
-from omnictl.transport.base import Buffer, Offer, Packed, Transport
+from omnictl.transport.base import Transport
 from omnictl.transport.cuda_ipc import CudaIpc
 from omnictl.transport.link import Destination, Link, LocalLink
 from omnictl.transport.network import Network
@@ -29,16 +28,12 @@ from omnictl.transport.remote_link import Remote, RemoteLink
 from omnictl.transport.sender import Sender
 from omnictl.transport.shm import SharedMemory
 from omnictl.transport.survey import PAIRS, nccl_obstacle, survey
+from omnictl.transport.trial import prove
 
 TRANSPORTS = ("auto", "cuda-ipc", "shm", *PAIRS)
-#: How long a route may take to show that it works.
-PROOF_SECONDS = 20.0
 
 _log = logging.getLogger("omnictl")
 _CPU = torch.device("cpu")
-_PROOF_BYTES = 1 << 20
-#: A send that has timed out takes a moment to say so.
-_SETTLING_SECONDS = 2.0
 
 
 class _Route(NamedTuple):
@@ -278,42 +273,6 @@ class Chooser:
         used = {link.destination.worker.incarnation for link in links if isinstance(link, RemoteLink)}
         for incarnation in self._remotes.keys() - used:
             self._remotes.pop(incarnation).channel.close()
-
-
-def prove(transport: Transport, deadline: Deadline) -> dict[Link, Error]:
-    """Sends random bytes, which each worker reads and digests as it would an update's. Returns the failures."""
-    deadline, failures = Deadline(deadline.left(PROOF_SECONDS)), {}
-    try:
-        buffer = transport.allocate(_PROOF_BYTES, lazily=False)
-        for link in transport.links:
-            link.begin("")
-        for _ in range(2):  # the second time shows that a worker has the buffer itself, and not a copy
-            failures = try_bytes(transport, buffer, random_bytes(_PROOF_BYTES, transport.device), deadline)
-        transport.hide(buffer)
-    except Exception as exception:
-        return dict.fromkeys(transport.links, as_error(exception, Reason.TRANSFER_FAILED))
-    return failures
-
-
-def random_bytes(size: int, device: torch.device) -> tuple[torch.Tensor, int]:
-    """With their digest. The trainer's own generator is left alone."""
-    generator = torch.Generator()
-    generator.seed()
-    data = torch.randint(1 << 62, (size // 8,), generator=generator, device="cpu").view(torch.uint8).to(device)
-    return data, int(digests_of([data])[0])
-
-
-def try_bytes(
-    transport: Transport, buffer: Buffer, sample: tuple[torch.Tensor, int], deadline: Deadline
-) -> dict[Link, Error]:
-    data, digest = sample
-    for link in transport.links:
-        if isinstance(link, LocalLink):
-            link.show(buffer)
-    transport.carry(Packed(data, Offer(link_pb2.Offer())), buffer, deadline)
-    transport.settle(deadline.left() + _SETTLING_SECONDS)
-    probe = link_pb2.Probe(size=len(data), digest=digest, buffer=transport.probed)
-    return {link: error for link in transport.links if (error := link.failure or link.ask(probe, deadline))}
 
 
 def _new_transport(route: _Route) -> Transport:

@@ -28,8 +28,10 @@ from omnictl.transport.remote_link import RemoteLink
 
 #: Large enough to hide a round of calls, and small enough that packing the first delays little.
 LARGEST_BUCKET = {"cpu": 32 << 20, "cuda": 256 << 20}
-#: Each relay adds the time of one parcel to an update, so parcels are smaller where there are any.
-LARGEST_RELAYED_PARCEL = {"cpu": 4 << 20, "cuda": 128 << 20}
+#: Each relay adds the time of one parcel to an update. So with relays a parcel has a size between these, and is small
+#: enough that the whole chain adds about this share.
+_RELAYED_PARCEL = {"cpu": (256 << 10, 4 << 20), "cuda": (32 << 20, 128 << 20)}
+_CHAIN_SHARE = 1 / 16
 
 #: The most that stays allocated on a worker's GPU between updates. Host memory is slow to touch anew, and is all kept.
 _KEPT_ON_DEVICE = 1 << 30
@@ -62,6 +64,8 @@ class Network(Transport):
         self.owners, self.crowds = 1, collections.Counter[str]()
         self._plans: list[Slices] = []
         self._prefix: str | None = None
+        #: How many hops the longest chain has after its first.
+        self._relays = 0
         self._plan_of: dict[RemoteLink, int] = {}
         #: The id of the workers' buffer for each slot of the ring and each set of plans.
         self._ids: dict[tuple[int, Readers], int] = collections.defaultdict(new_id)
@@ -79,11 +83,15 @@ class Network(Transport):
         if plans != self._plans:
             self._forget_buffers()
         self.links, self._plans, self._plan_of, self._prefix = in_chain_order(self.links), plans, plan_of, prefix
-        longest = max(collections.Counter(plan_of.values()).values())
-        self.largest_bucket = LARGEST_BUCKET[self.device.type]
-        if longest > 1:
-            self.largest_bucket = min(self.largest_bucket, LARGEST_RELAYED_PARCEL[self.device.type] * len(plans))
-        self.in_flight = min(_MOST_BUCKETS_IN_FLIGHT, 1 + longest)
+        self._relays = max(collections.Counter(plan_of.values()).values()) - 1
+        self.in_flight = min(_MOST_BUCKETS_IN_FLIGHT, 2 + self._relays)
+
+    def bucket_for(self, size: int | None) -> int:
+        if not self._relays:
+            return self.largest_bucket
+        least, most = (parcel * len(self._plans) for parcel in _RELAYED_PARCEL[self.device.type])
+        fitting = most if size is None else int(size * self.owners * _CHAIN_SHARE) // self._relays
+        return min(self.largest_bucket, most, max(least, 1 << fitting.bit_length() >> 1))
 
     def budget(self, size: int | None, source: torch.device) -> int:
         if size is not None:

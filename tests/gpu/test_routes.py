@@ -8,7 +8,7 @@ import os
 import pytest
 import torch
 
-from omnictl.transport import choose, cuda, cuda_ipc, nccl
+from omnictl.transport import cuda, cuda_ipc, nccl, trial
 from tests.network.actors import WAYS, Trainer
 from tests.network.hosts import Actor, Host, nccl_host
 from tests.network.transfers import World
@@ -33,7 +33,7 @@ class Hampered(Trainer):
         nccl.Nccl._connect = connect
 
     def stall_nccl(self):
-        nccl.Nccl._move, choose.PROOF_SECONDS = lambda pair, _buffer: pair.wait_until_ended(), 3
+        nccl.Nccl._move, trial.PROOF_SECONDS = lambda pair, _buffer: pair.wait_until_ended(), 3
 
 
 def trainer_of(world, engine, faults=(), device="cuda:0", env=()):

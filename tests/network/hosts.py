@@ -26,8 +26,8 @@ _HOLD = ["sh", "-c", "echo; exec cat"]  # ends with its input, so also when the 
 class Host:
     """Without a namespace, it is this host's loopback."""
 
-    def __init__(self, pid=None, number=0, kinds=()):
-        self.pid, self.number, self._kinds = pid, number, kinds
+    def __init__(self, pid=None, number=0, kinds=(), switch=None):
+        self.pid, self.number, self._kinds, self._switch = pid, number, kinds, switch
         self.ipv4, self.ipv6 = (f"10.77.0.{number}", f"[fd77::{number}]") if pid else ("127.0.0.1", "[::1]")
 
     def command(self, *argv):
@@ -39,9 +39,10 @@ class Host:
         subprocess.run(self.command("sh", "-ec", script), check=True, env=_PATH, timeout=DEADLINE)
 
     def limit(self, megabits):
-        """Limits how fast it sends. None lifts the limit."""
+        """Limits how fast it sends and receives. None lifts the limit."""
         rule = f"tbf rate {megabits}mbit burst {max(megabits, 128)}kb latency 50ms" if megabits else "pfifo"
         self.shell(f"tc qdisc replace dev eth0 root {rule}")
+        self._switch.shell(f"tc qdisc replace dev port{self.number} root {rule}")
 
     def traffic(self):
         """The bytes that it has received and sent."""
@@ -71,7 +72,7 @@ def network(size):
         kinds = ("user", "net") if as_root else ("net",)
         switch = Host(hold(["unshare", *as_root, "--net", *_HOLD]), 0, kinds)
         switch.shell("ip link add name switch type bridge; ip link set switch up")
-        hosts = [Host(hold(switch.command("unshare", "--net", *_HOLD)), it + 1, kinds) for it in range(size)]
+        hosts = [Host(hold(switch.command("unshare", "--net", *_HOLD)), it + 1, kinds, switch) for it in range(size)]
         for host in hosts:
             port = f"port{host.number}"
             switch.shell(f"ip link add name {port} up master switch type veth peer name eth0 netns {host.pid}")

@@ -28,6 +28,19 @@ def test_it_names_a_replica_and_a_worker_that_cannot_be_reached(world):
     assert first.startswith(f"{absent}: unreachable") and f"does not answer on {worker}" in second
 
 
+def test_it_measures_each_route_and_names_a_relay_that_cannot_be_used(world):
+    first, slow = engines = world.engines(2)
+    slow.host.limit(40)
+    world.callback(slow.host.limit, None)
+    first.host.shell(f"ip route add prohibit {slow.host.ipv4}")
+    world.callback(first.host.shell, f"ip route del prohibit {slow.host.ipv4}")
+    status, found = world.trainer(engines).doctor("--json")
+    fast, limited = (worker["bytes_per_second"] for worker in found["workers"])
+    assert status == 0 and fast > 0 and 0 < limited < 1.2 * 40e6 / 8
+    [warning] = found["warnings"]
+    assert warning.startswith(slow.address()) and f"{first.address()}: stage 0 rank 0 cannot relay" in warning
+
+
 def test_pods_that_share_a_node_divide_its_memory(world):
     pods = [world.engine(host, env={"POD_NAME": f"pod-{host.number}"}) for host in world.hosts[1:3]]
     for pod in pods:

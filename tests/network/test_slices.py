@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import omnictl
 from tests.network.hosts import Actor, together
 from tests.network.spread import Owner, Spread, layers, size_of
 
@@ -53,3 +54,15 @@ def test_replicas_that_share_the_model_in_different_ways_take_one_update(world, 
     for seed, (iterable, budget) in enumerate([(False, None), (True, None), (False, SIZE // 3), (True, SIZE // 3)]):
         owner.update(seed, iterable, max_staging_bytes=budget)
         assert all(replica.holds(seed) for replica in replicas)
+
+
+def test_an_engine_on_two_hosts_may_listen_on_every_interface_but_not_on_loopback(world, tmp_path):
+    """The hosts' names resolve nowhere."""
+    home, *far = world.hosts
+    with pytest.raises(omnictl.Error, match=r"rank 1: .* give --listen this host's IP address"):
+        Spread(world, tmp_path, far[:2], SPECS, listen="127.0.0.1:0")
+    replica = Spread(world, tmp_path, far[:2], SPECS, listen="0.0.0.0:0")
+    owner = world.enter_context(Actor(home, Owner, SPECS))
+    owner.connect([f"{far[0].ipv4}:{replica.address.rpartition(':')[2]}"])
+    owner.update(1)
+    assert replica.holds(1)
