@@ -26,13 +26,6 @@ def world():
         yield made
 
 
-@pytest.fixture
-def own_host(monkeypatch):
-    """NCCL reads these once, so this process stays the host that its first test made it."""
-    for name, value in {**nccl_host(), "NCCL_HOSTID": "tests"}.items():
-        monkeypatch.setenv(name, value)
-
-
 class TestPair(PairTests):
     @pytest.fixture
     def member(self, world):
