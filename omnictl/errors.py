@@ -110,8 +110,13 @@ def from_failure(failure: Failure) -> Error:
     return Error(Reason.__members__.get(failure.reason, Reason.INTERNAL), failure.message)
 
 
+def printable(text: str) -> str:
+    """A caller's name or id must not break a line of a log, or reach a terminal as a command."""
+    return text if text.isprintable() else repr(text)
+
+
 def listing(names: Iterable[str], limit: int = 8) -> str:
     """The first few names and a count of the rest, for a message."""
     every = list(names)
-    shown = ", ".join(every[:limit])
+    shown = ", ".join(map(printable, every[:limit]))
     return shown if len(every) <= limit else f"{shown} and {len(every) - limit} more"

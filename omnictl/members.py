@@ -12,6 +12,7 @@ from omnictl.errors import Error, Reason
 from omnictl.fanout import Call, Peer, call_each, combined, no_answer, wait
 from omnictl.internal.v1.member_pb2 import AlignRequest, Record
 from omnictl.record import Ledger, Report
+from omnictl.replica.gate import unknown_adapter
 from omnictl.v1 import engine_service_pb2 as pb
 from omnictl.v1.lora_service_pb2 import RemoveLoraRequest, ReplicaLoras
 from omnictl.v1.types_pb2 import Header
@@ -126,12 +127,22 @@ def split(members: Sequence[Member]) -> tuple[list[Peer], dict[Peer, Error]]:
     return [member.peer for member in members if member.peer not in silent], silent
 
 
+def updates_that_made(name: str, statuses: Sequence[pb.ReplicaStatus]) -> list[str]:
+    """The ids under which these replicas hold or await an adapter. Raises if there are none."""
+    loras = [lora for status in statuses for lora in (*status.loras, *status.awaited_loras)]
+    if ids := {lora.update_id for lora in loras if lora.name == name}:
+        return sorted(ids)
+    raise unknown_adapter(name, {lora.name: lora for lora in loras})
+
+
 def remove_adapter(
-    peers: Sequence[Peer], name: str, width: int, ledger: Ledger, deadline: Deadline
+    peers: Sequence[Peer], request: RemoveLoraRequest, ledger: Ledger, deadline: Deadline
 ) -> tuple[list[ReplicaLoras], dict[Peer, Error]]:
     """What each replica has left, and the failures. That a replica lacks the adapter is one only if all do."""
-    on_record = [lora for lora in ledger.record.loras if lora.name == name]
-    replies, errors = call_each(peers, "RemoveLora", RemoveLoraRequest(name=name, replicas=width), deadline)
+    on_record = [
+        lora for lora in ledger.record.loras if lora.name == request.name and lora.update_id in request.update_ids
+    ]
+    replies, errors = call_each(peers, "RemoveLora", request, deadline)
     if errors and not replies:
         raise combined(sorted(errors.values(), key=lambda error: error.reason == Reason.UNKNOWN_ADAPTER))
     for lora in on_record:

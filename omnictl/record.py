@@ -16,7 +16,9 @@ from typing import NamedTuple, TypeVar
 
 from google.protobuf.message import DecodeError
 
+from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason
+from omnictl.fanout import Call, wait
 from omnictl.internal.v1.member_pb2 import Part, Record, Stamp, Terms
 from omnictl.v1.types_pb2 import Lora
 from omnictl.v1.weight_service_pb2 import Update
@@ -229,6 +231,13 @@ def awaited_adapters(loras: Mapping[str, Lora], record: Record) -> list[Lora]:
     return [lora for lora in record.loras if not _same_adapter(loras.get(lora.name), lora)]
 
 
+def lags(held: Iterable[Lora], awaited: Iterable[Lora]) -> dict[str, int]:
+    """By adapter, how many versions a replica is behind. One that has other values than the fleet's is at least 1."""
+    versions = {lora.name: lora.version for lora in held}
+    behind = {lora.name: max(lora.version - versions.get(lora.name, 0), 1) for lora in awaited}
+    return dict.fromkeys(versions, 0) | behind
+
+
 def _same_content(own: Part, theirs: Part) -> bool:
     if own.engine != theirs.engine or not theirs.digest:  # an engine reads only what it needs of a checkpoint
         return own.serial == theirs.serial
@@ -265,6 +274,7 @@ class Ledger:
         self.sent: collections.deque[str] = collections.deque(maxlen=_REMEMBERED)
         self._has_written = False
         self._lock = threading.Lock()
+        self._turn = Call().settle()
 
     @property
     def width(self) -> int:
@@ -274,6 +284,16 @@ class Ledger:
     def in_charge(self) -> bool:
         """Whether it tells replicas that they are behind. A connection does so once it has updated them."""
         return self._has_written or (self.gateway and bool(self.record.stamp.run))
+
+    def await_turn(self, turn: Call, deadline: Deadline) -> None:
+        """Holds back this keeper's other commits until `turn` ends. They may reach no replica in common."""
+        while True:
+            with self._lock:
+                if self._turn.done() or self._turn is turn:
+                    self._turn = turn
+                    return
+            deadline.check("the update of another adapter to be committed")
+            wait([self._turn], deadline.left())
 
     def applied(self, record: Record, incarnations: Iterable[str]) -> None:
         """Takes the record that an update of its own has made."""

@@ -194,6 +194,8 @@ def _span(tracer: Any, name: str, attributes: Mapping[str, object], parent: str 
 INSTRUMENTS = {
     "version": ("gauge", "{version}", "The version of a replica's weights"),
     "lag": ("gauge", "{version}", "How many versions a replica is behind the newest in its fleet"),
+    "adapter_version": ("gauge", "{version}", "The version of each adapter of a replica"),
+    "adapter_lag": ("gauge", "{version}", "How many versions each adapter of a replica is behind its fleet's"),
     "ready": ("gauge", "1", "Whether a replica answers requests"),
     "bytes": ("counter", "By", "The size of the updates that a replica applied"),
     "pause": ("histogram", "s", "How long an update kept a replica's gate closed"),
@@ -222,6 +224,15 @@ def record(name: str, value: float, replica: str, **attributes: object) -> None:
     if meter is not None and kind != "gauge":
         instrument = _made[meter, name]
         (instrument.add if kind == "counter" else instrument.record)(value, _prefixed(attributes))
+
+
+def set_for_adapters(name: str, levels: Mapping[str, float], replica: str) -> None:
+    """Sets a gauge for each of a replica's adapters, and ends it for those that are gone."""
+    for adapter, level in levels.items():
+        record(name, level, replica, adapter=adapter)
+    with _lock:
+        for key in [key for key in _series[name] if key[0] == ("replica", replica) and key[1][1] not in levels]:
+            del _series[name][key]
 
 
 def recorded() -> dict[str, Series]:

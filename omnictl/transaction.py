@@ -13,7 +13,7 @@ from omnictl import manifest as manifests
 from omnictl import record as records
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, from_failure, located
-from omnictl.fanout import Calls, Peer, combined
+from omnictl.fanout import Call, Calls, Peer, combined
 from omnictl.internal.v1.member_pb2 import Record, Terms
 from omnictl.record import Ledger, Report
 from omnictl.v1 import weight_service_pb2 as pb
@@ -64,11 +64,15 @@ class Transaction:
         self._calls: Calls | None = None
         self._renewals: Calls | None = None
         self._deadline = Deadline(0)
+        #: Ends once the ledger has what became of the commit.
+        self._turn = Call()
         self._seen = self.ledger.record, self.ledger.confirmed
         self._reports: dict[str, Report] = {}
         #: Of the content, where the id has been applied before.
         self._digest = 0
-        self._drained = self._committing = self._over = False
+        self._drained = self._has_turn = self._committing = False
+        #: Whether it has been released or aborted.
+        self.over = False
 
     # The steps
 
@@ -116,11 +120,31 @@ class Transaction:
         self._require_enough()
         self._drained = True
 
+    def take_turn(self, deadline: Deadline) -> None:
+        """Once drained. Updates of different adapters overlap until here, and change the record one after another.
+
+        Only one peer gives the turn, so no two writers wait for each other. It is also asked for the latest record.
+        """
+        while not self._has_turn:
+            statuses = {peer: replicas for peer, replicas in self.statuses.items() if replicas}
+            first = min(statuses, key=lambda peer: min(status.header.incarnation for status in statuses[peer]))
+            self._start("DrainUpdate", pb.DrainUpdateRequest(lease=self.lease, take_turn=True), deadline, [first])
+            self._collect()
+            self._require_enough()
+            self._has_turn = first in self.statuses
+            prepared_with = self._reports
+            self._read_reports()
+            if self._reports != prepared_with:
+                self.ledger.learn(self._reports, self._seen)
+
     def start_commit(self, deadline: Deadline, *, hold: bool = False) -> None:
         self._require_enough()
         together = hold or len(self.taking_part()) > 1 or bool(self.errors or self.dropped)
         if together:  # a lone replica drains in its commit, which saves two calls
             self.drain(deadline)
+            if self.update.HasField("lora") and (self._reports or len(self._peers) > 1):  # a gateway takes its own
+                self.take_turn(deadline)
+                self.ledger.await_turn(self._turn, deadline)
         base = self.ledger.record
         self._settle_version(base)
         request = pb.CommitUpdateRequest(lease=self.lease, hold=together, version=self.version)
@@ -143,11 +167,12 @@ class Transaction:
         self._collect()
         self.has_written = True
         self._tell_others(limit)
+        self._turn.settle()
         return self.taking_part()
 
     def release(self, limit: Deadline | None = None) -> list[pb.UpdateStatus]:
         """One that does not answer has the update all the same, and resumes when the lease lapses."""
-        self._over = True
+        self.over = True
         held = [
             peer
             for peer, statuses in self.statuses.items()
@@ -164,9 +189,15 @@ class Transaction:
 
         `limit` is for a gateway, whose caller should get the error that names the replica before it gives up.
         """
-        if self._over:
+        if self.over:
             return
-        self._over = True
+        self.over = True
+        try:
+            self._abort(limit)
+        finally:
+            self._turn.settle()
+
+    def _abort(self, limit: Deadline | None) -> None:
         seconds = _TELL_SECONDS if self._has_overrun() else _WIND_UP_SECONDS
         patience = Deadline(limit.left(seconds) if limit else seconds)
         self._wind_up(self._reachable(self._asked), "AbortUpdate", pb.AbortUpdateRequest(lease=self.lease), patience)
@@ -176,7 +207,7 @@ class Transaction:
             self._tell_others(limit)
 
     def renew(self) -> None:
-        if not self._over:
+        if not self.over:
             peers = [peer for peer in self._asked if peer not in self.errors]
             request = pb.RenewLeaseRequest(lease=self.lease)
             self._renewals = Calls(peers, "RenewLease", request, Deadline(LEASE_SECONDS))
@@ -332,10 +363,10 @@ class Transaction:
             return {}
         return Calls(peers, method, request, Deadline(most)).outcomes(seconds=limit.left() if limit else None)[0]
 
-    def _start(self, method: str, request: object, deadline: Deadline) -> None:
+    def _start(self, method: str, request: object, deadline: Deadline, peers: Sequence[Peer] = ()) -> None:
         if self._calls and any(peer not in self.errors for peer in self._calls.open()):
             raise Error(Reason.BUSY, f"update {self.update.update_id!r} is in another call; follow it with GetUpdate")
-        self._calls, self._deadline = Calls(list(self.statuses), method, request, deadline), deadline
+        self._calls, self._deadline = Calls(peers or list(self.statuses), method, request, deadline), deadline
 
     def _collect_enough(self, patience: Callable[[Sequence[Peer]], float], lateness: str) -> None:
         """Once `min_replicas` have answered, the rest get `patience`, and at most half of the time that is left."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from omnictl.cli.arguments import Commands, add_client, add_in_flight, assignment, connect, exit_when_terminated, value
 from omnictl.cli.output import counted, duration, failure, fields, print_failure, print_json, progress, say, table
-from omnictl.errors import listing
+from omnictl.errors import listing, printable
 from omnictl.fanout import combined
 
 if TYPE_CHECKING:
@@ -185,7 +185,7 @@ def _notes(replicas: list[ReplicaInfo]) -> list[str]:
     for replica in replicas:
         for note in filter(None, (replica.not_ready, *replica.message.warnings)):
             places[note.removeprefix(f"{replica.address}: ")].append(replica.address)
-    return [f"{listing(addresses, 4)}: {note}" for note, addresses in places.items()]
+    return [f"{listing(addresses, 4)}: {printable(note)}" for note, addresses in places.items()]
 
 
 def _history_cells(update: PastUpdate) -> tuple[object, ...]:
@@ -193,9 +193,7 @@ def _history_cells(update: PastUpdate) -> tuple[object, ...]:
     version = "" if update.version is None else update.version
     outcome = f"{update.outcome}: {update.message}" if update.message else update.outcome
     cells = began, update.update_id, update.kind, update.adapter, version, duration(update.seconds)
-    # An id, a name and a message are callers' text, which must not break a row or reach the terminal as a command.
-    texts = map(str, (*cells, len(update.replicas), outcome))
-    return tuple(text if text.isprintable() else repr(text) for text in texts)
+    return *cells, len(update.replicas), f"{outcome}, as {update.label}" if update.label else outcome
 
 
 def _cells(replica: ReplicaInfo) -> tuple[object, ...]:
@@ -203,7 +201,8 @@ def _cells(replica: ReplicaInfo) -> tuple[object, ...]:
         return replica.address, "", replica.state, "", "", "", ""
     workers, model = replica.message.workers, replica.message.model
     alive = f"{sum(worker.alive for worker in workers)}/{len(workers)}"
-    return replica.address, replica.engine, replica.state, replica.version, alive, ",".join(replica.loras), model
+    adapters = ",".join(f"{name} ({lag} behind)" if lag else name for name, lag in sorted(replica.lora_lags.items()))
+    return replica.address, replica.engine, replica.state, replica.version, alive, adapters, model
 
 
 def _result_fields(result: CallResult) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from omnictl.errors import Error
+from omnictl.errors import Error, printable
 
 if TYPE_CHECKING:
     from google.protobuf.message import Message
@@ -33,7 +33,7 @@ def print_json(document: object) -> None:
 
 def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Cells are never cut or wrapped, so that a name can be copied and `grep` finds it."""
-    lines = [list(heads), *([str(cell) or "-" for cell in row] for row in rows)]
+    lines = [list(heads), *([printable(str(cell)) or "-" for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 

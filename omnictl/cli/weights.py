@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import omnictl
 from omnictl.cli.arguments import Commands, Parser, add_client, add_in_flight, assignment, byte_count, connect
 from omnictl.cli.output import counted, fields, print_json, progress, say, summary, table
-from omnictl.errors import Error, Reason, listing, located
+from omnictl.errors import Error, Reason, listing, located, printable
 from omnictl.sources.files import Disk
 
 if TYPE_CHECKING:
@@ -29,11 +29,14 @@ def add_commands(commands: Commands) -> None:
     add("--engine-option", type=assignment, action="append", metavar="KEY=VALUE", help="an engine's reload setting")
 
     parser = add_client(commands, "verify", verify)
-    parser.add_argument("path", metavar="PATH", help="a checkpoint on this machine")
+    parser.add_argument("path", metavar="PATH", help="a checkpoint on this machine, or with --lora an adapter")
+    parser.add_argument("--lora", metavar="NAME", help="compare PATH with the adapter of this name")
     _add_component(parser)
     _add_selection(parser)
 
-    _add_draining(add_client(commands, "rollback", rollback))
+    parser = add_client(commands, "rollback", rollback)
+    parser.add_argument("--lora", metavar="NAME", help="return to what `lora add --keep-previous` kept of this adapter")
+    _add_draining(parser)
 
     text = "Add, remove and list adapters."
     lora = commands.add_parser("lora", help=text, description=text).add_subparsers(metavar="ACTION", required=True)
@@ -43,6 +46,7 @@ def add_commands(commands: Commands) -> None:
     _add_ignore(parser)
     parser.add_argument("--adapter", help="picks one of several adapters saved under PATH")
     parser.add_argument("--config", metavar="FILE", help="an adapter_config.json on this machine, if PATH has none")
+    parser.add_argument("--keep-previous", action="store_true", help="keep the one that it replaces, for `rollback`")
     add_client(lora, "remove", remove_lora).add_argument("name", metavar="NAME")
     add_client(lora, "list", list_loras)
 
@@ -82,12 +86,14 @@ def verify(args: argparse.Namespace) -> int:
     """
     with connect(args) as fleet, progress("Verifying"):
         fleet.status()
-        result = fleet.verify(_local(args.path), component=args.component, merge=args.merge, ignore=args.ignore)
+        result = fleet.verify(
+            _local(args.path), lora=args.lora, component=args.component, merge=args.merge, ignore=args.ignore
+        )
     if args.json:
         print_json(dataclasses.asdict(result))
     else:
         finding = "hold" if result.ok else "do not hold" if result.mismatched else "cannot be shown to hold"
-        say(f"the engines {finding} the weights of {args.path}")
+        say(f"the engines {finding} the {'adapter' if args.lora else 'weights'} of {args.path}")
         for names, meaning in (
             (result.mismatched, "mismatched"),
             (result.unverified, "repacked by the engine, and not compared directly"),
@@ -101,7 +107,7 @@ def verify(args: argparse.Namespace) -> int:
 def rollback(args: argparse.Namespace) -> None:
     """Return to the weights that the last `push --keep-previous` kept, as a new version."""
     with connect(args) as fleet, progress("Rolling back"):
-        report = fleet.rollback(in_flight=args.in_flight, grace=args.grace)
+        report = fleet.rollback(lora=args.lora, in_flight=args.in_flight, grace=args.grace)
     _print_report(report, args)
 
 
@@ -117,6 +123,7 @@ def add_lora(args: argparse.Namespace) -> None:
             adapter=args.adapter,
             version=args.version,
             rewind=args.rewind,
+            keep_previous=args.keep_previous,
             ignore=args.ignore,
             component=args.component,
             in_flight=args.in_flight,
@@ -125,7 +132,7 @@ def add_lora(args: argparse.Namespace) -> None:
             transport=args.transport,
             min_replicas=args.min_replicas,
         )
-    _print_report(report, args, f"{args.name}, ")
+    _print_report(report, args, f"{printable(args.name)}, ")
 
 
 def remove_lora(args: argparse.Namespace) -> None:

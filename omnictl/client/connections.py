@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import threading
 import uuid
 from collections.abc import Sequence
@@ -12,13 +13,14 @@ from omnictl.credentials import Tls
 from omnictl.deadline import DEFAULT_SECONDS, Deadline
 from omnictl.errors import Error, Reason
 from omnictl.fanout import Calls, Peer, combined, no_answer
-from omnictl.members import ANSWER_SECONDS, SURVEY_SECONDS, Members, remove_adapter
+from omnictl.members import ANSWER_SECONDS, SURVEY_SECONDS, Members, remove_adapter, updates_that_made
 from omnictl.record import Ledger
 from omnictl.rpc.address import check
 from omnictl.rpc.channel import Channel
 from omnictl.threads import repeat
 from omnictl.transaction import LEASE_SECONDS, Transaction
-from omnictl.v1.engine_service_pb2 import GetStatusRequest, ReplicaStatus
+from omnictl.v1.engine_service_pb2 import GetStatusRequest, GetStatusResponse, ReplicaStatus
+from omnictl.v1.lora_service_pb2 import RemoveLoraRequest
 from omnictl.v1.weight_service_pb2 import AbortUpdateRequest, Update
 
 
@@ -42,7 +44,14 @@ class Connections:
         #: The message and the lease id of the last transaction.
         self._last: tuple[Update | None, str] = None, ""
         self._closed = threading.Event()
-        self._keeping = False
+        self._renewing = False
+        self._surveying = threading.Lock()
+
+    def sibling(self) -> Connections:
+        """For an update beside this one's. It shares the channels and the record."""
+        twin = copy.copy(self)
+        twin.replicas, twin.absent, twin.active, twin._last, twin._renewing = {}, {}, None, (None, ""), False
+        return twin
 
     @property
     def gateway(self) -> bool:
@@ -55,14 +64,9 @@ class Connections:
         return self._channels
 
     def refresh(self, deadline: Deadline) -> None:
-        """A frozen replica gets part of the time, which leaves the rest for an update without it."""
         untold = self._tell_gateways(deadline)
-        calls = Calls(
-            [peer for peer in self.channels() if peer not in untold], "GetStatus", GetStatusRequest(), deadline
-        )
-        calls.wait(enough=lambda: bool(calls.outcomes(seconds=0)[0]))
-        replies, errors = calls.outcomes(seconds=deadline.left() * 0.6)
-        absent = untold | errors | {peer: no_answer(peer.name, "GetStatus") for peer in calls.open()}
+        replies, silent = self._statuses([peer for peer in self.channels() if peer not in untold], deadline)
+        absent = untold | silent
         replicas = {peer: list(reply.replicas) for peer, reply in replies.items() if peer not in absent}
         self._gateways |= {peer for peer, reply in replies.items() if reply.gateway}
         self.ledger.size = len(self._direct())
@@ -90,9 +94,10 @@ class Connections:
         if interrupted := self.active:
             interrupted.abort()
         self.active, self._last = transaction, (transaction.update, transaction.lease.lease_id)
-        if not self._keeping:
-            self._keeping = True
+        if not self._renewing:
+            self._renewing = True
             repeat("omnictl-lease", LEASE_SECONDS / 5, self._renew, self._closed)
+        if self._surveying.acquire(blocking=False):  # for good, by the first of the siblings
             repeat("omnictl-survey", SURVEY_SECONDS, self._keep_up, self._closed)
 
     def end(self, transaction: Transaction) -> None:
@@ -112,7 +117,13 @@ class Connections:
     def remove_adapter(self, name: str, deadline: Deadline) -> None:
         self.ledger.sent.clear()  # from here on, an earlier id is no retry, and must not report an adapter that is gone
         self.survey(deadline)
-        _, errors = remove_adapter(self.channels(), name, len(self._channels), self.ledger, deadline)
+        replies, silent = self._statuses(self.channels(), deadline)
+        try:
+            ids = updates_that_made(name, [status for reply in replies.values() for status in reply.replicas])
+        except Error as error:
+            raise combined([*silent.values(), error]) from None
+        request = RemoveLoraRequest(name=name, replicas=len(self._channels), update_ids=ids)
+        _, errors = remove_adapter(self.channels(), request, self.ledger, deadline)
         self.survey(deadline)
         if errors:
             raise combined(errors.values())
@@ -121,6 +132,15 @@ class Connections:
         self._closed.set()
         for channel in self._channels:
             channel.close()
+
+    @staticmethod
+    def _statuses(peers: Sequence[Peer], deadline: Deadline) -> tuple[dict[Peer, GetStatusResponse], dict[Peer, Error]]:
+        """A frozen replica gets part of the time, which leaves the rest for an update without it."""
+        calls = Calls(peers, "GetStatus", GetStatusRequest(), deadline)
+        calls.wait(enough=lambda: bool(calls.outcomes(seconds=0)[0]))
+        replies, errors = calls.outcomes(seconds=deadline.left() * 0.6)
+        late = [peer for peer in peers if peer not in replies and peer not in errors]
+        return replies, errors | {peer: no_answer(peer.name, "GetStatus") for peer in late}
 
     def _direct(self) -> list[Peer]:
         return [channel for channel in self._channels if channel not in self._gateways]

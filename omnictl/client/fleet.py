@@ -17,6 +17,7 @@ from omnictl.client.pending import PendingUpdate
 from omnictl.client.requests import Order
 from omnictl.client.results import CallResult, OnEngine, PastUpdate, Report, Status, Verdict
 from omnictl.client.updater import PreparedUpdate, Updater
+from omnictl.client.updaters import Updaters
 from omnictl.credentials import Tls, with_defaults
 from omnictl.deadline import DEFAULT_SECONDS, Deadline
 from omnictl.errors import Error, Reason, from_failure, located
@@ -73,7 +74,8 @@ class Fleet:
 
     def __init__(self, connections: Connections, updater: Updater, timeout: float) -> None:
         self._connections, self._updater, self._timeout = connections, updater, timeout
-        self._close = weakref.finalize(self, _close, connections, updater, os.getpid())
+        self._updaters = Updaters(updater)
+        self._close = weakref.finalize(self, _close, connections, self._updaters, os.getpid())
         self._close.atexit = False
 
     def _weights(
@@ -116,31 +118,38 @@ class Fleet:
     @_with_arguments_of(_weights)
     def update_weights(self, order: Order) -> Report:
         """Sends every replica a module, a mapping, (name, tensor) pairs, a checkpoint's path or `OnEngine(path)`."""
-        return self._updater.run(order)
+        return self._updaters.run(order)
 
     @_with_arguments_of(_weights)
     def start_update(self, order: Order) -> PendingUpdate:
         """`update_weights` in the background. It copies the source, and returns once that may change again."""
-        return self._updater.start(order, self)
+        return self._updaters.start(order, self)
 
     @_with_arguments_of(_weights)
     @contextlib.contextmanager
     def prepare(self, order: Order) -> Iterator[PreparedUpdate]:
         """`update_weights` in two steps, for a `with` block. The update is aborted unless the block commits it."""
-        with self._updater.prepare(order) as update:
+        with self._updaters.prepare(order) as update:
             yield update
 
     def rollback(
         self,
         *,
+        lora: str | None = None,
         update_id: str | None = None,
         in_flight: str = "drain",
         grace: float | None = None,
         timeout: float | None = None,
     ) -> Report:
-        """Returns to the weights that the last update kept with `keep_previous`, as a new version."""
+        """Returns to the weights that the last update kept with `keep_previous`, as a new version.
+
+        With `lora`, it returns to what the last update of that adapter kept.
+        """
         update = requests.update(None, in_flight, None, grace=grace, update_id=update_id, previous=True)
-        return self._updater.run(Order(update, seconds=self._seconds(timeout)))
+        if lora is not None:
+            with requests.checked("lora"):
+                update.lora.name = lora
+        return self._updaters.run(Order(update, seconds=self._seconds(timeout)))
 
     def _adapter(
         self,
@@ -156,6 +165,7 @@ class Fleet:
         in_flight: str = "drain",
         grace: float | None = None,
         update_id: str | None = None,
+        keep_previous: bool = False,
         transport: str = "auto",
         min_replicas: int | None = None,
         timeout: float | None = None,
@@ -171,6 +181,7 @@ class Fleet:
             version=version,
             rewind=rewind,
             component=component,
+            keep_previous=keep_previous,
             lora=target,
         )
         update.lora.SetInParent()
@@ -188,30 +199,46 @@ class Fleet:
     @_with_arguments_of(_adapter)
     def add_lora(self, order: Order) -> Report:
         """Adds a PEFT model's adapter, a saved one, or tensors with a `config`. It replaces one of that name."""
-        return self._updater.run(order)
+        return self._updaters.run(order)
 
     @_with_arguments_of(_adapter)
     def start_add_lora(self, order: Order) -> PendingUpdate:
         """`add_lora` in the background. It copies the adapter, and returns once that may change again."""
-        return self._updater.start(order, self)
+        return self._updaters.start(order, self)
 
     def remove_lora(self, name: str, *, timeout: float | None = None) -> None:
         """Requests that have begun finish with it. It is an error only if no replica has it."""
         with requests.checked("name"):
             RemoveLoraRequest(name=name)
-        self._connections.remove_adapter(name, self._in_turn(timeout))
+        self._connections.remove_adapter(name, self._in_turn(timeout, name))
         self._updater.kept.forget(name)
 
     def verify(
         self,
         source: Any,
         *,
+        lora: str | None = None,
+        config: Any = None,
+        adapter: str | None = None,
         component: str | None = None,
         merge: bool | None = None,
         ignore: Sequence[str] = (),
         timeout: float | None = None,
     ) -> Verdict:
-        """Compares a source with the engines' live memory."""
+        """Compares a source with the engines' live memory.
+
+        With `lora`, it compares a source as `add_lora` takes it with what the engines were given under that name.
+        """
+        if lora is not None:
+            from omnictl.client.verify_adapter import verify_adapter
+            from omnictl.sources.adapter import read_adapter
+
+            if not lora or merge is not None:
+                raise Error(Reason.INVALID_ARGUMENT, "`lora` is an adapter's name, and goes without `merge`")
+            ours = read_adapter(source, config=config, adapter=adapter, component=component or "", ignore=ignore)
+            return verify_adapter(lora, *ours, self._described(component, True, timeout, lora))
+        if config is not None or adapter is not None:
+            raise Error(Reason.INVALID_ARGUMENT, "`config` and `adapter` are for an adapter; name it with `lora`")
         from omnictl.client.verify import verify
         from omnictl.sources.source import Selection
 
@@ -226,11 +253,11 @@ class Fleet:
         return {replica: list(listed.weights) for replica, listed in described.items()}
 
     def _described(
-        self, component: str | None, digests: bool, timeout: float | None
+        self, component: str | None, digests: bool, timeout: float | None, lora: str = ""
     ) -> dict[str, weights.DescribeWeightsResponse]:
-        with requests.checked("component"):
-            request = weights.DescribeWeightsRequest(component=component, digests=digests)
-        seconds = self._in_turn(timeout).left()
+        with requests.checked("component or lora"):
+            request = weights.DescribeWeightsRequest(component=component, digests=digests, lora=lora)
+        seconds = self._in_turn(timeout, lora).left()
         streams = [channel.stream("DescribeWeights", request, seconds) for channel in self._connections.channels()]
         held: dict[str, weights.DescribeWeightsResponse] = {}
         for page in (page for stream in streams for page in stream):
@@ -314,7 +341,7 @@ class Fleet:
                 level=level, tags=requests.listed(tags, "tags"), in_flight=values.in_flight(in_flight)
             )
         calls = Calls(self._connections.channels(), "Sleep", request, self._in_turn(timeout))
-        self._updater.release_staging()
+        self._updaters.release_staging()
         if errors := calls.outcomes()[1]:
             raise combined(errors.values())
 
@@ -326,7 +353,7 @@ class Fleet:
     def close(self) -> None:
         """Lets a started update end. Then it frees the staging memory, and has the workers unmap the trainer's."""
         try:
-            self._updater.wait_for_background(None)
+            self._updaters.wait_for_background(None)
         finally:
             self._close()
 
@@ -345,16 +372,16 @@ class Fleet:
     def _deadline(self, timeout: float | None) -> Deadline:
         return Deadline(self._seconds(timeout))
 
-    def _in_turn(self, timeout: float | None) -> Deadline:
+    def _in_turn(self, timeout: float | None, adapter: str = "") -> Deadline:
         """The deadline of a call that must come after an update which was started before it."""
         deadline = self._deadline(timeout)
-        self._updater.wait_for_background(deadline)
+        self._updaters.wait_for_background(deadline, adapter)
         return deadline
 
 
-def _close(connections: Connections, updater: Updater, pid: int) -> None:
+def _close(connections: Connections, updaters: Updaters, pid: int) -> None:
     if os.getpid() == pid:
-        updater.close()
+        updaters.close()
         connections.close()
 
 

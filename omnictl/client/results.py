@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from omnictl.errors import Error
+from omnictl.record import lags
 from omnictl.v1.engine_service_pb2 import ReplicaState, ReplicaStatus
 from omnictl.v1.weight_service_pb2 import UpdateEntry, UpdateKind
 
@@ -66,6 +67,15 @@ class ReplicaInfo:
     not_ready: str
     #: All that it reported.
     message: ReplicaStatus = dataclasses.field(repr=False)
+
+    @property
+    def lora_versions(self) -> dict[str, int]:
+        return {lora.name: lora.version for lora in self.message.loras}
+
+    @property
+    def lora_lags(self) -> dict[str, int]:
+        """How many versions each adapter is behind the fleet's, as far as the replica has been told."""
+        return lags(self.message.loras, self.message.awaited_loras)
 
     @classmethod
     def _of(cls, status: ReplicaStatus) -> ReplicaInfo:

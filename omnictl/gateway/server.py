@@ -14,11 +14,12 @@ from omnictl.gateway.discovery import Discovery
 from omnictl.gateway.local import LocalChannel
 from omnictl.gateway.service import Service
 from omnictl.members import SURVEY_SECONDS, Members
-from omnictl.record import Ledger
+from omnictl.record import Ledger, awaited_adapters, lags
 from omnictl.rpc.channel import Channel
 from omnictl.rpc.server import PUBLIC_SERVICES, Server
 from omnictl.settings import Settings
 from omnictl.threads import repeat
+from omnictl.v1.engine_service_pb2 import ReplicaStatus
 
 
 class Gateway:
@@ -84,18 +85,22 @@ class _Surveyor:
     def close(self) -> None:
         self.closed.set()
         self._discovery.close()
-        self._measure({})
+        self._measure([])
 
     def _survey(self) -> None:
         with contextlib.suppress(Error):  # callers get the same error
-            headers = [member.status.header for member in self._members.survey(Deadline(DEFAULT_SECONDS))]
-            record = self._members.ledger.record
-            if record.update_id and not self.closed.is_set():
-                self._measure({header.replica: record.version - header.version for header in headers})
+            members = self._members.survey(Deadline(DEFAULT_SECONDS))
+            if not self.closed.is_set():
+                self._measure([member.status for member in members])
 
-    def _measure(self, lags: dict[str, int]) -> None:
-        for replica in self._measured - lags.keys():
-            telemetry.forget(replica, "lag")
-        for replica, lag in lags.items():
-            telemetry.record("lag", lag, replica)
-        self._measured = set(lags)
+    def _measure(self, statuses: Sequence[ReplicaStatus]) -> None:
+        """A replica that is silent falls behind too, and cannot say so itself."""
+        record, replicas = self._members.ledger.record, {status.header.replica for status in statuses}
+        for replica in self._measured - replicas:
+            telemetry.forget(replica, "lag", "adapter_lag")
+        for status in statuses:
+            replica, held = status.header.replica, {lora.name: lora for lora in status.loras}
+            if record.update_id:
+                telemetry.record("lag", record.version - status.header.version, replica)
+            telemetry.set_for_adapters("adapter_lag", lags(status.loras, awaited_adapters(held, record)), replica)
+        self._measured = replicas

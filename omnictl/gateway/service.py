@@ -15,7 +15,7 @@ from omnictl.errors import Error, Reason, from_failure, to_failure
 from omnictl.fanout import Peer, call_each, combined
 from omnictl.gateway.updates import Updates
 from omnictl.internal.v1.upload_pb2 import PutChunkRequest
-from omnictl.members import Members, remove_adapter, split
+from omnictl.members import Members, remove_adapter, split, updates_that_made
 from omnictl.replica.service import update_of
 from omnictl.rpc.channel import Channel
 from omnictl.threads import repeat
@@ -55,7 +55,7 @@ class Service:
         return weights.PrepareUpdateResponse(replicas=self._updates.prepare(request, deadline))
 
     def DrainUpdate(self, request: weights.DrainUpdateRequest, deadline: Deadline) -> weights.DrainUpdateResponse:
-        return weights.DrainUpdateResponse(replicas=self._updates.drain(request.lease, deadline))
+        return weights.DrainUpdateResponse(replicas=self._updates.drain(request, deadline))
 
     def CommitUpdate(self, request: weights.CommitUpdateRequest, deadline: Deadline) -> weights.CommitUpdateResponse:
         return weights.CommitUpdateResponse(replicas=self._updates.commit(request, deadline))
@@ -106,10 +106,12 @@ class Service:
 
     def RemoveLora(self, request: loras.RemoveLoraRequest, deadline: Deadline) -> loras.RemoveLoraResponse:
         """A replica that is silent now loses the adapter when it answers again."""
-        peers, silent = self._survey(deadline)
+        members, ledger = self._members.survey(deadline), self._members.ledger
+        peers, silent = split(members)
         require_enough(len(peers), 1, list(silent.values()))
-        ledger = self._members.ledger
-        left, errors = remove_adapter(peers, request.name, ledger.width, ledger, deadline)
+        ids = request.update_ids or updates_that_made(request.name, [member.report() for member in members])
+        removal = loras.RemoveLoraRequest(name=request.name, replicas=ledger.width, update_ids=ids)
+        left, errors = remove_adapter(peers, removal, ledger, deadline)
         if refusals := [error for error in errors.values() if error.reason != Reason.UNREACHABLE]:
             raise combined(refusals)
         return loras.RemoveLoraResponse(replicas=left)

@@ -15,7 +15,8 @@ from omnictl.transaction import APPLIED, Transaction, require_enough
 from omnictl.v1 import weight_service_pb2 as pb
 
 _RENEW_SECONDS = 2.0
-_REMEMBERED = 16
+#: How many transactions are remembered: of those that are over, and in all.
+_REMEMBERED, _MOST_OPEN = 16, 256
 
 
 class Updates:
@@ -48,10 +49,12 @@ class Updates:
             raise
         return self._before_commit(transaction)
 
-    def drain(self, lease: pb.Lease, deadline: Deadline) -> list[pb.UpdateStatus]:
-        transaction = self._transaction(lease, deadline)
+    def drain(self, request: pb.DrainUpdateRequest, deadline: Deadline) -> list[pb.UpdateStatus]:
+        transaction = self._transaction(request.lease, deadline)
         with _aborting(transaction, deadline):
             transaction.drain(deadline)
+            if request.take_turn:
+                transaction.take_turn(deadline)
         return self._before_commit(transaction)
 
     def commit(self, request: pb.CommitUpdateRequest, deadline: Deadline) -> list[pb.UpdateStatus]:
@@ -117,7 +120,10 @@ class Updates:
 
     def _remember(self, transaction: Transaction) -> None:
         self._transactions[transaction.lease.update_id, transaction.lease.lease_id] = transaction
-        for key in list(self._transactions)[:-_REMEMBERED]:
+        known = list(self._transactions.items())
+        # A writer that has died leaves its transaction open.
+        abandoned = [key for key, _ in known[:-_MOST_OPEN]]
+        for key in [key for key, other in known if other.over][:-_REMEMBERED] + abandoned:
             self._transactions.pop(key, None)
 
     def _ask_all(self, method: str, request: Any, deadline: Deadline) -> dict[Peer, pb.UpdateStatus]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+from collections.abc import Iterator
 
 from omnictl import telemetry
 from omnictl.deadline import Deadline
@@ -12,8 +13,12 @@ from omnictl.internal.v1 import worker_pb2 as work
 from omnictl.replica.attempt import Attempt
 from omnictl.replica.machine import Machine
 from omnictl.replica.ranks import raise_failures
+from omnictl.v1 import weight_service_pb2 as pb
 
 _log = logging.getLogger("omnictl")
+
+# Pages stay under the 4 MiB that a stock gRPC client accepts.
+_PAGE_TENSORS = 2048
 
 
 class Adapters:
@@ -30,13 +35,31 @@ class Adapters:
                 f"the engine has no {listing(sorted(unbound))}; say with `component` which part the adapter is for",
             )
 
+    def describe(self, name: str, deadline: Deadline) -> Iterator[pb.DescribeWeightsResponse]:
+        def job() -> list[work.Outcome]:  # on the lane, where no name moves and nothing is unloaded meanwhile
+            adapter_id = self._state.adapters.ids.get(name)
+            return [] if adapter_id is None else self._ranks.run(work.Command(describe_lora=adapter_id))
+
+        self._machine.require_workers()
+        outcomes = self._machine.on_engine("describing the adapter", job, deadline)
+        raise_failures(outcomes)
+        first = outcomes[0].described if outcomes else work.Described()
+        for outcome in outcomes[1:]:
+            for info, other in zip(first.weights, outcome.described.weights, strict=True):
+                if info.digest != other.digest:
+                    info.evidence = pb.EVIDENCE_CORRUPT
+        yield pb.DescribeWeightsResponse(header=self._state.header, peft_config=first.peft_config)
+        for start in range(0, len(first.weights), _PAGE_TENSORS):
+            page = first.weights[start : start + _PAGE_TENSORS]
+            yield pb.DescribeWeightsResponse(header=self._state.header, weights=page)
+
     def unload_retired(self) -> None:
         with self._machine.changed:
             state = self._state
-            if not state.retired or "weights" in state.asleep or state.falling_asleep:
+            if not state.adapters.retired or "weights" in state.asleep or state.falling_asleep:
                 return
-            unused = state.retired - {ticket.adapter_id for ticket in self._machine.gate.running()}
-            state.retired -= unused
+            unused = state.adapters.retired - {ticket.adapter_id for ticket in self._machine.gate.running()}
+            state.adapters.retired -= unused
             for adapter_id in sorted(unused | state.stuck.keys()) if unused else ():
                 self._machine.later(functools.partial(self._unload, adapter_id))
 

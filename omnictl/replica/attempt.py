@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import NamedTuple
 
+from omnictl import record as records
 from omnictl.errors import Error
 from omnictl.internal.v1.member_pb2 import Part, Record, Stamp
 from omnictl.v1 import weight_service_pb2 as pb
 from omnictl.v1.offer_pb2 import Offer
+from omnictl.v1.types_pb2 import Lora
 
 #: Of ids, labels and the names of adapters, which a replica remembers.
 LONGEST_ID = 256
+
+
+class Removal(NamedTuple):
+    #: As the fleet's record had it.
+    lora: Lora
+    #: How many replicas were told the same.
+    width: int
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,10 +51,14 @@ class Attempt:
     expected_digest: int = 0
     #: Whether the replica itself has begun it, to load what the fleet has.
     catching_up: bool = False
-    #: The stamp of the record that it makes, the record before, and the adapters removed meanwhile with their widths.
+    #: The stamp of the record that it makes, and the record before.
     stamp: Stamp = dataclasses.field(default_factory=Stamp)
     base: Record | None = None
-    removed: dict[str, int] = dataclasses.field(default_factory=dict)
+    #: What has happened to other adapters meanwhile: removals, and by width the latest record that an update has made.
+    removed: list[Removal] = dataclasses.field(default_factory=list)
+    beside: dict[int, Record] = dataclasses.field(default_factory=dict)
+    #: See DrainUpdateRequest.take_turn.
+    has_turn: bool = False
     #: Whether the engine writes the weights itself, and what its caller has called them.
     by_engine: bool = False
     label: str = ""
@@ -62,6 +76,35 @@ class Attempt:
     @property
     def lora(self) -> str | None:
         return self.update.lora.name if self.update.HasField("lora") else None
+
+    def excludes(self, update: pb.Update) -> bool:
+        """Only updates of different adapters go on side by side."""
+        names = self.update.lora.name, update.lora.name
+        return not all(names) or names[0] == names[1] or self.update.update_id == update.update_id
+
+    def rebase(self) -> None:
+        """Builds on the updates of other adapters that this replica has applied since the writer took its record."""
+        assert self.base is not None
+        later = [record for record in self.beside.values() if record.stamp.serial > self.base.stamp.serial]
+        # An update of fewer replicas than this one has is not the fleet's, and is only outranked.
+        fleets = [record for record in later if record.stamp.width >= self.stamp.width]
+        highest = max((record.stamp.serial for record in later), default=0)
+        if fleets:
+            self.base = max(fleets, key=lambda record: record.stamp.serial)
+        if fleets or highest >= self.stamp.serial:
+            self.stamp = records.next_stamp(
+                self.base, self.stamp.update_id, self.stamp.width, max(highest, self.stamp.serial)
+            )
+
+    def less_removed(self, record: Record) -> Record:
+        """The writer may have taken its record before it heard of a removal that this replica has had.
+
+        A removal from fewer replicas than the update has is not the fleet's.
+        """
+        for lora, width in self.removed:
+            if lora.name != self.lora and width >= self.stamp.width and lora in record.loras:
+                record = records.without_adapter(record, lora.name, width)
+        return record
 
     def forget_offer(self) -> None:
         """Once it is staged. A replica remembers a thousand attempts, and an offer may list a million tensors."""

@@ -13,8 +13,11 @@ from omnictl.internal.v1.worker_pb2 import Command
 from omnictl.replica.gate import CALL_DEADLINE
 from omnictl.replica.machine import Machine
 from omnictl.replica.ranks import describe
+from omnictl.replica.state import State
 from omnictl.v1 import engine_service_pb2 as pb
+from omnictl.v1.lora_service_pb2 import RemoveLoraRequest
 from omnictl.v1.types_pb2 import Header, RankId
+from omnictl.v1.weight_service_pb2 import LoraTarget, Update
 
 _TAGS = ("weights", "kv_cache")
 _DOUBTFUL_SHOWN = 100
@@ -58,7 +61,7 @@ class Control:
                 doubtful_count=len(unfit),
                 loras=[state.loras[name] for name in sorted(state.loras)],
                 workers=machine.ranks.statuses(),
-                active_update_id=state.active.update.update_id if state.active else "",
+                active_update_id=_most_telling(state),
                 running_requests=len(machine.gate.running()),
                 waiting_requests=machine.gate.waiting(),
                 path=source.path,
@@ -146,14 +149,14 @@ class Control:
 
         machine.on_engine("the wake", job, deadline, writes=lambda: True)
 
-    def remove_adapter(self, name: str, width: int, deadline: Deadline) -> None:
-        machine = self._machine
+    def remove_adapter(self, request: RemoveLoraRequest, deadline: Deadline) -> None:
+        machine, update = self._machine, Update(lora=LoraTarget(name=request.name))
         with machine.changing() as state:
-            if state.active and state.active.lora == name:
-                machine.wait_for_lease(deadline)
-            if state.active and state.active.lora == name:
-                state.require_no_writer()
-            state.remove_adapter(name, width)
+            if any(attempt.lora == request.name for attempt in state.active):
+                machine.wait_for_lease(deadline, update)
+            if any(attempt.lora == request.name for attempt in state.active):
+                state.require_no_writer(update)
+            state.remove_adapter(request.name, request.replicas or 1, request.update_ids)
         machine.later(lambda: self._engine.adapters_changed(state.door().adapters))  # due even if this call gives up
 
     def call(self, request: pb.CollectiveRpcRequest, deadline: Deadline) -> list[pb.RankResult]:
@@ -231,3 +234,9 @@ class Control:
         header = Header(rank=rank)
         header.MergeFrom(self._machine.state.header)
         return header
+
+
+def _most_telling(state: State) -> str:
+    """The id of an open update. A keeper must hear of the one that has made this replica's record."""
+    ids = [attempt.update.update_id for attempt in state.active]
+    return state.record.stamp.update_id if state.record.stamp.update_id in ids else next(iter(ids), "")

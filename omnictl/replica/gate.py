@@ -6,13 +6,14 @@ import asyncio
 import contextvars
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as FutureTimeout
 from typing import NamedTuple
 
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, listing
+from omnictl.v1.types_pb2 import Lora
 
 _log = logging.getLogger("omnictl")
 
@@ -23,7 +24,7 @@ CALL_DEADLINE: contextvars.ContextVar[Deadline | None] = contextvars.ContextVar(
 
 
 class Made(NamedTuple):
-    """A version of the weights or of an adapter, and the update that made it."""
+    """A version of the weights, and the update that made it."""
 
     version: int = 0
     update_id: str = ""
@@ -34,14 +35,14 @@ class Door(NamedTuple):
 
     refusal: Error | None = None
     closed: bool = False
-    #: Requests for this adapter wait, though the gate is open.
-    held_adapter: str | None = None
+    #: Requests for these adapters wait, though the gate is open.
+    held_adapters: Set[str] = frozenset()
     weights: Made = Made()
     label: str = ""
     epoch: int = 0
-    #: Each adapter's id and its version, by name.
+    #: Each adapter's id, and the rest that is known of it, by name.
     adapters: Mapping[str, int] = {}
-    adapters_made: Mapping[str, Made] = {}
+    loras: Mapping[str, Lora] = {}
 
 
 class Ticket:
@@ -55,12 +56,12 @@ class Ticket:
         #: Changes with every write, so it can salt a prefix cache.
         self.epoch = door.epoch
         self.adapter = adapter
-        #: Never reused, and valid until the ticket is closed.
+        #: Never given to other values, and valid until the ticket is closed.
         self.adapter_id = None if adapter is None else door.adapters[adapter]
-        made = None if adapter is None else door.adapters_made[adapter]
+        lora = None if adapter is None else door.loras[adapter]
         #: None without an adapter.
-        self.adapter_version = made.version if made else None
-        self.adapter_update_id = made.update_id if made else None
+        self.adapter_version = lora.version if lora else None
+        self.adapter_update_id = lora.update_id if lora else None
         self._gate, self._abort = gate, abort
         self._last: Made | None = None
 
@@ -167,7 +168,7 @@ class Gate:
     def _answer(self, future: Future[Ticket], waiter: _Waiter) -> bool:
         door, adapter = self._door, waiter.adapter
         error = door.refusal and Error(door.refusal.reason, door.refusal.message)
-        if error is None and (door.closed or (adapter is not None and adapter == door.held_adapter)):
+        if error is None and (door.closed or adapter in door.held_adapters):
             return False
         if error is None and adapter is not None and adapter not in door.adapters:
             error = unknown_adapter(adapter, door.adapters)

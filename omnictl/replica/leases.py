@@ -8,7 +8,7 @@ from collections.abc import Set
 
 from omnictl import history, telemetry
 from omnictl.deadline import Deadline
-from omnictl.errors import Error, Reason, listing
+from omnictl.errors import Error, Reason, from_failure, listing
 from omnictl.replica.adapters import Adapters
 from omnictl.replica.attempt import Attempt
 from omnictl.replica.machine import Machine
@@ -37,28 +37,47 @@ class Leases:
         except Error as error:
             raise self.fail(attempt, error) from None
 
+    def take_turn(self, attempt: Attempt, deadline: Deadline) -> None:
+        state = self._state
+
+        def others() -> list[str]:
+            return [other.update.update_id for other in state.active if other.has_turn and other is not attempt]
+
+        with self._machine.changed:
+            self._machine.changed.wait_for(lambda: attempt not in state.active or not others(), deadline.left())
+            if attempt.status.HasField("failure"):
+                raise from_failure(attempt.status.failure)
+            if attempt.status.state != pb.UPDATE_STATE_DRAINED:
+                return
+            if late := others():
+                text = f"timed out waiting for update {late[0]!r} to be committed; allow a longer timeout"
+                raise self.fail(attempt, Error(Reason.TIMEOUT, text))
+            attempt.has_turn = True
+
     def end_lapsed(self) -> None:
         with self._machine.changed:
             lapsed = self._state.lapsed()
-        if lapsed:
-            self.stop(lapsed, Error(Reason.ABORTED, "the lease lapsed, as its writer stopped renewing it; start again"))
+        for attempt in lapsed:
+            self.stop(
+                attempt, Error(Reason.ABORTED, "the lease lapsed, as its writer stopped renewing it; start again")
+            )
 
     def release(self, attempt: Attempt) -> None:
         """On the lane."""
         with self._machine.changing() as state:
-            if attempt is not state.active:
+            if attempt not in state.active:
                 return
             state.end(attempt)
         self._machine.settle()
         state.time_pause(attempt)
         self._measure(attempt)
-        if state.retired:
+        if state.adapters.retired:
             self._adapters.unload_retired()
 
     def stop(self, attempt: Attempt, why: Error) -> None:
         """Ends an attempt, or has the call that is busy with it do so."""
         with self._machine.changing() as state:
-            if attempt is not state.active:
+            if attempt not in state.active:
                 return
             attempt.stop = attempt.stop or why
             if attempt.status.state in (pb.UPDATE_STATE_PREPARED, pb.UPDATE_STATE_DRAINED):
@@ -73,7 +92,7 @@ class Leases:
             consequence = f"The replica is not ready until {listing(sorted(doubtful), 2)} are written again"
             error = Error(error.reason, f"{error.message}. {consequence}")
         with self._machine.changing() as state:
-            ending = attempt is state.active
+            ending = attempt in state.active
             state.end(attempt, error, doubtful)
         self._ranks.drop(attempt.key)
         if ending and attempt.closed_at is not None:

@@ -17,6 +17,7 @@ from omnictl.replica.ranks import Ranks, lost
 from omnictl.replica.state import State
 from omnictl.shim.engine import Engine
 from omnictl.v1.types_pb2 import InFlight
+from omnictl.v1.weight_service_pb2 import Update
 
 T = TypeVar("T")
 #: How often a drain looks whether it should give up.
@@ -134,17 +135,17 @@ class Machine:
         except Exception as exception:
             raise as_error(exception, Reason.ENGINE_FAILED) from exception
 
-    def wait_for_lease(self, deadline: Deadline, lease_id: str | None = None) -> None:
+    def wait_for_lease(self, deadline: Deadline, update: Update | None = None, lease_id: str | None = None) -> None:
         """Under the lock. Waits for a lease whose writer may be dead, and not for one whose writer renews it."""
         state = self.state
-        while (holder := state.active) and holder.lease_id != lease_id and deadline.left():
+        while (holder := state.holder(update)) and holder.lease_id != lease_id and deadline.left():
             renewals = holder.renewals
 
             def decided(holder: Attempt = holder, renewals: int = renewals) -> bool:
-                return state.active is not holder or holder.renewals > renewals or state.is_spent(lease_id or "")
+                return holder not in state.active or holder.renewals > renewals or state.is_spent(lease_id or "")
 
             self.changed.wait_for(decided, deadline.left())
-            if state.active is holder:
+            if holder in state.active:
                 return
 
     @contextlib.contextmanager

@@ -131,7 +131,7 @@ class Replica:
         self._server.stop()
         self._machine.ranks.close()
         self._lane.shutdown()
-        telemetry.forget(self.address, "version", "ready")
+        telemetry.forget(self.address, "version", "ready", "adapter_version", "adapter_lag")
         self._machine.engine.close()
 
     def __enter__(self) -> Replica:

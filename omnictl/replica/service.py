@@ -8,6 +8,7 @@ from omnictl import telemetry, upload
 from omnictl.deadline import Deadline
 from omnictl.internal.v1.upload_pb2 import PutChunkRequest, PutChunkResponse
 from omnictl.internal.v1.worker_pb2 import JoinRequest, JoinResponse
+from omnictl.record import lags
 from omnictl.replica.catch_up import CatchUp
 from omnictl.replica.control import Control
 from omnictl.replica.describe import describe_weights
@@ -34,6 +35,10 @@ class Service(Updates):
         self._history.tick()
         header = self._machine.state.header
         telemetry.record("version", header.version, header.replica)
+        with self._machine.changed:
+            held, awaited = self._state.loras.values(), self._state.awaited
+        telemetry.set_for_adapters("adapter_version", {lora.name: lora.version for lora in held}, header.replica)
+        telemetry.set_for_adapters("adapter_lag", lags(held, awaited), header.replica)
         telemetry.record("ready", int(self._machine.gate.refusal() is None), header.replica)
 
     def begin_write(self, in_flight: InFlight, lease_seconds: float, deadline: Deadline) -> EngineWrite:
@@ -57,6 +62,8 @@ class Service(Updates):
     def DescribeWeights(
         self, request: weights.DescribeWeightsRequest, deadline: Deadline
     ) -> Iterator[weights.DescribeWeightsResponse]:
+        if request.lora:
+            return self._adapters.describe(request.lora, deadline)
         return describe_weights(self._machine, request, deadline)
 
     def Rollback(self, request: weights.RollbackRequest, deadline: Deadline) -> weights.RollbackResponse:
@@ -66,7 +73,7 @@ class Service(Updates):
         return loras.AddLoraResponse(replicas=[self.run(update_of(request), deadline)])
 
     def RemoveLora(self, request: loras.RemoveLoraRequest, deadline: Deadline) -> loras.RemoveLoraResponse:
-        self.control.remove_adapter(request.name, request.replicas or 1, deadline)
+        self.control.remove_adapter(request, deadline)
         self._adapters.unload_now(deadline)
         return loras.RemoveLoraResponse(replicas=[self._loras()])
 
@@ -123,8 +130,13 @@ def update_of(request: loras.AddLoraRequest | weights.RollbackRequest) -> weight
         update.grace_seconds = request.grace_seconds
     if isinstance(request, weights.RollbackRequest):
         update.previous = True
+        if request.lora:
+            update.lora.name = request.lora
     else:
         update.component, update.path = request.component, request.path
+        update.rewind, update.keep_previous = request.rewind, request.keep_previous
+        if request.HasField("version"):
+            update.version = request.version
         update.lora.CopyFrom(
             weights.LoraTarget(name=request.name, peft_config=request.peft_config, adapter=request.adapter)
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import heapq
 import math
-from collections.abc import Collection, Iterator, Set
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from omnictl import manifest as manifests
@@ -14,8 +14,9 @@ from omnictl.deadline import Clock
 from omnictl.errors import Error, Reason, from_failure, listing, to_failure
 from omnictl.internal.v1.member_pb2 import Part, Record, Stamp, Terms
 from omnictl.record import GATEWAY, Held
-from omnictl.replica.attempt import Attempt, is_read_by_workers
+from omnictl.replica.attempt import Attempt, Removal, is_read_by_workers
 from omnictl.replica.gate import Door, Made, unknown_adapter
+from omnictl.replica.named import NamedAdapters
 from omnictl.transaction import APPLIED
 from omnictl.v1 import weight_service_pb2 as pb
 from omnictl.v1.types_pb2 import Header, Lora
@@ -40,7 +41,7 @@ class State:
         self.label = ""
         #: What it holds, and what it has been told that its fleet holds.
         self.held: tuple[Held, ...] = ()
-        self.loras: dict[str, Lora] = {}
+        self.adapters = NamedAdapters()
         self.record = Record(stamp=Stamp())
         #: The difference between the two: tensors that have other values, and adapters that it lacks.
         self.stale: Set[str] = frozenset()
@@ -56,12 +57,11 @@ class State:
         self.falling_asleep = False
         #: Other causes of not being ready, each under a key that whoever set it removes.
         self.faults: dict[str, str] = {"start": "its workers are starting"}
-        self.active: Attempt | None = None
+        #: The attempts that hold a lease: one of the weights, or one for each of any number of adapters.
+        self.active: list[Attempt] = []
         #: The latest attempts that were applied, oldest first.
         self.successes: collections.deque[Attempt] = collections.deque(maxlen=_REMEMBERED)
-        #: Adapter ids that no name leads to, to unload once their requests end.
-        self.retired: set[int] = set()
-        #: Why each of those that the engine failed to unload is still there.
+        #: Why each retired adapter that the engine failed to unload is still there.
         self.stuck: dict[int, str] = {}
         self._clock = clock
         self._awaits_weights = wait_for_weights
@@ -69,13 +69,15 @@ class State:
         self.obstacle = ""
         self._doubt = ""
         self._epoch = 0
-        self._adapter_ids: dict[str, int] = {}
-        self._adapters_made: dict[str, Made] = {}
         self._serial = serials
         self._history: dict[str, Attempt] = {}
         self._spent_leases: dict[str, None] = {}
 
     # What follows from the state
+
+    @property
+    def loras(self) -> Mapping[str, Lora]:
+        return self.adapters.loras
 
     def not_ready(self) -> Error | None:
         if self.asleep:
@@ -114,9 +116,7 @@ class State:
         return trusted and any(names is held or names <= held for held in own)
 
     def applied(self, update_id: str) -> bool:
-        attempt = (
-            self.active if self.active and self.active.update.update_id == update_id else self._history.get(update_id)
-        )
+        attempt = self._known(update_id)
         return attempt is not None and attempt.status.state in APPLIED
 
     def superseded(self, attempt: Attempt) -> bool:
@@ -130,25 +130,29 @@ class State:
             for held in self.held
         )
 
-    def switching(self) -> Attempt | None:
-        """The update for which requests wait."""
+    def switching(self) -> list[Attempt]:
+        """The updates for which requests wait."""
         closing = (pb.UPDATE_STATE_COMMITTING, pb.UPDATE_STATE_DRAINED, pb.UPDATE_STATE_HELD)
-        return self.active if self.active and self.active.status.state in closing else None
+        return [attempt for attempt in self.active if attempt.status.state in closing]
 
     def closed(self) -> bool:
-        switching = self.switching()
-        return self.paused or self.falling_asleep or (switching is not None and switching.lora is None)
+        return self.paused or self.falling_asleep or any(attempt.lora is None for attempt in self.switching())
 
     def may_step(self) -> bool:
         """Whether the engine itself should run. Kept requests make this more than the gate's being closed."""
         return not (self.closed() or self.asleep or self.doubtful or self.stale)
 
     def door(self) -> Door:
-        switching = self.switching()
-        held = switching.lora if switching else None
-        weights = Made(self.header.version, self.header.update_id)
-        made = self._adapters_made
-        return Door(self.not_ready(), self.closed(), held, weights, self.label, self._epoch, self._adapter_ids, made)
+        return Door(
+            refusal=self.not_ready(),
+            closed=self.closed(),
+            held_adapters={attempt.lora for attempt in self.switching() if attempt.lora},
+            weights=Made(self.header.version, self.header.update_id),
+            label=self.label,
+            epoch=self._epoch,
+            adapters=self.adapters.ids,
+            loras=self.loras,
+        )
 
     def report(self, attempt: Attempt) -> pb.UpdateStatus:
         status = pb.UpdateStatus(header=self.header, behind=self.behind(), stale=bool(self.stale))
@@ -159,11 +163,17 @@ class State:
         return status
 
     def find(self, update_id: str) -> Attempt:
-        if self.active and self.active.update.update_id == update_id:
-            return self.active
-        if update_id not in self._history:
-            raise Error(Reason.UNKNOWN_UPDATE, f"it knows no update {update_id!r}; if it restarted, prepare again")
-        return self._history[update_id]
+        if attempt := self._known(update_id):
+            return attempt
+        raise Error(Reason.UNKNOWN_UPDATE, f"it knows no update {update_id!r}; if it restarted, prepare again")
+
+    def _known(self, update_id: str) -> Attempt | None:
+        open_attempts = (attempt for attempt in self.active if attempt.update.update_id == update_id)
+        return next(open_attempts, None) or self._history.get(update_id)
+
+    def holder(self, update: pb.Update | None = None) -> Attempt | None:
+        """An attempt whose lease stands in the way of `update`, or of a change of the whole engine."""
+        return next((attempt for attempt in self.active if update is None or attempt.excludes(update)), None)
 
     def leased(self, lease: pb.Lease) -> Attempt:
         """Another writer may have applied other content under the same id, so the id alone proves nothing."""
@@ -176,31 +186,33 @@ class State:
         if "weights" in self.asleep or self.falling_asleep:
             raise Error(Reason.ASLEEP, 'its weights are asleep; call wake(tags=["weights"]) first')
 
-    def require_no_writer(self) -> None:
-        if self.active is not None:
-            left = self.active.expires - self._clock()
+    def require_no_writer(self, update: pb.Update | None = None) -> None:
+        if holder := self.holder(update):
+            left = holder.expires - self._clock()
             lapse = f", or for its lease to lapse in {left:.0f} s" if 0 < left < math.inf else ""
-            name = self.active.update.update_id
+            name = holder.update.update_id
             raise Error(Reason.BUSY, f"update {name!r} holds the lease; wait for it to end{lapse}")
 
     # An update's steps
 
     def begin(self, update: pb.Update, lease_id: str, lease_seconds: float, keeps_record: bool) -> tuple[Attempt, bool]:
         """Gives the lease to a new attempt, or returns the one that this call repeats. The flag says which."""
-        active = self.active
-        if active and (active.update.update_id, active.lease_id) == (update.update_id, lease_id):
-            return active, False
+        for active in self.active:
+            if (active.update.update_id, active.lease_id) == (update.update_id, lease_id):
+                return active, False
         earlier = self._applied_before(update)
         if earlier:
             earlier.keeps_record = earlier.keeps_record or keeps_record
-            if earlier.lease_id == lease_id != "" or not (is_read_by_workers(update) or update.HasField("lora")):
+            compares = not update.previous and (is_read_by_workers(update) or update.HasField("lora"))
+            if earlier.lease_id == lease_id != "" or not compares:
                 earlier.later_leases.add(lease_id)
                 return earlier, False  # the owner of a transfer's tensors compares their digest itself
         if lease_id in self._spent_leases:
             raise Error(Reason.ABORTED, f"lease {lease_id!r} has ended; prepare again with a new lease id")
-        self.require_no_writer()
+        self.require_no_writer(update)
         self.require_awake()
-        if update.previous and self.previous is None:
+        kept = self.adapters.previous(update.lora.name) if update.previous and update.HasField("lora") else None
+        if update.previous and not kept and self.previous is None:
             raise Error(Reason.WRONG_STATE, "it has kept no weights to return to; pass keep_previous=True to an update")
         serial = next(self._serial)
         status = pb.UpdateStatus(update_id=update.update_id, state=pb.UPDATE_STATE_PREPARING)
@@ -210,11 +222,13 @@ class State:
         if not earlier:
             asked = update.version if update.HasField("version") else None
             status.version = asked if keeps_record and asked is not None else self._version_for(update, asked)
-        if attempt.lora is not None and not earlier:
+        if kept:
+            attempt.staged_digest = kept.lora.digest
+        elif attempt.lora is not None and not earlier:
             attempt.adapter_id = serial
         if not update.HasField("transfer"):  # reading files can take long, and waits for no one who could die
             attempt.expires = math.inf
-        self.active = attempt
+        self.active.append(attempt)
         return attempt, True
 
     def prepared(self, attempt: Attempt) -> Attempt:
@@ -225,7 +239,7 @@ class State:
             if attempt.staged_digest != earlier.staged_digest:
                 raise manifests.reused_id(attempt.update.update_id, "with other tensors or values")
             earlier.later_leases.add(attempt.lease_id)
-            self.active = None
+            self.active.remove(attempt)
             return earlier
         if attempt.lora is not None:
             self._expect(attempt, self._digest_on_record(attempt.update))
@@ -236,9 +250,8 @@ class State:
     def renew(self, attempt: Attempt) -> None:
         attempt.expires = self._clock() + attempt.lease_seconds
 
-    def lapsed(self) -> Attempt | None:
-        attempt = self.active
-        return attempt if attempt and not attempt.stop and self._clock() > attempt.expires else None
+    def lapsed(self) -> list[Attempt]:
+        return [attempt for attempt in self.active if not attempt.stop and self._clock() > attempt.expires]
 
     def close_gate(self, attempt: Attempt) -> bool:
         """False if the update is drained or applied already."""
@@ -272,7 +285,8 @@ class State:
             self._expect(attempt, terms.digest)
             status.version = status.version if version is None else version
             attempt.base, attempt.stamp = terms.base, terms.stamp
-            self.align(_less_removed(terms.base, attempt))
+            attempt.rebase()
+            self.align(attempt.less_removed(attempt.base))
         if not attempt.expected_digest and not update.digest:
             self._expect(attempt, self._digest_on_record(update))
         self.close_gate(attempt)
@@ -305,20 +319,28 @@ class State:
         self._applied(attempt)
 
     def applied_adapter(self, attempt: Attempt) -> None:
-        update, name = attempt.update, attempt.update.lora.name
-        self._retire(name)
-        self._adapter_ids = self._adapter_ids | {name: attempt.adapter_id}
-        self._adapters_made = self._adapters_made | {name: Made(attempt.status.version, update.update_id)}
-        lora = Lora(name=name, version=attempt.status.version, update_id=update.update_id, component=update.component)
-        lora.digest = attempt.status.digest = attempt.staged_digest
+        update, name, lora = attempt.update, attempt.update.lora.name, Lora()
+        if update.previous:
+            adapter_id, kept = self.adapters.previous(name)
+            lora.CopyFrom(kept)
+        else:
+            adapter_id, lora.name, lora.component = attempt.adapter_id, name, update.component
         if update.path:
             lora.path, lora.peft_config, lora.adapter = update.path, update.lora.peft_config, update.lora.adapter
-        self.loras[name] = lora
+        lora.version, lora.update_id = attempt.status.version, update.update_id
+        lora.digest = attempt.status.digest = attempt.staged_digest
+        has_the_fleets = all(awaited.name != name for awaited in self.awaited)
+        self.adapters.switch(adapter_id, lora, update.keep_previous and has_the_fleets and not update.previous)
+        attempt.rebase()
         self._applied(attempt)
+        for other in self.active if self.record.stamp.update_id == update.update_id else ():
+            if other is not attempt:
+                other.beside[self.record.stamp.width] = self.record
+                other.serial_before = max(other.serial_before, self.record.stamp.serial)
 
     def end(self, attempt: Attempt, error: Error | None = None, doubtful: Set[str] = frozenset()) -> None:
         """Gives up the lease and opens the gate: after a hold, or with the `error` that kept it from being applied."""
-        if attempt is not self.active:
+        if attempt not in self.active:
             return
         status = attempt.status
         self.time_pause(attempt)
@@ -330,8 +352,9 @@ class State:
             status.failure.CopyFrom(to_failure(error))
             self.doubt(doubtful, f"update {status.update_id!r} failed after it had begun to write")
             if attempt.adapter_id:
-                self.retired.add(attempt.adapter_id)
-        self.active, attempt.stop = None, None
+                self.adapters.retired.add(attempt.adapter_id)
+        self.active.remove(attempt)
+        attempt.stop, attempt.beside = None, {}
         earlier = self._history.pop(status.update_id, None)
         stands = earlier and earlier.status.state == pb.UPDATE_STATE_COMMITTED and status.HasField("failure")
         self._history[status.update_id] = earlier if earlier and stands and attempt.repeats else attempt
@@ -361,7 +384,7 @@ class State:
         if record.stamp.width == GATEWAY:
             self.faults.pop("gateway", None)
         for name in self.loras.keys() - {lora.name for lora in record.loras} - set(record.local_loras):
-            self._retire(name)
+            self.adapters.remove(name)
         self._compare(record)
 
     def told(self, record: Record) -> None:
@@ -376,6 +399,8 @@ class State:
         self.stale = records.stale_tensors(self.held, record, self.needed)
         if self.stale:
             self.previous = None
+        for lora in self.awaited:
+            self.adapters.forget_previous(lora.name)
 
     def _applied(self, attempt: Attempt) -> None:
         if attempt.lora is None:
@@ -401,7 +426,7 @@ class State:
             record = records.with_weights(base, attempt.stamp, attempt.status.version, attempt.part)
         else:
             record = records.with_adapter(base, attempt.stamp, self.loras[attempt.lora])
-        return _less_removed(record, attempt)
+        return attempt.less_removed(record)
 
     def _applied_before(self, update: pb.Update) -> Attempt | None:
         """The attempt that `update` repeats. None too where it is due again, as the fleet has it and this has not."""
@@ -446,21 +471,19 @@ class State:
         self.doubt(lost, "a level-2 sleep discarded its weights")
         self.unwritten |= lost
 
-    def remove_adapter(self, name: str, width: int) -> None:
-        """`width` is the number of replicas that are told the same."""
-        record = records.without_adapter(self.record, name, width)
-        if name not in self.loras and record is self.record:
+    def remove_adapter(self, name: str, width: int, update_ids: Sequence[str]) -> None:
+        """`width` is the number of replicas that are told the same. With `update_ids`, only what they made goes."""
+        on_record = [lora for lora in self.record.loras if lora.name == name]
+        known = [*on_record, *([self.loras[name]] if name in self.loras else [])]
+        if not known:
             raise unknown_adapter(name, self.loras)
-        if self.active and record is not self.record:
-            self.active.removed[name] = width
-        self._retire(name)
-        self._compare(record)
-
-    def _retire(self, name: str) -> None:
-        if self.loras.pop(name, None):
-            self.retired.add(self._adapter_ids[name])
-            self._adapter_ids = {other: number for other, number in self._adapter_ids.items() if other != name}
-            self._adapters_made = {other: made for other, made in self._adapters_made.items() if other != name}
+        if update_ids and known[0].update_id not in update_ids:
+            later = f"adapter {name!r} has been replaced by update {known[0].update_id!r}"
+            raise Error(Reason.UNKNOWN_ADAPTER, f"{later} since the removal was sent; send it again to remove that")
+        for attempt in self.active:
+            attempt.removed += [Removal(lora, width) for lora in on_record]
+        self.adapters.remove(name)
+        self._compare(records.without_adapter(self.record, name, width))
 
     def next_version(self, update: pb.Update) -> int:
         return self._version_for(update, None)
@@ -480,21 +503,10 @@ def _is_on_record(attempt: Attempt, record: Record) -> bool:
     return same_name and status.digest != 0 and status.digest == records.digest_of(record, attempt.update)
 
 
-def _less_removed(record: Record, attempt: Attempt) -> Record:
-    """The writer may have taken its record before it heard of a removal that this replica has had.
-
-    A removal from fewer replicas than the update has is not the fleet's.
-    """
-    for name, width in attempt.removed.items():
-        if name != attempt.lora and width >= attempt.stamp.width:
-            record = records.without_adapter(record, name, width)
-    return record
-
-
 def _target(update: pb.Update) -> str:
-    if update.previous:
-        return "a rollback"
     what = f"adapter {update.lora.name!r}" if update.HasField("lora") else "the weights"
+    if update.previous:
+        return f"a rollback of {what}"
     where = f" of {update.component!r}" if update.component else ""
     return f"an update of {what}{where} from {'files on the engine' if update.path else 'a trainer'}"
 

@@ -73,6 +73,8 @@ class Updates:
                     attempt.status.state = pb.UPDATE_STATE_DRAINED
             except Error as error:
                 raise self._leases.fail(attempt, error) from None
+        if request.take_turn:
+            self._leases.take_turn(attempt, deadline)
         return pb.DrainUpdateResponse(replicas=[self._report(attempt)])
 
     def CommitUpdate(self, request: pb.CommitUpdateRequest, deadline: Deadline) -> pb.CommitUpdateResponse:
@@ -139,8 +141,8 @@ class Updates:
 
     def Align(self, request: AlignRequest, _: Deadline) -> AlignResponse:
         with self._machine.aligning() as state:
-            active = state.active
-            writing = active and (active.stamp.serial or active.update.update_id == request.record.stamp.update_id)
+            latest = request.record.stamp.update_id
+            writing = any(attempt.stamp.serial or attempt.update.update_id == latest for attempt in state.active)
             if writing or (request.incarnation, request.seen) != (state.header.incarnation, state.record.stamp):
                 raise Error(Reason.BUSY, "it has changed since its status was read")
             state.align(request.record)
@@ -169,7 +171,7 @@ class Updates:
             self._machine.require_workers()
             _check_update(update, self._machine, self._roots is not None)
             with self._machine.changing() as state:
-                self._machine.wait_for_lease(deadline, lease_id)
+                self._machine.wait_for_lease(deadline, update, lease_id)
                 attempt, new = state.begin(update, lease_id, lease_seconds, keeps_record)
         except Error as error:
             self._history.failed(history.failure(update, lease_id, error), writer_reports=keeps_record)
@@ -190,6 +192,8 @@ class Updates:
 
     def _stage(self, attempt: Attempt, deadline: Deadline) -> None:
         update, status = attempt.update, attempt.status
+        if update.previous and attempt.lora is not None:  # the engine holds it still
+            return
         request = work.StageRequest(key=attempt.key, update=update, roots=self._roots)
         manifest, base = None, update.transfer.base_update_id
         if is_read_by_workers(update) and attempt.lora is None:
@@ -221,7 +225,7 @@ class Updates:
 
     def _begin_writing(self, attempt: Attempt) -> None:
         """Under the lock. Until here, the call that waits for the lane can still give the update up."""
-        if attempt is not self._state.active:
+        if attempt not in self._state.active:
             raise Error(Reason.ABORTED, "the update was given up while the engine was busy")
         if attempt.stop:
             raise attempt.stop
@@ -292,9 +296,9 @@ class Updates:
         with self._machine.changing() as state:
             try:
                 self._begin_writing(attempt)
+                state.applied_adapter(attempt)
             except Error as error:
                 raise self._leases.fail(attempt, error) from None
-            state.applied_adapter(attempt)
         try:
             self._machine.engine.adapters_changed(state.door().adapters)
         except Exception:
@@ -350,7 +354,5 @@ def _check_update(update: pb.Update, machine: Machine, reads_files: bool) -> Non
             raise Error(Reason.UNIMPLEMENTED, engine.no_lora)
         if not update.lora.name or update.lora.name == engine.model:
             raise Error(Reason.INVALID_ARGUMENT, "an adapter needs a name, other than the model's")
-        if source == "previous" or update.keep_previous or update.transfer.manifest_fingerprint:
-            raise Error(
-                Reason.INVALID_ARGUMENT, "an adapter comes from a path, an offer or a transfer, and keeps no previous"
-            )
+        if update.transfer.manifest_fingerprint:
+            raise Error(Reason.INVALID_ARGUMENT, "an adapter's transfer has no manifest; leave the fingerprint out")

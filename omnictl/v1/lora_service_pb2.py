@@ -16,7 +16,7 @@ from omnictl.v1 import types_pb2 as omnictl_dot_v1_dot_types__pb2
 from omnictl.v1 import weight_service_pb2 as omnictl_dot_v1_dot_weight__service__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1domnictl/v1/lora_service.proto\x12\nomnictl.v1\x1a\x16omnictl/v1/types.proto\x1a\x1fomnictl/v1/weight_service.proto\"\xcf\x01\n\x0e\x41\x64\x64LoraRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x13\n\x0bpeft_config\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x04 \x01(\t\x12\x11\n\tcomponent\x18\x05 \x01(\t\x12\'\n\tin_flight\x18\x06 \x01(\x0e\x32\x14.omnictl.v1.InFlight\x12\x11\n\tupdate_id\x18\x07 \x01(\t\x12\x1a\n\rgrace_seconds\x18\x08 \x01(\x01H\x00\x88\x01\x01\x42\x10\n\x0e_grace_seconds\"=\n\x0f\x41\x64\x64LoraResponse\x12*\n\x08replicas\x18\x01 \x03(\x0b\x32\x18.omnictl.v1.UpdateStatus\"3\n\x11RemoveLoraRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08replicas\x18\x02 \x01(\r\"S\n\x0cReplicaLoras\x12\"\n\x06header\x18\x01 \x01(\x0b\x32\x12.omnictl.v1.Header\x12\x1f\n\x05loras\x18\x02 \x03(\x0b\x32\x10.omnictl.v1.Lora\"@\n\x12RemoveLoraResponse\x12*\n\x08replicas\x18\x01 \x03(\x0b\x32\x18.omnictl.v1.ReplicaLoras\"\x12\n\x10ListLorasRequest\"?\n\x11ListLorasResponse\x12*\n\x08replicas\x18\x01 \x03(\x0b\x32\x18.omnictl.v1.ReplicaLoras2\xe8\x01\n\x0bLoraService\x12\x42\n\x07\x41\x64\x64Lora\x12\x1a.omnictl.v1.AddLoraRequest\x1a\x1b.omnictl.v1.AddLoraResponse\x12K\n\nRemoveLora\x12\x1d.omnictl.v1.RemoveLoraRequest\x1a\x1e.omnictl.v1.RemoveLoraResponse\x12H\n\tListLoras\x12\x1c.omnictl.v1.ListLorasRequest\x1a\x1d.omnictl.v1.ListLorasResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1domnictl/v1/lora_service.proto\x12\nomnictl.v1\x1a\x16omnictl/v1/types.proto\x1a\x1fomnictl/v1/weight_service.proto\"\x98\x02\n\x0e\x41\x64\x64LoraRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x13\n\x0bpeft_config\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x04 \x01(\t\x12\x11\n\tcomponent\x18\x05 \x01(\t\x12\'\n\tin_flight\x18\x06 \x01(\x0e\x32\x14.omnictl.v1.InFlight\x12\x11\n\tupdate_id\x18\x07 \x01(\t\x12\x1a\n\rgrace_seconds\x18\x08 \x01(\x01H\x00\x88\x01\x01\x12\x14\n\x07version\x18\t \x01(\x03H\x01\x88\x01\x01\x12\x0e\n\x06rewind\x18\n \x01(\x08\x12\x15\n\rkeep_previous\x18\x0b \x01(\x08\x42\x10\n\x0e_grace_secondsB\n\n\x08_version\"=\n\x0f\x41\x64\x64LoraResponse\x12*\n\x08replicas\x18\x01 \x03(\x0b\x32\x18.omnictl.v1.UpdateStatus\"G\n\x11RemoveLoraRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08replicas\x18\x02 \x01(\r\x12\x12\n\nupdate_ids\x18\x03 \x03(\t\"S\n\x0cReplicaLoras\x12\"\n\x06header\x18\x01 \x01(\x0b\x32\x12.omnictl.v1.Header\x12\x1f\n\x05loras\x18\x02 \x03(\x0b\x32\x10.omnictl.v1.Lora\"@\n\x12RemoveLoraResponse\x12*\n\x08replicas\x18\x01 \x03(\x0b\x32\x18.omnictl.v1.ReplicaLoras\"\x12\n\x10ListLorasRequest\"?\n\x11ListLorasResponse\x12*\n\x08replicas\x18\x01 \x03(\x0b\x32\x18.omnictl.v1.ReplicaLoras2\xe8\x01\n\x0bLoraService\x12\x42\n\x07\x41\x64\x64Lora\x12\x1a.omnictl.v1.AddLoraRequest\x1a\x1b.omnictl.v1.AddLoraResponse\x12K\n\nRemoveLora\x12\x1d.omnictl.v1.RemoveLoraRequest\x1a\x1e.omnictl.v1.RemoveLoraResponse\x12H\n\tListLoras\x12\x1c.omnictl.v1.ListLorasRequest\x1a\x1d.omnictl.v1.ListLorasResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,19 +24,19 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'omnictl.v1.lora_service_pb2
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_ADDLORAREQUEST']._serialized_start=103
-  _globals['_ADDLORAREQUEST']._serialized_end=310
-  _globals['_ADDLORARESPONSE']._serialized_start=312
-  _globals['_ADDLORARESPONSE']._serialized_end=373
-  _globals['_REMOVELORAREQUEST']._serialized_start=375
-  _globals['_REMOVELORAREQUEST']._serialized_end=426
-  _globals['_REPLICALORAS']._serialized_start=428
-  _globals['_REPLICALORAS']._serialized_end=511
-  _globals['_REMOVELORARESPONSE']._serialized_start=513
-  _globals['_REMOVELORARESPONSE']._serialized_end=577
-  _globals['_LISTLORASREQUEST']._serialized_start=579
-  _globals['_LISTLORASREQUEST']._serialized_end=597
-  _globals['_LISTLORASRESPONSE']._serialized_start=599
-  _globals['_LISTLORASRESPONSE']._serialized_end=662
-  _globals['_LORASERVICE']._serialized_start=665
-  _globals['_LORASERVICE']._serialized_end=897
+  _globals['_ADDLORAREQUEST']._serialized_end=383
+  _globals['_ADDLORARESPONSE']._serialized_start=385
+  _globals['_ADDLORARESPONSE']._serialized_end=446
+  _globals['_REMOVELORAREQUEST']._serialized_start=448
+  _globals['_REMOVELORAREQUEST']._serialized_end=519
+  _globals['_REPLICALORAS']._serialized_start=521
+  _globals['_REPLICALORAS']._serialized_end=604
+  _globals['_REMOVELORARESPONSE']._serialized_start=606
+  _globals['_REMOVELORARESPONSE']._serialized_end=670
+  _globals['_LISTLORASREQUEST']._serialized_start=672
+  _globals['_LISTLORASREQUEST']._serialized_end=690
+  _globals['_LISTLORASRESPONSE']._serialized_start=692
+  _globals['_LISTLORASRESPONSE']._serialized_end=755
+  _globals['_LORASERVICE']._serialized_start=758
+  _globals['_LORASERVICE']._serialized_end=990
 # @@protoc_insertion_point(module_scope)

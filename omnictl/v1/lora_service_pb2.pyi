@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class AddLoraRequest(_message.Message):
-    __slots__ = ("name", "path", "peft_config", "adapter", "component", "in_flight", "update_id", "grace_seconds")
+    __slots__ = ("name", "path", "peft_config", "adapter", "component", "in_flight", "update_id", "grace_seconds", "version", "rewind", "keep_previous")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     PEFT_CONFIG_FIELD_NUMBER: _ClassVar[int]
@@ -17,6 +17,9 @@ class AddLoraRequest(_message.Message):
     IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
     UPDATE_ID_FIELD_NUMBER: _ClassVar[int]
     GRACE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    REWIND_FIELD_NUMBER: _ClassVar[int]
+    KEEP_PREVIOUS_FIELD_NUMBER: _ClassVar[int]
     name: str
     path: str
     peft_config: str
@@ -25,7 +28,10 @@ class AddLoraRequest(_message.Message):
     in_flight: _types_pb2.InFlight
     update_id: str
     grace_seconds: float
-    def __init__(self, name: _Optional[str] = ..., path: _Optional[str] = ..., peft_config: _Optional[str] = ..., adapter: _Optional[str] = ..., component: _Optional[str] = ..., in_flight: _Optional[_Union[_types_pb2.InFlight, str]] = ..., update_id: _Optional[str] = ..., grace_seconds: _Optional[float] = ...) -> None: ...
+    version: int
+    rewind: bool
+    keep_previous: bool
+    def __init__(self, name: _Optional[str] = ..., path: _Optional[str] = ..., peft_config: _Optional[str] = ..., adapter: _Optional[str] = ..., component: _Optional[str] = ..., in_flight: _Optional[_Union[_types_pb2.InFlight, str]] = ..., update_id: _Optional[str] = ..., grace_seconds: _Optional[float] = ..., version: _Optional[int] = ..., rewind: bool = ..., keep_previous: bool = ...) -> None: ...
 
 class AddLoraResponse(_message.Message):
     __slots__ = ("replicas",)
@@ -34,12 +40,14 @@ class AddLoraResponse(_message.Message):
     def __init__(self, replicas: _Optional[_Iterable[_Union[_weight_service_pb2.UpdateStatus, _Mapping]]] = ...) -> None: ...
 
 class RemoveLoraRequest(_message.Message):
-    __slots__ = ("name", "replicas")
+    __slots__ = ("name", "replicas", "update_ids")
     NAME_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_IDS_FIELD_NUMBER: _ClassVar[int]
     name: str
     replicas: int
-    def __init__(self, name: _Optional[str] = ..., replicas: _Optional[int] = ...) -> None: ...
+    update_ids: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., replicas: _Optional[int] = ..., update_ids: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ReplicaLoras(_message.Message):
     __slots__ = ("header", "loras")

@@ -234,10 +234,12 @@ class PrepareUpdateResponse(_message.Message):
     def __init__(self, replicas: _Optional[_Iterable[_Union[UpdateStatus, _Mapping]]] = ...) -> None: ...
 
 class DrainUpdateRequest(_message.Message):
-    __slots__ = ("lease",)
+    __slots__ = ("lease", "take_turn")
     LEASE_FIELD_NUMBER: _ClassVar[int]
+    TAKE_TURN_FIELD_NUMBER: _ClassVar[int]
     lease: Lease
-    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ...) -> None: ...
+    take_turn: bool
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., take_turn: bool = ...) -> None: ...
 
 class DrainUpdateResponse(_message.Message):
     __slots__ = ("replicas",)
@@ -362,14 +364,16 @@ class ReportFailureResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class DescribeWeightsRequest(_message.Message):
-    __slots__ = ("component", "digests", "any_replica")
+    __slots__ = ("component", "digests", "any_replica", "lora")
     COMPONENT_FIELD_NUMBER: _ClassVar[int]
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
     ANY_REPLICA_FIELD_NUMBER: _ClassVar[int]
+    LORA_FIELD_NUMBER: _ClassVar[int]
     component: str
     digests: bool
     any_replica: bool
-    def __init__(self, component: _Optional[str] = ..., digests: bool = ..., any_replica: bool = ...) -> None: ...
+    lora: str
+    def __init__(self, component: _Optional[str] = ..., digests: bool = ..., any_replica: bool = ..., lora: _Optional[str] = ...) -> None: ...
 
 class RankDigest(_message.Message):
     __slots__ = ("rank", "digest", "elements", "part")
@@ -402,24 +406,28 @@ class WeightInfo(_message.Message):
     def __init__(self, spec: _Optional[_Union[_types_pb2.TensorSpec, _Mapping]] = ..., digest: _Optional[int] = ..., evidence: _Optional[_Union[Evidence, str]] = ..., ranks: _Optional[_Iterable[_Union[RankDigest, _Mapping]]] = ..., written: bool = ..., aliases: _Optional[_Iterable[str]] = ..., block_scales: _Optional[_Union[_types_pb2.TensorSpec, _Mapping]] = ...) -> None: ...
 
 class DescribeWeightsResponse(_message.Message):
-    __slots__ = ("header", "weights", "skipped")
+    __slots__ = ("header", "weights", "skipped", "peft_config")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    PEFT_CONFIG_FIELD_NUMBER: _ClassVar[int]
     header: _types_pb2.Header
     weights: _containers.RepeatedCompositeFieldContainer[WeightInfo]
     skipped: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, header: _Optional[_Union[_types_pb2.Header, _Mapping]] = ..., weights: _Optional[_Iterable[_Union[WeightInfo, _Mapping]]] = ..., skipped: _Optional[_Iterable[str]] = ...) -> None: ...
+    peft_config: str
+    def __init__(self, header: _Optional[_Union[_types_pb2.Header, _Mapping]] = ..., weights: _Optional[_Iterable[_Union[WeightInfo, _Mapping]]] = ..., skipped: _Optional[_Iterable[str]] = ..., peft_config: _Optional[str] = ...) -> None: ...
 
 class RollbackRequest(_message.Message):
-    __slots__ = ("update_id", "in_flight", "grace_seconds")
+    __slots__ = ("update_id", "in_flight", "grace_seconds", "lora")
     UPDATE_ID_FIELD_NUMBER: _ClassVar[int]
     IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
     GRACE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LORA_FIELD_NUMBER: _ClassVar[int]
     update_id: str
     in_flight: _types_pb2.InFlight
     grace_seconds: float
-    def __init__(self, update_id: _Optional[str] = ..., in_flight: _Optional[_Union[_types_pb2.InFlight, str]] = ..., grace_seconds: _Optional[float] = ...) -> None: ...
+    lora: str
+    def __init__(self, update_id: _Optional[str] = ..., in_flight: _Optional[_Union[_types_pb2.InFlight, str]] = ..., grace_seconds: _Optional[float] = ..., lora: _Optional[str] = ...) -> None: ...
 
 class RollbackResponse(_message.Message):
     __slots__ = ("replicas",)

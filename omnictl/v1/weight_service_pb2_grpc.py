@@ -125,6 +125,7 @@ class WeightServiceServicer(object):
     def PrepareUpdate(self, request, context):
         """Takes the lease, then checks and stages the update while the engine goes on serving. Writes nothing.
         If another writer has the lease, it waits until the lease ends, or answers BUSY once that writer renews it.
+        Each adapter has a lease of its own, and an update of the weights needs them all.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -194,7 +195,7 @@ class WeightServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Rollback(self, request, context):
-        """Returns to the weights that the last update kept with `keep_previous`, as a new version.
+        """Returns to the weights, or the adapter, that the last update kept with `keep_previous`, as a new version.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

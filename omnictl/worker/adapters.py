@@ -12,6 +12,7 @@ import torch
 from omnictl import manifest as manifests
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, listing
+from omnictl.internal.v1.worker_pb2 import Described
 from omnictl.lora import Folding, Form
 from omnictl.plan.plan import Plan
 from omnictl.shim.model import LoraPair
@@ -19,15 +20,34 @@ from omnictl.shim.packed import PackedAdapter
 from omnictl.sources.adapter import read_adapter
 from omnictl.sources.spelling import Spelling
 from omnictl.tensors.copy import Copier, Memory, Move, Region, Sums
-from omnictl.tensors.dtypes import from_wire
+from omnictl.tensors.dtypes import from_wire, to_wire
 from omnictl.tensors.inspect import digests_of
 from omnictl.v1.types_pb2 import TensorSpec
-from omnictl.v1.weight_service_pb2 import Update
+from omnictl.v1.weight_service_pb2 import EVIDENCE_LAST_COMMIT, Update
 from omnictl.worker.offer import Offer, Shard
 from omnictl.worker.spelling import spelling_in
 from omnictl.worker.supply import Supply
 
 _CPU = torch.device("cpu")
+
+
+class Received(NamedTuple):
+    """An adapter as it arrived. Engines keep adapters in forms of their own, which cannot be read back."""
+
+    config: str
+    forms: Mapping[str, Form]
+    digests: Sequence[int]
+
+    @property
+    def digest(self) -> int:
+        return manifests.summary([(self.config, 0), *zip(self.forms, self.digests, strict=True)])
+
+    def describe(self) -> Described:
+        described = Described(peft_config=self.config)
+        for (name, form), digest in zip(self.forms.items(), self.digests, strict=True):
+            spec = TensorSpec(name=name, dtype=to_wire(form.dtype), shape=form.shape)
+            described.weights.add(spec=spec, digest=digest, evidence=EVIDENCE_LAST_COMMIT, written=True)
+        return described
 
 
 class Adapter(NamedTuple):
@@ -42,6 +62,7 @@ class Adapter(NamedTuple):
     tensors: int
     bytes: int
     digest: int
+    received: Received
 
     def load(self, adapter_id: int, plan: Plan) -> list[str]:
         """Returns the modules that lie in no component of this rank. A component's drafts take no adapters."""
@@ -98,12 +119,10 @@ class Adapters:
     def _fold(self, update: Update, config: str, tensors: Mapping[str, torch.Tensor], plan: Plan) -> Adapter:
         forms = {name: Form(tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
         folding = Folding(config, forms, _dtype(plan), spelling_in(plan, update.component))
-        digest = manifests.summary(
-            [(config, 0), *zip(tensors, digests_of(list(tensors.values())).tolist(), strict=True)]
-        )
-        if update.digest not in (0, digest):
+        received = Received(config, forms, digests_of(list(tensors.values())).tolist())
+        if update.digest not in (0, received.digest):
             raise manifests.changed_files(update.path)
-        return self._finish(update, folding, folding.gather(tensors), digest)
+        return self._finish(update, folding, folding.gather(tensors), received)
 
     def receive(self, update: Update, supply: Supply, plan: Plan, deadline: Deadline) -> Adapter:
         # Where each tensor goes is known only with the last name. Until then a bucket stays, unless a sender needs it.
@@ -138,14 +157,15 @@ class Adapters:
             bucket.release()
         if digests.astype("<u8").tobytes() != supply.expected(deadline):
             raise Error(Reason.TRANSFER_FAILED, "the adapter arrived with other values than were sent; add it again")
-        digest = manifests.summary([(config, 0), *zip(folding.forms, digests.tolist(), strict=True)])
-        return self._finish(update, folding, buffers, digest)
+        return self._finish(update, folding, buffers, Received(config, folding.forms, digests.tolist()))
 
-    def _finish(self, update: Update, folding: Folding, buffers: Sequence[torch.Tensor], digest: int) -> Adapter:
+    def _finish(self, update: Update, folding: Folding, buffers: Sequence[torch.Tensor], received: Received) -> Adapter:
         memory = folding.scale(buffers)
         packed = PackedAdapter(memory, self._send_to_host(memory), folding.pairs)
         prefix, bases = manifests.prefix(update.component), folding.bases(buffers)
-        return Adapter(packed, prefix, folding.modules, bases, len(folding.forms), folding.sent_bytes, digest)
+        return Adapter(
+            packed, prefix, folding.modules, bases, len(folding.forms), folding.sent_bytes, received.digest, received
+        )
 
     def _send_to_host(self, memory: torch.Tensor) -> Callable[[], torch.Tensor]:
         """Starts a copy beside the engine's work. The result waits for it, and does not keep the device's memory."""

@@ -27,6 +27,7 @@ from omnictl.tensors.inspect import digestible, digests_of
 from omnictl.transport import cuda
 from omnictl.v1.engine_service_pb2 import CollectiveRpcRequest, WorkerStatus
 from omnictl.v1.types_pb2 import Header, RankId
+from omnictl.worker.adapters import Received
 from omnictl.worker.describe import Ledger
 from omnictl.worker.previous import Previous
 from omnictl.worker.server import Staged, WorkerServer
@@ -58,6 +59,7 @@ class Worker:
         #: The catalogs that models without one have taken from an update.
         self._learnt: dict[Model, Mapping[str, torch.Tensor]] = {}
         self._ledger = Ledger()
+        self._adapters: dict[int, Received] = {}
         #: The weights that a write has replaced and kept, with that write's key.
         self._previous: tuple[int, Previous, Ledger] | None = None
         #: The update that an undo returns to.
@@ -116,7 +118,11 @@ class Worker:
             with server.using(command.load_lora.key) as staged:
                 if staged.adapter:
                     outcome.unbound.modules.extend(staged.adapter.load(command.load_lora.id, server.plan))
+                    self._adapters[command.load_lora.id] = staged.adapter.received
+        elif kind == "describe_lora":
+            outcome.described.CopyFrom(self._adapters[command.describe_lora].describe())
         elif kind == "unload_lora":
+            self._adapters.pop(command.unload_lora, None)
             for _, model in self._models:
                 model.remove_adapter(command.unload_lora)
         elif kind == "describe":

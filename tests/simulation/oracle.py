@@ -4,22 +4,24 @@ from omnictl.record import order
 from tests.simulation.kernel import require
 from tests.simulation.worker import NAMES, START
 
-ADAPTER = "policy"
+#: One writer has the first. Others update the rest beside it.
+ADAPTERS = ("policy", "critic", "judge")
+ADAPTER = ADAPTERS[0]
 
 
 class Oracle:
     def __init__(self, world):
         self._world = world
         #: For each tensor and the adapter, the last content that was sent with success, and any whose fate is unknown.
-        self.allowed = {name: {START} for name in NAMES} | {ADAPTER: {None}}
-        self._ever = {name: {START} for name in NAMES} | {ADAPTER: {None}}
+        self.allowed = {name: {START} for name in NAMES} | {name: {None} for name in ADAPTERS}
+        self._ever = {name: {START} for name in NAMES} | {name: {None} for name in ADAPTERS}
         #: The version of the last success, for the weights and for the adapter.
         self._versions = {}
-        self._last_success = self._adapter = None
+        self._last_success = None
+        #: The content of each adapter's last success.
+        self._adapters = {}
         #: The ids of the rollbacks that have succeeded. One has no content, so any writer may repeat it.
         self._rollbacks = set()
-        #: Whether a removal has reached a replica since the adapter's last commit began. Either may then stand.
-        self._removal_races = False
 
     @property
     def certain(self):
@@ -47,8 +49,6 @@ class Oracle:
         return ledger
 
     def committing(self, update, content):
-        if update.HasField("lora"):
-            self._removal_races = False
         if update.rewind:  # it may be applied though its writer never hears so
             self._versions.pop(update.lora.name, None)
         for name in self._written(update, content):
@@ -56,10 +56,9 @@ class Oracle:
             self._ever[name] |= maybe
             self.allowed[name] |= maybe
 
-    def removing(self):
-        self._removal_races = True
-        self.allowed[ADAPTER].add(None)
-        self._versions.pop(ADAPTER, None)
+    def removing(self, name):
+        self.allowed[name].add(None)
+        self._versions.pop(name, None)
 
     def succeeded(self, update, content, version, replicas, repeated):
         self._note_success(replicas)
@@ -71,21 +70,19 @@ class Oracle:
             for name in self._written(update, content):
                 self.allowed[name] = {content.number}
         key = update.lora.name
-        self._adapter = content.number if key else self._adapter
-        if key and self._removal_races:
-            return self.removing()
+        self._adapters[key] = content.number
         before, self._versions[key] = self._versions.get(key), version
         if not (before is None or update.rewind or self._world.confused):
             require(version > before, "6: the fleet's version never falls", update.update_id, before, version)
 
-    def removed(self):
+    def removed(self, name):
         self._note_success(self._world.replicas.values())
-        if self.allowed[ADAPTER] == {None, self._adapter}:
-            self.allowed[ADAPTER] = {None}
+        if self.allowed[name] == {None, self._adapters.get(name)}:
+            self.allowed[name] = {None}
 
     def check(self, replica):
         """Once a keeper has reached it."""
-        held = {ADAPTER: None} | replica.holdings()
+        held = dict.fromkeys(ADAPTERS) | replica.holdings()
         right = all(held[name] in contents for name, contents in self.allowed.items())
         if replica.ready:
             require(right, "a ready replica holds what the fleet was sent", replica.address, held, self.allowed)
@@ -100,4 +97,4 @@ class Oracle:
 
     @staticmethod
     def _written(update, content):
-        return [ADAPTER] if update.HasField("lora") else NAMES if update.previous else content.names
+        return [update.lora.name] if update.HasField("lora") else NAMES if update.previous else content.names

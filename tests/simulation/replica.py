@@ -83,15 +83,7 @@ class Replica(Engine):
         return rank.weights | {name: rank.adapters.get(number) for name, number in self.machine.gate.adapters.items()}
 
     def answer(self, method, request, deadline):
-        # A removal has no id, so one that comes late still removes. It may wait here while an update commits.
-        removes = method == "RemoveLora" and request.replicas >= len(self.world.replicas)
-        if removes:
-            self.world.oracle.removing()
-        try:
-            return getattr(self.service, method)(request, deadline)
-        finally:
-            if removes:
-                self.world.oracle.removing()
+        return getattr(self.service, method)(request, deadline)
 
     # The engine, as the replica drives it
 
@@ -229,10 +221,10 @@ class Replica(Engine):
             self.kernel.wake(self._waiters)
 
     def _note_lapse(self, lapsed):
-        if attempt := lapsed():
+        for attempt in (attempts := lapsed()):
             self.kernel.note(self.address, "finds that the lease has lapsed")
             self.lapsed.add(attempt.update.update_id)
-        return attempt
+        return attempts
 
     def _started(self):
         with self.machine.changing() as state:
@@ -246,7 +238,7 @@ class Replica(Engine):
             state, well = self.state, not any(worker.process.dead or worker.process.frozen for worker in self.ranks)
             probes = [rank.probe for rank in self.machine.ranks._ranks.values() if rank.probe]
             well = well and all(probe.done() and not probe.exception() for probe in probes)
-            if state.active or state.retired or state.faults or not well:
+            if state.active or state.adapters.retired or state.faults or not well:
                 self.service.tick()
             if (self.state.stale or self.state.awaited) and not self.catching_up:
                 self.catching_up = True

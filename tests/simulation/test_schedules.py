@@ -14,6 +14,7 @@ import pytest
 from omnictl import record, transaction
 from omnictl.record import Ledger
 from omnictl.replica.adapters import Adapters
+from omnictl.replica.attempt import Attempt
 from omnictl.replica.machine import Machine
 from omnictl.replica.state import State
 from omnictl.replica.updates import Updates
@@ -43,6 +44,7 @@ def test_guarantees_hold_and_survivors_converge():
     endings = [f"UPDATE_STATE_{state}" for state in ("COMMITTED", "ABORTED", "FAILED")]
     requests = ["request", "slow request", "endless request", "failed drain", "pause", "sleep"]
     others = ["streamed tensor", "reused id", "direct change", "another run", "lapse", "not ready", "judged"]
+    others += ["side by side", "adapter rollback"]
     assert not [event for event in [*faults, *endings, *requests, *others] if reached[event] < 30]
 
 
@@ -106,6 +108,10 @@ def without_doubt(end):
     return with_arguments(end, lambda state, attempt, error=None, _doubtful=(): (state, attempt, error))
 
 
+def of_any_update(remove):
+    return with_arguments(remove, lambda state, name, width, _update_ids: (state, name, width, ()))
+
+
 BUGS = {
     "a half-written model serves": (State, "end", without_doubt, "3: a mixed model"),
     "requests are not drained": (Machine, "drain", lambda _: nothing, "3: no answer spans"),
@@ -113,7 +119,7 @@ BUGS = {
     "a commit does not hold": (Updates, "_commit", without_hold, "4: none resumes"),
     "a failed prepare is ignored": (transaction, "require_enough", content_with_one, "4: one failed prepare"),
     "a dropped replica serves on": (State, "told", lambda _: nothing, "4: a dropped replica"),
-    "a lease never lapses": (State, "lapsed", lambda _: nothing, "5: leases"),
+    "a lease never lapses": (State, "lapsed", lambda _: lambda _state: [], "5: leases"),
     "replaced adapters stay loaded": (Adapters, "unload_retired", lambda _: nothing, "5: everything is released"),
     "a retry applies again": (State, "begin", forgetting, "6: an update id applies once"),
     "a version goes back": (record, "version_after", lambda _: lambda *args: args[2] or 1, "6: versions rise"),
@@ -127,6 +133,10 @@ BUGS = {
     "a direct change takes out the rest": (Ledger, "_is_whole", lambda _: lambda *_: True, "a replica stays ready"),
     "a dead writer's lease is an error": (Machine, "wait_for_lease", lambda _: nothing, "5: a writer waits"),
     "a read puts weights in doubt": (Machine, "on_engine", always_writing, "5: only a write"),
+    "adapters share one lease": (Attempt, "excludes", lambda _: lambda *_: True, "7: adapters do not"),
+    "an adapter forgets the one beside it": (Attempt, "rebase", lambda _: nothing, "a ready replica holds"),
+    "adapters are committed in any order": (Transaction, "take_turn", lambda _: nothing, "a re"),
+    "a late removal takes a later adapter": (State, "remove_adapter", of_any_update, "a ready replica holds"),
     "a delta lands on any base": (State, "wrote_last", lambda _: lambda *_: True, "1: a delta lands"),
 }
 

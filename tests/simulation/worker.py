@@ -57,9 +57,10 @@ class Worker:
         self.lane = Lane(self.kernel, self.process)
         self.weights = dict.fromkeys(NAMES, START)
         self.adapters = {}
-        self.staged = self.content = None
+        #: By key, each update with its content.
+        self.staged = {}
         self._kept = None
-        self._dropped = 0
+        self._dropped = set()
         self._outcome = pb.Outcome()
         self._waiters = []
 
@@ -70,26 +71,28 @@ class Worker:
         return self.probe_reply
 
     def Stage(self, request, deadline):
-        if self.staged is None or self.staged.key < request.key:
-            self._drop(request.key - 1)
-            if request.key > self._dropped:
-                self.staged, self.content = request, self.world.content_of(request.update)
-        self._using(request.key)
+        names = {key: {update.lora.name, request.update.lora.name} for key, (update, _) in self.staged.items()}
+        rivals = [key for key, both in names.items() if key != request.key and ("" in both or len(both) == 1)]
+        for key in rivals:
+            self._drop(min(key, request.key))
+        if request.key not in self._dropped:
+            self.staged.setdefault(request.key, (request.update, self.world.content_of(request.update)))
+        _, content = self._using(request.key)
         self.kernel.block(self.kernel.random.random() * 0.02)
         transfer = self.world.transfers.get(request.update.transfer.transfer_id)
-        while transfer and transfer.process.frozen and deadline.left() and request.key > self._dropped:
+        while transfer and transfer.process.frozen and deadline.left() and request.key in self.staged:
             self.kernel.block(deadline.left(0.5) + 1e-9)
         try:
             self._using(request.key)
             deadline.check("the sender's tensors")
             self.world.maybe_fail(Reason.NOT_FINITE)
-            if request.update.HasField("lora") and request.update.digest not in (0, self.content.number):
+            if request.update.HasField("lora") and request.update.digest not in (0, content.number):
                 raise Error(Reason.DIGEST_MISMATCH, "the files have changed")
         except Error:
             self._drop(request.key)
             raise
         known = request.update.path or request.update.HasField("lora")
-        return pb.StageResponse(digest=self.content.number if known else 0)
+        return pb.StageResponse(digest=content.number if known else 0)
 
     def Drop(self, request, _deadline):
         self._drop(request.key)
@@ -114,15 +117,14 @@ class Worker:
     def _plan(self, command, outcome):
         names = [it.name for it in command.plan.tensors]
         if command.plan.key:
-            self._using(command.plan.key)
-            names = self.content.names
+            names = self._using(command.plan.key)[1].names
             outcome.share.tensors.extend(specs(names))
         outcome.share.MergeFrom(_share(names))
 
     def _write(self, command, outcome):
         key, written = command.write.key, outcome.written
         try:
-            update, content = self._using(key), self.content
+            update, content = self._using(key)
             transfer, deadline = self.world.transfers.get(update.transfer.transfer_id), Deadline(command.write.seconds)
             self.replica.writing(update, content)
             if update.previous:
@@ -169,8 +171,7 @@ class Worker:
 
     def _load_lora(self, command, outcome):
         try:
-            self._using(command.load_lora.key)
-            content = self.content
+            _, content = self._using(command.load_lora.key)
             self.kernel.block(self.world.duration())
             self.world.maybe_fail(Reason.BAD_ADAPTER)
             self.adapters[command.load_lora.id] = content.number
@@ -183,14 +184,13 @@ class Worker:
         self.adapters.pop(command.unload_lora, None)
 
     def _using(self, key):
-        if self.staged is None or self.staged.key != key:
+        if key not in self.staged:
             raise Error(Reason.ABORTED, "the update was aborted, or its lease lapsed")
-        transfer = self.world.transfers.get(self.staged.update.transfer.transfer_id)
+        transfer = self.world.transfers.get(self.staged[key][0].transfer.transfer_id)
         if transfer and (transfer.process.dead or transfer.ended):
             raise Error(Reason.TRANSFER_FAILED, "the sender has died, or taken its memory back")
-        return self.staged.update
+        return self.staged[key]
 
     def _drop(self, key):
-        self._dropped = max(self._dropped, key)
-        if self.staged and self.staged.key <= self._dropped:
-            self.staged = None
+        self._dropped.add(key)
+        self.staged.pop(key, None)

@@ -17,7 +17,7 @@ from omnictl.v1 import weight_service_pb2 as pb
 from tests.simulation.gateway import ADDRESS, Gateway
 from tests.simulation.kernel import Condition, Kernel, installed, require
 from tests.simulation.network import SILENCE, Network, Weather
-from tests.simulation.oracle import ADAPTER, Oracle
+from tests.simulation.oracle import ADAPTER, ADAPTERS, Oracle
 from tests.simulation.replica import Replica
 from tests.simulation.worker import DISCARDED, NAMES, START, Content
 from tests.simulation.writer import Writer
@@ -52,7 +52,7 @@ class World:
         self._failure_rate = self._slowness = self._long_requests = 0.0
         self._numbers = itertools.count(1)
         self._rollbacks = {}
-        self._good_weather = False
+        self._good_weather = self._side_by_side = False
         for number in range(self.kernel.random.choice([1, 2, 2] if self.short else [1, 2, 2, 2, 2, 3])):
             self._start(f"r{number}:1")
 
@@ -72,8 +72,10 @@ class World:
         elif not self.short and len(self.replicas) > 1 and kernel.chance(0.15):
             story, faults = self._story_in_good_weather, [(random.randrange(1, 300), "kill", "writer")]
             faults = faults if kernel.chance(0.5) else []
+        elif not self.short and kernel.chance(0.05):
+            story, faults = self._adapters_in_good_weather, []
         else:
-            story = self._story
+            story = self._adapters_story if not self.short and kernel.chance(0.2) else self._story
             count, steps = (1, 130) if self.short else (random.randrange(4), 350)
             faults = [(random.randrange(1, steps), random.choice(FAULTS), random.choice(VICTIMS)) for _ in range(count)]
             self.network.weather = Weather(*(random.choice([0, 0, 0.01, 0.06]) for _ in range(3)))
@@ -160,6 +162,31 @@ class World:
             self._meddle(random.choice(list(self.replicas)), random.random() ** 2 * 3)
         self._play_out()
 
+    def _adapters_in_good_weather(self):
+        """One adapter is held up by a request that does not end."""
+        first = self._new_writer()
+        first.start(first.train_adapter_in_good_weather, 1)
+        while not first.done:
+            self.kernel.block(0.05)
+        replica = self.kernel.random.choice(list(self.replicas.values()))
+        self.kernel.spawn(replica.process, replica.request, ADAPTER, self.kernel.random.choice([0, 1000]))
+        self._side_by_side_with(first, Writer.train_adapter_in_good_weather, ADAPTERS)
+
+    def _adapters_story(self):
+        first = self._new_writer()
+        first.start(first.train_adapter, self.kernel.random.randrange(1, 4))
+        self.kernel.block(1e-3)
+        self._side_by_side_with(first, Writer.train_adapter, ADAPTERS[1 : self.kernel.random.choice([2, 3])])
+
+    def _side_by_side_with(self, first, story, adapters):
+        self._side_by_side = True
+        self.seen["side by side"] += 1
+        beside = first if first.connections and self.kernel.chance(0.5) else None
+        for adapter in adapters:
+            writer = self._new_writer(adapter=adapter, beside=beside)
+            writer.start(story, writer, self.kernel.random.randrange(1, 4))
+        self._play_out()
+
     def _play_out(self):
         kernel, random = self.kernel, self.kernel.random
         while not all(writer.done or writer.process.dead for writer in self.writers + self.outsiders):
@@ -176,10 +203,15 @@ class World:
             random = self.kernel.random
             seconds = random.choice([3, 20, 1000]) if self.kernel.chance(self._long_requests) else 0
             self.seen["slow request"] += bool(seconds)
-            self.kernel.spawn(replica.process, replica.request, random.choice([None, None, ADAPTER]), seconds)
+            self.kernel.spawn(
+                replica.process,
+                replica.request,
+                random.choice(ADAPTERS if self._side_by_side else [None, None, ADAPTER]),
+                seconds,
+            )
 
-    def _new_writer(self):
-        self.writers.append(writer := Writer(self, f"w{len(self.writers)}"))
+    def _new_writer(self, **options):
+        self.writers.append(writer := Writer(self, f"w{len(self.writers)}", **options))
         return writer
 
     def _meddle(self, address, delay):
@@ -239,7 +271,10 @@ class World:
     def _restart_writer(self, dead):
         if dead.done:
             return
-        writer = self._new_writer()
+        writer = self._new_writer(adapter=dead.adapter)
+        if self._side_by_side:
+            writer.start(writer.train_adapter, 1)
+            return
         writer.start(*((writer.train_in_good_weather, 1) if self._good_weather else (writer.train, 1)))
 
     def _restart_gateway(self, dead):
@@ -391,10 +426,13 @@ class World:
         writer = self._new_writer()
 
         def finish():
-            for what in (NAMES, "lora"):
-                if what == NAMES or any(replica.state.loras or replica.state.awaited for replica in replicas):
-                    sent = writer.send(*writer.describe(what, files=False))
-                    require(sent, "the survivors converge", writer.error, *map(_why, replicas))
+            require(writer.send(*writer.describe(NAMES, files=False)), "the survivors converge", writer.error)
+            for writer.adapter in ADAPTERS:
+                known = [lora.name for it in replicas for lora in (*it.state.loras.values(), *it.state.awaited)]
+                if writer.adapter in known:
+                    update, content = writer.describe("lora", files=False)
+                    update.keep_previous = False
+                    require(writer.send(update, content), "the survivors converge", writer.error, *map(_why, replicas))
 
         writer.start(finish)
         while not writer.done:
@@ -419,7 +457,7 @@ def _idle(replica):
 
 
 def _why(replica):
-    active = replica.state.active and pb.UpdateState.Name(replica.state.active.status.state)
+    active = [pb.UpdateState.Name(attempt.status.state) for attempt in replica.state.active]
     return f"{replica.address}: version {replica.state.header.version}, {replica.state.not_ready()}, active {active}"
 
 

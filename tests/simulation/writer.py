@@ -23,9 +23,11 @@ _FINGERPRINTS = {names: manifests.fingerprint(tensors, "") for names, tensors in
 class Writer:
     """One of the fleet's own, or with `direct` someone who calls one replica."""
 
-    def __init__(self, world, name, direct=None):
+    def __init__(self, world, name, direct=None, adapter=ADAPTER, beside=None):
+        """With `beside`, it is another thread on that writer's connection."""
         self.world, self.kernel, self.direct = world, world.kernel, direct
-        self.process = Process(name)
+        self.name, self.adapter, self._beside = name, adapter, beside
+        self.process = beside.process if beside else Process(name)
         self.connections = self.transaction = self.error = None
         self.done = False
         self._planned = set()
@@ -36,8 +38,11 @@ class Writer:
 
     def start(self, story, *args, delay=0.0):
         def run():
-            self.connections = Connections([self.direct] if self.direct else self.world.addresses, "", None)
-            if not self.direct:
+            if self._beside:
+                self.connections = self._beside.connections.sibling()
+            else:
+                self.connections = Connections([self.direct] if self.direct else self.world.addresses, "", None)
+            if not (self.direct or self._beside):
                 self.world.oracle.watched(self.connections.ledger, lambda: not self._bases)
             story(*args)
             self.done = True
@@ -46,10 +51,29 @@ class Writer:
         return self
 
     def train(self, updates):
-        random, chance = self.kernel.random, self.kernel.chance
-        whats = random.choices([NAMES, NAMES, NAMES, *PARTS, "lora", "lora", "previous", "remove"], k=updates)
-        if updates > 2 and chance(0.3):  # the second overwrites some of the base of the third's delta
+        kinds = [NAMES, NAMES, NAMES, *PARTS, "lora", "lora", "previous", "remove"]
+        whats = self.kernel.random.choices(kinds, k=updates)
+        if updates > 2 and self.kernel.chance(0.3):  # the second overwrites some of the base of the third's delta
             whats[:3] = NAMES, NAMES[:1], NAMES
+        self._train(whats)
+
+    def train_adapter(self, updates):
+        """Other writers do the same with other adapters meanwhile."""
+        whats = self.kernel.random.choices(["lora", "lora", "previous lora", "remove"], k=updates - 1)
+        if updates > 2 and self.kernel.chance(0.6):
+            whats = ["lora", "previous lora"]
+        self._train(["lora", *whats], reuses_ids=False)
+
+    def train_adapter_in_good_weather(self, updates):
+        for _ in range(updates):
+            self.kernel.block(self.kernel.random.random() * 0.02)
+            started, statuses = self.kernel.now, self.send(*self.describe("lora"), seconds=60)
+            if self.adapter != ADAPTER:  # whose requests may never end
+                prompt = statuses and self.kernel.now < started + 5
+                require(prompt, "7: adapters do not refuse or drain each other", self.adapter, self.error)
+
+    def _train(self, whats, reuses_ids=True):
+        random, chance = self.kernel.random, self.kernel.chance
         for what in whats:
             self.kernel.block(random.random() * 0.3)
             if what == "remove":
@@ -61,7 +85,7 @@ class Writer:
                 update.grace_seconds = random.choice([0, 2])
             if chance(0.15):
                 update.version, update.rewind = random.randrange(5), chance(0.3)
-            if self.world.ids and chance(0.1):
+            if reuses_ids and self.world.ids and chance(0.1):
                 update.update_id = random.choice(self.world.ids)
                 self.world.seen["reused id"] += 1
             self.world.ids.append(update.update_id)
@@ -106,14 +130,14 @@ class Writer:
 
     def describe(self, what, files=True):
         self._count += 1
-        update = pb.Update(update_id=f"{self.process.name}.{self._count}")
+        update = pb.Update(update_id=f"{self.name}.{self._count}")
         content = self.world.new_content(what if what in PARTS else ())
-        if what == "previous":
+        if what in ("previous", "previous lora"):
             update.previous = True
         elif files and self.kernel.chance(0.25):
             update.path = "latest" if what == NAMES and self.kernel.chance(0.3) and not self.direct else str(content)
-        if what == "lora":
-            update.lora.name = ADAPTER
+        if what in ("lora", "previous lora"):
+            update.lora.name, update.keep_previous = self.adapter, self.kernel.chance(0.6)
         elif what in PARTS:
             update.partial, update.keep_previous = what != NAMES, self.kernel.chance(0.4)
         return update, content
@@ -121,11 +145,11 @@ class Writer:
     def remove(self):
         self.kernel.note(self.process.name, "removes the adapter")
         if not self.direct:
-            self.world.oracle.removing()
+            self.world.oracle.removing(self.adapter)
         with contextlib.suppress(Error):
-            self.connections.remove_adapter(ADAPTER, Deadline(20))
+            self.connections.remove_adapter(self.adapter, Deadline(20))
             if not self.direct:
-                self.world.oracle.removed()
+                self.world.oracle.removed(self.adapter)
 
     def send(self, update, content, min_replicas=0, seconds=40, gives_up=False):
         """The statuses, if it succeeds. Like the client, it tries once more if a replica is not as it knew it."""
@@ -243,6 +267,7 @@ class Writer:
                 applied = replica.adapters_applied if update.HasField("lora") else replica.applied
                 require(content.number in applied, "1: success means applied", replica.address, update.update_id)
         self._succeeded.add(content)
+        world.seen["adapter rollback"] += update.previous and update.HasField("lora")
         if content.names and not update.path:
             self._bases[content.names] = update.update_id, content.number
         if not self.direct:

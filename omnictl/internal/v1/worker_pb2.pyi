@@ -101,7 +101,7 @@ class StopResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("id", "start", "plan", "write", "load_lora", "unload_lora", "describe", "call", "undo", "adopt", "fingerprint", "traceparent")
+    __slots__ = ("id", "start", "plan", "write", "load_lora", "unload_lora", "describe", "call", "undo", "describe_lora", "adopt", "fingerprint", "traceparent")
     ID_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
@@ -111,6 +111,7 @@ class Command(_message.Message):
     DESCRIBE_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     UNDO_FIELD_NUMBER: _ClassVar[int]
+    DESCRIBE_LORA_FIELD_NUMBER: _ClassVar[int]
     ADOPT_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
@@ -123,10 +124,11 @@ class Command(_message.Message):
     describe: _weight_service_pb2.DescribeWeightsRequest
     call: _engine_service_pb2.CollectiveRpcRequest
     undo: Write
+    describe_lora: int
     adopt: _types_pb2.Header
     fingerprint: bool
     traceparent: str
-    def __init__(self, id: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., load_lora: _Optional[_Union[LoadLora, _Mapping]] = ..., unload_lora: _Optional[int] = ..., describe: _Optional[_Union[_weight_service_pb2.DescribeWeightsRequest, _Mapping]] = ..., call: _Optional[_Union[_engine_service_pb2.CollectiveRpcRequest, _Mapping]] = ..., undo: _Optional[_Union[Write, _Mapping]] = ..., adopt: _Optional[_Union[_types_pb2.Header, _Mapping]] = ..., fingerprint: bool = ..., traceparent: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., load_lora: _Optional[_Union[LoadLora, _Mapping]] = ..., unload_lora: _Optional[int] = ..., describe: _Optional[_Union[_weight_service_pb2.DescribeWeightsRequest, _Mapping]] = ..., call: _Optional[_Union[_engine_service_pb2.CollectiveRpcRequest, _Mapping]] = ..., undo: _Optional[_Union[Write, _Mapping]] = ..., describe_lora: _Optional[int] = ..., adopt: _Optional[_Union[_types_pb2.Header, _Mapping]] = ..., fingerprint: bool = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ("replica", "secret", "token", "insecure", "methods", "telemetry", "tls")
@@ -224,12 +226,14 @@ class Written(_message.Message):
     def __init__(self, digests: _Optional[bytes] = ..., expected: _Optional[bytes] = ..., replayed_bytes: _Optional[int] = ..., reloaded_bytes: _Optional[int] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., touched: bool = ..., changed: bool = ...) -> None: ...
 
 class Described(_message.Message):
-    __slots__ = ("weights", "skipped")
+    __slots__ = ("weights", "skipped", "peft_config")
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    PEFT_CONFIG_FIELD_NUMBER: _ClassVar[int]
     weights: _containers.RepeatedCompositeFieldContainer[_weight_service_pb2.WeightInfo]
     skipped: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, weights: _Optional[_Iterable[_Union[_weight_service_pb2.WeightInfo, _Mapping]]] = ..., skipped: _Optional[_Iterable[str]] = ...) -> None: ...
+    peft_config: str
+    def __init__(self, weights: _Optional[_Iterable[_Union[_weight_service_pb2.WeightInfo, _Mapping]]] = ..., skipped: _Optional[_Iterable[str]] = ..., peft_config: _Optional[str] = ...) -> None: ...
 
 class Unbound(_message.Message):
     __slots__ = ("modules",)
