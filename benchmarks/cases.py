@@ -33,12 +33,14 @@ class Case:
     rows: tuple[Row, ...]
     device: str = "cuda"
     quantization: str | None = None
+    #: Whether the engine is in block fp8, as from such a checkpoint. The trainer stays in bf16.
+    block_fp8: bool = False
     lora_rank: int = 0
     post_load_hook: bool = False
     max_staging_bytes: int | None = None
 
     def tiny(self, device: str) -> Case:
-        """For trying the benchmark. A CPU has no fp8 kernels, so the test platform's quantisation stands in."""
+        """For trying the benchmark. A CPU has no online fp8, so the test platform's quantisation stands in."""
         quantization = "repack" if self.quantization and device == "cpu" else self.quantization
         rows = tuple(row for row in self.rows if device == "cuda" or not _needs_gpu(row))
         return replace(self, shapes=self.shapes.tiny(), device=device, quantization=quantization, rows=rows)
@@ -102,6 +104,7 @@ def all_cases(device: str) -> list[Case]:
         Case("vllm/dense", "vllm", QWEN3_8B, (_FLAT, _RING, *_VLLM_PEERS, *_HOST_PEERS, *_VLLM_OURS, *_HOST_OURS)),
         Case("vllm/moe", "vllm", QWEN3_30B_A3B_PART, (_FLAT, _RING, *_VLLM_PEERS, *_VLLM_OURS)),
         Case("vllm/fp8", "vllm", QWEN3_8B, (Row("layerwise", "verl"), *_sources("layerwise")), quantization="fp8"),
+        Case("vllm/block-fp8", "vllm", QWEN3_8B, (_FLAT, *_sources()[:3]), block_fp8=True),
         Case("sglang/dense", "sglang", QWEN3_8B, _SGLANG),
         Case("sglang/moe", "sglang", QWEN3_30B_A3B_PART, _SGLANG),
         Case("cpu/embedded", "embedded", QWEN3_06B, (_FLAT, _VERL, *_sources("verl")[:2]), "cpu"),

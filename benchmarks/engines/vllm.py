@@ -13,6 +13,8 @@ from vllm.lora.request import LoRARequest
 from benchmarks.cases import Case
 from benchmarks.engines.base import POLICY, PROMPT, Engine
 
+_BLOCK_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+
 
 class Vllm(Engine):
     def __init__(self, case: Case, folder: Path) -> None:
@@ -22,12 +24,18 @@ class Vllm(Engine):
             options["weight_transfer_config"] = {"backend": "ipc"}
         if case.lora_rank:
             options |= {"enable_lora": True, "max_lora_rank": case.lora_rank}
+        if case.block_fp8:
+            options["hf_overrides"] = {"quantization_config": _BLOCK_FP8}
         self._adapter, self._adapter_ids = None, itertools.count(1)
         case.shapes.config().save_pretrained(folder)
         self.engine = vllm.LLM(
             str(folder),
             load_format="seeded",
-            model_loader_extra_config={"shapes": vars(case.shapes), "post_load_hook": case.post_load_hook},
+            model_loader_extra_config={
+                "shapes": vars(case.shapes),
+                "post_load_hook": case.post_load_hook,
+                "block_fp8": case.block_fp8,
+            },
             worker_extension_cls="benchmarks.engines.vllm_worker.Extension",
             dtype="bfloat16",
             quantization=case.quantization,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -37,7 +38,20 @@ class PostLoadHook:
 
 def _load(model: Any, load_config: Any, step: int) -> None:
     shapes = Shapes(**load_config.model_loader_extra_config["shapes"])
-    model.load_weights(seeded(shapes.tensors(), step, model.model.norm.weight.device))
+    tensors = seeded(shapes.tensors(), step, model.model.norm.weight.device)
+    model.load_weights(_in_block_fp8(tensors) if load_config.model_loader_extra_config["block_fp8"] else tensors)
+
+
+def _in_block_fp8(tensors: Iterator[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    """In plain torch, so that the cold load shares no code with the updates that are compared with it."""
+    for name, tensor in tensors:
+        if not name.endswith("_proj.weight"):
+            yield name, tensor
+            continue
+        blocks = tensor.float().view(len(tensor) // 128, 128, -1, 128)
+        scales = blocks.abs().amax((1, 3), keepdim=True) / blocks.new_tensor(448)
+        yield name, (blocks / scales + 0).clamp(-448, 448).to(torch.float8_e4m3fn).view(tensor.shape)
+        yield f"{name}_scale_inv", scales[:, 0, :, 0]
 
 
 class Extension(WorkerExtension):

@@ -17,6 +17,7 @@ import torch
 from omnictl.errors import Error, Reason, listing
 from omnictl.plan.check import Trial, passing
 from omnictl.plan.parameters import LiveParameters, Slot, Span, storage_of
+from omnictl.plan.quantised import quantised_entries
 from omnictl.plan.recorder import Copy, Fill, Trace
 from omnictl.plan.trace import Tracing, trace
 from omnictl.shim.model import Destination, Model
@@ -90,7 +91,10 @@ class ModelPlan:
         catalog = model.catalog() or learnt
         self.catalogued = catalog is not None
         self._catalog = {name: meta for name, meta in (catalog or {}).items() if name not in self.aliases}
-        tracing = trace(model, {name: meta for name, meta in self._catalog.items() if not model.derived(name)})
+        tracing = self._trace_catalog()
+        if quantised := quantised_entries(self._catalog, tracing):
+            self._catalog |= quantised
+            tracing = self._trace_catalog()
         for name in tracing.failures:  # the loader needs real values, so nothing is known of where they go
             tracing.traces[name] = Trace(tuple(self._catalog[name].shape), computed=True, companions={""})
         self._unfillable = set(tracing.layers.values()) - self.fillable
@@ -164,6 +168,9 @@ class ModelPlan:
 
     def block_scales(self, name: str) -> BlockScales | None:
         return block_scales_of(name, self._catalog)
+
+    def _trace_catalog(self) -> Tracing:
+        return trace(self.model, {name: meta for name, meta in self._catalog.items() if not self.model.derived(name)})
 
     def _refuse_unquantised(self, tensors: Mapping[str, tuple[Shape, torch.dtype]]) -> None:
         for name, (shape, dtype) in tensors.items():

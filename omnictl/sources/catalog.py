@@ -15,6 +15,7 @@ from omnictl.sources.files import Disk, StrPath
 from omnictl.sources.folders import snapshot_of
 from omnictl.sources.module import module_tensors
 from omnictl.sources.tensor_file import Entry
+from omnictl.tensors.fp8 import BLOCK
 
 
 def catalog_of(path_or_hub_id: StrPath, config: Any = None) -> dict[str, torch.Tensor]:
@@ -69,7 +70,9 @@ def _empty_model(path: str, config: Any) -> torch.nn.Module:
         config = transformers.AutoConfig.for_model(**config)
     else:
         config = copy.deepcopy(config)  # building a model writes to its config, which is the engine's
-    if getattr(config, "quantization_config", None):
+    quantisation = getattr(config, "quantization_config", None)
+    # The plan finds out from the live model which weights are in block fp8.
+    if quantisation and not (isinstance(quantisation, dict) and quantisation.get("weight_block_size") == [BLOCK] * 2):
         raise ValueError("a quantised checkpoint's tensors do not follow from its config")
     known = [name for name in config.architectures or () if hasattr(transformers, name)]
     with torch.device("meta"):

@@ -10,11 +10,11 @@ import uuid
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import omnictl
-from tests import models
+from tests import fp8_checkpoints, models
 from tests.conformance import SharedEngine, Traffic, eventually
-from tests.gpu import fp8
 from tests.network.hosts import nccl_host
 from tests.sglang.subject import ADAPTERS, GPU, Sglang, completion, gpu_environment, launch
 
@@ -43,7 +43,7 @@ def deepseek_config():
 def checkpoint(kind, weights):
     """Wider than the CPU tests' models, for the kernels' sake, and exact in bf16."""
     if kind.startswith("fp8-"):
-        return fp8.quantised(checkpoint(kind.removeprefix("fp8-"), weights))
+        return fp8_checkpoints.quantised(checkpoint(kind.removeprefix("fp8-"), weights))
 
     def build(folder):
         from transformers import AutoModelForCausalLM
@@ -196,6 +196,9 @@ class TestExperts(Generating):
 class TestOnlineFp8:
     options = staticmethod(lambda: {"quantization": "fp8"})
 
+    def sources(self, subject):
+        return [(weights, subject.tensors(weights)) for weights in "baba"]
+
     def send(self, fleet, tensors):
         return fleet.update_weights(tensors)
 
@@ -208,15 +211,20 @@ class TestOnlineFp8:
             assert expected["a"] != expected["b"]
             subject = cold["a"]
             with omnictl.connect(subject.address, timeout=120) as fleet:
-                for weights in "baba":
-                    assert self.send(fleet, subject.tensors(weights)).reloaded_bytes
+                for weights, tensors in self.sources(subject):
+                    assert self.send(fleet, tensors).reloaded_bytes
                     assert subject.cold_answer() == expected[weights]
 
 
 class TestFp8Checkpoint(TestOnlineFp8):
-    """Of Qwen3-MoE, since SGLang's own Llama loader drops these scales."""
+    """Of Qwen3-MoE, since SGLang's own Llama loader drops these scales. It takes bf16 too."""
 
     options = staticmethod(lambda: {"kind": "fp8-moe"})
+
+    def sources(self, subject):
+        yield from super().sources(subject)
+        for weights in "ba":
+            yield weights, load_file(checkpoint("moe", weights) / "model.safetensors", device=DEVICE)
 
 
 class TestLatentAttention(TestOnlineFp8):

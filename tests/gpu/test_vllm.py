@@ -13,11 +13,11 @@ import transformers
 from safetensors.torch import load_file
 
 import omnictl
-from tests import models
+from tests import fp8_checkpoints, models
 from tests.conformance import Traffic, eventually, refusal
 from tests.conformance.base import assert_not_serving, in_background
 from tests.conformance.process import DEADLINE
-from tests.gpu import fp8
+from tests.network.hosts import nccl_host
 from tests.vllm.host import Host, HostProcess
 from tests.vllm.subject import ADAPTERS, Attached
 
@@ -51,7 +51,7 @@ TOLERANCE = 0.12
 
 def checkpoint(kind, weights):
     if kind.startswith("fp8-"):
-        return fp8.quantised(checkpoint(kind.removeprefix("fp8-"), weights))
+        return fp8_checkpoints.quantised(checkpoint(kind.removeprefix("fp8-"), weights))
 
     def build(folder):
         torch.manual_seed("ab".index(weights))
@@ -122,7 +122,7 @@ def starting(request, tmp_path_factory):
     with ThreadPoolExecutor(len(folders)) as pool, contextlib.ExitStack() as stack:
         # A process that has touched CUDA cannot fork.
         opened = {
-            (name, weights): pool.submit(HostProcess, logs / f"{name}-{weights}.log", fork=False)
+            (name, weights): pool.submit(HostProcess, logs / f"{name}-{weights}.log", nccl_host(), fork=False)
             for name, weights in folders
         }
         processes = {key: stack.enter_context(process.result()) for key, process in opened.items()}
@@ -200,18 +200,39 @@ def test_part_of_a_quantised_layer_is_refused(running, name):
 
 
 @pytest.mark.parametrize("name", ["fp8-checkpoint", "fp8-moe-checkpoint"])
-def test_a_quantised_checkpoint_takes_only_quantised_tensors_with_their_scales(running, name):
+def test_a_quantised_checkpoint_takes_quantised_tensors_only_with_their_scales(running, name):
     engine = running(name)
     with engine.connect() as fleet:
         fleet.update_weights(iter(on_device(engine.kind, "b").items()), max_staging_bytes=4 << 20)
         assert engine.answer() == engine.cold["b"]
         fleet.update_weights(omnictl.OnEngine(checkpoint(engine.kind, "a")))
-        with refusal("DTYPE_MISMATCH"):
-            fleet.update_weights(on_device(engine.kind.removeprefix("fp8-"), "b"))
         with refusal("MISSING_TENSOR"):
             unscaled = {key: it for key, it in on_device(engine.kind, "b").items() if "scale" not in key}
             fleet.update_weights(unscaled, partial=True)
     assert engine.answer() == engine.cold["a"]
+
+
+@pytest.mark.usefixtures("own_host")
+@pytest.mark.parametrize("transport", [TRANSPORT, "nccl"])
+@pytest.mark.parametrize("name", ["fp8-checkpoint", "fp8-moe-checkpoint"])
+def test_block_fp8_that_is_fed_bf16_equals_a_cold_start_from_compressed_tensors(running, name, transport):
+    engine = running(name)
+    kind = engine.kind.removeprefix("fp8-")
+    sources = [
+        ("b", on_device(kind, "b"), None),
+        ("a", iter(on_device(kind, "a").items()), 16 << 20),
+        ("b", reference(kind, "b").to(DEVICE), 16 << 20),
+        ("a", on_device(kind, "a"), None),
+    ]
+    with engine.connect() as fleet:
+        for weights, source, budget in sources:
+            report = fleet.update_weights(source, transport=transport, max_staging_bytes=budget)
+            assert report.transport == transport
+            assert engine.answer() == engine.cold[weights]
+            assert fleet.verify(on_device(engine.kind, weights)).ok
+        assert report.wire_bytes < 0.55 * sum(tensor.nbytes for tensor in source.values())
+        assert fleet.verify(source).ok
+        assert not fleet.verify(on_device(kind, "b")).ok
 
 
 @pytest.mark.parametrize("mode", ["drain", "keep", "abort"])

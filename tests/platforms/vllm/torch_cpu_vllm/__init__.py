@@ -30,12 +30,13 @@ def register_layers():
     from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
     from vllm.model_executor.models import registry
 
-    from torch_cpu_vllm import lora, moe, repack
+    from torch_cpu_vllm import fp8, lora, moe, repack
 
     # After each message every rank would spin for a second, and there may be more ranks than cores.
     SpinCondition.__init__.__defaults__ = (0,)
     # To keep CUDA uninitialised, vLLM looks at each model's class in a new process, which imports all of it again.
     registry._run_in_subprocess = lambda function: function()
+    fp8.register()
     lora.register()
     moe.register()
     repack.register()
