@@ -5,7 +5,19 @@ import uuid
 
 from tests.vllm.program import Program, ProgramProcess
 
-PRELOAD = ["vllm.entrypoints.llm", "vllm.v1.engine.async_llm", "vllm.v1.worker.gpu_model_runner"]
+#: The fork server skips those that a release lacks.
+PRELOAD = [
+    "vllm.entrypoints.llm",
+    "vllm.v1.engine.async_llm",
+    "vllm.v1.worker.gpu_model_runner",
+    "vllm.v1.worker.cpu_worker",
+    "vllm.v1.worker.cpu.standalone_model_runner",
+    "vllm.model_executor.models.llama",
+    "vllm.model_executor.models.qwen3_moe",
+    "vllm.lora.worker_manager",
+    "omnictl.replica.server",
+    "omnictl.worker.server",
+]
 SMALL = {
     "dtype": "float32",
     "enforce_eager": True,

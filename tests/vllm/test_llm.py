@@ -60,6 +60,15 @@ def own_call(host, method, *args):
     return getattr(host.llm, method)(*args)
 
 
+def keep_parameters(worker):
+    worker.kept = [(name, tensor.detach().clone()) for name, tensor in worker.get_model().named_parameters()]
+
+
+def reload_kept_parameters(host):
+    [kept] = host.llm.collective_rpc(lambda worker: worker.kept)
+    host.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": kept, "is_checkpoint_format": False})
+
+
 class TestLlm(ServingTests):
     test_streams = WeightTests.test_a_streamed_update_equals_a_cold_load
     test_replay = WeightTests.test_later_updates_are_replayed
@@ -123,6 +132,14 @@ class TestLlm(ServingTests):
         assert subject.label(subject.check("b")) == fleet.history()[-1].version
         with refusal("USE_REPLICA", "call sleep on the engine"):
             subject.process.run(own_call, "collective_rpc", "sleep")
+
+    def test_vllms_own_reload_of_kernel_format_weights_gets_a_version_and_clears_the_cache(self, subject, fleet):
+        fleet.update_weights(subject.tensors("b"))
+        subject.process.run(own_call, "collective_rpc", keep_parameters)
+        version = fleet.update_weights(subject.tensors("a")).version
+        subject.check("a")
+        subject.process.run(reload_kept_parameters)
+        assert subject.label(subject.check("b")) == version + 1
 
     def test_an_adapter_request_copied_from_an_output_is_refused_and_never_gets_the_base(self, subject, fleet):
         fleet.add_lora("policy", subject.peft_model("a", "x"))

@@ -101,6 +101,21 @@ def test_an_engine_that_omnictl_cannot_control_is_refused_with_the_way_out(tmp_p
         Attached("", process).check("a")
 
 
+def copy_a_weight_as_a_first_pass_would(host):
+    def copy(worker):
+        attention = worker.get_model().model.layers[0].self_attn
+        attention.transposed = attention.o_proj.weight.detach().t().contiguous()
+
+    host.llm.collective_rpc(copy)
+
+
+def test_a_model_that_has_copied_a_weight_since_it_was_loaded_is_refused_by_name(tmp_path):
+    with HostProcess(tmp_path / "vllm.log", IN_PROCESS) as process:
+        process.build("LLM", models.checkpoint("llama", "a")).run(copy_a_weight_as_a_first_pass_would)
+        with refusal("UNIMPLEMENTED", "layers.0.self_attn.transposed", "first forward pass"):
+            process.run(Host.attach)
+
+
 def last_words(process):
     with process:
         eventually(lambda: not process.alive, "the command to fail", seconds=480, interval=0.1)

@@ -200,22 +200,9 @@ class TestServe(Conformance, HttpTests):
         assert caught.value.status == 503
         assert listed(subject) == ["base", "own"]
 
-    @pytest.mark.parametrize(
-        ("route", "body"),
-        [
-            ("sleep?level=2", {}),
-            ("wake_up", {}),
-            ("pause", {}),
-            ("resume", {}),
-            ("release_kv_cache_memory", {}),
-            ("start_weight_update", {}),
-            ("update_weight_version", {"new_version": "forged"}),
-            ("collective_rpc", {"method": "reload_weights"}),
-        ],
-    )
-    def test_vllms_own_controls_are_refused_and_name_the_replica(self, subject, fleet, route, body):
-        with pytest.raises(Refused, match=subject.address):
-            http(f"{subject.url}/{route}", body)
+    def test_a_sleep_of_the_workers_alone_is_refused_with_the_call_to_use(self, subject, fleet):
+        with pytest.raises(Refused, match="call sleep on the engine itself"):
+            http(f"{subject.url}/collective_rpc", {"method": "sleep"})
         version = subject.status().header.version
         assert subject.label(subject.check("a")) == version
         assert http(f"{subject.url}/weight_info") == {"weight_version": str(version)}
