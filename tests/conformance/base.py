@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from concurrent.futures import Future
 
@@ -104,17 +105,20 @@ class Traffic:
 
 
 class Fleet:
-    """The client, with the subject's component filled in."""
+    """The client, with the subject's component and a transport filled in."""
 
-    def __init__(self, client, component):
+    def __init__(self, client, component, transport="auto"):
         self.client = client
-        self._component = component
+        self._component, self._transport = component, transport
 
     def __getattr__(self, name):
-        method = getattr(self.client, name)
+        defaults = {}
         if self._component and name in ("update_weights", "prepare", "add_lora", "verify"):
-            return lambda *args, **kwargs: method(*args, **{"component": self._component, **kwargs})
-        return method
+            defaults["component"] = self._component
+        if name in ("update_weights", "add_lora"):
+            defaults["transport"] = self._transport
+        method = getattr(self.client, name)
+        return functools.partial(method, **defaults) if defaults else method
 
 
 class SharedEngine:

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 import omnictl
 from tests import fp8_checkpoints, models
 from tests.conformance import SharedEngine, Traffic, eventually
+from tests.conformance.base import Fleet
 from tests.network.hosts import nccl_host
 from tests.sglang.subject import ADAPTERS, GPU, Sglang, completion, gpu_environment, launch
 
@@ -176,12 +177,12 @@ class TestNccl(SharedEngine):
 
     def test_weights_and_an_adapter(self, subject, fleet):
         first = subject.cold_answer()
-        with omnictl.connect(subject.address, timeout=120, transport="nccl") as remote:
-            assert subject.add(remote, "x").transport == "nccl"
-            for weights in "ba":
-                assert remote.update_weights(subject.tensors(weights)).transport == "nccl"
-                subject.check(weights, "x", "policy")
-                subject.check(weights)
+        remote = Fleet(fleet.client, "", "nccl")
+        assert subject.add(remote, "x").transport == "nccl"
+        for weights in "ba":
+            assert remote.update_weights(subject.tensors(weights)).transport == "nccl"
+            subject.check(weights, "x", "policy")
+            subject.check(weights)
         assert subject.cold_answer() == first
 
 

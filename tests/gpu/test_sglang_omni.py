@@ -28,9 +28,9 @@ def test_the_thinker(tmp_path, transport):
     engine = {**ENGINE, "disable_radix_cache": True}
     with (
         launched(tmp_path, engine, {**gpu_environment(tmp_path), **nccl_host()}) as subject,
-        omnictl.connect(subject.address, timeout=DEADLINE, transport=transport) as client,
+        omnictl.connect(subject.address, timeout=DEADLINE) as client,
     ):
-        fleet, subject.tolerance = Fleet(client, "thinker"), TOLERANCE
+        fleet, subject.tolerance = Fleet(client, "thinker", transport), TOLERANCE
         cold = {"a": subject.check("a")[:2]}
         assert fleet.update_weights(subject.module("b").cuda()).transport == transport
         cold["b"] = subject.check("b")[:2]

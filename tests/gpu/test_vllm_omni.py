@@ -7,10 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 
+import omnictl
+from tests.conformance.base import Fleet
 from tests.network.hosts import nccl_host
 from tests.vllm_omni import checkpoints
 from tests.vllm_omni.families import Family
 from tests.vllm_omni.processes import HostProcess
+from tests.vllm_omni.thinker import attached_thinker
 
 pytestmark = pytest.mark.skipif(
     not torch.cuda.is_available() or importlib.util.find_spec("vllm_omni") is None, reason="needs a GPU and vLLM-Omni"
@@ -52,6 +55,13 @@ def test_a_worker_in_a_ray_actor(tmp_path, transport):
         env = {"HOME": home, "RAY_TMPDIR": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_enable_worker_prestart": "0"}
         env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Every node's address is then 127.0.0.1.
         assert_follows(tmp_path, "qwen", transport, env, distributed_executor_backend="ray")
+
+
+def test_qwen3_omnis_thinker(tmp_path):
+    options = {"dtype": "bfloat16", "gpu_memory_utilization": 0.02, "mm_encoder_attn_backend": "TORCH_SDPA"}
+    with attached_thinker(tmp_path, **options) as subject, omnictl.connect(subject.address) as client:
+        subject.tolerance = 0.4  # For bf16 against fp32.
+        subject.assert_follows(Fleet(client, "thinker"), "cuda")
 
 
 @pytest.mark.usefixtures("own_host")

@@ -37,8 +37,8 @@ class Family(AttachedPainter):
 
     def assert_follows(self, transport="auto", rounding=1):
         """An adapter may differ from its merge by `rounding`, of 255."""
-        with omnictl.connect(self.address, timeout=DEADLINE, transport=transport) as client:
-            fleet = Fleet(client, "transformer")
+        with omnictl.connect(self.address, timeout=DEADLINE) as client:
+            fleet = Fleet(client, "transformer", transport)
             fleet.wait_ready()
             adapted = self.peft_model("a", "x").to(self.device)
             fleet.add_lora("policy", adapted)

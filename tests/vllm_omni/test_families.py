@@ -1,5 +1,7 @@
 """Each family of diffusion models, judged by its images."""
 
+import gc
+
 import pytest
 from peft import get_peft_model_state_dict
 from safetensors.torch import save_file
@@ -17,10 +19,14 @@ def test_a_family(tmp_path, family):
         Family(process, family).assert_follows()
 
 
+def count_offloaders(_host):
+    return sum(type(thing).__name__ == "LayerwiseOffloadHook" for thing in gc.get_objects())
+
+
 def test_layerwise_offloading(tmp_path):
     with HostProcess(tmp_path / "omni.log") as process:
         subject = Family(process, "qwen", enable_layerwise_offload=True, pin_cpu_memory=False)
-        assert "Layer-wise offloading enabled" in process.log.read_text()
+        assert process.run(count_offloaders)
         subject.assert_follows()
 
 
