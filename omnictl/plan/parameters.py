@@ -64,7 +64,8 @@ class LiveParameters(Parameters):
         self._pointers = [tensor.data_ptr() for tensor in self.tensors]
         self._strides = list(map(torch.Tensor.stride, self.tensors))
         self._inference = any(tensor.is_inference() for tensor in self.tensors)
-        self.memory = Memory(self.tensors, self._pointers)
+        # An engine that offloads layers empties their parameters between two commands.
+        self.memory = Memory(self.tensors, self._pointers).measured()
         sizes: dict[torch.device, int] = {}
         for tensor in self.tensors:
             sizes[tensor.device] = sizes.get(tensor.device, 0) + tensor.nbytes
@@ -83,7 +84,7 @@ class LiveParameters(Parameters):
                 return list(map(torch.Tensor.stride, tensors)) == self._strides
         if self._geometry_now() != self._geometry:
             return False
-        self._pointers, self.memory = pointers, Memory(self.tensors, pointers)
+        self._pointers, self.memory = pointers, Memory(self.tensors, pointers).measured()
         return True
 
     def writing(self) -> contextlib.AbstractContextManager[object]:

@@ -40,6 +40,11 @@ class Memory:
         self.pointers = np.array([t.data_ptr() for t in tensors] if pointers is None else pointers, np.int64)
         self._tables: dict[Any, torch.Tensor] = {}
 
+    def measured(self) -> Memory:
+        """Reads the tensors' devices and bounds now, so that moves can be compiled while the tensors are empty."""
+        _ = self.devices, self.bounds
+        return self
+
     @cached_property
     def devices(self) -> list[torch.device]:
         return [tensor.device for tensor in self.tensors]

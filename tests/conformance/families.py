@@ -52,7 +52,9 @@ def assert_every_way_equals_a_cold_start(subject, fleet, observe, cold, device="
         "module": lambda weights: fleet.update_weights(module(weights)),
         "state_dict": lambda weights: fleet.update_weights(module(weights).state_dict()),
         "stream": stream,
-        "files": lambda weights: fleet.update_weights(omnictl.OnEngine(str(subject.checkpoint(weights))), transport="auto"),
+        "files": lambda weights: fleet.update_weights(
+            omnictl.OnEngine(str(subject.checkpoint(weights))), transport="auto"
+        ),
         "rollback": rollback,
         **({} if "sleep" in subject.lacks else {"sleep": after_sleep}),
     }

@@ -14,4 +14,6 @@ def test_the_talker_reads_the_thinkers_updated_embeddings(monkeypatch):
     tokens, embeddings = [3, 9, 3], ThinkerEmbeddings(start)
     assert torch.equal(talker_prefill.load_thinker_embedding_rows(start, tokens), stock(start, tokens))
     embeddings.load(qwen.thinker("b").state_dict().items())
-    assert torch.equal(talker_prefill.load_thinker_embedding_rows(start, tokens), stock(str(qwen.checkpoint("b")), tokens))
+    assert torch.equal(
+        talker_prefill.load_thinker_embedding_rows(start, tokens), stock(str(qwen.checkpoint("b")), tokens)
+    )
