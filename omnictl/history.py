@@ -12,7 +12,7 @@ from omnictl import telemetry
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, from_failure, to_failure
 from omnictl.fanout import Calls, Peer, call_each, combined
-from omnictl.replica.attempt import Attempt
+from omnictl.replica.attempt import LONGEST_ID, Attempt
 from omnictl.replica.state import State
 from omnictl.transaction import OUTDATED
 from omnictl.v1 import weight_service_pb2 as pb
@@ -135,10 +135,10 @@ def _entry(update: pb.Update, lease_id: str, ended_at: float, seconds: float) ->
     if update.HasField("lora") and not update.previous:
         kind = pb.UPDATE_KIND_ADAPTER
     return pb.UpdateEntry(
-        update_id=update.update_id,
+        update_id=update.update_id[:LONGEST_ID],  # a longer one is refused, and that refusal is listed too
         lease_id=lease_id,
         kind=kind,
-        adapter=update.lora.name,
+        adapter=update.lora.name[:LONGEST_ID],
         time=ended_at - seconds,
         seconds=seconds,
     )

@@ -157,7 +157,7 @@ class Updates:
 
     def ReportFailure(self, request: pb.ReportFailureRequest, _: Deadline) -> pb.ReportFailureResponse:
         entry = request.update
-        _check_ids(entry.update_id, entry.lease_id, entry.adapter)
+        _check_ids(entry.update_id, entry.lease_id, entry.adapter, entry.label)
         entry.ClearField("replicas")
         self._history.reported(entry)
         return pb.ReportFailureResponse()
@@ -166,8 +166,8 @@ class Updates:
         self, update: pb.Update, lease_id: str, lease_seconds: float, deadline: Deadline, keeps_record: bool = False
     ) -> Attempt:
         update.update_id = update.update_id or uuid.uuid4().hex
-        _check_ids(update.update_id, update.lora.name, update.transfer.transfer_id)
         try:
+            _check_ids(update.update_id, update.lora.name, update.transfer.transfer_id)
             self._machine.require_workers()
             _check_update(update, self._machine, self._roots is not None)
             with self._machine.changing() as state:

@@ -21,6 +21,7 @@ MISTAKES = {
     "UPDATE_ID_REUSED": lambda fleet: fleet.update_weights(weights(2), update_id="first"),
     "BAD_CHECKPOINT": lambda fleet: fleet.update_weights(omnictl.OnEngine("/nowhere/at/all")),
     "INVALID_ARGUMENT": lambda fleet: fleet.update_weights(None),
+    "LIMIT_EXCEEDED": lambda fleet: fleet.update_weights(weights(2), update_id="long" * 100),
     "WRONG_STATE": lambda fleet: fleet.rollback(),
 }
 
