@@ -17,6 +17,7 @@ from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason
 from omnictl.fanout import Peer
 from omnictl.owner.base import Terms
+from omnictl.owner.snapshot import Snapshot, snapshot
 from omnictl.sources.source import TensorMap, TensorStream
 from omnictl.transaction import Transaction
 from omnictl.transport import cuda
@@ -30,22 +31,22 @@ NOTHING, MAPPING, STREAM, OWN_STREAM = "nothing", "a mapping", "a stream", "its 
 GRACE_SECONDS = 15.0
 
 
-def copy_in_step(
-    ranks: Ranks, source: TensorMap | TensorStream | None, copy: Callable[[TensorMap | TensorStream], TensorMap]
-) -> TensorMap | None:
-    """Each rank copies what it holds. Of a stream the leader keeps all, and the others only keep up with it."""
+def copy_in_step(ranks: Ranks, source: TensorMap | TensorStream | None) -> TensorMap | TensorStream | None:
+    """Each rank copies what it holds. Of a stream the leader keeps all, and the others only keep up with it.
+
+    If the leader has no room for a stream, the others keep theirs too, and all send the rest of it together.
+    """
     streams = isinstance(source, TensorStream)
     reports = ranks.gather("streams", streams)
     if streams and ranks.rank:
         ranks.paced = [ranks.rank]
-        ranks.wait("copied")
-        return TensorMap({})
+        return Snapshot({}) if ranks.wait("copied") else source
     ranks.streaming = ranks.paced = [rank for rank in range(1, len(reports)) if reports[rank]]
     if ranks.streaming and not streams:
         raise other_tensors([str(rank) for rank in ranks.streaming])
-    copied = copy(source) if source else None
+    copied = snapshot(source) if source else None
     if not ranks.rank:
-        ranks.post("copied", True)
+        ranks.post("copied", isinstance(copied, Snapshot))
     return copied
 
 

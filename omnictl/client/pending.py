@@ -14,7 +14,7 @@ from typing import Any
 
 from omnictl.client.results import Report
 from omnictl.deadline import Deadline
-from omnictl.errors import Error, Reason, as_error
+from omnictl.errors import Error, Reason, as_error, printable
 
 _log = logging.getLogger("omnictl")
 
@@ -22,9 +22,18 @@ _log = logging.getLogger("omnictl")
 class PendingUpdate:
     """Call `result`, or await it, for the update's `Report` or its `Error`."""
 
-    def __init__(self, finish: Callable[[], Report]) -> None:
+    def __init__(self, finish: Callable[[], Report], copied_bytes: dict[str, int] | None) -> None:
+        """Without `copied_bytes` there is no copy of the source, and the update ends before this returns."""
+        #: The memory that this process's copy of the source takes until the update ends, by device.
+        self.copied_bytes = copied_bytes or {}
         self._future: futures.Future[Report] = futures.Future()
         self._future.set_running_or_notify_cancel()  # a task that is cancelled while it awaits does not end the update
+        if copied_bytes is None:
+            try:
+                self._future.set_result(finish())
+            except Error as error:
+                self._fail(error)
+            return
         torch = sys.modules.get("torch")
         gpu = torch.cuda.current_device() if torch and torch.cuda.is_initialized() else None
         # No daemon: a trainer that ends would leave its replicas half written.
@@ -52,11 +61,13 @@ class PendingUpdate:
             with _own_stream(gpu):
                 report = finish()
         except BaseException as exception:
-            error = as_error(exception, Reason.TRANSFER_FAILED)
-            _log.warning("omnictl: an update failed in the background: %s", error)
-            self._future.set_exception(Error(error.reason, error.message))  # a traceback would keep the source's copy
+            self._fail(as_error(exception, Reason.TRANSFER_FAILED))
         else:
             self._future.set_result(report)
+
+    def _fail(self, error: Error) -> None:
+        _log.warning("omnictl: an update failed in the background: %s", printable(str(error)))
+        self._future.set_exception(Error(error.reason, error.message))  # a traceback would keep the source's copy
 
 
 @contextlib.contextmanager

@@ -54,7 +54,7 @@ class Update:
         self._closing = contextlib.ExitStack()
         self._ranks: Ranks | None = None
         self._source: TensorMap | TensorStream | None = None
-        #: Whether `_source` is a copy that this update has made.
+        #: Whether `copy_source` has been called, so that `_source` may be this update's own copy.
         self._copied = False
         #: This process's part of a mapping, unless it sends the mapping as it is.
         self._part: Shared | None = None
@@ -73,18 +73,24 @@ class Update:
     def open(self) -> bool:
         return self._order is not None
 
-    def copy_source(self, deadline: Deadline) -> None:
-        """Call it before `prepare`, to let the caller change the source while the update goes on."""
-        from omnictl.client import agreement
-        from omnictl.owner.snapshot import snapshot
+    def copy_source(self, deadline: Deadline) -> dict[str, int] | None:
+        """Call it before `prepare`, to let the caller change the source while the update goes on.
 
+        Returns the copy's bytes by device, or None if there is no room for one and the caller must wait for the update.
+        """
+        from omnictl.client import agreement
+        from omnictl.owner.snapshot import Snapshot, snapshot
+
+        self._copied = True
         self._begin(deadline)
         with self._as_errors():
             if self._ranks:
-                self._source = agreement.copy_in_step(self._ranks, self._source, snapshot)
+                self._source = agreement.copy_in_step(self._ranks, self._source)
             elif self._source:
                 self._source = snapshot(self._source)
-        self._copied = True
+        if isinstance(self._source, Snapshot):
+            return self._source.bytes
+        return None if self._source else {}
 
     def prepare(self, deadline: Deadline) -> None:
         """Checks and stages the update. It tries once more if a replica is not as the client knew it."""
@@ -200,7 +206,10 @@ class Update:
         known()  # an engine cannot list its tensors in the middle of a write
         if not self._ranks:
             return tensors
-        again = tensors.again and functools.partial(iter, self._ranks.in_step(tensors.again()))
+        again = None
+        if tensors.again:  # every rank makes each pass known now. A copy that finds no room has used up one.
+            passes = [self._ranks.in_step(tensors.again()) for _ in range(2 if self._copied else 1)]
+            again = functools.partial(passes.pop, 0)
         return TensorStream(self._ranks.in_step(tensors.tensors), again)
 
     def _listing(self, deadline: Deadline) -> Listing:

@@ -82,8 +82,11 @@ class Updater:
             self.wait_for_background(deadline)
             update = self._new_update(order)
             with self._alone(), self._closed_on_failure(update):
-                update.copy_source(deadline)
-            self._pending = PendingUpdate(functools.partial(self._finish, update, Deadline(order.seconds), holder))
+                copied = update.copy_source(deadline)
+            if copied is None:
+                _log.warning("omnictl has no room for a copy of the source, so the call waits for the update")
+            finish = functools.partial(self._finish, update, Deadline(order.seconds), holder)
+            self._pending = PendingUpdate(finish, copied)
             return self._pending
         finally:
             self._starting.release()

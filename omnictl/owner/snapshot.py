@@ -2,72 +2,110 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import collections
+import dataclasses
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from omnictl import manifest as manifests
-from omnictl.errors import Error, Reason
 from omnictl.owner import steps
 from omnictl.owner.base import changed, check_tensor
 from omnictl.shard import shards_in, with_values
 from omnictl.sources.layout import local_part
 from omnictl.sources.originals import Originals
-from omnictl.sources.source import TensorMap, TensorStream
+from omnictl.sources.source import Pairs, TensorMap, TensorStream
 from omnictl.tensors.inspect import digests_of
 from omnictl.transport import host_memory
 
 _CPU = torch.device("cpu")
+#: The most that a copy has taken from each of torch's caching allocators, which keep that memory for the next.
+_cached: collections.Counter[torch.device] = collections.Counter()
 
 
-def snapshot(source: TensorMap | TensorStream) -> TensorMap:
-    """Returns when the source is no longer being read. Raises SOURCE_CHANGED rather than give a mix of two steps."""
-    room, watch = _Room(), steps.Watch()
+@dataclasses.dataclass
+class Snapshot(TensorMap):
+    #: The memory that it takes, by device.
+    bytes: dict[str, int] = dataclasses.field(default_factory=dict)
+
+
+def snapshot(source: TensorMap | TensorStream) -> TensorMap | TensorStream:
+    """Gives a `Snapshot` once the source is no longer being read. Raises SOURCE_CHANGED rather than mix two steps.
+
+    Where there is no room for one, it gives a source that must be sent before the trainer goes on.
+    """
     with torch.no_grad():
-        if isinstance(source, TensorMap):
-            copies, addresses = _of_mapping(source.tensors, room)
-        else:
-            copies, addresses = _of_stream(source, room)
-    room.wait()
-    if source.originals:
-        source.originals.check()
-    if stepped := watch.stepped([address for _, address in addresses]):
-        raise changed([addresses[index][0] for index in stepped])
-    return TensorMap(copies, source.sharded)
+        return _of_mapping(source) if isinstance(source, TensorMap) else _of_stream(source)
 
 
-def _of_mapping(tensors: Mapping[str, Any], room: _Room) -> tuple[dict[str, Any], list[tuple[str, int]]]:
-    """The copies, and the name and the storage's address of each tensor that was read."""
+def _of_mapping(source: TensorMap) -> TensorMap:
+    room, watch, tensors = _Room(), steps.Watch(), source.tensors
     parts = [(name, local_part(part)) for name, value in tensors.items() for part in shards_in(value) or [value]]
-    originals, by_view = Originals(parts), {}
+    originals = Originals(parts)
+    distinct = {_view(part): part for _, part in parts}  # tied names share a copy
+    if not _fits((part.device, part.nbytes) for part in distinct.values()):
+        return source
+    by_view = {view: room.copy(part) for view, part in distinct.items()}
+    if any(copy is None for copy in by_view.values()):  # something else has taken the memory meanwhile
+        return source
 
-    def copy(part: torch.Tensor) -> torch.Tensor:
-        view = part.data_ptr(), part.shape, part.stride(), part.dtype, part.device  # tied names share a copy
-        if view not in by_view:
-            by_view[view] = room.copy(part)
-        return by_view[view]
+    def copy_of(part: torch.Tensor) -> Any:
+        return by_view[_view(part)]
 
     copies = {
-        name: [with_values(shard, copy(shard.tensor)) for shard in shards_in(value)] or copy(value)
+        name: [with_values(shard, copy_of(shard.tensor)) for shard in shards_in(value)] or copy_of(value)
         for name, value in tensors.items()
     }
+    room.wait()
     originals.check()
-    return copies, [(name, part.untyped_storage().data_ptr()) for name, part in parts]
+    if source.originals:
+        source.originals.check()
+    _require_one_step(watch, [(name, part.untyped_storage().data_ptr()) for name, part in parts])
+    return Snapshot(copies, source.sharded, bytes=room.taken())
 
 
-def _of_stream(stream: TensorStream, room: _Room) -> tuple[dict[str, Any], list[tuple[str, int]]]:
-    before = {name: _digest(name, tensor) for name, tensor in stream.again()} if stream.again else None
-    copies, addresses = {}, []
+def _of_stream(stream: TensorStream) -> Snapshot | TensorStream:
+    watch, before, sizes = steps.Watch(), {}, []
+    for name, tensor in stream.again() if stream.again else ():
+        before[name] = _digest(name, tensor)
+        sizes.append((tensor.device, tensor.nbytes))
+    if not _fits(sizes):
+        return stream
+    room, copies, addresses = _Room(), {}, []
     for name, tensor in stream.tensors:
         check_tensor(name, tensor)
         if name in copies:
             raise manifests.duplicates([name])
-        if before is not None and before.get(name) != _digest(name, tensor):
+        if stream.again and before.get(name) != _digest(name, tensor):
             raise changed([name])
-        copies[name] = room.copy(tensor)
         addresses.append((name, tensor.untyped_storage().data_ptr()))
-    return copies, addresses
+        copy = room.copy(tensor)
+        if copy is None:
+            room.wait()
+            _require_one_step(watch, addresses)
+            return TensorStream(itertools.chain(_emptying(copies | {name: tensor}), stream.tensors))
+        copies[name] = copy
+    room.wait()
+    _require_one_step(watch, addresses)
+    return Snapshot(copies, bytes=room.taken())
+
+
+def _emptying(tensors: dict[str, torch.Tensor]) -> Pairs:
+    """Each copy is freed once it has been sent."""
+    for name in list(tensors):
+        yield name, tensors.pop(name)
+
+
+def _view(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
+def _require_one_step(watch: steps.Watch, addresses: list[tuple[str, int]]) -> None:
+    """`addresses` has the name and the storage's address of each tensor that was read."""
+    if stepped := watch.stepped([address for _, address in addresses]):
+        raise changed([addresses[index][0] for index in stepped])
 
 
 def _digest(name: str, tensor: torch.Tensor) -> int:
@@ -75,33 +113,55 @@ def _digest(name: str, tensor: torch.Tensor) -> int:
     return int(digests_of([tensor])[0])
 
 
+def _fits(sizes: Iterable[tuple[torch.device, int]]) -> bool:
+    room = _Room()
+    return all(room.place(device, size) is not None for device, size in sizes)
+
+
 class _Room:
     """Places copies beside their tensors while that takes at most half of what is free, and then in host memory."""
 
     def __init__(self) -> None:
-        self._left: dict[torch.device, int] = {}
+        self._spare: dict[torch.device, int] = {}
+        self._taken: collections.Counter[torch.device] = collections.Counter()
 
-    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        for device in (tensor.device, _CPU):
-            if device not in self._left:
-                self._left[device] = _spare(device)
-            if tensor.nbytes <= self._left[device]:
-                self._left[device] -= tensor.nbytes
-                pinned = tensor.is_cuda and device == _CPU
-                copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=device, pin_memory=pinned)
-                return copy.copy_(tensor, non_blocking=tensor.is_cuda)
-        raise Error(Reason.OUT_OF_MEMORY, "there is no room for a copy of the source; use the call that blocks")
+    def place(self, origin: torch.device, size: int) -> torch.device | None:
+        for device in (origin, _CPU):
+            if device not in self._spare:
+                self._spare[device] = _spare(device)
+            pinned = origin.type == "cuda" and device == _CPU
+            needed = 1 << (size - 1).bit_length() if pinned else size  # torch rounds pinned memory up
+            if self._taken[device] + needed <= self._spare[device]:
+                self._taken[device] += needed
+                return device
+        return None
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        device = self.place(tensor.device, tensor.nbytes)
+        if device is None:
+            return None
+        if tensor.is_cuda:
+            _cached[device] = max(_cached[device], self._taken[device])
+        pinned = tensor.is_cuda and device == _CPU
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=device, pin_memory=pinned)
+        return copy.copy_(tensor, non_blocking=tensor.is_cuda)
 
     def wait(self) -> None:
-        for device in self._left.keys() - {_CPU}:
+        for device in self._spare.keys() - {_CPU}:
             torch.get_device_module(device).synchronize(device)
+
+    def taken(self) -> dict[str, int]:
+        return {str(device): size for device, size in self._taken.items()}
 
 
 def _spare(device: torch.device) -> int:
+    """Half of what would be free if no earlier copy had been made, and no more than is free."""
     if device == _CPU:
-        return host_memory.available() // 2
-    if device.type != "cuda":
+        free = host_memory.available()
+    elif device.type == "cuda":
+        # The next training step will take as much as the largest so far.
+        returned = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
+        free = torch.cuda.mem_get_info(device)[0] - returned
+    else:
         return 0
-    # The next training step will take as much as the largest so far.
-    returned = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
-    return (torch.cuda.mem_get_info(device)[0] - returned) // 2
+    return min(free, (free + _cached[device]) // 2)

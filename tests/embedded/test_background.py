@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from omnictl.owner import snapshot
 from tests.conformance import refusal
 
+FORMS = ["module", "mapping", "generator", "path"]
 CONFIG = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": ["0"]}
 
 
@@ -42,15 +43,19 @@ def refilled(trainer):
         yield name, buffer[: tensor.numel()].view(tensor.shape).copy_(tensor)
 
 
-@pytest.mark.parametrize("form", ["module", "mapping", "generator", "path"])
+def in_form(form, trainer, file):
+    save_file(trainer.state_dict(), file)
+    return {"module": trainer, "mapping": trainer.state_dict(), "generator": refilled(trainer), "path": file}[form]
+
+
+@pytest.mark.parametrize("form", FORMS)
 def test_the_source_may_change_once_the_call_has_returned(serve, form, tmp_path):
     engine, trainer, file = model(), model(), tmp_path / "model.safetensors"
     server, fleet = serve(engine)
     expected = trainer[0].weight.clone()
-    save_file(trainer.state_dict(), file)
-    source = {"module": trainer, "mapping": trainer.state_dict(), "generator": refilled(trainer), "path": file}[form]
     with Request(server):
-        pending = fleet.start_update(source, max_staging_bytes=64)
+        pending = fleet.start_update(in_form(form, trainer, file), max_staging_bytes=64)
+        assert pending.copied_bytes == {"cpu": 4 * (64 + 8)}
         trainer[0].weight.zero_()
         file.write_bytes(b"")
         with refusal("TIMEOUT", "still running"):
@@ -125,11 +130,22 @@ def test_a_source_that_changes_while_it_is_copied_is_refused(serve, monkeypatch)
         fleet.start_update(trainer)
 
 
-def test_a_source_that_does_not_fit_is_refused(serve, monkeypatch):
-    _, fleet = serve(model())
-    monkeypatch.setattr(snapshot, "_spare", lambda device: 100)
-    with refusal("OUT_OF_MEMORY", "blocks"):
-        fleet.start_update(model())
+@pytest.mark.parametrize("room", [0, 260], ids=["no room", "room for one tensor"])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_source_that_does_not_fit_is_sent_before_the_call_returns(serve, form, room, tmp_path, monkeypatch):
+    engine, trainer, file = model(), model(), tmp_path / "model.safetensors"
+    _, fleet = serve(engine)
+    monkeypatch.setattr(snapshot, "_spare", lambda device: room)
+    pending = fleet.start_update(in_form(form, trainer, file), max_staging_bytes=64)
+    assert pending.done() and pending.copied_bytes == {}
+    assert pending.result().version == 1
+    torch.testing.assert_close(engine.state_dict(), trainer.state_dict(), rtol=0, atol=0)
+
+    trainer[0].bias[-1] = torch.nan
+    pending = fleet.start_update(in_form(form, trainer, file), max_staging_bytes=64)
+    with refusal("NOT_FINITE", "0.bias"):
+        pending.result()
+    assert form == "generator" or fleet.status().replicas[0].ready
 
 
 def test_a_program_that_ends_lets_its_update_finish(serve):

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.nn.parallel import DistributedDataParallel
 
 import omnictl
+from omnictl.owner import snapshot
 from tests import block_fp8, models
 from tests.conformance.base import refusal
 from tests.sharded.push import flattened, sharded
@@ -333,6 +334,24 @@ def an_update_in_the_background_has_what_the_ranks_held_at_its_start():
         serves("tied", "b", "x", "policy")
         fleet.start_update(model, merge=True).result()
         serves("tied", "b", "x")
+
+
+@scenario
+def a_rank_with_no_room_for_a_copy_waits_for_the_update():
+    def start(fleet, source, cramped_rank, room, **options):
+        with mock.patch.object(snapshot, "_spare", lambda _: room if dist.get_rank() == cramped_rank else 1 << 30):
+            return fleet.start_update(source, **options)
+
+    with connect("toy", process_group=dist.group.WORLD) as fleet:
+        for seed, (form, cramped_rank, room) in enumerate([(spread, 0, 0), (spread, 1, 0), (exported, 0, 64)], 70):
+            pending = start(fleet, form(random_like(SPECS, seed)), cramped_rank, room)
+            assert pending.done() or dist.get_rank() != cramped_rank
+            dist.barrier()
+            pending.result()
+            holds(random_like(SPECS, seed))
+    with connect("tied") as fleet:
+        assert start(fleet, sharded(models.peft_model("tied", "a", "y")), 0, 1000, merge=True).done()
+        serves("tied", "a", "y")
 
 
 @scenario
