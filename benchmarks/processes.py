@@ -22,12 +22,12 @@ from benchmarks.measure import Options, Result
 
 # Forking saves every case two imports of torch. It is safe because this process never touches CUDA or gRPC.
 _FORK = multiprocessing.get_context("fork")
-_QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
-_QUIET |= {"VLLM_HOST_IP": "127.0.0.1", "SGLANG_HOST_IP": "127.0.0.1"}
+QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+QUIET |= {"VLLM_HOST_IP": "127.0.0.1", "SGLANG_HOST_IP": "127.0.0.1"}
 
 
 def run(cases: list[Case], options: Options) -> Iterator[tuple[Case, Row, Result]]:
-    os.environ.update(_QUIET, **{tracer.VARIABLE: "1" if options.profile else ""})
+    os.environ.update(QUIET, **{tracer.VARIABLE: "1" if options.profile else ""})
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     resource_tracker.ensure_running()  # one for all, or a receiver's reports verl's shared memory as leaked
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))

@@ -92,6 +92,7 @@ class Shapes:
 
 QWEN3_8B = Shapes(layers=36, hidden=4096, inner=12288, heads=32, kv_heads=8)
 QWEN3_30B_A3B_PART = Shapes(layers=12, hidden=2048, inner=768, heads=32, kv_heads=4, experts=128)
+QWEN3_4B = Shapes(layers=36, hidden=2560, inner=9728, heads=32, kv_heads=8, tied=True)
 QWEN3_06B = Shapes(layers=28, hidden=1024, inner=3072, heads=16, kv_heads=8, tied=True)
 
 #: The step whose values an engine starts with.
