@@ -28,6 +28,13 @@ def python_client(folder):
     return functools.partial(run_client, BARE_PYTHON, folder)
 
 
+def python_client_without_protoc(folder):
+    """The same with copies of the checked-in stubs, which hide the rest of omnictl."""
+    shutil.copytree(ROOT / "omnictl/v1", folder / "omnictl/v1")
+    (folder / "omnictl/__init__.py").touch()
+    return functools.partial(run_client, sys.executable, folder)
+
+
 def run_client(python, stubs, *words):
     command = [python, Path(__file__).with_name("client.py"), *words]
     env = {**os.environ, "PYTHONPATH": str(stubs)}

@@ -13,10 +13,14 @@ import transformers
 from safetensors.torch import load_file
 
 import omnictl
+from omnictl.transport import cuda, cuda_ipc
+from omnictl.v1.offer_pb2 import Buffer, CudaMemory
 from tests import fp8_checkpoints, models
 from tests.conformance import Traffic, eventually, refusal
 from tests.conformance.base import assert_not_serving, in_background
 from tests.conformance.process import DEADLINE
+from tests.generated.clients import python_client_without_protoc
+from tests.generated.offers import Client, refused
 from tests.network.hosts import nccl_host
 from tests.vllm.host import Host, HostProcess
 from tests.vllm.subject import ADAPTERS, Attached
@@ -285,6 +289,33 @@ def test_every_answer_is_wholly_old_or_wholly_new_through_adapter_swaps(running,
     found = {tuple(one for one in "xy" if error_of(answer, judges[one]) <= TOLERANCE) for answer in distinct}
     assert found == {("x",), ("y",)}
     assert engine.answer() == engine.cold["a"]
+
+
+@pytest.mark.parametrize("name", ["dense"])
+def test_a_generated_client_lends_cuda_memory(running, name, tmp_path):
+    engine, send = running(name), python_client_without_protoc(tmp_path / "stubs")
+    for weights, adapter in ("bx", "ay"):
+        send(engine.subject.address, "cuda", checkpoint("llama", weights))
+        assert engine.answer() == engine.cold[weights]
+        judge = adapted(weights, adapter)
+        judge.save_pretrained(tmp_path / adapter)
+        send(engine.subject.address, "cuda", tmp_path / adapter, "generated")
+        assert error_of(engine.subject.generate(SHORT_PROMPT, 8, "generated"), judge) <= TOLERANCE
+    with engine.connect() as fleet:
+        fleet.remove_lora("generated")
+
+
+@pytest.mark.parametrize("name", ["dense"])
+def test_a_generated_clients_wrong_handle_or_size_is_refused(running, name, tmp_path):
+    engine, small = running(name), cuda.allocate(2 << 20, torch.device("cuda", 0))
+    before = engine.answer()
+    with Client(engine.subject.address) as client:
+        offer = client.offer(load_file(checkpoint("llama", "b") / "model.safetensors"), tmp_path / "tensors")
+        for handle in (bytes(64), cuda_ipc.export(small)):
+            offer.buffers[0].CopyFrom(Buffer(cuda=CudaMemory(ipc_handle=handle, size=1 << 30)))
+            with refused("INVALID_ARGUMENT", "cannot map buffer 0"):
+                client.send(offer)
+    assert engine.answer() == before
 
 
 @pytest.mark.parametrize(("name", "resident"), [("dense", False), ("dense", True), ("fp8", False)])

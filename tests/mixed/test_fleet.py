@@ -7,8 +7,9 @@ from peft import LoraConfig
 
 import omnictl
 from tests import models
-from tests.conformance import Traffic, refusal
+from tests.conformance import Traffic, eventually, refusal
 from tests.conformance.process import DEADLINE
+from tests.conformance.subject import open_url
 
 KIND = "llama"
 
@@ -77,3 +78,20 @@ def test_every_answer_of_every_engine_belongs_to_one_version(engines, fleet):
                 stream.wait_for_a_new_request()
     for engine, stream in zip(engines, streams, strict=True):
         assert all(engine.matches(answer, weights_of[engine.label(answer)]) for answer in stream.answers)
+
+
+def test_an_adapters_name_stays_text_in_the_engines_metrics(engines, fleet):
+    name = 'a"} 1\nomnictl_ready 0\\'
+    escaped = r'omnictl_adapter_version{adapter="a\"} 1\nomnictl_ready 0\\",'
+
+    def lines(engine):
+        with open_url(f"{engine.url}/metrics") as reply:
+            return reply.read().decode().splitlines()
+
+    fleet.add_lora(name, models.adapter_folder(KIND, "x"), version=41)
+    try:
+        for engine in engines[:2]:
+            gauge = f'{escaped}replica="{engine.address}"}} 41.0'
+            eventually(lambda engine=engine, gauge=gauge: gauge in lines(engine), "the adapter's gauge")
+    finally:
+        fleet.remove_lora(name)
