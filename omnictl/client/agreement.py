@@ -6,7 +6,7 @@ import base64
 import collections
 import itertools
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np

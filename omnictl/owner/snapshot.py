@@ -73,7 +73,8 @@ def _of_stream(stream: TensorStream) -> Snapshot | TensorStream:
         sizes.append((tensor.device, tensor.nbytes))
     if not _fits(sizes):
         return stream
-    room, copies, addresses = _Room(), {}, []
+    room, addresses = _Room(), []
+    copies: dict[str, torch.Tensor] = {}
     for name, tensor in stream.tensors:
         check_tensor(name, tensor)
         if name in copies:
