@@ -172,7 +172,7 @@ def _words():
     for path, kinds in WORDS.items():
         texts = _texts(ROOT / path)
         yield from (f"{kind} {word}" for kind, words in kinds.items() for word in words if word in texts)
-    for name, (kind, unit, _) in telemetry._INSTRUMENTS.items():
+    for name, (kind, unit, _) in telemetry.INSTRUMENTS.items():
         yield f"metric omnictl.{name}, a {kind} in {unit}"
     for path in _modules():
         for node in ast.walk(ast.parse(path.read_text())):

@@ -27,7 +27,8 @@ def test_nothing_becomes_public_unnoticed(offered):
 @pytest.mark.parametrize("page", PAGES)
 def test_the_manual_has_users_import_and_set_only_what_is_promised(page):
     text = (ROOT / page).read_text()
-    imports = re.findall(r"^ *from (omnictl[\w.]*) import ([\w, ]+)$", text, re.MULTILINE)
+    # `buf breaking` keeps the promise for omnictl.v1.
+    imports = re.findall(r"^ *from (omnictl(?!\.v1)[\w.]*) import ([\w, ]+)$", text, re.MULTILINE)
     names = {f"{home}.{name.strip()}" for home, listed in imports for name in listed.split(",")}
     names |= {f"variable {name}" for name in re.findall(r"\bOMNICTL_(?!TEST_)\w*[A-Z]\b", text)}
     assert names <= PROMISED
