@@ -83,7 +83,11 @@ class Replica(Engine):
         return rank.weights | {name: rank.adapters.get(number) for name, number in self.machine.gate.adapters.items()}
 
     def answer(self, method, request, deadline):
-        return getattr(self.service, method)(request, deadline)
+        reply = getattr(self.service, method)(request, deadline)
+        targets = [attempt.lora for attempt in self.state.active]
+        apart = len(targets) < 2 or (None not in targets and len(set(targets)) == len(targets))
+        require(apart, "6: only updates of different adapters hold leases together", self.address, targets)
+        return reply
 
     # The engine, as the replica drives it
 

@@ -184,7 +184,7 @@ class World:
         beside = first if first.connections and self.kernel.chance(0.5) else None
         for adapter in adapters:
             writer = self._new_writer(adapter=adapter, beside=beside)
-            writer.start(story, writer, self.kernel.random.randrange(1, 4))
+            writer.start(story, writer, self.kernel.random.choice([1, 2, 3, 3]))
         self._play_out()
 
     def _play_out(self):

@@ -60,7 +60,7 @@ class Writer:
     def train_adapter(self, updates):
         """Other writers do the same with other adapters meanwhile."""
         whats = self.kernel.random.choices(["lora", "lora", "previous lora", "remove"], k=updates - 1)
-        if updates > 2 and self.kernel.chance(0.6):
+        if updates > 2 and self.kernel.chance(0.8):
             whats = ["lora", "previous lora"]
         self._train(["lora", *whats], reuses_ids=False)
 
@@ -137,7 +137,7 @@ class Writer:
         elif files and self.kernel.chance(0.25):
             update.path = "latest" if what == NAMES and self.kernel.chance(0.3) and not self.direct else str(content)
         if what in ("lora", "previous lora"):
-            update.lora.name, update.keep_previous = self.adapter, self.kernel.chance(0.6)
+            update.lora.name, update.keep_previous = self.adapter, self.kernel.chance(0.8)
         elif what in PARTS:
             update.partial, update.keep_previous = what != NAMES, self.kernel.chance(0.4)
         return update, content
