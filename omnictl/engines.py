@@ -13,8 +13,8 @@ from omnictl.settings import Settings
 def serve(module: Any, **settings: Any) -> Any:
     """Lets any `torch.nn.Module` take updates. Run it only inside the returned server's `step()`.
 
-    `settings` are `listen`, `wait_for_weights`, `wait_for_gateway`, `methods`, `roots`, `token`, `tls`, `insecure` and
-    `health_listen`, as `omnictl.shim.Settings` describes them.
+    `settings` are `listen`, `wait_for_weights`, `wait_for_gateway`, `peers`, `methods`, `roots`, `token`, `tls`,
+    `insecure` and `health_listen`, as `omnictl.shim.Settings` describes them.
     """
     return installed()["embedded"].load().serve(module, _settings(settings))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import random
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -11,8 +12,10 @@ from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason
 from omnictl.fanout import Call, Peer, call_each, combined, no_answer, wait
 from omnictl.internal.v1.member_pb2 import AlignRequest, Record
+from omnictl.internal.v1.peer_pb2 import NamePeersRequest
 from omnictl.record import Ledger, Report
 from omnictl.replica.gate import unknown_adapter
+from omnictl.rpc.address import is_local
 from omnictl.v1 import engine_service_pb2 as pb
 from omnictl.v1.lora_service_pb2 import RemoveLoraRequest, ReplicaLoras
 from omnictl.v1.types_pb2 import Header
@@ -21,6 +24,7 @@ _log = logging.getLogger("omnictl")
 #: How often a keeper surveys its fleet, and how long a replica may take to answer.
 SURVEY_SECONDS, ANSWER_SECONDS = 1.0, 10.0
 _PROBE_SECONDS = 0.05
+_NAMED_PEERS = 3
 _STATUS = pb.GetStatusRequest(record=True)
 
 
@@ -83,6 +87,18 @@ class Members:
         if not hasty:
             self._known, self.all = members, found
         return found
+
+    def name_peers(self, members: Sequence[Member]) -> None:
+        """Tells each replica that is behind of a few that are not. It does not wait for the answers."""
+        stamp = self.ledger.record.stamp
+        aligned = [member for member in members if member.record is not None and member.record.stamp == stamp]
+        behind = [member for member in aligned if member.status.behind or member.status.awaited_loras]
+        # Where none is ready, one may still hold the weights, and another an adapter.
+        sources = [member for member in aligned if member.status.ready] or aligned
+        for member in behind:
+            chosen = random.sample(sources, min(len(sources), _NAMED_PEERS + 1))
+            addresses = [_address(source) for source in chosen if source is not member][:_NAMED_PEERS]
+            member.peer.start("NamePeers", NamePeersRequest(addresses=addresses), ANSWER_SECONDS)
 
     def _due(self, members: dict[Peer, Member], deadline: Deadline) -> list[Peer]:
         """Waiting long for one that was silent last time would make every survey as slow as a dead host."""
@@ -169,6 +185,11 @@ def _heard(member: Member, call: Call) -> Member:
     if member.silence or status.header.incarnation != member.status.header.incarnation:
         _log.info("%s answers, at version %d", name, status.header.version)
     return Member(member.peer, status, None, record)
+
+
+def _address(member: Member) -> str:
+    """For another replica to dial. The keeper's own address for it may mean something else on another host."""
+    return member.status.header.replica if is_local(member.peer.name) else member.peer.name
 
 
 def _distinct(members: Iterable[Member]) -> list[Member]:

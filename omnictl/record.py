@@ -206,6 +206,16 @@ def overwritten(held: Sequence[Held], new: Held) -> tuple[Held, ...]:
     return (*(old for old in left if old.names), new)
 
 
+def as_held(record: Record, needed: Set[str]) -> tuple[Held, ...]:
+    """The parts of a replica that holds what `record` says. Only the last one's update id is known."""
+    held: tuple[Held, ...] = ()
+    for number, part in enumerate(record.parts, 1):
+        hashes = _split(part.tensors)
+        written = {name for name in needed if not hashes or _hash(name) in hashes}
+        held = overwritten(held, Held(record.update_id if number == len(record.parts) else "", part, written, written))
+    return held
+
+
 def stale_tensors(held: Sequence[Held], record: Record, needed: Set[str]) -> Set[str]:
     """The tensors that have other values than the fleet's."""
     stale: set[str] = set()

@@ -22,6 +22,8 @@ class Settings:
     wait_for_weights: bool = False
     #: Not ready before a gateway has compared it with the rest of its fleet.
     wait_for_gateway: bool = False
+    #: Whether it catches up from the other replicas of its fleet, and gives them its weights and adapters.
+    peers: bool = True
     #: What collective RPC may call: a worker's own method, or "package.module:function".
     methods: Sequence[str] = ()
     #: The folders that paths on the engine's disk may lie in. Needed for such paths unless `listen` is local.
@@ -36,7 +38,7 @@ class Settings:
     health_listen: str | None = None
 
     def __post_init__(self) -> None:
-        for field in ("wait_for_weights", "wait_for_gateway", "insecure"):
+        for field in ("wait_for_weights", "wait_for_gateway", "peers", "insecure"):
             if getattr(self, field) not in (True, False, None):  # "false" would count as true
                 raise Error(Reason.INVALID_ARGUMENT, f"{field} must be True or False, not {getattr(self, field)!r}")
         methods = _listed("methods", self.methods, str, 'names, such as ["generate"] or ["package.module:function"]')

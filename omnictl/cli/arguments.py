@@ -74,6 +74,7 @@ def add_server(commands: Commands, name: str, run: Run) -> Parser:
     add = parser.add_argument_group("engine").add_argument
     add("--wait-for-weights", action="store_true", help="stay not ready until the first update")
     add("--wait-for-gateway", action="store_true", help="stay not ready until a gateway has compared it with its fleet")
+    add("--no-peers", action="store_true", help="neither catch up from other replicas, nor let them read the weights")
     add("--method", action="append", default=[], metavar="NAME", help="let `call` run NAME or MODULE:FUNCTION")
     add("--root", action="append", default=[], metavar="FOLDER", help="read checkpoints only under these folders")
     return parser
@@ -128,6 +129,7 @@ def settings(args: argparse.Namespace) -> Settings:
         listening(args),
         wait_for_weights=args.wait_for_weights,
         wait_for_gateway=args.wait_for_gateway,
+        peers=not args.no_peers,
         methods=args.method,
         roots=args.root,
     )

@@ -152,7 +152,8 @@ class Connections:
     def _keep_up(self) -> None:
         if not self.active:
             with contextlib.suppress(Error):  # it has been closed
-                self.survey(Deadline(DEFAULT_SECONDS))
+                if self.ledger.in_charge:
+                    self._members.name_peers(self._members.survey(Deadline(DEFAULT_SECONDS)))
                 self._tell_gateways(Deadline(ANSWER_SECONDS))
 
     def _tell_gateways(self, deadline: Deadline) -> dict[Peer, Error]:

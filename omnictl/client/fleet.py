@@ -211,7 +211,6 @@ class Fleet:
         with requests.checked("name"):
             RemoveLoraRequest(name=name)
         self._connections.remove_adapter(name, self._in_turn(timeout, name))
-        self._updater.kept.forget(name)
 
     def verify(
         self,

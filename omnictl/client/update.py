@@ -46,8 +46,6 @@ class Update:
         self.message, self.transport, self.given = order.update, order.transport, order.given
         self._min_replicas = order.min_replicas
         self.report: Report | None = None
-        #: The replicas that have applied it and still lack something else of their fleet's.
-        self.behind: list[pb.UpdateStatus] = []
         self.leads = True
         #: Whether the id has been applied before, and the tensors have yet to be compared with that update's.
         self._repeats = False
@@ -139,8 +137,7 @@ class Update:
             wire_bytes, ways = (staging.wire_bytes, staging.transports) if staging else (0, [])
         finally:
             self.close()
-        self.behind = [status for status in statuses if status.behind]
-        for status in self.behind:
+        for status in statuses:
             if status.stale and self.leads:
                 _log.warning("omnictl: %s is still not ready: %s", status.header.replica, status.behind)
         self.report = Report(
@@ -164,11 +161,6 @@ class Update:
         with self._closing:
             self._end_try()
             self._order = self._source = self._part = self._transfer = None
-
-    def adapter_to_keep(self) -> Mapping[str, Any] | None:
-        """The tensors that a replica will need if it restarts or joins late."""
-        keeps = self._source and self.message.HasField("lora") and not (self._part and self._part.divided)
-        return self._source.tensors if self._source and keeps else None  # type: ignore[return-value]
 
     def _begin(self, deadline: Deadline) -> None:
         assert self._order is not None

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
-import logging
 import sys
 import threading
 import time
@@ -14,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 from omnictl import telemetry
 from omnictl.client.connections import Connections
-from omnictl.client.kept import KeptAdapters
 from omnictl.client.manifests import Manifests
 from omnictl.client.pending import PendingUpdate
 from omnictl.client.requests import Order
@@ -26,8 +23,6 @@ from omnictl.errors import Error, Reason
 if TYPE_CHECKING:
     from omnictl.client.sharing import Sharing
     from omnictl.owner.owner import Owner
-
-_log = logging.getLogger("omnictl")
 
 
 class Updater:
@@ -41,7 +36,6 @@ class Updater:
         #: then streams to the workers on its own GPU, and gives the staging memory back afterwards. An adapter is sent
         #: by one rank alone.
         self.colocated = False
-        self.kept = KeptAdapters()
         #: Has the running update, if there is one. Unlike a lock, it can say whose it is after a Ctrl-C.
         self._running: dict[None, object] = {}
         #: The last update that was left to the background, and the lock that is held while one is being started.
@@ -138,18 +132,11 @@ class Updater:
     @contextlib.contextmanager
     def _prepared(self, update: Update, deadline: Deadline) -> Iterator[Update]:
         """Prepares an update, and aborts it unless the block commits it."""
-        seconds, message = deadline.left(), update.message
-        with contextlib.closing(update), self._alone(), telemetry.span("update", adapter=message.lora.name or None):
-            with self._closed_on_failure(update):
-                update.prepare(deadline)
-                adapter = update.adapter_to_keep()
-                yield update
-                update.close()
-            if update.report and update.leads:
-                if adapter:
-                    self.kept.keep(message, update.report.version, adapter, self.connections.gateway)
-                if update.behind:
-                    self._heal(update.transport, Deadline(seconds))
+        span = telemetry.span("update", adapter=update.message.lora.name or None)
+        with contextlib.closing(update), self._alone(), span, self._closed_on_failure(update):
+            update.prepare(deadline)
+            yield update
+            update.close()
 
     @contextlib.contextmanager
     def _closed_on_failure(self, update: Update) -> Iterator[None]:
@@ -167,23 +154,6 @@ class Updater:
             if update.leads and not update.report:
                 self.connections.report_failure(update.message, error, time.monotonic() - update.given)
             raise
-
-    def _heal(self, transport: str, deadline: Deadline) -> None:
-        """Gives replicas the adapters that they wait for. The update itself has succeeded, so this never raises."""
-        self.connections.refresh(deadline)
-        statuses = (status for statuses in self.connections.replicas.values() for status in statuses)
-        for message, tensors in self.kept.due(statuses):
-            read = functools.partial(tuple, (message.lora.peft_config, tensors))
-            try:
-                order = Order(copy.deepcopy(message), read, transport=transport, min_replicas=1)
-                with contextlib.closing(Update(self, order, None)) as update:
-                    update.prepare(deadline)
-                    dropped = update.commit(deadline, recheck=False).dropped
-                failures = [f"{replica}: {why}" for replica, why in dropped.items()]
-            except Error as error:
-                failures = [error.message]
-            for failure in failures:
-                _log.warning("adapter %r has not reached %s", message.lora.name, failure)
 
 
 class PreparedUpdate:

@@ -89,7 +89,6 @@ class Updaters:
         if idle := [updater for updater in self._updaters if all(claim.updater is not updater for claim in claims)]:
             return idle[0]
         self._updaters.append(updater := Updater(first.connections.sibling(), first.resident, None))
-        updater.kept = first.kept
         return updater
 
     def _open_claims(self) -> list[_Claim]:

@@ -90,6 +90,7 @@ class _Surveyor:
     def _survey(self) -> None:
         with contextlib.suppress(Error):  # callers get the same error
             members = self._members.survey(Deadline(DEFAULT_SECONDS))
+            self._members.name_peers(members)
             if not self.closed.is_set():
                 self._measure([member.status for member in members])
 

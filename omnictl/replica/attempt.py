@@ -8,6 +8,7 @@ from typing import NamedTuple
 from omnictl import record as records
 from omnictl.errors import Error
 from omnictl.internal.v1.member_pb2 import Part, Record, Stamp
+from omnictl.internal.v1.peer_pb2 import PeerOffer
 from omnictl.v1 import weight_service_pb2 as pb
 from omnictl.v1.offer_pb2 import Offer
 from omnictl.v1.types_pb2 import Lora
@@ -51,6 +52,8 @@ class Attempt:
     expected_digest: int = 0
     #: Whether the replica itself has begun it, to load what the fleet has.
     catching_up: bool = False
+    #: The other replica's offer, where that is the source.
+    peer: PeerOffer | None = None
     #: The stamp of the record that it makes, and the record before.
     stamp: Stamp = dataclasses.field(default_factory=Stamp)
     base: Record | None = None

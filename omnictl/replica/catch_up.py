@@ -1,71 +1,112 @@
-"""Has a replica that is behind load what it lacks, where its fleet had that from files on the engines' disks."""
+"""Has a replica that is behind get what it lacks: from files, where its fleet had it from those, or from a peer."""
 
 from __future__ import annotations
 
 import logging
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from omnictl.deadline import DEFAULT_SECONDS, Deadline
-from omnictl.errors import Error, Reason
+from omnictl.errors import Error, Reason, located
 from omnictl.replica.machine import Machine
 from omnictl.replica.updates import Updates
 from omnictl.v1.weight_service_pb2 import LoraTarget, Update
 
+if TYPE_CHECKING:
+    from omnictl.replica.peers import Peers
+
 _log = logging.getLogger("omnictl")
 _FIRST_RETRY_SECONDS = 2.0
+#: What a peer says that may well serve in a moment.
+_PASSING = (Reason.BUSY, Reason.WRONG_STATE, Reason.UNREACHABLE)
 
 
 class _Failure(NamedTuple):
     wait: float
     retry: Deadline
+    why: str
 
 
 class CatchUp:
     def __init__(self, machine: Machine, updates: Updates) -> None:
         self._machine, self._updates = machine, updates
-        #: By update id.
-        self._failures: dict[str, _Failure] = {}
+        #: None where the replica is set to have none.
+        self.peers: Peers | None = None
+        #: By update id and path. The path is empty for peers.
+        self._failures: dict[tuple[str, str], _Failure] = {}
 
     def run(self) -> None:
         """Call it now and then, from a thread that can wait for a load."""
         machine, state = self._machine, self._machine.state
         with machine.changed:
-            due = list(self._due())
-            self._failures = {
-                key: self._failures[key] for key in {update.update_id for update in due} & self._failures.keys()
-            }
+            due = {(update.update_id, update.path): update for update in self._due()}
+            self._failures = {key: self._failures[key] for key in due.keys() & self._failures.keys()}
             # A request that does not end would keep the load in its drain, and the lease from the trainer.
             if state.active or "start" in state.faults or "weights" in state.asleep or machine.gate.running():
                 return
-        for update in due:
-            failure = self._failures.get(update.update_id)
-            if failure and (failure.wait == math.inf or failure.retry.left()):
+        done = set()
+        for key, update in due.items():
+            failure = self._failures.get(key)
+            if update.update_id in done or (failure and (failure.wait == math.inf or failure.retry.left())):
                 continue
             try:
-                self._updates.run(update, Deadline(DEFAULT_SECONDS), catching_up=True)
+                if update.path:
+                    self._updates.run(update, Deadline(DEFAULT_SECONDS), catching_up=True)
+                else:
+                    self._from_peers(update)
+                done.add(update.update_id)
             except Error as error:
-                wait = min(2 * failure.wait, DEFAULT_SECONDS) if failure else _FIRST_RETRY_SECONDS
-                wait = math.inf if error.reason == Reason.DIGEST_MISMATCH else wait
-                self._failures[update.update_id] = _Failure(wait, Deadline(wait))
-                _log.warning("omnictl could not catch up with the fleet: %s", error)
-                with machine.changing():
-                    state.obstacle = f"version {update.version} could not be loaded from {update.path} ({error})"
+                self._note_failure(update, error)
+
+    def _from_peers(self, update: Update) -> None:
+        """Tries each in turn. Of their failures it raises one that may pass, if there is one."""
+        assert self.peers is not None
+        errors = []
+        for address in self.peers.addresses:
+            try:
+                with self.peers.offer_of(address, update, deadline := Deadline(DEFAULT_SECONDS)) as offer:
+                    self._updates.run(update, deadline, catching_up=True, peer=offer)
+                return
+            except Error as error:
+                errors.append(located(error, address))
+        errors.sort(key=lambda error: error.reason not in _PASSING)
+        raise errors[0] if errors else Error(Reason.BUSY, "none is up to date")
+
+    def _note_failure(self, update: Update, error: Error) -> None:
+        key = update.update_id, update.path
+        earlier, wait = self._failures.get(key), _FIRST_RETRY_SECONDS
+        if update.path and error.reason == Reason.DIGEST_MISMATCH:
+            wait = math.inf
+        elif earlier and (update.path or error.reason not in _PASSING):
+            wait = min(2 * earlier.wait, DEFAULT_SECONDS)
+        why = f"version {update.version} could not be loaded from {update.path or 'a peer'} ({error})"
+        if earlier is None or earlier.why != why:
+            _log.warning("omnictl has not caught up with the fleet: %s", why)
+        self._failures[key] = _Failure(wait, Deadline(wait), why)
+        with self._machine.changing() as state:
+            state.obstacle = "; ".join(
+                failure.why for (update_id, _), failure in self._failures.items() if update_id == update.update_id
+            )
 
     def _due(self) -> Iterator[Update]:
+        """Files come first, as they cost the other replicas nothing."""
         state, record = self._machine.state, self._machine.state.record
+        has_peers = self.peers is not None and bool(self.peers.addresses)
         if state.stale and len(record.parts) == 1 and record.parts[0].path:
             part = record.parts[0]
             digest = part.engine_digests.get(self._machine.engine.name, part.digest)
             yield Update(update_id=record.update_id, version=record.version, path=part.path, digest=digest)
+        if state.stale and has_peers and record.update_id:
+            yield Update(update_id=record.update_id, version=record.version, partial=True)
         for lora in state.awaited:
+            update = Update(
+                update_id=lora.update_id, version=lora.version, digest=lora.digest, component=lora.component
+            )
+            update.lora.name = lora.name
             if lora.path:
-                yield Update(
-                    update_id=lora.update_id,
-                    version=lora.version,
-                    path=lora.path,
-                    digest=lora.digest,
-                    component=lora.component,
-                    lora=LoraTarget(name=lora.name, peft_config=lora.peft_config, adapter=lora.adapter),
-                )
+                files = Update(path=lora.path, lora=LoraTarget(peft_config=lora.peft_config, adapter=lora.adapter))
+                files.MergeFrom(update)
+                yield files
+            if has_peers:
+                yield update

@@ -163,7 +163,8 @@ class Machine:
         return self._lane.submit(job)
 
     def pause_engine(self) -> None:
-        """On the lane."""
+        """On the lane, before any write or sleep."""
+        self.ranks.withdraw_weights()
         if not self._engine_paused:
             self._engine_paused = True  # if it fails half-way, a resume is still due
             self.engine.pause(bool(self.gate.running()))

@@ -57,6 +57,8 @@ class Ranks:
         self._refusal: Error | None = None
         self._joined = threading.Condition()
         self._commands = itertools.count(1)
+        #: The ids of the offers to other replicas, and whether each is of the weights. Only the lane uses it.
+        self._offers: dict[str, bool] = {}
 
     def start(self, start: pb.Start) -> set[str]:
         """Starts every worker's server. Returns the checkpoint tensors that they need."""
@@ -114,6 +116,20 @@ class Ranks:
         if not request.update.HasField("lora"):  # each rank digests its own slices of the files
             first.digest = (first.digest + sum(reply.digest for reply in others)) % 2**64
         return first
+
+    def offer(self, offer_id: str, adapter_id: int) -> None:
+        self._offers[offer_id] = not adapter_id
+        raise_failures(self.run(pb.Command(offer=pb.OpenOffer(id=offer_id, adapter_id=adapter_id))))
+
+    def withdraw(self, offer_id: str) -> None:
+        if offer_id in self._offers:
+            raise_failures(self.run(pb.Command(withdraw=offer_id)))
+            del self._offers[offer_id]
+
+    def withdraw_weights(self) -> None:
+        """Returns once no worker reads the weights for another replica."""
+        for offer_id in [offer_id for offer_id, of_weights in self._offers.items() if of_weights]:
+            self.withdraw(offer_id)
 
     def put_chunk(self, chunk: PutChunkRequest, deadline: Deadline) -> None:
         chunk.secret, chunk.copies = self._secret, len(self._ranks)

@@ -13,9 +13,10 @@ from collections.abc import Sequence
 from omnictl import ray, telemetry, values
 from omnictl.deadline import DEFAULT_SECONDS, Deadline
 from omnictl.errors import Error, Reason, as_error
-from omnictl.internal.v1 import member_pb2, upload_pb2, worker_pb2
+from omnictl.internal.v1 import member_pb2, peer_pb2, upload_pb2, worker_pb2
 from omnictl.replica.engine_write import EngineWrite
 from omnictl.replica.machine import Machine
+from omnictl.replica.peers import Peers
 from omnictl.replica.ranks import Ranks
 from omnictl.replica.service import Service
 from omnictl.replica.state import State
@@ -62,11 +63,15 @@ class Replica:
         roster = worker_pb2.DESCRIPTOR.services_by_name["RosterService"]
         member = member_pb2.DESCRIPTOR.services_by_name["MemberService"]
         self._server.add(upload_pb2.DESCRIPTOR.services_by_name["UploadService"], service)
+        if settings.peers:
+            peers = Peers(self._machine, lambda address: Channel(address, settings.token, tls=settings.tls))
+            self._server.add(peer_pb2.DESCRIPTOR.services_by_name["PeerService"], peers)
+            service.catch_up.peers = peers
         self._server.start(service, [*PUBLIC_SERVICES, roster, member], self._healthy)
         if fleet:
             self._registration = ray.Registration(fleet, self.address)
         repeat("omnictl-watch", _TICK_SECONDS, service.tick, self._closed)
-        repeat("omnictl-catch-up", _TICK_SECONDS, service.catch_up, self._closed)
+        repeat("omnictl-catch-up", _TICK_SECONDS, service.catch_up.run, self._closed)
         #: Done once the workers have started, or have failed to.
         self.started = self._lane.submit(self._start_workers, settings)
         if wait:

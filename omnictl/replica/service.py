@@ -26,7 +26,7 @@ class Service(Updates):
     def __init__(self, machine: Machine, roots: Sequence[str] | None) -> None:
         super().__init__(machine, roots)
         self.control = Control(machine)
-        self.catch_up = CatchUp(machine, self).run
+        self.catch_up = CatchUp(machine, self)
 
     def tick(self) -> None:
         self._machine.watch_workers()

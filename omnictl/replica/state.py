@@ -65,7 +65,7 @@ class State:
         self.stuck: dict[int, str] = {}
         self._clock = clock
         self._awaits_weights = wait_for_weights
-        #: Why it could not load what it lacks from the fleet's files.
+        #: Why it could not load what it lacks from the fleet's files or from a peer.
         self.obstacle = ""
         self._doubt = ""
         self._epoch = 0
@@ -102,6 +102,10 @@ class State:
                 0, f"it does not hold its fleet's version {self.record.version} of the weights; send {names} again"
             )
         return "; ".join([*causes, self.obstacle] if causes and self.obstacle else causes)
+
+    def lacking(self) -> Set[str]:
+        """The tensors that it needs before it can serve its fleet's weights."""
+        return self.needed if self._awaits_weights else self.stale | self.doubtful
 
     def source(self) -> Part:
         """The files that hold all of its weights, if any do."""
@@ -308,6 +312,15 @@ class State:
         for names in (self.doubtful, self.unwritten):
             if names:
                 names -= written
+        self._applied(attempt)
+
+    def caught_up(self, attempt: Attempt, written: Set[str]) -> None:
+        """A peer has given it all that it lacked, so it holds what the record says."""
+        assert attempt.peer is not None
+        self.held, self.previous, self._awaits_weights = records.as_held(self.record, self.needed), None, False
+        self.doubtful -= written
+        self.unwritten -= written
+        attempt.label, attempt.status.digest = attempt.peer.label, records.digest_of(self.record, attempt.update)
         self._applied(attempt)
 
     def keeps(self, update: pb.Update) -> bool:

@@ -16,6 +16,7 @@ from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, as_error, listing
 from omnictl.internal.v1 import worker_pb2 as work
 from omnictl.internal.v1.member_pb2 import AlignRequest, AlignResponse, Record, Terms
+from omnictl.internal.v1.peer_pb2 import PeerOffer
 from omnictl.replica.adapters import Adapters
 from omnictl.replica.attempt import LONGEST_ID, Attempt, is_read_by_workers
 from omnictl.replica.leases import Leases
@@ -90,9 +91,11 @@ class Updates:
             self._commit(attempt, request.hold, deadline)
         return pb.CommitUpdateResponse(replicas=[self._report(attempt)])
 
-    def run(self, update: pb.Update, deadline: Deadline, catching_up: bool = False) -> pb.UpdateStatus:
+    def run(
+        self, update: pb.Update, deadline: Deadline, catching_up: bool = False, peer: PeerOffer | None = None
+    ) -> pb.UpdateStatus:
         """Prepares and commits, under a lease that lasts as long as the call."""
-        attempt = self._prepare(update, uuid.uuid4().hex, math.inf, deadline)
+        attempt = self._prepare(update, uuid.uuid4().hex, math.inf, deadline, peer=peer)
         attempt.catching_up = catching_up
         lease = pb.Lease(update_id=update.update_id, lease_id=attempt.lease_id)
         try:
@@ -163,13 +166,21 @@ class Updates:
         return pb.ReportFailureResponse()
 
     def _prepare(
-        self, update: pb.Update, lease_id: str, lease_seconds: float, deadline: Deadline, keeps_record: bool = False
+        self,
+        update: pb.Update,
+        lease_id: str,
+        lease_seconds: float,
+        deadline: Deadline,
+        keeps_record: bool = False,
+        peer: PeerOffer | None = None,
     ) -> Attempt:
         update.update_id = update.update_id or uuid.uuid4().hex
         try:
             _check_ids(update.update_id, update.lora.name, update.transfer.transfer_id)
             self._machine.require_workers()
-            _check_update(update, self._machine, self._roots is not None)
+            if peer is None:
+                _check_source(update, self._machine, self._roots is not None)
+            _check_update(update, self._machine)
             with self._machine.changing() as state:
                 self._machine.wait_for_lease(deadline, update, lease_id)
                 attempt, new = state.begin(update, lease_id, lease_seconds, keeps_record)
@@ -178,6 +189,7 @@ class Updates:
             raise
         if not new:
             return attempt
+        attempt.peer = peer
         try:
             self._stage(attempt, deadline)
             with self._machine.changing() as state:
@@ -194,15 +206,17 @@ class Updates:
         update, status = attempt.update, attempt.status
         if update.previous and attempt.lora is not None:  # the engine holds it still
             return
-        request = work.StageRequest(key=attempt.key, update=update, roots=self._roots)
+        request = work.StageRequest(key=attempt.key, update=update, roots=self._roots, peer=attempt.peer)
         manifest, base = None, update.transfer.base_update_id
-        if is_read_by_workers(update) and attempt.lora is None:
+        if (is_read_by_workers(update) or attempt.peer) and attempt.lora is None:
             self._ranks.stage(request, deadline)  # opens the files, so that names are checked before values are read
             manifest = self._manifests.of_files(attempt, deadline)
         elif update.transfer.manifest_fingerprint:
             manifest = self._manifests.of_transfer(update)
         if manifest:
             manifest.require_whole(update.partial)
+            if attempt.peer and (absent := set(attempt.peer.wanted) - manifest.written):
+                raise Error(Reason.MISSING_TENSOR, f"the peer cannot give {listing(sorted(absent), 3)}")
         if base and not self._state.wrote_last(base, manifest.written if manifest else self._names(update)):
             raise manifests.no_base()
         staged = self._ranks.stage(request, deadline)
@@ -253,7 +267,7 @@ class Updates:
                 manifest = self._manifests.as_written(update, manifest, outcomes)
                 manifest.require_whole(update.partial)
                 manifest.check_digests(outcomes)
-                part = self._manifests.part(attempt, manifest, outcomes)
+                part = None if attempt.peer else self._manifests.part(attempt, manifest, outcomes)
             with telemetry.span("clear_caches"):
                 machine.engine.clear_caches()
             machine.engine.label(status.version)
@@ -275,6 +289,8 @@ class Updates:
             status.tensors, status.bytes = len(manifest.tensors), manifest.bytes
             status.replayed_bytes = sum(outcome.written.replayed_bytes for outcome in outcomes)
             status.reloaded_bytes = sum(outcome.written.reloaded_bytes for outcome in outcomes)
+            if part is None:
+                return state.caught_up(attempt, manifest.written)
             state.applied_weights(attempt, part, manifest.written, manifest.missing)
 
     def _undo(self, attempt: Attempt) -> bool:
@@ -325,9 +341,8 @@ def _check_ids(*ids: str) -> None:
         raise Error(Reason.LIMIT_EXCEEDED, f"ids and adapter names have at most {LONGEST_ID} characters")
 
 
-def _check_update(update: pb.Update, machine: Machine, reads_files: bool) -> None:
-    """Refuses an update that is ill-formed, or that this engine cannot take, before it gets the lease."""
-    engine, source = machine.engine, update.WhichOneof("source")
+def _check_source(update: pb.Update, machine: Machine, reads_files: bool) -> None:
+    source = update.WhichOneof("source")
     if source is None or not getattr(update, source):
         raise Error(
             Reason.INVALID_ARGUMENT,
@@ -339,6 +354,11 @@ def _check_update(update: pb.Update, machine: Machine, reads_files: bool) -> Non
         raise Error(Reason.PATH_NOT_ALLOWED, "it is open to other hosts, so it reads no files; start it with --root")
     if source == "transfer" and machine.state.header.incarnation not in update.transfer.incarnations:
         raise manifests.unknown_fingerprint()
+
+
+def _check_update(update: pb.Update, machine: Machine) -> None:
+    """Refuses an update that is ill-formed, or that this engine cannot take, before it gets the lease."""
+    engine = machine.engine
     if not 0 <= update.version <= records.LAST_VERSION:
         raise Error(Reason.INVALID_ARGUMENT, f"version {update.version} is not between 0 and {records.LAST_VERSION}")
     if not update.grace_seconds >= 0:

@@ -18,7 +18,7 @@ from omnictl import telemetry
 from omnictl.credentials import Tls, check_tls, check_token, read_tls
 from omnictl.errors import Error, Reason, as_error
 from omnictl.fanout import Call
-from omnictl.internal.v1 import member_pb2, remote_pb2, upload_pb2, worker_pb2
+from omnictl.internal.v1 import member_pb2, peer_pb2, remote_pb2, upload_pb2, worker_pb2
 from omnictl.rpc import address as addresses
 from omnictl.rpc.status import error_of
 from omnictl.v1 import engine_service_pb2, lora_service_pb2, weight_service_pb2
@@ -35,6 +35,7 @@ _METHODS = {
         lora_service_pb2,
         weight_service_pb2,
         member_pb2,
+        peer_pb2,
         remote_pb2,
         upload_pb2,
         worker_pb2,

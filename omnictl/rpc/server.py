@@ -56,6 +56,8 @@ _UNTRACED = {
     "Stop",
     "Receive",
     "Relay",
+    "NamePeers",
+    "SendShards",
     "PostFrames",
     "PutChunk",
 }

@@ -136,6 +136,7 @@ class Model(abc.ABC):
 
         Keys are the checkpoint's module names, and ranks may differ by module. Refuse with BAD_ADAPTER, by key and
         before any change, a module that binds to nothing, a wrong shape or too high a rank. Requests keep running.
+        Never change `pairs` in place: other replicas may catch up from that memory.
         """
         raise Error(Reason.UNIMPLEMENTED, "this model has no LoRA layers")
 

@@ -21,7 +21,7 @@ aten = torch.ops.aten
 class PackedAdapter(NamedTuple):
     #: Every pair's values, on the model's device if it has room. Do not keep it: that memory is only borrowed.
     memory: torch.Tensor
-    #: Gives a copy of `memory` on the CPU, to keep. It waits for the copy, which is already on its way.
+    #: Gives a copy of `memory` on the CPU, to keep and not to change. It waits for the copy, which is on its way.
     on_host: Callable[[], torch.Tensor]
     #: Gives the pairs as views of either. It is equal for adapters of the same modules, shapes and scales.
     unpack: Callable[[torch.Tensor], dict[str, LoraPair]]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 Shape = tuple[int, ...]
@@ -43,12 +43,37 @@ class Box(NamedTuple):
                     rest.append(Box(origin, (*inner.extent[:axis], end - start, *self.extent[axis + 1 :])))
         return rest
 
+    def bands(self, most: int) -> list[Box]:
+        """Cuts it along its first dimension, into boxes of at most `most` elements, or else of one row."""
+        if self.size <= most or not self.extent:
+            return [self]
+        first, count = self.origin[0], self.extent[0]
+        step = max(count * most // self.size, 1)
+        rows = range(0, count, step)
+        return [Box((first + row, *self.origin[1:]), (min(step, count - row), *self.extent[1:])) for row in rows]
+
     def offset(self, inner: Box, strides: Shape) -> int:
         """How many elements from this box's first to `inner`'s."""
         return sum((b - a) * stride for a, b, stride in zip(self.origin, inner.origin, strides, strict=True))
 
     def slices(self) -> tuple[slice, ...]:
         return tuple(slice(start, start + size) for start, size in zip(*self, strict=True))
+
+
+def joined(boxes: Iterable[Box]) -> list[Box]:
+    """The same elements, with each run of neighbours as one box."""
+    result = list(boxes)
+    for axis in reversed(range(len(result[0].extent) if len(result) > 1 else 0)):
+        runs: dict[object, list[Box]] = {}
+        for box in sorted(result):
+            run = runs.setdefault(tuple((*side[:axis], *side[axis + 1 :]) for side in box), [])
+            if run and run[-1].origin[axis] + run[-1].extent[axis] == box.origin[axis]:
+                origin, extent = run.pop()
+                run.append(Box(origin, (*extent[:axis], extent[axis] + box.extent[axis], *extent[axis + 1 :])))
+            else:
+                run.append(box)
+        result = [box for run in runs.values() for box in run]
+    return result
 
 
 def row_major(shape: Sequence[int]) -> Shape:

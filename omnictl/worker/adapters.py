@@ -12,6 +12,7 @@ import torch
 from omnictl import manifest as manifests
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, listing
+from omnictl.internal.v1.peer_pb2 import ListOfferResponse
 from omnictl.internal.v1.worker_pb2 import Described
 from omnictl.lora import Folding, Form
 from omnictl.plan.plan import Plan
@@ -48,6 +49,14 @@ class Received(NamedTuple):
             spec = TensorSpec(name=name, dtype=to_wire(form.dtype), shape=form.shape)
             described.weights.add(spec=spec, digest=digest, evidence=EVIDENCE_LAST_COMMIT, written=True)
         return described
+
+
+class Held(NamedTuple):
+    """What a worker keeps of an adapter that its engine has loaded."""
+
+    received: Received
+    #: Gives its flat tensor in host memory, for a replica that is behind.
+    on_host: Callable[[], torch.Tensor]
 
 
 class Adapter(NamedTuple):
@@ -116,6 +125,19 @@ class Adapters:
         )
         return self._fold(update, config, tensors, plan)
 
+    def adopt(self, update: Update, offered: ListOfferResponse, folded: torch.Tensor, plan: Plan) -> Adapter:
+        """From a peer, which has folded it already. Only the dtype decides how that is done."""
+        if folded.dtype != _dtype(plan):
+            raise Error(
+                Reason.DTYPE_MISMATCH, f"the peer holds it in {folded.dtype}, and this engine in {_dtype(plan)}"
+            )
+        specs = tuple(spec.SerializeToString() for spec in offered.adapter_tensors)
+        folding = self._folding(offered.peft_config, specs, folded.dtype, spelling_in(plan, update.component))
+        received = Received(offered.peft_config, folding.forms, list(offered.adapter_digests))
+        if update.digest not in (0, received.digest):
+            raise Error(Reason.DIGEST_MISMATCH, "the peer holds another adapter under that update's id")
+        return self._adapter(update, folding, folded, {}, received)
+
     def _fold(self, update: Update, config: str, tensors: Mapping[str, torch.Tensor], plan: Plan) -> Adapter:
         forms = {name: Form(tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
         folding = Folding(config, forms, _dtype(plan), spelling_in(plan, update.component))
@@ -160,9 +182,18 @@ class Adapters:
         return self._finish(update, folding, buffers, Received(config, folding.forms, digests.tolist()))
 
     def _finish(self, update: Update, folding: Folding, buffers: Sequence[torch.Tensor], received: Received) -> Adapter:
-        memory = folding.scale(buffers)
+        return self._adapter(update, folding, folding.scale(buffers), folding.bases(buffers), received)
+
+    def _adapter(
+        self,
+        update: Update,
+        folding: Folding,
+        memory: torch.Tensor,
+        bases: Mapping[str, torch.Tensor],
+        received: Received,
+    ) -> Adapter:
         packed = PackedAdapter(memory, self._send_to_host(memory), folding.pairs)
-        prefix, bases = manifests.prefix(update.component), folding.bases(buffers)
+        prefix = manifests.prefix(update.component)
         return Adapter(
             packed, prefix, folding.modules, bases, len(folding.forms), folding.sent_bytes, received.digest, received
         )

@@ -65,16 +65,26 @@ class Ledger:
         self._enter_latest()
         plan.live.synchronize()
         states = _States(route for route in routes if not route.readable).read()
-        for route, digest in zip(routes, _live_digests(plan, routes), strict=True):
+        readable = [route for route in routes if route.readable]
+        digests = dict(zip(readable, _live_digests(plan, readable), strict=True))
+        for route in routes:
             info = _info(route, manifests.prefix(component))
             if route.readable:
-                _attest(info, rank, _Sent(digest, route.dtype, route.boxes), pb.EVIDENCE_LIVE)
+                _attest(info, rank, _Sent(digests[route], route.dtype, route.boxes), pb.EVIDENCE_LIVE)
             elif (key := (route.owner.model, route.name)) in self._sent and route.spans:
                 owners = {span.slot.owner for span in route.spans}
                 same = all(states.get(owner) == self._layers.get(owner) for owner in owners)
                 _attest(info, rank, self._sent[key], pb.EVIDENCE_LAST_COMMIT if same else pb.EVIDENCE_CORRUPT)
             described.weights.append(info)
         return described
+
+    def intact(self, plan: Plan, routes: Sequence[Route]) -> dict[Route, bool]:
+        """For each of the routes that has been sent, whether processing has left its values where they were put."""
+        self._enter_latest()
+        sent = {route: self._sent[key] for route in routes if (key := (route.owner.model, route.name)) in self._sent}
+        in_place = [route for route in sent if _could_lie_in_place(plan, route, sent[route])]
+        digests = dict(zip(in_place, _live_digests(plan, in_place), strict=True))
+        return {route: digests.get(route) == sent[route].digest for route in sent}
 
     def _enter_latest(self) -> None:
         if self._latest is None:
@@ -149,12 +159,24 @@ def _attest(info: pb.WeightInfo, rank: RankId, sent: _Sent, evidence: pb.Evidenc
     info.ranks.add(rank=rank, digest=sent.digest, elements=elements, part=part_id(sent.boxes))
 
 
+def _could_lie_in_place(plan: Plan, route: Route, sent: _Sent) -> bool:
+    """Whether the loader only copies the tensor, and the parameters still have room for those copies."""
+    if sent.dtype != route.dtype or set(sent.boxes) != {copy.box for copy in route.copies}:
+        return False
+    for box, span, strides in route.copies:
+        if span.dtype != route.dtype or span.slot not in plan.live.index or not digestible(plan.live.at(span.slot)):
+            return False
+        reach = 1 + sum((size - 1) * stride for size, stride in zip(box.extent, strides, strict=True))
+        if span.offset + reach * span.dtype.itemsize > plan.live.memory.bounds[plan.live.index[span.slot], 1]:
+            return False
+    return True
+
+
 def _live_digests(plan: Plan, routes: Sequence[Route]) -> list[int]:
     live = plan.live
     moves = [
         Move(index, route.shape, *box, region_of(copy, box, live.index[copy.span.slot]), None, route.dtype)
         for index, route in enumerate(routes)
-        if route.readable
         for box, copy in {copy.box: copy for copy in route.copies}.items()
     ]
     sums = Sums(len(routes), flags=False)

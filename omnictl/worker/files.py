@@ -108,7 +108,8 @@ class Files(ReadSupply):
             if whole or not all(route.replayed for route in routes):  # the engine's loader takes whole tensors
                 slices.append((index, Box.whole(share.shapes[index])))
             else:
-                slices += [(index, band) for box in boxes for band in _bands(box, self._size((index, box)))]
+                most = BUCKET_BYTES // self._tensors[index].dtype.itemsize
+                slices += [(index, band) for box in boxes for band in box.bands(most)]
         return slices
 
     def _size(self, part: Slice) -> int:
@@ -150,17 +151,6 @@ class Files(ReadSupply):
         finally:
             self._require_open()  # another thread may have closed the files meanwhile
         return Offer(pb.Offer(shards=shards), {0: buffer})
-
-
-def _bands(box: Box, size: int) -> list[Box]:
-    """Cuts a box of `size` bytes along its first dimension, into parts that fit a bucket."""
-    if size <= BUCKET_BYTES:
-        return [box]
-    first, count = box.origin[0], box.extent[0]
-    step = max(count * BUCKET_BYTES // size, 1)
-    return [
-        Box((first + row, *box.origin[1:]), (min(step, count - row), *box.extent[1:])) for row in range(0, count, step)
-    ]
 
 
 def _bytes(size: int) -> torch.Tensor:

@@ -146,22 +146,28 @@ class RemoteService:
     def ListSlices(self, _request: pb.ListSlicesRequest, _: Deadline) -> pb.ListSlicesResponse:
         return pb.ListSlicesResponse(slices=self._slices.of(self._plan()))
 
-    def OpenLink(self, request: pb.OpenLinkRequest, _: Deadline) -> Iterator[pb.OpenLinkResponse | OnEnd]:
+    @contextlib.contextmanager
+    def linked(self, name: str) -> Iterator[RemoteLink]:
+        """A link on which parcels can arrive."""
         link = RemoteLink(self._inbox)
-        if self._links.setdefault(request.link, link) is not link:
+        if self._links.setdefault(name, link) is not link:
             raise Error(Reason.BUSY, "a link of this name is open")
         try:
-            yield OnEnd(functools.partial(link.receipts.put, None))
-            yield pb.OpenLinkResponse()
-            while receipt := link.receipts.get():
-                yield pb.OpenLinkResponse(receipt=receipt)
+            yield link
         finally:
-            del self._links[request.link]
+            del self._links[name]
             use_device(self._inbox.device)
             link.close()
             if not self._links:
                 self._pairs.stop_relaying(everywhere=True)
                 self._pairs.end_transfer()
+
+    def OpenLink(self, request: pb.OpenLinkRequest, _: Deadline) -> Iterator[pb.OpenLinkResponse | OnEnd]:
+        with self.linked(request.link) as link:
+            yield OnEnd(functools.partial(link.receipts.put, None))
+            yield pb.OpenLinkResponse()
+            while receipt := link.receipts.get():
+                yield pb.OpenLinkResponse(receipt=receipt)
 
     def PostFrames(self, request: pb.PostFramesRequest, _: Deadline) -> pb.PostFramesResponse:
         self._link(request.link).post(request)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import hmac
 import itertools
 import threading
@@ -16,11 +17,12 @@ from omnictl import manifest as manifests
 from omnictl.credentials import Tls
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, as_error, listing
-from omnictl.internal.v1 import remote_pb2, upload_pb2
+from omnictl.internal.v1 import peer_pb2, remote_pb2, upload_pb2
 from omnictl.internal.v1 import worker_pb2 as pb
 from omnictl.plan.infinite import refuse_infinite
 from omnictl.plan.plan import Plan, Share
 from omnictl.rpc import address as addresses
+from omnictl.rpc.channel import Channel
 from omnictl.rpc.server import PUBLIC_SERVICES, Server
 from omnictl.shim.engine import Options
 from omnictl.v1.engine_service_pb2 import GetStatusResponse, ReplicaStatus, WorkerStatus
@@ -33,6 +35,8 @@ from omnictl.worker.files import Files
 from omnictl.worker.lent import Lent
 from omnictl.worker.offer import Bucket
 from omnictl.worker.pairs import Pairs
+from omnictl.worker.peer import Peer
+from omnictl.worker.peer_offer import OfferService
 from omnictl.worker.program import Program
 from omnictl.worker.receive import Inbox
 from omnictl.worker.remote import MOST_OWNERS, RemoteService
@@ -47,7 +51,7 @@ _PUBLIC_CALLS = {method.name for service in PUBLIC_SERVICES for method in servic
 class Staged:
     """An update that a worker has been told to expect. It is checked on a server thread while the engine generates."""
 
-    def __init__(self, request: pb.StageRequest, inbox: Inbox, uploads: Uploads, plan: Plan) -> None:
+    def __init__(self, request: pb.StageRequest, inbox: Inbox, uploads: Uploads, plan: Plan, peer: Peer | None) -> None:
         self.key, self.update = request.key, request.update
         self.options: Options = {
             option.name: getattr(option, option.WhichOneof("value") or "") for option in self.update.engine_options
@@ -63,7 +67,7 @@ class Staged:
         #: How many senders there are, 0 for files, and whether all their buckets are here before the write.
         self.senders, self.all_here = 0, False
         self.adapter: Adapter | None = None
-        self._supply: Supply | None = None
+        self._supply: Supply | None = peer
         if self.update.HasField("transfer"):
             self._supply = delivery = inbox.delivery(self.update.transfer.transfer_id)
             self.senders = delivery.senders = self.update.transfer.senders or 1
@@ -147,6 +151,9 @@ class WorkerServer:
         pairs = Pairs(plan.device, start.token, tls)
         self._remote = RemoteService(self._inbox, pairs, lambda: self.plan, status.incarnation)
         self._server.add(remote_pb2.DESCRIPTOR.services_by_name["RemoteService"], self._remote, MOST_OWNERS)
+        self.offers = OfferService(plan.device, lambda: Pairs(plan.device, start.token, tls))
+        self._connect = functools.partial(Channel, token=start.token, tls=tls)
+        self._server.add(peer_pb2.DESCRIPTOR.services_by_name["OfferService"], self.offers)
         self._server.add(upload_pb2.DESCRIPTOR.services_by_name["UploadService"], self)
         own = pb.DESCRIPTOR.services_by_name["WorkerService"]
         self._server.start(self, [*PUBLIC_SERVICES, own], lambda _aspect: True)
@@ -181,6 +188,7 @@ class WorkerServer:
             self._drop(key, Error(Reason.ABORTED, "the engine is shutting down"))
         self._uploads.close()
         self._inbox.close()
+        self.offers.close()
         self._remote.close()
         self._server.stop(1)
 
@@ -193,6 +201,8 @@ class WorkerServer:
             if update.HasField("lora"):
                 if update.path:
                     adapter = self._adapters.read(update, request.roots, plan)
+                elif isinstance(staged.supply, Peer):
+                    adapter = self._adapters.adopt(update, *staged.supply.adapter(deadline), plan)
                 elif isinstance(staged.supply, Lent):
                     adapter = self._adapters.take(update, staged.supply.whole_tensors(deadline), plan)
                 else:
@@ -265,7 +275,10 @@ class WorkerServer:
         for earlier in list(self._staged.values()):
             if earlier.key < request.key and earlier.excludes(request.update):
                 self._drop(earlier.key, Error(Reason.ABORTED, "a later update has replaced this one"))
-        staged = Staged(request, self._inbox, self._uploads, self.plan)
+        peer = None
+        if request.HasField("peer"):
+            peer = Peer(request.peer, self.status, self.plan.device, self._remote, self._connect)
+        staged = Staged(request, self._inbox, self._uploads, self.plan, peer)
         with self._changed:
             replaced = any(other.excludes(request.update) for other in self._staged.values())
             if not (replaced or self._closed or request.key in self._dropped):

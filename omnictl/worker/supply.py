@@ -1,4 +1,4 @@
-"""Where an update's buckets come from: senders, files on the engine's disk, or a generated client's offer."""
+"""Where an update's buckets come from: senders, files on the engine's disk, a peer, or a generated client's offer."""
 
 from __future__ import annotations
 
@@ -37,10 +37,10 @@ class Supply(abc.ABC):
 
 
 class ReadSupply(Supply):
-    """Tensors that have no sender. Each rank reads them by itself, first to check them and then to write them."""
+    """Tensors that have no sender. Each rank reads its slices by itself."""
 
     specs: list[TensorSpec]
-    #: Of what this rank reads of each tensor, once `check` has run.
+    #: Of what this rank reads of each tensor, where `check` reads the values.
     digests: np.ndarray | None = None
 
     def expected(self, deadline: Deadline) -> bytes:
@@ -48,4 +48,4 @@ class ReadSupply(Supply):
 
     @abc.abstractmethod
     def confirm(self, digests: np.ndarray, names: Sequence[str]) -> None:
-        """Raises unless the write has read what `check` did."""
+        """Raises unless the write has read the values that were to come."""

@@ -27,8 +27,9 @@ from omnictl.tensors.inspect import digestible, digests_of
 from omnictl.transport import cuda
 from omnictl.v1.engine_service_pb2 import CollectiveRpcRequest, WorkerStatus
 from omnictl.v1.types_pb2 import Header, RankId
-from omnictl.worker.adapters import Received
+from omnictl.worker.adapters import Held
 from omnictl.worker.describe import Ledger
+from omnictl.worker.peer_offer import PeerOffer
 from omnictl.worker.previous import Previous
 from omnictl.worker.server import Staged, WorkerServer
 from omnictl.worker.supply import ReadSupply
@@ -59,7 +60,7 @@ class Worker:
         #: The catalogs that models without one have taken from an update.
         self._learnt: dict[Model, Mapping[str, torch.Tensor]] = {}
         self._ledger = Ledger()
-        self._adapters: dict[int, Received] = {}
+        self._adapters: dict[int, Held] = {}
         #: The weights that a write has replaced and kept, with that write's key.
         self._previous: tuple[int, Previous, Ledger] | None = None
         #: The update that an undo returns to.
@@ -118,9 +119,9 @@ class Worker:
             with server.using(command.load_lora.key) as staged:
                 if staged.adapter:
                     outcome.unbound.modules.extend(staged.adapter.load(command.load_lora.id, server.plan))
-                    self._adapters[command.load_lora.id] = staged.adapter.received
+                    self._adapters[command.load_lora.id] = Held(staged.adapter.received, staged.adapter.packed.on_host)
         elif kind == "describe_lora":
-            outcome.described.CopyFrom(self._adapters[command.describe_lora].describe())
+            outcome.described.CopyFrom(self._adapters[command.describe_lora].received.describe())
         elif kind == "unload_lora":
             self._adapters.pop(command.unload_lora, None)
             for _, model in self._models:
@@ -128,6 +129,10 @@ class Worker:
         elif kind == "describe":
             described = self._ledger.describe(self._follow(server), command.describe.component, self._rank)
             outcome.described.CopyFrom(described)
+        elif kind == "offer":
+            server.offers.open(command.offer.id, self._offer(server, command.offer.adapter_id))
+        elif kind == "withdraw":
+            server.offers.withdraw(command.withdraw)
         elif kind == "call" and values.addresses(command.call, self._rank):
             outcome.value.CopyFrom(values.invoke(self._method(command.call), command.call))
 
@@ -220,6 +225,11 @@ class Worker:
             written.share.tensors.extend(share.specs)
         if learnt:
             written.share.needed.extend(plan.needed())
+
+    def _offer(self, server: WorkerServer, adapter_id: int) -> PeerOffer:
+        if adapter_id:
+            return PeerOffer.of_adapter(self._adapters[adapter_id])
+        return PeerOffer.of_weights(self._follow(server), self._ledger)
 
     def _adopt(self, server: WorkerServer, header: Header) -> None:
         """The engine has written its weights itself, so nothing that was known of their values holds."""

@@ -11,7 +11,7 @@ SPECS = {"body": ((4, 4), torch.float32), "head": ((2, 4), torch.float32)}
 
 @pytest.fixture
 def toys():
-    with Toy(SPECS) as ahead, Toy(SPECS) as behind:
+    with Toy(SPECS) as ahead, Toy(SPECS, peers=False) as behind:
         yield ahead, behind
 
 

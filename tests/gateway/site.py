@@ -64,9 +64,10 @@ def expected(tensors, adapter=None):
 
 
 class Replica:
-    def __init__(self, listen="127.0.0.1:0", **settings):
+    def __init__(self, listen="127.0.0.1:0", peers=False, **settings):
+        """Without `peers`, one that is behind stays so for a test to look at."""
         self._policy = Policy()
-        self._server = omnictl.serve(self._policy, listen=listen, **settings)
+        self._server = omnictl.serve(self._policy, listen=listen, peers=peers, **settings)
         self.address = self._server.address
 
     def where(self):
@@ -121,8 +122,8 @@ class Site(contextlib.ExitStack):
     def channel(self, address):
         return self.enter_context(contextlib.closing(Channel(address)))
 
-    def fleet(self, size=2):
-        replicas = [self.replica() for _ in range(size)]
+    def fleet(self, size=2, **settings):
+        replicas = [self.replica(**settings) for _ in range(size)]
         return replicas, self.connect(self.gateway(*replicas))
 
 

@@ -45,32 +45,15 @@ def test_a_restart_on_the_same_address_is_not_ready_until_the_next_update(site, 
     assert_serves(second, 8, weights(2))
 
 
-def test_the_next_update_brings_the_adapters_too(site):
-    (other, joiner), fleet = site.fleet()
-    fleet.update_weights(weights(1))
-    for name, seed in (("policy", 1), ("policy", 2), ("judge", 3), ("gone", 4)):
-        fleet.add_lora(name, tensors := lora(seed), config=LORA)
-        tensors["head.lora_B.weight"].zero_()  # the trainer's memory is its own again
-    fleet.remove_lora("gone")
-    joiner = site.restart(joiner)
-    assert "version 1 of adapter 'judge'" in waits_for(fleet, joiner.address, "version 2 of adapter 'policy'").not_ready
-
-    fleet.update_weights(weights(2))
-    for replica in (other, joiner):
-        assert_serves(replica, 2, weights(2), "policy", lora(2))
-        assert_serves(replica, 2, weights(2), "judge", lora(3))
-        listed = status_of(fleet, replica.address).message.loras
-        assert [(it.name, it.version) for it in listed] == [("judge", 1), ("policy", 2)]
-
-
-def test_a_run_that_trains_only_adapters_needs_no_weights(site):
+def test_it_waits_for_each_adapter_and_needs_no_weights_where_only_adapters_are_trained(site):
     (_, joiner), fleet = site.fleet()
     fleet.add_lora("reference", lora(1), config=LORA)
     fleet.add_lora("policy", lora(2), config=LORA)
     joiner = site.restart(joiner)
-    waits_for(fleet, joiner.address, "adapter 'policy'")
-    assert_kept_out(joiner)
+    waits_for(fleet, joiner.address, "version 1 of adapter 'policy'")
     assert fleet.add_lora("policy", lora(3), config=LORA).version == 2
+    assert_kept_out(joiner)
+    fleet.add_lora("reference", lora(1), config=LORA)
     assert_serves(joiner, 0, weights(0), "policy", lora(3))
     assert_serves(joiner, 0, weights(0), "reference", lora(1))
 

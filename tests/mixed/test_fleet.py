@@ -59,6 +59,18 @@ def test_one_adapter_means_the_same_on_all_three_and_outlives_the_colocated_cycl
     assert_agree(engines, version, "b")
 
 
+def test_each_engine_catches_up_from_the_other_two(engines, fleet):
+    version = fleet.update_weights(models.model(KIND, "b")).version
+    fleet.add_lora("policy", models.peft_model(KIND, "a", "x"))
+    for engine in engines:
+        with omnictl.connect(engine.address, timeout=DEADLINE) as stranger:
+            stranger.add_lora("policy", models.peft_model(KIND, "a", "y"))
+            stranger.update_weights(models.model(KIND, "a"))
+        eventually(lambda: (status := engine.status()).header.version == version and status.ready, "it to catch up")  # noqa: B023
+        assert_agree(engines, version, "b", "x")
+    fleet.remove_lora("policy")
+
+
 def test_an_adapter_that_only_some_can_hold_reaches_none(engines, fleet):
     config = LoraConfig(r=2 * models.MAX_RANK, target_modules=["o_proj"])
     with refusal("BAD_ADAPTER", "rank"):

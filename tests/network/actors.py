@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import json
 import os
 import socket
@@ -12,9 +13,13 @@ import torch
 
 import omnictl
 from omnictl import cli
+from omnictl.gateway.server import Gateway
+from omnictl.settings import Settings
 from omnictl.transport import host_memory, network
 from omnictl.transport.base import use_device
 from omnictl.transport.pair import Pair
+from omnictl.worker import peer
+from omnictl.worker.peer_offer import PeerOffer
 from tests.network.hosts import DEADLINE, Host
 
 TOKEN = "the-token-of-these-tests"
@@ -37,13 +42,14 @@ def mark(tensors):
 class Engine:
     """It steps all the time, and notes what it served."""
 
-    def __init__(self, listen, device="cpu"):
+    def __init__(self, listen, device="cpu", peers=False):
         use_device(torch.empty(0, device=device).device)
         if pod := os.environ.get("POD_NAME"):
             socket.gethostname = lambda: pod
+        peer.BUCKET_BYTES = dict.fromkeys(peer.BUCKET_BYTES, SIZE // 16)
         self._model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH, False, device) for _ in range(LAYERS)))
         self._model.load_state_dict(weights(0))
-        self._server = omnictl.serve(self._model, listen=listen, token=TOKEN)
+        self._server = omnictl.serve(self._model, listen=listen, token=TOKEN, peers=peers)
         self._served, self._steps = set(), 0
         threading.Thread(target=self._generate, daemon=True).start()
 
@@ -57,6 +63,9 @@ class Engine:
         with self._server.step():
             return all(torch.equal(self._model.state_dict()[name].cpu(), it) for name, it in weights(seed).items())
 
+    def served_any(self, seed):
+        return mark(weights(seed).values()) in self._served
+
     def served_only(self, *seeds):
         return self._served <= {mark(weights(seed).values()) for seed in seeds}
 
@@ -66,6 +75,18 @@ class Engine:
 
     def pairs(self):
         return _pairs()
+
+    def note_transports(self):
+        self._transports, connect = set(), Pair.connect
+
+        def noting(pair, card):
+            self._transports.add(pair.name)
+            connect(pair, card)
+
+        Pair.connect = noting
+
+    def transports(self):
+        return self._transports
 
     def gpus_with_a_context(self):
         return [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
@@ -83,6 +104,21 @@ class Engine:
 
     def pretend_node_free(self, size):
         host_memory.node_free = lambda: size
+
+    def strike_while_serving_a_peer(self, number):
+        """It sends itself the signal once a few buckets have left."""
+        pack, packs = PeerOffer.pack, itertools.count()
+
+        def striking(offer, shards, size):
+            if next(packs) == 5:
+                os.kill(os.getpid(), number)
+            return pack(offer, shards, size)
+
+        PeerOffer.pack = striking
+
+    def not_ready(self):
+        with omnictl.connect(self.address(), token=TOKEN) as own:
+            return own.status().replicas[0].not_ready
 
     def refuse_writes(self):
         """Its next write raises at the second bucket."""
@@ -103,6 +139,16 @@ class Engine:
                 self._served.add(mark(self._model.parameters()))
                 self._steps += 1
             time.sleep(0.01)
+
+
+class Keeper:
+    """A gateway, which keeps the fleet's record once the trainer has gone."""
+
+    def __init__(self, addresses):
+        self._gateway = Gateway(addresses, Settings(listen="127.0.0.1:0", token=TOKEN))
+
+    def address(self):
+        return self._gateway.address
 
 
 class Trainer:

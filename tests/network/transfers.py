@@ -10,7 +10,7 @@ import torch
 
 import omnictl
 from tests.conformance.process import eventually
-from tests.network.actors import SIZE, WAYS, Engine, Trainer, weights
+from tests.network.actors import SIZE, WAYS, Engine, Keeper, Trainer, weights
 from tests.network.hosts import Actor, together
 
 each_way = pytest.mark.parametrize("way", WAYS)
@@ -23,13 +23,16 @@ class World(contextlib.ExitStack):
         super().__init__()
         self.hosts, self._device, self._env = hosts, device, env
 
-    def engine(self, host, listen=None, env=()):
+    def engine(self, host, listen=None, env=(), peers=False):
         env = {**self._env(), **dict(env)}
-        return self.enter_context(Actor(host, Engine, listen or f"{host.ipv4}:0", self._device, env=env))
+        return self.enter_context(Actor(host, Engine, listen or f"{host.ipv4}:0", self._device, peers, env=env))
 
     def engines(self, count):
         """In the order in which they relay."""
         return sorted((self.engine(host) for host in self.hosts[1 : count + 1]), key=lambda it: it.address())
+
+    def gateway(self, engines):
+        return self.enter_context(Actor(self.hosts[0], Keeper, [engine.address() for engine in engines])).address()
 
     def trainer(self, engines, wait=True):
         addresses = [it if isinstance(it, str) else it.address() for it in engines]
@@ -73,6 +76,34 @@ class BetweenHostsTests:
         assert trainer.pairs() == 1 and sorted(engine.pairs() for engine in engines) == [1, 2]
         trainer.fleet("close")
         eventually(lambda: not any(it.pairs() for it in (trainer, *engines)), "the pairs to be destroyed")
+
+    def test_a_joiner_gets_weights_and_an_adapter_from_a_peer_when_the_trainer_is_dead(self, world):
+        first, joiner = engines = [world.engine(host, peers=True) for host in world.hosts[1:3]]
+        with world.trainer([first]) as trainer:
+            self.update(trainer, 1)
+            trainer.add_lora(1, transport=self.transport)
+        joiner.note_transports()
+        world.gateway(engines)
+        eventually(lambda: joiner.served_any(1), "the joiner to catch up")
+        assert joiner.serves(1) and joiner.served_only(0, 1) and joiner.answer("policy") == first.answer("policy")
+        assert joiner.transports() == {self.transport}
+        eventually(lambda: not any(engine.pairs() for engine in engines), "the pairs to be destroyed")
+
+    def test_a_joiner_whose_peer_dies_half_way_names_it_and_turns_to_another(self, world):
+        lost, other, joiner = [world.engine(host, peers=True) for host in world.hosts[1:4]]
+        with world.trainer([lost, other]) as trainer:
+            self.update(trainer, 1)
+        address = lost.address()
+        lost.strike_while_serving_a_peer(signal.SIGKILL)
+        world.gateway([lost, joiner])
+        eventually(lambda: lost.state in "TZX", "the fault")
+        began = time.monotonic()
+        eventually(lambda: address in joiner.not_ready(), "the peer to be named")
+        print(f"named {time.monotonic() - began:.2f} s after the fault")
+        assert "had begun to write" in joiner.not_ready()
+        world.gateway([other, joiner])
+        eventually(lambda: not joiner.not_ready(), "the joiner to catch up")
+        assert joiner.serves(1) and joiner.served_only(0, 1)
 
     def test_a_delta_sends_little(self, world):
         trainer = world.trainer(world.engines(2))

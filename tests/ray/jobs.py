@@ -17,7 +17,7 @@ FLEET = "ray://rollout"
 
 class Rollout(Replica):
     def __init__(self):
-        super().__init__(FLEET, wait_for_gateway=True)
+        super().__init__(FLEET, peers=True, wait_for_gateway=True)
 
     def place(self):
         return ray.get_runtime_context().get_node_id(), os.getpid()
@@ -61,8 +61,8 @@ def first_job(cluster):
         os.kill(pid, signal.SIGKILL)
         assert replicas[1].place()[1] != pid
         eventually(lambda: addresses(fleet) == {replica.where() for replica in replicas})
-        joiner = next(it for it in fleet.status().replicas if it.address == replicas[1].where())
-        assert not joiner.ready and "version 1 of the weights" in joiner.not_ready
+        fleet.wait_ready()
+        assert_serves(replicas[1], 1, weights(1), "policy", lora(1))
         fleet.update_weights(weights(2))
         for replica in replicas:
             assert_serves(replica, 2, weights(2), "policy", lora(1))

@@ -44,7 +44,7 @@ def test_two_jobs_with_one_fleet_name_each_get_their_own_weights(output):
     assert passed("apart") in output, output
 
 
-def test_an_actor_that_ray_restarts_waits_for_the_next_update(output):
+def test_an_actor_that_ray_restarts_catches_up_from_the_other(output):
     assert passed("restarted") in output, output
 
 

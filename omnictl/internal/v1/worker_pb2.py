@@ -12,12 +12,13 @@ from google.protobuf.internal import builder as _builder
 _sym_db = _symbol_database.Default()
 
 
+from omnictl.internal.v1 import peer_pb2 as omnictl_dot_internal_dot_v1_dot_peer__pb2
 from omnictl.v1 import engine_service_pb2 as omnictl_dot_v1_dot_engine__service__pb2
 from omnictl.v1 import types_pb2 as omnictl_dot_v1_dot_types__pb2
 from omnictl.v1 import weight_service_pb2 as omnictl_dot_v1_dot_weight__service__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n omnictl/internal/v1/worker.proto\x12\x13omnictl.internal.v1\x1a\x1fomnictl/v1/engine_service.proto\x1a\x16omnictl/v1/types.proto\x1a\x1fomnictl/v1/weight_service.proto\"\x8f\x01\n\x0bJoinRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12(\n\x06worker\x18\x02 \x01(\x0b\x32\x18.omnictl.v1.WorkerStatus\x12\x0e\n\x06needed\x18\x03 \x03(\t\x12$\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x13.omnictl.v1.Failure\x12\x10\n\x08infinite\x18\x05 \x03(\t\"\x0e\n\x0cJoinResponse\"p\n\x0cStageRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\x04\x12\"\n\x06update\x18\x03 \x01(\x0b\x32\x12.omnictl.v1.Update\x12\r\n\x05roots\x18\x04 \x03(\t\x12\x10\n\x08infinite\x18\x05 \x03(\t\"?\n\rStageResponse\x12\x0f\n\x07tensors\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x06\"*\n\x0b\x44ropRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\x04\"\x0e\n\x0c\x44ropResponse\"7\n\x12ListWeightsRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x11\n\tcomponent\x18\x02 \x01(\t\"H\n\x13ListWeightsResponse\x12\x31\n\tdescribed\x18\x01 \x01(\x0b\x32\x1e.omnictl.internal.v1.Described\"1\n\x0e\x43ollectRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x02 \x01(\x04\"@\n\x0f\x43ollectResponse\x12-\n\x07outcome\x18\x01 \x01(\x0b\x32\x1c.omnictl.internal.v1.Outcome\"\x1d\n\x0bStopRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\"\x0e\n\x0cStopResponse\"\xed\x03\n\x07\x43ommand\x12\n\n\x02id\x18\x01 \x01(\x04\x12+\n\x05start\x18\x02 \x01(\x0b\x32\x1a.omnictl.internal.v1.StartH\x00\x12)\n\x04plan\x18\x03 \x01(\x0b\x32\x19.omnictl.internal.v1.PlanH\x00\x12+\n\x05write\x18\x04 \x01(\x0b\x32\x1a.omnictl.internal.v1.WriteH\x00\x12\x32\n\tload_lora\x18\x05 \x01(\x0b\x32\x1d.omnictl.internal.v1.LoadLoraH\x00\x12\x15\n\x0bunload_lora\x18\x06 \x01(\x04H\x00\x12\x36\n\x08\x64\x65scribe\x18\x07 \x01(\x0b\x32\".omnictl.v1.DescribeWeightsRequestH\x00\x12\x30\n\x04\x63\x61ll\x18\x08 \x01(\x0b\x32 .omnictl.v1.CollectiveRpcRequestH\x00\x12*\n\x04undo\x18\t \x01(\x0b\x32\x1a.omnictl.internal.v1.WriteH\x00\x12\x17\n\rdescribe_lora\x18\x10 \x01(\x04H\x00\x12#\n\x05\x61\x64opt\x18\x0e \x01(\x0b\x32\x12.omnictl.v1.HeaderH\x00\x12\x15\n\x0b\x66ingerprint\x18\r \x01(\x08H\x00\x12\x13\n\x0btraceparent\x18\x0f \x01(\tB\x06\n\x04kind\"\xd7\x01\n\x05Start\x12\x0f\n\x07replica\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\t\x12\r\n\x05token\x18\x03 \x01(\t\x12\x10\n\x08insecure\x18\x04 \x01(\x08\x12\x0f\n\x07methods\x18\x05 \x03(\t\x12<\n\ttelemetry\x18\x06 \x03(\x0b\x32).omnictl.internal.v1.Start.TelemetryEntry\x12\x0b\n\x03tls\x18\x0f \x03(\t\x1a\x30\n\x0eTelemetryEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"w\n\x04Plan\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\x0c\x12\'\n\x07tensors\x18\x02 \x03(\x0b\x32\x16.omnictl.v1.TensorSpec\x12\x11\n\tcomponent\x18\x03 \x01(\t\x12\x0b\n\x03key\x18\x04 \x01(\x04\x12\x11\n\tbeginning\x18\x05 \x01(\x08\"6\n\x05Write\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\"#\n\x08LoadLora\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\n\n\x02id\x18\x02 \x01(\x04\"\xb8\x01\n\x05Share\x12\'\n\x07tensors\x18\x01 \x03(\x0b\x32\x16.omnictl.v1.TensorSpec\x12\x10\n\x08\x65lements\x18\x02 \x01(\x0c\x12\r\n\x05parts\x18\x03 \x01(\x0c\x12!\n\x06\x64types\x18\x04 \x03(\x0e\x32\x11.omnictl.v1.Dtype\x12\x0f\n\x07missing\x18\x05 \x03(\t\x12\x0e\n\x06needed\x18\x06 \x03(\t\x12\x11\n\tpatchable\x18\x0f \x03(\x08\x12\x0e\n\x06\x62\x65side\x18\x07 \x03(\t\"\xa9\x01\n\x07Written\x12\x0f\n\x07\x64igests\x18\x01 \x01(\x0c\x12\x10\n\x08\x65xpected\x18\x02 \x01(\x0c\x12\x16\n\x0ereplayed_bytes\x18\x03 \x01(\x04\x12\x16\n\x0ereloaded_bytes\x18\x04 \x01(\x04\x12)\n\x05share\x18\x05 \x01(\x0b\x32\x1a.omnictl.internal.v1.Share\x12\x0f\n\x07touched\x18\x06 \x01(\x08\x12\x0f\n\x07\x63hanged\x18\x07 \x01(\x08\"Z\n\tDescribed\x12\'\n\x07weights\x18\x01 \x03(\x0b\x32\x16.omnictl.v1.WeightInfo\x12\x0f\n\x07skipped\x18\x02 \x03(\t\x12\x13\n\x0bpeft_config\x18\x0f \x01(\t\"\x1a\n\x07Unbound\x12\x0f\n\x07modules\x18\x01 \x03(\t\"\xd2\x02\n\x07Outcome\x12 \n\x04rank\x18\x01 \x01(\x0b\x32\x12.omnictl.v1.RankId\x12$\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x13.omnictl.v1.Failure\x12+\n\x05share\x18\x03 \x01(\x0b\x32\x1a.omnictl.internal.v1.ShareH\x00\x12/\n\x07written\x18\x04 \x01(\x0b\x32\x1c.omnictl.internal.v1.WrittenH\x00\x12\x33\n\tdescribed\x18\x05 \x01(\x0b\x32\x1e.omnictl.internal.v1.DescribedH\x00\x12\"\n\x05value\x18\x06 \x01(\x0b\x32\x11.omnictl.v1.ValueH\x00\x12/\n\x07unbound\x18\x07 \x01(\x0b\x32\x1c.omnictl.internal.v1.UnboundH\x00\x12\x0f\n\x07\x63ommand\x18\x08 \x01(\x04\x42\x06\n\x04kind2\\\n\rRosterService\x12K\n\x04Join\x12 .omnictl.internal.v1.JoinRequest\x1a!.omnictl.internal.v1.JoinResponse2\xb1\x03\n\rWorkerService\x12N\n\x05Stage\x12!.omnictl.internal.v1.StageRequest\x1a\".omnictl.internal.v1.StageResponse\x12K\n\x04\x44rop\x12 .omnictl.internal.v1.DropRequest\x1a!.omnictl.internal.v1.DropResponse\x12T\n\x07\x43ollect\x12#.omnictl.internal.v1.CollectRequest\x1a$.omnictl.internal.v1.CollectResponse\x12`\n\x0bListWeights\x12\'.omnictl.internal.v1.ListWeightsRequest\x1a(.omnictl.internal.v1.ListWeightsResponse\x12K\n\x04Stop\x12 .omnictl.internal.v1.StopRequest\x1a!.omnictl.internal.v1.StopResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n omnictl/internal/v1/worker.proto\x12\x13omnictl.internal.v1\x1a\x1eomnictl/internal/v1/peer.proto\x1a\x1fomnictl/v1/engine_service.proto\x1a\x16omnictl/v1/types.proto\x1a\x1fomnictl/v1/weight_service.proto\"\x8f\x01\n\x0bJoinRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12(\n\x06worker\x18\x02 \x01(\x0b\x32\x18.omnictl.v1.WorkerStatus\x12\x0e\n\x06needed\x18\x03 \x03(\t\x12$\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x13.omnictl.v1.Failure\x12\x10\n\x08infinite\x18\x05 \x03(\t\"\x0e\n\x0cJoinResponse\"\x9e\x01\n\x0cStageRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\x04\x12\"\n\x06update\x18\x03 \x01(\x0b\x32\x12.omnictl.v1.Update\x12\r\n\x05roots\x18\x04 \x03(\t\x12\x10\n\x08infinite\x18\x05 \x03(\t\x12,\n\x04peer\x18\x06 \x01(\x0b\x32\x1e.omnictl.internal.v1.PeerOffer\"?\n\rStageResponse\x12\x0f\n\x07tensors\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x06\"*\n\x0b\x44ropRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\x04\"\x0e\n\x0c\x44ropResponse\"7\n\x12ListWeightsRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x11\n\tcomponent\x18\x02 \x01(\t\"H\n\x13ListWeightsResponse\x12\x31\n\tdescribed\x18\x01 \x01(\x0b\x32\x1e.omnictl.internal.v1.Described\"1\n\x0e\x43ollectRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x02 \x01(\x04\"@\n\x0f\x43ollectResponse\x12-\n\x07outcome\x18\x01 \x01(\x0b\x32\x1c.omnictl.internal.v1.Outcome\"\x1d\n\x0bStopRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\"\x0e\n\x0cStopResponse\"\xb2\x04\n\x07\x43ommand\x12\n\n\x02id\x18\x01 \x01(\x04\x12+\n\x05start\x18\x02 \x01(\x0b\x32\x1a.omnictl.internal.v1.StartH\x00\x12)\n\x04plan\x18\x03 \x01(\x0b\x32\x19.omnictl.internal.v1.PlanH\x00\x12+\n\x05write\x18\x04 \x01(\x0b\x32\x1a.omnictl.internal.v1.WriteH\x00\x12\x32\n\tload_lora\x18\x05 \x01(\x0b\x32\x1d.omnictl.internal.v1.LoadLoraH\x00\x12\x15\n\x0bunload_lora\x18\x06 \x01(\x04H\x00\x12\x36\n\x08\x64\x65scribe\x18\x07 \x01(\x0b\x32\".omnictl.v1.DescribeWeightsRequestH\x00\x12\x30\n\x04\x63\x61ll\x18\x08 \x01(\x0b\x32 .omnictl.v1.CollectiveRpcRequestH\x00\x12*\n\x04undo\x18\t \x01(\x0b\x32\x1a.omnictl.internal.v1.WriteH\x00\x12\x17\n\rdescribe_lora\x18\x10 \x01(\x04H\x00\x12#\n\x05\x61\x64opt\x18\x0e \x01(\x0b\x32\x12.omnictl.v1.HeaderH\x00\x12\x15\n\x0b\x66ingerprint\x18\r \x01(\x08H\x00\x12/\n\x05offer\x18\x11 \x01(\x0b\x32\x1e.omnictl.internal.v1.OpenOfferH\x00\x12\x12\n\x08withdraw\x18\x12 \x01(\tH\x00\x12\x13\n\x0btraceparent\x18\x0f \x01(\tB\x06\n\x04kind\"\xd7\x01\n\x05Start\x12\x0f\n\x07replica\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\t\x12\r\n\x05token\x18\x03 \x01(\t\x12\x10\n\x08insecure\x18\x04 \x01(\x08\x12\x0f\n\x07methods\x18\x05 \x03(\t\x12<\n\ttelemetry\x18\x06 \x03(\x0b\x32).omnictl.internal.v1.Start.TelemetryEntry\x12\x0b\n\x03tls\x18\x0f \x03(\t\x1a\x30\n\x0eTelemetryEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"w\n\x04Plan\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\x0c\x12\'\n\x07tensors\x18\x02 \x03(\x0b\x32\x16.omnictl.v1.TensorSpec\x12\x11\n\tcomponent\x18\x03 \x01(\t\x12\x0b\n\x03key\x18\x04 \x01(\x04\x12\x11\n\tbeginning\x18\x05 \x01(\x08\"6\n\x05Write\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\"+\n\tOpenOffer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nadapter_id\x18\x02 \x01(\x04\"#\n\x08LoadLora\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\n\n\x02id\x18\x02 \x01(\x04\"\xb8\x01\n\x05Share\x12\'\n\x07tensors\x18\x01 \x03(\x0b\x32\x16.omnictl.v1.TensorSpec\x12\x10\n\x08\x65lements\x18\x02 \x01(\x0c\x12\r\n\x05parts\x18\x03 \x01(\x0c\x12!\n\x06\x64types\x18\x04 \x03(\x0e\x32\x11.omnictl.v1.Dtype\x12\x0f\n\x07missing\x18\x05 \x03(\t\x12\x0e\n\x06needed\x18\x06 \x03(\t\x12\x11\n\tpatchable\x18\x0f \x03(\x08\x12\x0e\n\x06\x62\x65side\x18\x07 \x03(\t\"\xa9\x01\n\x07Written\x12\x0f\n\x07\x64igests\x18\x01 \x01(\x0c\x12\x10\n\x08\x65xpected\x18\x02 \x01(\x0c\x12\x16\n\x0ereplayed_bytes\x18\x03 \x01(\x04\x12\x16\n\x0ereloaded_bytes\x18\x04 \x01(\x04\x12)\n\x05share\x18\x05 \x01(\x0b\x32\x1a.omnictl.internal.v1.Share\x12\x0f\n\x07touched\x18\x06 \x01(\x08\x12\x0f\n\x07\x63hanged\x18\x07 \x01(\x08\"Z\n\tDescribed\x12\'\n\x07weights\x18\x01 \x03(\x0b\x32\x16.omnictl.v1.WeightInfo\x12\x0f\n\x07skipped\x18\x02 \x03(\t\x12\x13\n\x0bpeft_config\x18\x0f \x01(\t\"\x1a\n\x07Unbound\x12\x0f\n\x07modules\x18\x01 \x03(\t\"\xd2\x02\n\x07Outcome\x12 \n\x04rank\x18\x01 \x01(\x0b\x32\x12.omnictl.v1.RankId\x12$\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x13.omnictl.v1.Failure\x12+\n\x05share\x18\x03 \x01(\x0b\x32\x1a.omnictl.internal.v1.ShareH\x00\x12/\n\x07written\x18\x04 \x01(\x0b\x32\x1c.omnictl.internal.v1.WrittenH\x00\x12\x33\n\tdescribed\x18\x05 \x01(\x0b\x32\x1e.omnictl.internal.v1.DescribedH\x00\x12\"\n\x05value\x18\x06 \x01(\x0b\x32\x11.omnictl.v1.ValueH\x00\x12/\n\x07unbound\x18\x07 \x01(\x0b\x32\x1c.omnictl.internal.v1.UnboundH\x00\x12\x0f\n\x07\x63ommand\x18\x08 \x01(\x04\x42\x06\n\x04kind2\\\n\rRosterService\x12K\n\x04Join\x12 .omnictl.internal.v1.JoinRequest\x1a!.omnictl.internal.v1.JoinResponse2\xb1\x03\n\rWorkerService\x12N\n\x05Stage\x12!.omnictl.internal.v1.StageRequest\x1a\".omnictl.internal.v1.StageResponse\x12K\n\x04\x44rop\x12 .omnictl.internal.v1.DropRequest\x1a!.omnictl.internal.v1.DropResponse\x12T\n\x07\x43ollect\x12#.omnictl.internal.v1.CollectRequest\x1a$.omnictl.internal.v1.CollectResponse\x12`\n\x0bListWeights\x12\'.omnictl.internal.v1.ListWeightsRequest\x1a(.omnictl.internal.v1.ListWeightsResponse\x12K\n\x04Stop\x12 .omnictl.internal.v1.StopRequest\x1a!.omnictl.internal.v1.StopResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,54 +27,56 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_START_TELEMETRYENTRY']._options = None
   _globals['_START_TELEMETRYENTRY']._serialized_options = b'8\001'
-  _globals['_JOINREQUEST']._serialized_start=148
-  _globals['_JOINREQUEST']._serialized_end=291
-  _globals['_JOINRESPONSE']._serialized_start=293
-  _globals['_JOINRESPONSE']._serialized_end=307
-  _globals['_STAGEREQUEST']._serialized_start=309
-  _globals['_STAGEREQUEST']._serialized_end=421
-  _globals['_STAGERESPONSE']._serialized_start=423
-  _globals['_STAGERESPONSE']._serialized_end=486
-  _globals['_DROPREQUEST']._serialized_start=488
-  _globals['_DROPREQUEST']._serialized_end=530
-  _globals['_DROPRESPONSE']._serialized_start=532
-  _globals['_DROPRESPONSE']._serialized_end=546
-  _globals['_LISTWEIGHTSREQUEST']._serialized_start=548
-  _globals['_LISTWEIGHTSREQUEST']._serialized_end=603
-  _globals['_LISTWEIGHTSRESPONSE']._serialized_start=605
-  _globals['_LISTWEIGHTSRESPONSE']._serialized_end=677
-  _globals['_COLLECTREQUEST']._serialized_start=679
-  _globals['_COLLECTREQUEST']._serialized_end=728
-  _globals['_COLLECTRESPONSE']._serialized_start=730
-  _globals['_COLLECTRESPONSE']._serialized_end=794
-  _globals['_STOPREQUEST']._serialized_start=796
-  _globals['_STOPREQUEST']._serialized_end=825
-  _globals['_STOPRESPONSE']._serialized_start=827
-  _globals['_STOPRESPONSE']._serialized_end=841
-  _globals['_COMMAND']._serialized_start=844
-  _globals['_COMMAND']._serialized_end=1337
-  _globals['_START']._serialized_start=1340
-  _globals['_START']._serialized_end=1555
-  _globals['_START_TELEMETRYENTRY']._serialized_start=1507
-  _globals['_START_TELEMETRYENTRY']._serialized_end=1555
-  _globals['_PLAN']._serialized_start=1557
-  _globals['_PLAN']._serialized_end=1676
-  _globals['_WRITE']._serialized_start=1678
-  _globals['_WRITE']._serialized_end=1732
-  _globals['_LOADLORA']._serialized_start=1734
-  _globals['_LOADLORA']._serialized_end=1769
-  _globals['_SHARE']._serialized_start=1772
-  _globals['_SHARE']._serialized_end=1956
-  _globals['_WRITTEN']._serialized_start=1959
-  _globals['_WRITTEN']._serialized_end=2128
-  _globals['_DESCRIBED']._serialized_start=2130
-  _globals['_DESCRIBED']._serialized_end=2220
-  _globals['_UNBOUND']._serialized_start=2222
-  _globals['_UNBOUND']._serialized_end=2248
-  _globals['_OUTCOME']._serialized_start=2251
-  _globals['_OUTCOME']._serialized_end=2589
-  _globals['_ROSTERSERVICE']._serialized_start=2591
-  _globals['_ROSTERSERVICE']._serialized_end=2683
-  _globals['_WORKERSERVICE']._serialized_start=2686
-  _globals['_WORKERSERVICE']._serialized_end=3119
+  _globals['_JOINREQUEST']._serialized_start=180
+  _globals['_JOINREQUEST']._serialized_end=323
+  _globals['_JOINRESPONSE']._serialized_start=325
+  _globals['_JOINRESPONSE']._serialized_end=339
+  _globals['_STAGEREQUEST']._serialized_start=342
+  _globals['_STAGEREQUEST']._serialized_end=500
+  _globals['_STAGERESPONSE']._serialized_start=502
+  _globals['_STAGERESPONSE']._serialized_end=565
+  _globals['_DROPREQUEST']._serialized_start=567
+  _globals['_DROPREQUEST']._serialized_end=609
+  _globals['_DROPRESPONSE']._serialized_start=611
+  _globals['_DROPRESPONSE']._serialized_end=625
+  _globals['_LISTWEIGHTSREQUEST']._serialized_start=627
+  _globals['_LISTWEIGHTSREQUEST']._serialized_end=682
+  _globals['_LISTWEIGHTSRESPONSE']._serialized_start=684
+  _globals['_LISTWEIGHTSRESPONSE']._serialized_end=756
+  _globals['_COLLECTREQUEST']._serialized_start=758
+  _globals['_COLLECTREQUEST']._serialized_end=807
+  _globals['_COLLECTRESPONSE']._serialized_start=809
+  _globals['_COLLECTRESPONSE']._serialized_end=873
+  _globals['_STOPREQUEST']._serialized_start=875
+  _globals['_STOPREQUEST']._serialized_end=904
+  _globals['_STOPRESPONSE']._serialized_start=906
+  _globals['_STOPRESPONSE']._serialized_end=920
+  _globals['_COMMAND']._serialized_start=923
+  _globals['_COMMAND']._serialized_end=1485
+  _globals['_START']._serialized_start=1488
+  _globals['_START']._serialized_end=1703
+  _globals['_START_TELEMETRYENTRY']._serialized_start=1655
+  _globals['_START_TELEMETRYENTRY']._serialized_end=1703
+  _globals['_PLAN']._serialized_start=1705
+  _globals['_PLAN']._serialized_end=1824
+  _globals['_WRITE']._serialized_start=1826
+  _globals['_WRITE']._serialized_end=1880
+  _globals['_OPENOFFER']._serialized_start=1882
+  _globals['_OPENOFFER']._serialized_end=1925
+  _globals['_LOADLORA']._serialized_start=1927
+  _globals['_LOADLORA']._serialized_end=1962
+  _globals['_SHARE']._serialized_start=1965
+  _globals['_SHARE']._serialized_end=2149
+  _globals['_WRITTEN']._serialized_start=2152
+  _globals['_WRITTEN']._serialized_end=2321
+  _globals['_DESCRIBED']._serialized_start=2323
+  _globals['_DESCRIBED']._serialized_end=2413
+  _globals['_UNBOUND']._serialized_start=2415
+  _globals['_UNBOUND']._serialized_end=2441
+  _globals['_OUTCOME']._serialized_start=2444
+  _globals['_OUTCOME']._serialized_end=2782
+  _globals['_ROSTERSERVICE']._serialized_start=2784
+  _globals['_ROSTERSERVICE']._serialized_end=2876
+  _globals['_WORKERSERVICE']._serialized_start=2879
+  _globals['_WORKERSERVICE']._serialized_end=3312
 # @@protoc_insertion_point(module_scope)

@@ -1,3 +1,4 @@
+from omnictl.internal.v1 import peer_pb2 as _peer_pb2
 from omnictl.v1 import engine_service_pb2 as _engine_service_pb2
 from omnictl.v1 import types_pb2 as _types_pb2
 from omnictl.v1 import weight_service_pb2 as _weight_service_pb2
@@ -27,18 +28,20 @@ class JoinResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class StageRequest(_message.Message):
-    __slots__ = ("secret", "key", "update", "roots", "infinite")
+    __slots__ = ("secret", "key", "update", "roots", "infinite", "peer")
     SECRET_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     UPDATE_FIELD_NUMBER: _ClassVar[int]
     ROOTS_FIELD_NUMBER: _ClassVar[int]
     INFINITE_FIELD_NUMBER: _ClassVar[int]
+    PEER_FIELD_NUMBER: _ClassVar[int]
     secret: str
     key: int
     update: _weight_service_pb2.Update
     roots: _containers.RepeatedScalarFieldContainer[str]
     infinite: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, secret: _Optional[str] = ..., key: _Optional[int] = ..., update: _Optional[_Union[_weight_service_pb2.Update, _Mapping]] = ..., roots: _Optional[_Iterable[str]] = ..., infinite: _Optional[_Iterable[str]] = ...) -> None: ...
+    peer: _peer_pb2.PeerOffer
+    def __init__(self, secret: _Optional[str] = ..., key: _Optional[int] = ..., update: _Optional[_Union[_weight_service_pb2.Update, _Mapping]] = ..., roots: _Optional[_Iterable[str]] = ..., infinite: _Optional[_Iterable[str]] = ..., peer: _Optional[_Union[_peer_pb2.PeerOffer, _Mapping]] = ...) -> None: ...
 
 class StageResponse(_message.Message):
     __slots__ = ("tensors", "bytes", "digest")
@@ -101,7 +104,7 @@ class StopResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("id", "start", "plan", "write", "load_lora", "unload_lora", "describe", "call", "undo", "describe_lora", "adopt", "fingerprint", "traceparent")
+    __slots__ = ("id", "start", "plan", "write", "load_lora", "unload_lora", "describe", "call", "undo", "describe_lora", "adopt", "fingerprint", "offer", "withdraw", "traceparent")
     ID_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
@@ -114,6 +117,8 @@ class Command(_message.Message):
     DESCRIBE_LORA_FIELD_NUMBER: _ClassVar[int]
     ADOPT_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
+    WITHDRAW_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     id: int
     start: Start
@@ -127,8 +132,10 @@ class Command(_message.Message):
     describe_lora: int
     adopt: _types_pb2.Header
     fingerprint: bool
+    offer: OpenOffer
+    withdraw: str
     traceparent: str
-    def __init__(self, id: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., load_lora: _Optional[_Union[LoadLora, _Mapping]] = ..., unload_lora: _Optional[int] = ..., describe: _Optional[_Union[_weight_service_pb2.DescribeWeightsRequest, _Mapping]] = ..., call: _Optional[_Union[_engine_service_pb2.CollectiveRpcRequest, _Mapping]] = ..., undo: _Optional[_Union[Write, _Mapping]] = ..., describe_lora: _Optional[int] = ..., adopt: _Optional[_Union[_types_pb2.Header, _Mapping]] = ..., fingerprint: bool = ..., traceparent: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., load_lora: _Optional[_Union[LoadLora, _Mapping]] = ..., unload_lora: _Optional[int] = ..., describe: _Optional[_Union[_weight_service_pb2.DescribeWeightsRequest, _Mapping]] = ..., call: _Optional[_Union[_engine_service_pb2.CollectiveRpcRequest, _Mapping]] = ..., undo: _Optional[_Union[Write, _Mapping]] = ..., describe_lora: _Optional[int] = ..., adopt: _Optional[_Union[_types_pb2.Header, _Mapping]] = ..., fingerprint: bool = ..., offer: _Optional[_Union[OpenOffer, _Mapping]] = ..., withdraw: _Optional[str] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ("replica", "secret", "token", "insecure", "methods", "telemetry", "tls")
@@ -178,6 +185,14 @@ class Write(_message.Message):
     version: int
     seconds: float
     def __init__(self, key: _Optional[int] = ..., version: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class OpenOffer(_message.Message):
+    __slots__ = ("id", "adapter_id")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_ID_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    adapter_id: int
+    def __init__(self, id: _Optional[str] = ..., adapter_id: _Optional[int] = ...) -> None: ...
 
 class LoadLora(_message.Message):
     __slots__ = ("key", "id")
