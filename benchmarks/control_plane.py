@@ -1,6 +1,8 @@
 """What an update costs apart from its bytes, as the fleet grows: a trainer, a gateway and tiny replicas on one host.
 
-python -m benchmarks.control_plane [--workers N ...] [--tensors N] [--rounds N]
+python -m benchmarks.control_plane [--workers N ...] [--owners N ...] [--tensors N ...] [--rounds N]
+
+Each table varies one of the three. CPU time is what counts, as all the processes share this host's cores.
 """
 
 from __future__ import annotations
@@ -8,7 +10,6 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
-import multiprocessing
 import os
 import resource
 import statistics
@@ -18,29 +19,30 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 import omnictl
 from omnictl.gateway.server import Gateway
 from omnictl.replica import server
 from omnictl.rpc.channel import Channel
 from omnictl.settings import Settings
+from tests.forks import forks
+from tests.network.hosts import Actor, Host, together
 from tests.toy import Toy, random_like
 
 RANKS = 8
 REPLICAS_IN_A_PROCESS = 4
 TINY = {f"layer{index}.weight": ((RANKS, 16), torch.bfloat16, 0) for index in range(4)}
 _IDLE_SECONDS = 5
-
-_forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["torch", "tests.toy"])
+_OWNED_TENSORS = 1024
 
 
 class Servers:
     """A process that holds servers and tells its CPU time."""
 
     def __init__(self, start: Callable[..., list[Any]], *args: Any) -> None:
-        self._pipe, theirs = _forks.Pipe()
-        self._process = _forks.Process(target=_hold, args=(theirs, start, args))
+        self._pipe, theirs = forks.Pipe()
+        self._process = forks.Process(target=_hold, args=(theirs, start, args))
         self._process.start()
         theirs.close()
 
@@ -119,7 +121,7 @@ def scaling(workers: int, rounds: int) -> None:
         f"{1e3 * idle[1] / idle_seconds:,.0f}",
         f"{os.getloadavg()[0]:.1f}",
     ]
-    print(f"| {' | '.join(cells)} |", flush=True)
+    _row(cells)
 
 
 @contextlib.contextmanager
@@ -144,25 +146,70 @@ def _counting() -> Iterator[collections.Counter[str]]:
             setattr(Channel, name, original)
 
 
-def manifest(tensors: int) -> None:
-    specs = {
-        f"model.layers.{index // 1000}.mlp.experts.{index % 1000}.weight": ((4,), torch.bfloat16)
-        for index in range(tensors)
-    }
+def _experts(count: int) -> dict[str, Any]:
+    names = (f"model.layers.{index // 1000}.mlp.experts.{index % 1000}.weight" for index in range(count))
+    return dict.fromkeys(names, ((4,), torch.bfloat16))
+
+
+def manifest(tensors: int, rounds: int) -> None:
+    specs = _experts(tensors)
     source = random_like(specs, 0)
-    print(f"\n| Update of {tensors:,} tensors, two workers | Manifest bytes | All gRPC request bytes | ms |")
-    print("|---|---|---|---|")
-    with _fleet(specs, 2, 1) as (fleet, _):
-        for label in ("First", "Second", "Third"):
-            with _counting() as sent:
-                seconds = fleet.update_weights(source).seconds
-            print(f"| {label} | {sent['PlanUpdate']:,} | {sent.total():,} | {1e3 * seconds:,.0f} |", flush=True)
+    with _fleet(specs, 2, 1) as (fleet, cpu):
+        with _counting() as first_bytes:
+            _, _, first = _spent(cpu, lambda: fleet.update_weights(source))
+        with _counting() as sent:
+            _, _, busy = _spent(cpu, lambda: [fleet.update_weights(source) for _ in range(rounds)])
+    cells = [f"{tensors:,}", f"{1e3 * sum(first):,.0f}", f"{first_bytes.total():,}"]
+    _row([*cells, *(f"{1e3 * seconds / rounds:,.1f}" for seconds in busy), f"{sent.total() // rounds:,}"])
+
+
+class Owner:
+    """A trainer's rank that holds a few experts. omnictl uses only its group's store, so the group has no backend."""
+
+    def __init__(self, port: int, rank: int, size: int, address: str) -> None:
+        from torch.testing._internal.distributed import fake_pg  # noqa: F401
+
+        torch.set_num_threads(1)
+        dist.init_process_group("fake", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=size)
+        specs = _experts(_OWNED_TENSORS)
+        self._source = random_like({name: specs[name] for name in list(specs)[rank::size]}, rank)
+        self._fleet = omnictl.connect(address, process_group=dist.group.WORLD)
+
+    def update(self) -> float:
+        """Returns its CPU time. That includes polling for the other ranks, so it grows with the wait for a core."""
+        start = time.process_time()
+        self._fleet.update_weights(self._source, transport="gloo")
+        return time.process_time() - start
+
+
+def sharded(owners: int, rounds: int) -> None:
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    with contextlib.ExitStack() as stack:
+        engine = stack.enter_context(contextlib.closing(Servers(_replicas, _experts(_OWNED_TENSORS), 1, 1)))
+        [address] = engine.addresses()
+        ranks = [stack.enter_context(Actor(Host(), Owner, store.port, rank, owners, address)) for rank in range(owners)]
+        _, first, _ = _spent(lambda: [], lambda: together(ranks, "update"))
+        spent, seconds, [engines] = _spent(
+            lambda: [engine.cpu()], lambda: [together(ranks, "update") for _ in range(rounds)]
+        )
+    leader, others = statistics.mean(each[0] for each in spent), statistics.mean(each[-1] for each in spent)
+    times = first, seconds / rounds, leader, others, engines / rounds
+    _row([str(owners), *(f"{1e3 * time:,.0f}" for time in times), f"{1e3 * engines / rounds / owners:.2f}"])
+
+
+def _row(cells: list[str]) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def _head(*cells: str) -> None:
+    print(f"\n| {' | '.join(cells)} |\n{'|---' * len(cells)}|")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, nargs="*", default=[16, 128, 1024], help=f"multiples of {RANKS}")
-    parser.add_argument("--tensors", type=int, default=100_000, help="in the manifest; 0 skips that part")
+    parser.add_argument("--owners", type=int, nargs="*", default=[16, 64, 256], help="the trainer's ranks")
+    parser.add_argument("--tensors", type=int, nargs="*", default=[9_000, 30_000, 90_000])
     parser.add_argument("--rounds", type=int, default=10)
     args = parser.parse_args()
     if any(count < RANKS or count % RANKS for count in args.workers) or args.rounds < 1:
@@ -170,16 +217,17 @@ def main() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # the trainer has a socket to each worker
     torch.set_num_threads(1)
-    print(
-        f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}. CPU is in ms for each update, or each idle second.\n"
-    )
-    heads = ["Workers", "Update ms", "Pause ms", "Trainer CPU", "Gateway CPU", "Engines' CPU", "CPU a worker"]
-    heads += ["Idle gateway", "Load"]
-    print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
+    print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}. CPU is in ms for each update, or each idle second.")
+    spenders = "Trainer CPU", "Gateway CPU", "Engines' CPU"
+    _head("Workers", "Update ms", "Pause ms", *spenders, "CPU a worker", "Idle gateway", "Load")
     for workers in args.workers:
         scaling(workers, args.rounds)
-    if args.tensors:
-        manifest(args.tensors)
+    _head("Owners", "First ms", "Update ms", "Rank 0's CPU", "Another's CPU", "Engine's CPU", "CPU an owner")
+    for owners in args.owners:
+        sharded(owners, args.rounds)
+    _head("Tensors", "First: all CPU", "First: request bytes", *spenders, "Request bytes")
+    for tensors in args.tensors:
+        manifest(tensors, args.rounds)
 
 
 if __name__ == "__main__":

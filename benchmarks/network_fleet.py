@@ -1,6 +1,6 @@
 """Times a sharded trainer's update of tensor-parallel replicas, with every rank on a host of its own.
 
-python -m benchmarks.network_fleet [--replicas 1 8] [--megabits N] [--layers N] [--joiner]
+python -m benchmarks.network_fleet [--replicas 1 8] [--megabits N] [--layers N]
 
 The hosts are network namespaces, whose links are limited to one speed in both directions. The kernel counts the bytes.
 """
@@ -19,6 +19,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from tests.conformance.process import eventually
+from tests.network.actors import Keeper
 from tests.network.hosts import Actor, Host, network, together
 from tests.network.spread import Owner, Spread, layers, size_of
 
@@ -67,15 +69,38 @@ def update(hosts: Sequence[Host], specs: dict[str, Any], count: int, rounds: int
     return f"| omnictl, {count} replicas | {seconds} | {first:.2f} | {ratios} |"
 
 
+def joiner(hosts: Sequence[Host], specs: dict[str, Any]) -> str:
+    """From the start of a gateway that finds it behind, with the trainer gone, until it is ready."""
+    home, far = hosts[0], hosts[RANKS : 3 * RANKS]
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        peer = Spread(stack, folder, far[:RANKS], specs)
+        with Actor(home, Owner, specs) as owner:
+            owner.connect([peer.address])
+            owner.update(1)
+        late = Spread(stack, folder, far[RANKS:], specs, wait_for_gateway=True)
+        sent, received = [host.traffic()[1] for host in far[:RANKS]], [host.traffic()[0] for host in far[RANKS:]]
+        stack.enter_context(Actor(home, Keeper, [peer.address, late.address])).address()
+        start = time.perf_counter()
+        eventually(late.ranks[0].ready, "the joiner to be ready")
+        seconds = time.perf_counter() - start
+        left = sum(host.traffic()[1] for host in far[:RANKS]) - sum(sent)
+        most = max(host.traffic()[0] - before for host, before in zip(far[RANKS:], received, strict=True))
+        if not late.holds(1):
+            raise SystemExit("the joiner does not hold what was sent")
+    ratios = f"{left / size_of(specs):.3f} | {most / size_of(specs, 0, RANKS):.3f}"
+    return f"| A late joiner, from a peer | | {seconds:.2f} | {ratios} |"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--replicas", type=int, nargs="*", default=[1, 8])
-    parser.add_argument("--megabits", type=int, default=40)
+    parser.add_argument("--megabits", type=int, default=20)
     parser.add_argument("--layers", type=int, default=16, help="of 8 MiB each")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     specs = layers(args.layers, WIDTH)
-    print(f"{size_of(specs):,} bytes at {args.megabits} Mbit/s, with {os.cpu_count()} cores.\n")
+    print(f"{size_of(specs):,} bytes at {args.megabits} Mbit/s, with {os.cpu_count()} cores.")
+    print(f"A worker's own slices take {size_of(specs, 0, RANKS) * 8e-6 / args.megabits:.2f} s at that speed.\n")
     print("| Method | Seconds | First | Sent / model | Received / own slices |\n|---|---|---|---|---|")
     with network(RANKS * (1 + max([2, *args.replicas]))) as hosts:
         for host in hosts:
@@ -83,6 +108,7 @@ def main() -> None:
         print(f"| A bare broadcast of the model | {bare_broadcast(hosts, size_of(specs)):.2f} | | | |", flush=True)
         for count in args.replicas:
             print(update(hosts, specs, count, args.rounds), flush=True)
+        print(joiner(hosts, specs))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 
+import numpy as np
 import torch
 
 from omnictl.credentials import Tls
@@ -232,9 +233,13 @@ class Staging:
         self._run(job)
 
     def seal(self, digests: bytes) -> None:
+        seal, numbers = pb.Seal(digests=digests), np.frombuffer(digests, "<u8")
+        if len(own := np.flatnonzero(numbers)) < len(numbers) // 2:
+            seal = pb.Seal(digests=numbers[own].tobytes(), tensors=len(numbers), indices=own.astype("<u4").tobytes())
+
         def job() -> None:
             for way in self.transports:
-                way.seal(digests)
+                way.seal(seal)
 
         self._run(job)
 

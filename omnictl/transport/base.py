@@ -109,9 +109,9 @@ class Transport(abc.ABC):
         for link in self.links:
             link.post(offer, offer.lent or ([buffer] if buffer else []), bucket)
 
-    def seal(self, digests: bytes) -> None:
+    def seal(self, seal: pb.Seal) -> None:
         for link in self.links:
-            link.seal(digests)
+            link.seal(seal)
 
     def settle(self, seconds: float) -> bool:
         """Waits until nothing is on its way any more. Returns False if the time runs out first."""

@@ -84,9 +84,9 @@ class Link(abc.ABC):
                 frame.bucket.offer.CopyFrom(offer.message)
             self._send(frame)
 
-    def seal(self, digests: bytes) -> None:
+    def seal(self, seal: pb.Seal) -> None:
         if not self.failure:
-            self._send(pb.Frame(seal=pb.Seal(digests=digests)))
+            self._send(pb.Frame(seal=seal))
 
     def end(self) -> None:
         """Takes the memory back, so that a worker which still waits for buckets gives up. The worker also drops the

@@ -133,8 +133,8 @@ class Network(Transport):
 
         self._chains.then(tell)
 
-    def seal(self, digests: bytes) -> None:
-        self._chains.then(functools.partial(super().seal, digests))
+    def seal(self, seal: link_pb2.Seal) -> None:
+        self._chains.then(functools.partial(super().seal, seal))
 
     def settle(self, seconds: float) -> bool:
         return self._chains.settle(seconds)

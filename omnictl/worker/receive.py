@@ -27,6 +27,7 @@ from omnictl.worker.supply import Supply
 _REMEMBERED = 64
 _MOST_LINKS = 1024
 _MOST_WAITING_BUCKETS = 4096
+_MOST_TENSORS = 1 << 24
 
 
 class Delivery(Supply):
@@ -36,6 +37,7 @@ class Delivery(Supply):
         self.senders = 1
         self._changed = threading.Condition()
         self._buckets: collections.deque[Bucket] = collections.deque()
+        self._in_order = True
         self._links: set[Link] = set()
         self._begun: set[Link] = set()
         self._finished = 0
@@ -57,8 +59,10 @@ class Delivery(Supply):
     def next(self, deadline: Deadline) -> Bucket | None:
         with self._changed:
             self._wait(lambda: bool(self._buckets) or self._finished >= self.senders, deadline)
-            if self.senders > 1:  # a repacked layer waits for all earlier ones, so the owners are kept level
+            # A repacked layer waits for all earlier ones, so the owners are kept level.
+            if self.senders > 1 and not self._in_order:
                 self._buckets = collections.deque(sorted(self._buckets, key=lambda bucket: bucket.offer.first_tensor))
+                self._in_order = True
             return self._buckets.popleft() if self._buckets else None
 
     def expected(self, deadline: Deadline) -> bytes:
@@ -84,7 +88,7 @@ class Delivery(Supply):
             if not self._closed:
                 self._unfinished.add(link)
 
-    def receive(self, link: Link, bucket: Bucket | None = None, seal: bytes | None = None) -> None:
+    def receive(self, link: Link, bucket: Bucket | None = None, seal: pb.Seal | None = None) -> None:
         with self._changed:
             if self._closed:
                 link.refuse(self, self._closed)
@@ -96,15 +100,28 @@ class Delivery(Supply):
                 if not bucket.more_staged:
                     self._begun.add(link)
                 self._buckets.append(bucket)
+                self._in_order = False
                 if bucket.last:
                     self._finished += 1
                     self._unfinished.discard(link)
             if seal is not None:
-                digests = np.frombuffer(seal, "<u8")
-                if self._seals and len(digests) != len(self._digests):
-                    raise malformed("its ranks have different numbers of tensors")
-                self._seals, self._digests = self._seals + 1, self._digests + digests if self._seals else digests
+                self._add_seal(seal)
             self._changed.notify_all()
+
+    def _add_seal(self, seal: pb.Seal) -> None:
+        if len(seal.digests) % 8 or (seal.tensors and len(seal.digests) != 2 * len(seal.indices)):
+            raise malformed("digests have 8 bytes each, and their indices 4")
+        digests = np.frombuffer(seal.digests, "<u8")
+        indices = np.frombuffer(seal.indices, "<u4") if seal.tensors else np.arange(len(digests))
+        count = seal.tensors or len(digests)
+        if count > _MOST_TENSORS or (indices >= count).any():
+            raise malformed("a digest belongs to no tensor")
+        if not self._seals:
+            self._digests = np.zeros(count, "<u8")
+        elif count != len(self._digests):
+            raise malformed("its ranks have different numbers of tensors")
+        self._digests[indices] += digests
+        self._seals += 1
 
     def _wait(self, arrived: Callable[[], bool], deadline: Deadline) -> None:
         if not self._changed.wait_for(lambda: self._closed or arrived(), deadline.left()):
@@ -155,9 +172,7 @@ class Link(abc.ABC):
             if self._delivery:
                 self._delivery.receive(self, bucket=bucket)
         elif kind == "seal" and self._delivery:
-            if len(frame.seal.digests) % 8:
-                raise malformed("digests have 8 bytes each")
-            self._delivery.receive(self, seal=frame.seal.digests)
+            self._delivery.receive(self, seal=frame.seal)
 
     def _bucket(self, message: pb.Bucket) -> Bucket:
         offer = Offer(message.offer, self._buffers) if message.HasField("offer") else self._offers.get(message.offer_id)

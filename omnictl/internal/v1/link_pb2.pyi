@@ -99,10 +99,14 @@ class Bucket(_message.Message):
     def __init__(self, offer_id: _Optional[int] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_types_pb2.TensorSpec, _Mapping]]] = ..., last: bool = ..., departs_at: _Optional[int] = ..., streamed: bool = ..., infinite: _Optional[_Iterable[int]] = ..., more_staged: bool = ..., size: _Optional[int] = ..., skips_receipt: bool = ...) -> None: ...
 
 class Seal(_message.Message):
-    __slots__ = ("digests",)
+    __slots__ = ("digests", "tensors", "indices")
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    INDICES_FIELD_NUMBER: _ClassVar[int]
     digests: bytes
-    def __init__(self, digests: _Optional[bytes] = ...) -> None: ...
+    tensors: int
+    indices: bytes
+    def __init__(self, digests: _Optional[bytes] = ..., tensors: _Optional[int] = ..., indices: _Optional[bytes] = ...) -> None: ...
 
 class Forget(_message.Message):
     __slots__ = ("buffers", "offers")
