@@ -58,8 +58,9 @@ def test_an_adapter_never_serves_on_a_restarted_replicas_base(site, connect):
     with refusal("NOT_READY", "send the weights"):
         fleet.add_lora("policy", lora(2), config=LORA)
     fleet.update_weights(weights(2))
+    fleet.add_lora("policy", lora(2), config=LORA)
     for replica in (other, odd):
-        assert_serves(replica, 6, weights(2), "policy", lora(1))
+        assert_serves(replica, 6, weights(2), "policy", lora(2))
 
 
 @pytest.mark.parametrize("place", [0, 1])
@@ -114,8 +115,9 @@ def test_a_replica_that_is_changed_directly_is_alone_not_ready_and_is_healed(sit
     assert_serves(other, 1, weights(1), "policy", lora(1))
 
     assert fleet.update_weights(weights(2)).version == 2
+    fleet.add_lora("policy", lora(2), config=LORA)
     for replica in (odd, other):
-        assert_serves(replica, 2, weights(2), "policy", lora(1))
+        assert_serves(replica, 2, weights(2), "policy", lora(2))
 
 
 def test_an_adapter_for_one_replica_takes_out_no_other(site, connect):
@@ -203,7 +205,7 @@ def test_a_new_trainer_completes_a_removal_that_reached_one_replica(site):
 
 
 def test_a_removal_from_one_replica_during_an_update_is_not_the_fleets(site, connect):
-    odd, other = site.replica(), site.replica()
+    odd, other = site.replica(peers=True), site.replica(peers=True)
     fleet = connect(odd, other)
     fleet.add_lora("policy", lora(1), config=LORA)
     with fleet.prepare(weights(1)) as update:
