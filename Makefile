@@ -13,6 +13,7 @@ platform = $(shell find $(addprefix tests/platforms/,$(1)) -maxdepth 2 \
 DEMO := $(call stamp,demo,requirements/demo.txt)
 CORE := $(call stamp,core,requirements/demo.txt requirements/dev.txt)
 PROTOC := $(call stamp,protoc,requirements/protoc.txt)
+TRAINERS := $(call stamp,trainers,requirements/demo.txt requirements/dev.txt $(call platform,trainers))
 VLLM := $(call stamp,vllm,$(call platform,vllm vllm_omni))
 SGLANG := $(call stamp,sglang,$(call platform,sglang))
 # Those two have the oldest releases that omnictl supports, which the Omni engines and verl need. These have the newest.
@@ -22,7 +23,7 @@ release = $(call stamp,$(1)-$(2),$(call platform,$(1)))
 
 BIN := $(VENVS)/core/bin
 # The longest come first, so that the jobs end together.
-SUITES := rest vllm vllm_omni sglang sglang_omni mixed verl verl_sglang releases install ray core
+SUITES := rest vllm vllm_omni sglang sglang_omni mixed verl verl_sglang releases parallel install ray core
 pytest = $(VENVS)/$(1)/bin/python -m pytest -p tests.no_skips $(PYTEST_ARGS)
 
 export PYTHON
@@ -76,7 +77,10 @@ test-vllm_omni test-verl test-ray: test-%: $(VLLM)
 test-sglang_omni test-verl_sglang: test-%: $(SGLANG)
 	$(call pytest,sglang) tests/$*
 
-test-mixed: $(CORE) $(VLLM) $(SGLANG)
+test-parallel: $(TRAINERS)
+	$(call pytest,trainers) tests/parallel
+
+test-mixed: $(CORE) $(VLLM) $(SGLANG) $(TRAINERS)
 	$(call pytest,core) tests/mixed
 
 lint:
@@ -124,6 +128,11 @@ $(DEMO):
 
 $(CORE):
 	$(call install,requirements/dev.txt)
+
+$(TRAINERS): $(CORE)
+	$(discard)
+	bash tests/platforms/trainers/install.sh $(abspath $(@D)) $(abspath $(VENVS))/core
+	@touch $@
 
 $(PROTOC):
 	$(discard)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch.distributed as dist
 from transformers import TrainerCallback
-from transformers.integrations import is_deepspeed_zero3_enabled
 
 from omnictl.client.fleet import Fleet, connect
 from omnictl.deadline import DEFAULT_SECONDS
@@ -38,7 +37,9 @@ class SyncCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         model = kwargs["model"]
-        _check(model, self._lora)
+        if self._lora is not None and not _has_adapter(model):
+            cause = f"lora={self._lora!r} needs a PEFT model"
+            raise Error(Reason.INVALID_ARGUMENT, f"{cause}; leave it out to send full weights")
         self._close()  # an earlier run may have raised
         group = dist.group.WORLD if dist.is_initialized() else None
         self._fleet = connect(*self._addresses, process_group=group, timeout=self._timeout)
@@ -73,12 +74,3 @@ class SyncCallback(TrainerCallback):
 
 def _has_adapter(model: Any) -> bool:
     return bool(getattr(model, "peft_config", None))
-
-
-def _check(model: Any, lora: str | None) -> None:
-    from torch.distributed.fsdp import FullyShardedDataParallel
-
-    if lora is not None and not _has_adapter(model):
-        raise Error(Reason.INVALID_ARGUMENT, f"lora={lora!r} needs a PEFT model; leave it out to send full weights")
-    if is_deepspeed_zero3_enabled() or any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
-        raise Error(Reason.UNIMPLEMENTED, "FSDP1 and ZeRO-3 keep their parameters flat; train with FSDP2 or DDP")

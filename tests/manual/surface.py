@@ -19,6 +19,7 @@ from pathlib import Path
 
 import omnictl
 import omnictl.shim
+import omnictl.trainers.megatron
 import omnictl.trainers.transformers
 import omnictl_verl
 import omnictl_vllm
@@ -70,7 +71,7 @@ def surface():
 
 
 def _names():
-    homes = (omnictl, omnictl.shim, omnictl.trainers.transformers)
+    homes = (omnictl, omnictl.shim, omnictl.trainers.megatron, omnictl.trainers.transformers)
     public = {f"{home.__name__}.{name}": getattr(home, name) for home in homes for name in home.__all__}
     public |= {f"<{kind.__name__}>": kind for kind in UNNAMED}
     public["generate"] = HostedModel.generate
