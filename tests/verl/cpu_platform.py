@@ -1,8 +1,12 @@
 """Lets verl run on CPUs, through its own platform registry. Ray's GPUs are only counted."""
 
+import sys
+
 import torch
 from verl.plugin.platform.platform_cuda import PlatformCUDA
 from verl.plugin.platform.platform_manager import PlatformRegistry
+
+sys.modules["trl"] = None  # Other tests need a TRL that lacks a class which verl imports if it finds any.
 
 torch.cpu.empty_cache = lambda: None
 for name in ("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved"):
