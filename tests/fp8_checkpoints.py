@@ -19,7 +19,7 @@ def unquantised(weights):
         from transformers import AutoModelForCausalLM
 
         torch.manual_seed("ab".index(weights))
-        config = models.config("llama")
+        config = models.config("tied")
         config.num_key_value_heads = config.num_attention_heads
         AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder)
         models.save_tokenizer(folder)

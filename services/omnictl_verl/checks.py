@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from omnictl.errors import Error, Reason
-from omnictl_verl import BACKEND
+from omnictl_verl import BACKEND, OMNI_ROLLOUT
 
 _ENGINE = "actor_rollout_ref.rollout.checkpoint_engine"
 _MODULE = f"{_ENGINE}.custom_backend_module=omnictl_verl.standalone"
@@ -14,7 +14,8 @@ _SWITCH = f"set {_ENGINE}.backend={BACKEND} and {_MODULE}"
 
 
 def starts_blank(config: Any) -> bool:
-    return "dummy" in config.load_format
+    """For fp8, verl has the engine take an unquantised checkpoint for a quantised one, which leaves it no scales."""
+    return "dummy" in config.load_format or config.quantization == "fp8"
 
 
 def check_rollout(config: Any) -> None:
@@ -24,11 +25,12 @@ def check_rollout(config: Any) -> None:
         raise Error(Reason.INVALID_ARGUMENT, message)
     if backend == BACKEND and not config.checkpoint_engine.custom_backend_module:
         raise Error(Reason.INVALID_ARGUMENT, f"verl's workers do not know the backend {BACKEND}; also set {_MODULE}")
+    quantisations = (None,) if config.name == OMNI_ROLLOUT else (None, "fp8")
     # verl applies the first two in its own loader, and refuses the third only for the rollouts that it knows.
     refuse(
         config,
         {
-            "rollout.quantization": config.quantization,
+            f"rollout.quantization={config.quantization}": config.quantization not in quantisations,
             "rollout.qat": (config.get("qat") or {}).get("enable"),
             "rollout.pipeline_model_parallel_size above 1": config.pipeline_model_parallel_size > 1,
         },

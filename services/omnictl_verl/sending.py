@@ -18,6 +18,8 @@ _LARGEST_BUFFER = 960 << 20
 class Endpoint:
     address: str
     token: str = dataclasses.field(repr=False)
+    #: Whether the trainer's model can be sent as it is.
+    takes_shards = True
 
     def send(self, fleet: omnictl.Fleet, pairs: Iterable[Any], budget: int) -> None:
         """Sends what verl's checkpoint engine was given, to replicas like this one."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import os
 import time
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ import sglang
 import uvicorn
 from sglang.srt.entrypoints import http_server
 from verl.utils.net_utils import get_free_port
+from verl.utils.sglang.sglang_fp8_utils import build_sglang_fp8_quant_config
 from verl.utils.tracking import RLInsightLogger
 from verl.workers.rollout.replica import RolloutMode
 from verl.workers.rollout.sglang_rollout import utils
@@ -119,6 +121,9 @@ class Server(Attached, SGLangHttpServer):
             arguments["enable_lora"] = True
             arguments["max_lora_rank"] = utils.lora_rank_of(model)
             arguments["lora_target_modules"] = utils.sglang_lora_target_modules(model.target_modules)
+        if rollout.quantization == "fp8":
+            overrides = {"quantization_config": build_sglang_fp8_quant_config(model.hf_config)}
+            arguments |= {"quantization": "fp8", "json_model_override_args": json.dumps(overrides)}
         if rollout.prometheus.enable or RLInsightLogger.enabled():
             arguments["enable_metrics"] = True
             arguments["served_model_name"] = os.path.basename(rollout.prometheus.served_model_name or "") or None

@@ -1,6 +1,7 @@
 """The checkpoint engine for rollouts on GPUs of their own. Importing this registers it.
 
-The trainer's first rank sends straight into the engines' workers. verl's relay workers only say where their replica is.
+The trainer's ranks send their shards straight into the engines' workers, or else the first sends what verl gathers.
+verl's relay workers only say where their replica is.
 """
 
 from __future__ import annotations
@@ -10,12 +11,14 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from verl.checkpoint_engine import CheckpointEngine, CheckpointEngineRegistry
 
 import omnictl
 from omnictl.errors import Error, Reason
 from omnictl_verl import BACKEND, ROLLOUT, SGLANG_ROLLOUT
 from omnictl_verl.sending import Endpoint, run_to_the_end, staging_bytes
+from omnictl_verl.shards import calling_engine, own_shards
 
 #: Each replica, with the actor that holds it.
 Servers = dict[Endpoint, Any]
@@ -26,7 +29,7 @@ class Direct(CheckpointEngine):
     wire_format = BACKEND
 
     def __init__(self, bucket_size: int, is_master: bool = False) -> None:
-        self._budget, self._sends = staging_bytes(bucket_size), is_master
+        self._budget, self._leads = staging_bytes(bucket_size), is_master
         self._own: Servers = {}
         self._servers: Servers = {}
         self._fleet: omnictl.Fleet | None = None
@@ -52,21 +55,31 @@ class Direct(CheckpointEngine):
 
     def init_process_group(self, servers: Servers) -> None:
         """verl calls this before every update. The connection lasts until the replicas change."""
-        if self._sends and servers.keys() != self._servers.keys():
+        if servers.keys() != self._servers.keys():
             if self._fleet is not None:
                 self._fleet.close()
-            self._fleet = omnictl.connect(*(endpoint.address for endpoint in servers), token=next(iter(servers)).token)
-            self._servers = servers
+            self._servers, self._fleet = servers, None
 
     def finalize(self) -> None:
         pass
 
     async def send_weights(self, weights: Iterable[tuple[str, torch.Tensor]], global_steps: int | None = None) -> None:
-        with torch.no_grad(), run_to_the_end(weights) as pairs:
-            if self._fleet is not None:
-                next(iter(self._servers)).send(self._fleet, pairs, self._budget)
-        if global_steps is not None:  # Only now, or a refused update would relabel the old weights.
+        endpoint = next(iter(self._servers))
+        shards = own_shards(calling_engine()) if endpoint.takes_shards else None
+        if shards is not None:  # verl's generator has not begun, so it gathers nothing
+            self._connection(dist.group.WORLD).update_weights(shards, max_staging_bytes=self._budget)
+        else:
+            with torch.no_grad(), run_to_the_end(weights) as pairs:
+                if self._leads:
+                    endpoint.send(self._connection(None), pairs, self._budget)
+        if self._leads and global_steps is not None:  # Only now, or a refused update would relabel the old weights.
             await asyncio.gather(*(server.set_global_steps.remote(global_steps) for server in self._servers.values()))
 
     def receive_weights(self, global_steps: int | None = None) -> Iterable[tuple[str, torch.Tensor]]:
         return ()
+
+    def _connection(self, group: Any) -> omnictl.Fleet:
+        if self._fleet is None:
+            addresses, token = [endpoint.address for endpoint in self._servers], next(iter(self._servers)).token
+            self._fleet = omnictl.connect(*addresses, token=token, process_group=group)
+        return self._fleet

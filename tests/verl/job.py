@@ -17,6 +17,8 @@ import pytest
 import ray
 from hydra import compose, initialize_config_module
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from torch.distributed.tensor import DTensor
+from transformers import AutoModelForCausalLM
 from verl.checkpoint_engine import CheckpointEngineManager
 from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 from verl.utils.config import omega_conf_to_dataclass
@@ -24,7 +26,7 @@ from verl.workers.engine_workers import ActorRolloutRefWorker
 from verl.workers.rollout.llm_server import LLMServerManager
 
 import omnictl
-from tests import models
+from tests import fp8_checkpoints, models
 from tests.conformance import LanguageSubject, eventually, http
 
 KIND, DEADLINE = "tied", 300
@@ -183,32 +185,46 @@ def merged(trainers, ranks):
         assert not job.fleet.status().replicas[0].message.loras
 
 
-def standalone(trainers, ranks):
-    job = Job(trainers, ranks, *STANDALONE, "rollout.nnodes=1", colocated=False)
+def forbid_gathering(_worker):
+    DTensor.full_tensor = None
+
+
+def standalone(trainers, ranks, *settings, trained=cold, served=cold):
+    job = Job(trainers, ranks, *STANDALONE, "rollout.nnodes=1", *settings, colocated=False)
+    ray.get([worker.__ray_call__.remote(forbid_gathering) for worker in job.trainer.workers], timeout=DEADLINE)
     job.manager.update_weights(0)
-    job.check(cold("a"), 0)
+    job.check(served("a"), 0)
     assert http(f"http://{job.addresses[0]}/v1/models")["data"]
 
-    job.train(cold("b"))
+    job.train(trained("b"))
     running = job.ask(job.servers[0], tokens=880)
     eventually(lambda: job.fleet.status().replicas[0].message.running_requests, "the request to begin")
     job.manager.update_weights(1)
     assert ray.get(running, timeout=DEADLINE).stop_reason in ("aborted", "abort")
-    job.check(cold("b"), 1)
+    job.check(served("b"), 1)
 
-    job.refuses_a_nan(cold("a"), "embed_tokens")
+    job.refuses_a_nan(trained("a"), "embed_tokens")
     job.manager.resume_kv_cache_replicas()
     job.manager.resume_generation_replicas()
-    job.check(cold("b"), 1)
+    job.check(served("b"), 1)
 
     # A request that comes in the middle of an update waits for it.
     job.manager.abort_replicas()
     job.manager.release_kv_cache_replicas()
     waiting = job.ask(job.servers[0])
-    job.train(cold("a"))
+    job.train(trained("a"))
     job.manager.update_weights(2)
-    job.check(cold("a"), 2, asked=[waiting])
+    job.check(served("a"), 2, asked=[waiting])
     assert job.versions() == {3}
+
+
+def standalone_fp8(trainers, ranks):
+    with ONE_AT_A_TIME:
+        folders = {weights: fp8_checkpoints.unquantised(weights) for weights in "ab"}
+        trained = {weights: AutoModelForCausalLM.from_pretrained(folder) for weights, folder in folders.items()}
+        served = {weights: fp8_checkpoints.dequantised(folder) for weights, folder in folders.items()}
+    settings = "rollout.quantization=fp8", f"model.path={folders['a']}"
+    standalone(trainers, ranks, *settings, trained=trained.get, served=served.get)
 
 
 def refusals():
@@ -216,7 +232,7 @@ def refusals():
         ([], "backend=omnictl and .*custom_backend_module=omnictl_verl.standalone"),
         (STANDALONE[:1], "also set .*custom_backend_module=omnictl_verl.standalone"),
         (["rollout.checkpoint_engine.backend=nccl"], "backend=omnictl"),
-        (["rollout.quantization=fp8"], "rollout.quantization"),
+        (["rollout.quantization=torchao"], "rollout.quantization=torchao"),
         (["rollout.pipeline_model_parallel_size=2"], "pipeline_model_parallel_size"),
         ([*STANDALONE, *LORA], "model.lora.merge=true"),
     ]
@@ -235,7 +251,7 @@ def refusals():
 
 def run(argument):
     scenario, *sizes = argument.split(":")
-    scenarios = {it.__name__: it for it in (refusals, full, adapter, merged, standalone)}
+    scenarios = {it.__name__: it for it in (refusals, full, adapter, merged, standalone, standalone_fp8)}
     try:
         scenarios[scenario](*map(int, sizes))
     except Exception:

@@ -7,7 +7,7 @@ from tests.verl import cluster
 
 pytestmark = pytest.mark.timeout(1200)
 #: "adapter:2:2" and "full:2:1" cover more ranks and replicas, and each takes longer than these two together.
-COLOCATED, STANDALONE = "adapter:1:1", "standalone:2:1"
+COLOCATED, STANDALONE = "adapter:1:1", "standalone_fp8:2:1"
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def test_a_colocated_rollout_gets_the_base_once_and_then_each_adapter(output):
     assert f"passed {COLOCATED}" in output, output
 
 
-def test_a_standalone_rollout_gets_full_weights_straight_from_a_sharded_trainer(output):
+def test_a_standalone_rollout_in_fp8_gets_each_ranks_shards_with_no_gather(output):
     assert f"passed {STANDALONE}" in output, output
 
 

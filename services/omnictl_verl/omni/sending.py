@@ -20,6 +20,7 @@ class Pipeline(Endpoint):
 
     adapter: str = ""
     peft_config: dict[str, Any] | None = dataclasses.field(default=None, hash=False)
+    takes_shards = False
 
     def send(
         self, fleet: omnictl.Fleet, pairs: Iterable[tuple[str, torch.Tensor]], budget: int, partial: bool = False
