@@ -8,6 +8,7 @@ import pytest
 
 from omnictl import telemetry
 from omnictl.cli import main
+from omnictl.v1 import weight_service_pb2 as pb
 from omnictl.v1.lora_service_pb2 import RemoveLoraRequest
 from tests.conformance.base import in_background, refusal
 from tests.gateway.site import LORA, PATIENCE, assert_serves, eventually, lora, saved, status_of, weights
@@ -66,6 +67,22 @@ def test_three_trainers_replace_their_adapters_at_once(site, servers, connection
     for fleet in fleets:
         fleet.wait_ready()
     assert_all_serve(replicas, a0=5, a1=15, a2=25)
+
+
+def test_adapters_are_committed_in_one_order_on_every_replica(site, tmp_path):
+    replicas, fleet = site.fleet()
+    channels, lease = [site.channel(replica.address) for replica in replicas], pb.Lease(update_id="a", lease_id="a")
+    update = pb.Update(update_id="a", path=saved(tmp_path, lora(1)).path, lora=pb.LoraTarget(name="a"))
+    for channel in channels:
+        channel.call("PrepareUpdate", pb.PrepareUpdateRequest(update=update, lease_id="a", lease_seconds=60), PATIENCE)
+        channel.call("DrainUpdate", pb.DrainUpdateRequest(lease=lease, take_turn=True), PATIENCE)
+    with refusal("TIMEOUT"):
+        fleet.add_lora("b", lora(2), config=LORA, timeout=1)
+    pending = fleet.start_add_lora("b", lora(2), config=LORA)
+    for channel in channels:
+        channel.call("AbortUpdate", pb.AbortUpdateRequest(lease=lease), PATIENCE)
+    assert pending.result().version == 1
+    assert_all_serve(replicas, b=2)
 
 
 def test_the_weights_wait_for_the_adapters_that_were_started_before_them(site):

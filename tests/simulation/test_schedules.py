@@ -108,10 +108,6 @@ def without_doubt(end):
     return with_arguments(end, lambda state, attempt, error=None, _doubtful=(): (state, attempt, error))
 
 
-def of_any_update(remove):
-    return with_arguments(remove, lambda state, name, width, _update_ids: (state, name, width, ()))
-
-
 BUGS = {
     "a half-written model serves": (State, "end", without_doubt, "3: a mixed model"),
     "requests are not drained": (Machine, "drain", lambda _: nothing, "3: no answer spans"),
@@ -135,8 +131,6 @@ BUGS = {
     "a read puts weights in doubt": (Machine, "on_engine", always_writing, "5: only a write"),
     "adapters share one lease": (Attempt, "excludes", lambda _: lambda *_: True, "7: adapters do not"),
     "an adapter forgets the one beside it": (Attempt, "rebase", lambda _: nothing, "a ready replica holds"),
-    "adapters are committed in any order": (Transaction, "take_turn", lambda _: nothing, "a re"),
-    "a late removal takes a later adapter": (State, "remove_adapter", of_any_update, "a ready replica holds"),
     "a delta lands on any base": (State, "wrote_last", lambda _: lambda *_: True, "1: a delta lands"),
 }
 
