@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import signal
 import statistics
 import tempfile
 import time
@@ -73,10 +74,12 @@ def joiner(hosts: Sequence[Host], specs: dict[str, Any]) -> str:
     """From the start of a gateway that finds it behind, with the trainer gone, until it is ready."""
     home, far = hosts[0], hosts[RANKS : 3 * RANKS]
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        owners = [stack.enter_context(Actor(hosts[rank], Owner, specs, folder, rank, RANKS)) for rank in range(RANKS)]
         peer = Spread(stack, folder, far[:RANKS], specs)
-        with Actor(home, Owner, specs) as owner:
-            owner.connect([peer.address])
-            owner.update(1)
+        together(owners, "connect", [peer.address])
+        together(owners, "update", 1)
+        for owner in owners:
+            owner.signal(signal.SIGKILL)
         late = Spread(stack, folder, far[RANKS:], specs, wait_for_gateway=True)
         sent, received = [host.traffic()[1] for host in far[:RANKS]], [host.traffic()[0] for host in far[RANKS:]]
         stack.enter_context(Actor(home, Keeper, [peer.address, late.address])).address()
@@ -94,8 +97,8 @@ def joiner(hosts: Sequence[Host], specs: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--replicas", type=int, nargs="*", default=[1, 8])
-    parser.add_argument("--megabits", type=int, default=20)
-    parser.add_argument("--layers", type=int, default=16, help="of 8 MiB each")
+    parser.add_argument("--megabits", type=int, default=8)
+    parser.add_argument("--layers", type=int, default=8, help="of 8 MiB each")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     specs = layers(args.layers, WIDTH)

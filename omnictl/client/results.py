@@ -27,7 +27,7 @@ class Report:
     #: How many tensors the update had, and their size as the caller gave them.
     tensors: int
     bytes: int
-    #: What the sender lent, copied or broadcast, counted once for each transport.
+    #: What the sender lent, copied or sent, counted once for each transport.
     wire_bytes: int
     #: Such as "cuda-ipc" or "shm+gloo". Empty when the engines already had the tensors or their files.
     transport: str
