@@ -21,6 +21,9 @@ from omnictl.settings import Settings
 from omnictl.threads import repeat
 from omnictl.v1.engine_service_pb2 import ReplicaStatus
 
+#: So that an idle gateway costs little. Each call surveys the fleet for itself.
+_REPLICAS_A_TURN = 32
+
 
 class Gateway:
     """Serves the replicas that `targets` lead to. Its callers and its replicas share one token and one CA."""
@@ -63,7 +66,7 @@ def embed(target: str, token: str | None, tls: Tls | None) -> LocalChannel:
 
 
 class _Surveyor:
-    """Surveys the fleet every second."""
+    """Surveys the fleet every second, or a large one every few."""
 
     def __init__(self, targets: Sequence[str], token: str | None, tls: Tls | None) -> None:
         self.closed = threading.Event()
@@ -74,7 +77,7 @@ class _Surveyor:
             raise
         self._members = Members(self._discovery.channels, Ledger(0, gateway=True))
         self.service = Service(self._members, self.closed)
-        self._started = False
+        self._started, self._turns = False, 0
         self._measured: set[str] = set()
 
     def start(self) -> None:
@@ -88,6 +91,10 @@ class _Surveyor:
         self._measure([])
 
     def _survey(self) -> None:
+        self._turns += 1
+        if self._turns * _REPLICAS_A_TURN < len(self._members.all):
+            return
+        self._turns = 0
         with contextlib.suppress(Error):  # callers get the same error
             members = self._members.survey(Deadline(DEFAULT_SECONDS))
             self._members.name_peers(members)
