@@ -3,6 +3,7 @@
 import threading
 
 import pytest
+from safetensors.torch import save_file
 
 import omnictl
 from tests import models
@@ -56,17 +57,18 @@ def adapters_held(worker):
     return [len(worker.list_loras()), len(worker._omnictl_model._adapters._held)]
 
 
+def save_parameters(worker, folder):
+    """Saves the parameters as the kernels hold them: fused, and under the names that they have without LoRA layers."""
+    held = worker.get_model().named_parameters()
+    save_file({name.replace(".base_layer", ""): tensor.data for name, tensor in held}, f"{folder}/model.safetensors")
+
+
 def own_call(host, method, *args):
     return getattr(host.llm, method)(*args)
 
 
-def keep_parameters(worker):
-    worker.kept = [(name, tensor.detach().clone()) for name, tensor in worker.get_model().named_parameters()]
-
-
-def reload_kept_parameters(host):
-    [kept] = host.llm.collective_rpc(lambda worker: worker.kept)
-    host.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": kept, "is_checkpoint_format": False})
+def reload_kernel_format(host, folder):
+    host.llm.collective_rpc("reload_weights", kwargs={"weights_path": folder, "is_checkpoint_format": False})
 
 
 class TestLlm(ServingTests):
@@ -79,7 +81,7 @@ class TestLlm(ServingTests):
     @classmethod
     def subject(cls, tmp_path_factory):
         options = {**ADAPTERS, "enable_sleep_mode": True}
-        options["methods"] = (*METHODS, "tests.vllm.test_llm:adapters_held")
+        options["methods"] = (*METHODS, "tests.vllm.test_llm:adapters_held", "tests.vllm.test_llm:save_parameters")
         with attached(tmp_path_factory.mktemp("llm"), "LLM", "moe", **options) as subject:
             yield subject
 
@@ -133,12 +135,14 @@ class TestLlm(ServingTests):
         with refusal("USE_REPLICA", "call sleep on the engine"):
             subject.process.run(own_call, "collective_rpc", "sleep")
 
-    def test_vllms_own_reload_of_kernel_format_weights_gets_a_version_and_clears_the_cache(self, subject, fleet):
+    def test_vllms_own_reload_of_kernel_format_weights_gets_a_version_and_clears_the_cache(
+        self, subject, fleet, tmp_path
+    ):
         fleet.update_weights(subject.tensors("b"))
-        subject.process.run(own_call, "collective_rpc", keep_parameters)
+        fleet.call("save_parameters", args=(str(tmp_path),))
         version = fleet.update_weights(subject.tensors("a")).version
         subject.check("a")
-        subject.process.run(reload_kept_parameters)
+        subject.process.run(reload_kernel_format, str(tmp_path))
         assert subject.label(subject.check("b")) == version + 1
 
     def test_an_adapter_request_copied_from_an_output_is_refused_and_never_gets_the_base(self, subject, fleet):

@@ -13,7 +13,10 @@ class UnpackedExperts(LoRAExpertsMixin, CPUUnquantizedExperts):
     def process_weights_after_loading(self, layer):
         """Packs nothing."""
 
-    def apply(self, output, hidden_states, w1, w2, topk_weights, topk_ids, **_):
+    def apply(self, output, hidden_states, w1, w2, topk_weights, topk_ids, expert_map=None, **_):
+        if expert_map is not None:  # With expert parallelism, another rank's experts add nothing here.
+            local = expert_map[topk_ids]
+            topk_weights, topk_ids = topk_weights * (local >= 0), local.clamp(min=0)
         run_experts(output, hidden_states, w1, w2, topk_weights, topk_ids)
         if (held := self._lora_context) is None:
             return
