@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 import omnictl
-from tests import families
+from tests import families, models
 from tests.conformance import LanguageSubject
 from tests.conformance.families import HELD, FamilySubject
 from tests.sglang.subject import ADAPTERS, COMMON, completion, sampling
@@ -38,6 +38,8 @@ class Family(FamilySubject, LanguageSubject):
 def attached(log, family, env, options, weights="a"):
     dtype, on_cpu = getattr(torch, options["dtype"]), options.get("device") == "cpu"
     model = str(families.checkpoint(family, weights, dtype))
+    if family == "gemma3" and options.get("enable_lora", True):  # SGLang cannot adapt its scaled embedding.
+        options = {**options, "lora_target_modules": models.ATTENTION}
     with mock.patch.dict(os.environ, env):  # SGLang picks its platform as it is imported.
         process = ProgramProcess(Host, log, env, PRELOAD, "forkserver" if on_cpu else "spawn")
     with process:

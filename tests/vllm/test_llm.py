@@ -59,7 +59,7 @@ def adapters_held(worker):
 
 def save_parameters(worker, folder):
     """Saves the parameters as the kernels hold them: fused, and under the names that they have without LoRA layers."""
-    held = worker.get_model().named_parameters()
+    held = worker.get_model().requires_grad_(False).named_parameters()  # vLLM copies into them with autograd on.
     save_file({name.replace(".base_layer", ""): tensor.data for name, tensor in held}, f"{folder}/model.safetensors")
 
 
