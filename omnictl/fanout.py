@@ -1,4 +1,4 @@
-"""One call to many peers: a replica's to its workers, and a client's to its replicas."""
+"""Makes one call on many peers: a replica calls its workers this way, and a client its replicas."""
 
 from __future__ import annotations
 
@@ -6,17 +6,19 @@ import collections
 import contextlib
 import queue
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol
 
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, listing
+from omnictl.rpc.stubs import Reply, Request, Rpc
 
 #: A call ends by itself at its deadline. One that has not ended this much later never will.
 _OVERDUE_SECONDS = 2.0
+#: How long `call_enough` waits for the other peers, once enough have replied.
 _STRAGGLER_SECONDS = 10.0
 
 
-class Call:
+class Call(Generic[Reply]):
     """A call in progress. Unlike a `Future`, it has no lock that Ctrl-C could leave held against gRPC's threads."""
 
     def __init__(self) -> None:
@@ -27,14 +29,14 @@ class Call:
         return self._outcome is not None
 
     def exception(self) -> BaseException | None:
-        """Waits for the call to end."""
+        """Waits for the call to end, and returns its error if it failed."""
         if self._outcome is None:
             wait([self], None)
         assert self._outcome is not None
         return self._outcome[1]
 
-    def result(self) -> Any:
-        """Waits for the call to end."""
+    def result(self) -> Reply:
+        """Waits for the call to end, and returns its reply or raises its error."""
         if exception := self.exception():
             raise exception
         assert self._outcome is not None
@@ -46,7 +48,7 @@ class Call:
             self._run_callbacks()
 
     def settle(self, reply: Any = None, error: BaseException | None = None) -> Call:
-        """Only the first outcome counts."""
+        """Ends the call with a reply or an error. Only the first outcome counts."""
         if self._outcome is None:
             self._outcome = reply, error
             self._run_callbacks()
@@ -56,13 +58,16 @@ class Call:
         while self._callbacks:
             try:
                 callback = self._callbacks.popleft()
-            except IndexError:  # another thread has taken it
+            except IndexError:  # Another thread has taken the last callback.
                 return
             callback(self)
 
 
 def wait(calls: Iterable[Call], seconds: float | None, enough: Callable[[], bool] = lambda: False) -> bool:
-    """Until all have ended, the time is up, or `enough()` holds after one has ended. Returns whether all have."""
+    """Returns whether all calls have ended.
+
+    It waits until they have, or the time is up, or `enough()` holds after one of them has ended.
+    """
     open_calls = [call for call in calls if not call.done()]
     if not open_calls or seconds == 0:
         return not open_calls
@@ -79,30 +84,36 @@ def wait(calls: Iterable[Call], seconds: float | None, enough: Callable[[], bool
 
 
 class Peer(Protocol):
-    #: What errors call it.
+    """A server that can be called: over gRPC, in this process, or in the simulation."""
+
+    #: The peer's name in error messages.
     name: str
 
-    def call(self, method: str, request: Any, seconds: float) -> Any:
+    def call(self, method: Rpc[Request, Reply], request: Request, seconds: float) -> Reply:
         """Returns the reply, or raises an `Error` that names the peer, within `seconds`."""
 
-    def start(self, method: str, request: Any, seconds: float) -> Call:
-        """The same, without waiting."""
+    def start(self, method: Rpc[Request, Reply], request: Request, seconds: float) -> Call[Reply]:
+        """Starts the same call as `call`, and does not wait for it."""
 
     def close(self) -> None: ...
 
 
-class Calls:
+class Calls(Generic[Reply]):
     """A call that has been started on each peer."""
 
-    def __init__(self, peers: Iterable[Peer], method: str, request: Any, deadline: Deadline) -> None:
-        self._method, self._limit = method, Deadline(deadline.left() + _OVERDUE_SECONDS)
+    def __init__(
+        self, peers: Iterable[Peer], method: Rpc[Request, Reply], request: Request, deadline: Deadline
+    ) -> None:
+        self._method = method
+        self._limit = Deadline(deadline.left() + _OVERDUE_SECONDS)
         self._calls = {peer: peer.start(method, request, deadline.left()) for peer in peers}
 
     def open(self) -> list[Peer]:
+        """The peers that have not answered yet."""
         return [peer for peer, call in self._calls.items() if not call.done()]
 
     def wait(self, seconds: float | None = None, enough: Callable[[], bool] = lambda: False) -> None:
-        """At the longest until the calls' own deadline."""
+        """Waits like the function `wait`. A call that is still open past its deadline ends with a timeout."""
         wait(self._calls.values(), self._limit.left() if seconds is None else self._limit.left(seconds), enough)
         if not self._limit.left():
             for peer in self.open():
@@ -113,7 +124,7 @@ class Calls:
 
     def outcomes(
         self, *, stop_at_error: bool = False, seconds: float | None = None
-    ) -> tuple[dict[Peer, Any], dict[Peer, Error]]:
+    ) -> tuple[dict[Peer, Reply], dict[Peer, Error]]:
         """Waits, and returns the replies and the errors."""
         self.wait(seconds, lambda: stop_at_error and self.failed())
         replies, errors = {}, {}
@@ -132,21 +143,30 @@ def no_answer(peer: str, method: str) -> Error:
 
 
 def call_each(
-    peers: Iterable[Peer], method: str, request: Any, deadline: Deadline, *, stop_at_error: bool = False
-) -> tuple[dict[Peer, Any], dict[Peer, Error]]:
+    peers: Iterable[Peer],
+    method: Rpc[Request, Reply],
+    request: Request,
+    deadline: Deadline,
+    *,
+    stop_at_error: bool = False,
+) -> tuple[dict[Peer, Reply], dict[Peer, Error]]:
+    """Calls every peer, and returns the replies and the errors."""
     peers = list(peers)
     if len(peers) != 1:
         return Calls(peers, method, request, deadline).outcomes(stop_at_error=stop_at_error)
-    try:  # a blocking call saves two thread switches
+    try:  # A blocking call saves two thread switches.
         return {peers[0]: peers[0].call(method, request, deadline.left())}, {}
     except Error as error:
         return {}, {peers[0]: error}
 
 
 def call_enough(
-    peers: Sequence[Peer], method: str, request: Any, deadline: Deadline, enough: int
-) -> tuple[dict[Peer, Any], dict[Peer, Error]]:
-    """Like `call_each`. Once `enough` have replied, unless that is 0, the others get only a little longer."""
+    peers: Sequence[Peer], method: Rpc[Request, Reply], request: Request, deadline: Deadline, enough: int
+) -> tuple[dict[Peer, Reply], dict[Peer, Error]]:
+    """Like `call_each`, but once `enough` peers have replied, the others get only a little longer.
+
+    With `enough=0` it waits for all.
+    """
     if not 0 < enough < len(peers):
         return call_each(peers, method, request, deadline)
     calls = Calls(peers, method, request, deadline)
@@ -157,9 +177,14 @@ def call_enough(
 
 
 def call_all(
-    peers: Iterable[Peer], method: str, request: Any, deadline: Deadline, *, stop_at_error: bool = False
-) -> list[Any]:
-    """Every peer's reply, in order, or one error for all that failed."""
+    peers: Iterable[Peer],
+    method: Rpc[Request, Reply],
+    request: Request,
+    deadline: Deadline,
+    *,
+    stop_at_error: bool = False,
+) -> list[Reply]:
+    """Returns every peer's reply, in order, or raises one error for all the peers that failed."""
     replies, errors = call_each(peers, method, request, deadline, stop_at_error=stop_at_error)
     if errors:
         raise combined(errors.values())
@@ -167,7 +192,7 @@ def call_all(
 
 
 def combined(errors: Iterable[Error]) -> Error:
-    """One error with the first one's reason. Peers that say the same are named together."""
+    """Merges errors into one, with the first one's reason. Peers that failed alike are named together."""
     errors = list(errors)
     places: dict[str, list[str]] = {}
     for error in errors:

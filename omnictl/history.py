@@ -14,6 +14,7 @@ from omnictl.errors import Error, from_failure, to_failure
 from omnictl.fanout import Calls, Peer, call_each, combined
 from omnictl.replica.attempt import LONGEST_ID, Attempt
 from omnictl.replica.state import State
+from omnictl.rpc import stubs
 from omnictl.transaction import OUTDATED
 from omnictl.v1 import weight_service_pb2 as pb
 
@@ -88,13 +89,13 @@ def failure(update: pb.Update, lease_id: str, error: Error, seconds: float = 0.0
 
 def report(peers: Sequence[Peer], entry: pb.UpdateEntry) -> None:
     """Never raises, and hardly waits: the caller has an error to hand on."""
-    calls = Calls(peers, "ReportFailure", pb.ReportFailureRequest(update=entry), Deadline(_WRITER_SECONDS))
+    calls = Calls(peers, stubs.ReportFailure, pb.ReportFailureRequest(update=entry), Deadline(_WRITER_SECONDS))
     calls.wait(_REPORT_SECONDS)
 
 
 def of_fleet(peers: Sequence[Peer], deadline: Deadline) -> list[pb.UpdateEntry]:
     """As those that answer remember it. It is an error only if none does."""
-    replies, errors = call_each(peers, "ListUpdates", pb.ListUpdatesRequest(), deadline)
+    replies, errors = call_each(peers, stubs.ListUpdates, pb.ListUpdatesRequest(), deadline)
     if not replies:
         raise combined(errors.values())
     return _merged(entry for reply in replies.values() for entry in reply.updates)

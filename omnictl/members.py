@@ -15,6 +15,7 @@ from omnictl.internal.v1.member_pb2 import AlignRequest, Record
 from omnictl.internal.v1.peer_pb2 import NamePeersRequest
 from omnictl.record import Ledger, Report
 from omnictl.replica.gate import unknown_adapter
+from omnictl.rpc import stubs
 from omnictl.rpc.address import is_local
 from omnictl.v1 import engine_service_pb2 as pb
 from omnictl.v1.lora_service_pb2 import RemoveLoraRequest, ReplicaLoras
@@ -98,7 +99,7 @@ class Members:
         for member in behind:
             chosen = random.sample(sources, min(len(sources), _NAMED_PEERS + 1))
             addresses = [_address(source) for source in chosen if source is not member][:_NAMED_PEERS]
-            member.peer.start("NamePeers", NamePeersRequest(addresses=addresses), ANSWER_SECONDS)
+            member.peer.start(stubs.NamePeers, NamePeersRequest(addresses=addresses), ANSWER_SECONDS)
 
     def _due(self, members: dict[Peer, Member], deadline: Deadline) -> list[Peer]:
         """Waiting long for one that was silent last time would make every survey as slow as a dead host."""
@@ -107,7 +108,7 @@ class Members:
         for peer in (peer for peer, member in members.items() if member.silence):
             probe = earlier.get(peer)
             if probe is None or (probe.done() and probe.exception()):
-                fresh.append(probe := peer.start("GetStatus", pb.GetStatusRequest(), ANSWER_SECONDS))
+                fresh.append(probe := peer.start(stubs.GetStatus, pb.GetStatusRequest(), ANSWER_SECONDS))
             probes[peer] = probe
         wait(fresh, deadline.left(_PROBE_SECONDS))
         self._probes = {peer: probe for peer, probe in probes.items() if not probe.done()}
@@ -117,7 +118,7 @@ class Members:
 
     def _ask(self, members: dict[Peer, Member], peers: Sequence[Peer], deadline: Deadline) -> bool:
         """Brings `members` up to date. Returns whether the deadline cut the wait for any of them short."""
-        calls = {peer: peer.start("GetStatus", _STATUS, ANSWER_SECONDS) for peer in peers}
+        calls = {peer: peer.start(stubs.GetStatus, _STATUS, ANSWER_SECONDS) for peer in peers}
         complete = wait(calls.values(), _patience(deadline))
         for peer, call in calls.items():
             members[peer] = _heard(members[peer], call)
@@ -132,7 +133,7 @@ class Members:
                 continue
             if copy.stamp != record.stamp or _adapters(copy) != _adapters(record):
                 request = AlignRequest(record=record, incarnation=status.header.incarnation, seen=copy.stamp)
-                calls[peer] = peer.start("Align", request, ANSWER_SECONDS)
+                calls[peer] = peer.start(stubs.Align, request, ANSWER_SECONDS)
         wait(calls.values(), _patience(deadline))
         return [peer for peer, call in calls.items() if call.done() and not call.exception()]
 
@@ -158,7 +159,7 @@ def remove_adapter(
     on_record = [
         lora for lora in ledger.record.loras if lora.name == request.name and lora.update_id in request.update_ids
     ]
-    replies, errors = call_each(peers, "RemoveLora", request, deadline)
+    replies, errors = call_each(peers, stubs.RemoveLora, request, deadline)
     if errors and not replies:
         raise combined(sorted(errors.values(), key=lambda error: error.reason == Reason.UNKNOWN_ADAPTER))
     for lora in on_record:
@@ -171,7 +172,7 @@ def _heard(member: Member, call: Call) -> Member:
     name = member.peer.name
     try:
         if not call.done():
-            raise no_answer(name, "GetStatus")
+            raise no_answer(name, stubs.GetStatus)
         reply = call.result()
         if reply.gateway or len(reply.replicas) != 1 or reply.replicas[0].header.HasField("rank"):
             raise Error(Reason.USE_REPLICA, f"{name}: this is a gateway or a worker; give replicas' addresses")

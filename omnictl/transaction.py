@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from omnictl import manifest as manifests
 from omnictl import record as records
@@ -16,6 +17,8 @@ from omnictl.errors import Error, Reason, from_failure, located
 from omnictl.fanout import Call, Calls, Peer, combined
 from omnictl.internal.v1.member_pb2 import Record, Terms
 from omnictl.record import Ledger, Report
+from omnictl.rpc import stubs
+from omnictl.rpc.stubs import Request, Rpc
 from omnictl.v1 import weight_service_pb2 as pb
 from omnictl.v1.types_pb2 import IN_FLIGHT_ABORT, IN_FLIGHT_KEEP, TensorSpec
 
@@ -65,7 +68,7 @@ class Transaction:
         self._renewals: Calls | None = None
         self._deadline = Deadline(0)
         #: Ends once the ledger has what became of the commit.
-        self._turn = Call()
+        self._turn: Call[None] = Call()
         self._seen = self.ledger.record, self.ledger.confirmed
         self._reports: dict[str, Report] = {}
         #: Of the content, where the id has been applied before.
@@ -85,7 +88,7 @@ class Transaction:
             keeps_record=True,
         )
         self._seen = self.ledger.record, self.ledger.confirmed
-        self._calls, self._deadline = Calls(self._asked, "PrepareUpdate", request, deadline), deadline
+        self._calls, self._deadline = Calls(self._asked, stubs.PrepareUpdate, request, deadline), deadline
 
     def prepared(self) -> None:
         self._collect_enough(lambda _late: math.inf, "it was not prepared in time")
@@ -115,7 +118,7 @@ class Transaction:
         """Closes every gate and writes nothing, so that a failure here leaves every replica as it was."""
         if self._drained:
             return
-        self._start("DrainUpdate", pb.DrainUpdateRequest(lease=self.lease), deadline)
+        self._start(stubs.DrainUpdate, pb.DrainUpdateRequest(lease=self.lease), deadline)
         self._collect_enough(self._grace, "its requests outlasted `grace`; allow longer, or pass in_flight=abort")
         self._require_enough()
         self._drained = True
@@ -128,7 +131,7 @@ class Transaction:
         while not self._has_turn:
             statuses = {peer: replicas for peer, replicas in self.statuses.items() if replicas}
             first = min(statuses, key=lambda peer: min(status.header.incarnation for status in statuses[peer]))
-            self._start("DrainUpdate", pb.DrainUpdateRequest(lease=self.lease, take_turn=True), deadline, [first])
+            self._start(stubs.DrainUpdate, pb.DrainUpdateRequest(lease=self.lease, take_turn=True), deadline, [first])
             self._collect()
             self._require_enough()
             self._has_turn = first in self.statuses
@@ -153,7 +156,7 @@ class Transaction:
             stamp = records.next_stamp(base, self.update.update_id, self.ledger.width, newest)
             request.terms = Terms(base=base, stamp=stamp, digest=self._digest).SerializeToString()
         self._committing = True
-        self._start("CommitUpdate", request, deadline)
+        self._start(stubs.CommitUpdate, request, deadline)
 
     def committed(self) -> list[pb.UpdateStatus]:
         """Releases those that have applied the update, even when they are too few and this raises."""
@@ -179,7 +182,7 @@ class Transaction:
             if any(status.state == pb.UPDATE_STATE_HELD for status in statuses)
         ]
         for peer, reply in self._wind_up(
-            held, "ReleaseUpdate", pb.ReleaseUpdateRequest(lease=self.lease), limit
+            held, stubs.ReleaseUpdate, pb.ReleaseUpdateRequest(lease=self.lease), limit
         ).items():
             self._note(peer, reply.replicas)
         return self.taking_part()
@@ -200,7 +203,9 @@ class Transaction:
     def _abort(self, limit: Deadline | None) -> None:
         seconds = _TELL_SECONDS if self._has_overrun() else _WIND_UP_SECONDS
         patience = Deadline(limit.left(seconds) if limit else seconds)
-        self._wind_up(self._reachable(self._asked), "AbortUpdate", pb.AbortUpdateRequest(lease=self.lease), patience)
+        self._wind_up(
+            self._reachable(self._asked), stubs.AbortUpdate, pb.AbortUpdateRequest(lease=self.lease), patience
+        )
         if self._calls:  # once these have ended, the lease is free for the caller's next try
             self._collect(seconds=patience.left())
         if self._committing:
@@ -210,7 +215,7 @@ class Transaction:
         if not self.over:
             peers = [peer for peer in self._asked if peer not in self.errors]
             request = pb.RenewLeaseRequest(lease=self.lease)
-            self._renewals = Calls(peers, "RenewLease", request, Deadline(LEASE_SECONDS))
+            self._renewals = Calls(peers, stubs.RenewLease, request, Deadline(LEASE_SECONDS))
 
     def resume(self, lease: pb.Lease, statuses: Mapping[Peer, pb.UpdateStatus]) -> None:
         """Takes over an update that an earlier process prepared. Only its id and version are known."""
@@ -344,7 +349,7 @@ class Transaction:
             request.missed.CopyFrom(self.update)
             request.missed.version = self.version
         due = self._reachable(others if applied else [peer for peer in others if peer in self._asked])
-        told = self._wind_up(due, "AbortUpdate", request, limit, _TELL_SECONDS)
+        told = self._wind_up(due, stubs.AbortUpdate, request, limit, _TELL_SECONDS)
         if applied:
             self.missed = {peer: request for peer in others if peer not in told}
 
@@ -353,8 +358,8 @@ class Transaction:
     def _wind_up(
         self,
         peers: Sequence[Peer],
-        method: str,
-        request: object,
+        method: Rpc[Request, Any],
+        request: Request,
         limit: Deadline | None,
         most: float = _WIND_UP_SECONDS,
     ) -> dict[Peer, pb.AbortUpdateResponse]:
@@ -363,7 +368,9 @@ class Transaction:
             return {}
         return Calls(peers, method, request, Deadline(most)).outcomes(seconds=limit.left() if limit else None)[0]
 
-    def _start(self, method: str, request: object, deadline: Deadline, peers: Sequence[Peer] = ()) -> None:
+    def _start(
+        self, method: Rpc[Request, Any], request: Request, deadline: Deadline, peers: Sequence[Peer] = ()
+    ) -> None:
         if self._calls and any(peer not in self.errors for peer in self._calls.open()):
             raise Error(Reason.BUSY, f"update {self.update.update_id!r} is in another call; follow it with GetUpdate")
         self._calls, self._deadline = Calls(peers or list(self.statuses), method, request, deadline), deadline

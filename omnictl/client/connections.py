@@ -15,6 +15,7 @@ from omnictl.errors import Error, Reason
 from omnictl.fanout import Calls, Peer, combined, no_answer
 from omnictl.members import ANSWER_SECONDS, SURVEY_SECONDS, Members, remove_adapter, updates_that_made
 from omnictl.record import Ledger
+from omnictl.rpc import stubs
 from omnictl.rpc.address import check
 from omnictl.rpc.channel import Channel
 from omnictl.threads import repeat
@@ -136,11 +137,11 @@ class Connections:
     @staticmethod
     def _statuses(peers: Sequence[Peer], deadline: Deadline) -> tuple[dict[Peer, GetStatusResponse], dict[Peer, Error]]:
         """A frozen replica gets part of the time, which leaves the rest for an update without it."""
-        calls = Calls(peers, "GetStatus", GetStatusRequest(), deadline)
+        calls = Calls(peers, stubs.GetStatus, GetStatusRequest(), deadline)
         calls.wait(enough=lambda: bool(calls.outcomes(seconds=0)[0]))
         replies, errors = calls.outcomes(seconds=deadline.left() * 0.6)
         late = [peer for peer in peers if peer not in replies and peer not in errors]
-        return replies, errors | {peer: no_answer(peer.name, "GetStatus") for peer in late}
+        return replies, errors | {peer: no_answer(peer.name, stubs.GetStatus) for peer in late}
 
     def _direct(self) -> list[Peer]:
         return [channel for channel in self._channels if channel not in self._gateways]
@@ -160,7 +161,7 @@ class Connections:
         errors = {}
         for key, request in list(self._missed.items()):
             try:
-                key[0].call("AbortUpdate", request, deadline.left(ANSWER_SECONDS))
+                key[0].call(stubs.AbortUpdate, request, deadline.left(ANSWER_SECONDS))
             except Error as error:
                 errors[key[0]] = error
             else:

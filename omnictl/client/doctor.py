@@ -11,6 +11,7 @@ from omnictl.credentials import Tls
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, listing, located
 from omnictl.internal.v1.remote_pb2 import SurveyRequest, SurveyResponse
+from omnictl.rpc import stubs
 from omnictl.transport.base import Transport
 from omnictl.transport.choose import Chooser
 from omnictl.transport.link import Destination
@@ -115,7 +116,7 @@ def _surveys(
             remote = Remote(destination, token, tls)
         except Error:
             continue
-        calls[remote] = remote.channel.start("Survey", SurveyRequest(details=True), deadline.left(PROOF_SECONDS))
+        calls[remote] = remote.channel.start(stubs.Survey, SurveyRequest(details=True), deadline.left(PROOF_SECONDS))
     answers = [call.result() for call in calls.values() if not call.exception()]
     for remote in calls:
         remote.channel.close()

@@ -22,7 +22,9 @@ from omnictl.credentials import Tls, with_defaults
 from omnictl.deadline import DEFAULT_SECONDS, Deadline
 from omnictl.errors import Error, Reason, from_failure, located
 from omnictl.fanout import Calls, call_all, combined
+from omnictl.rpc import stubs
 from omnictl.rpc.channel import Channel
+from omnictl.rpc.stubs import Reply, Request, Rpc
 from omnictl.v1 import engine_service_pb2 as engines
 from omnictl.v1 import weight_service_pb2 as weights
 from omnictl.v1.lora_service_pb2 import RemoveLoraRequest
@@ -257,7 +259,7 @@ class Fleet:
         with requests.checked("component or lora"):
             request = weights.DescribeWeightsRequest(component=component, digests=digests, lora=lora)
         seconds = self._in_turn(timeout, lora).left()
-        streams = [channel.stream("DescribeWeights", request, seconds) for channel in self._connections.channels()]
+        streams = [channel.stream(stubs.DescribeWeights, request, seconds) for channel in self._connections.channels()]
         held: dict[str, weights.DescribeWeightsResponse] = {}
         for page in (page for stream in streams for page in stream):
             held.setdefault(page.header.replica, weights.DescribeWeightsResponse()).MergeFrom(page)
@@ -311,7 +313,7 @@ class Fleet:
                 ranks=requests.listed(ranks, "ranks"),
             )
         results = [
-            _result(result) for reply in self._call("CollectiveRpc", request, timeout) for result in reply.results
+            _result(result) for reply in self._call(stubs.CollectiveRpc, request, timeout) for result in reply.results
         ]
         if check and (errors := [result.error for result in results if result.error]):
             raise combined(errors)
@@ -319,10 +321,10 @@ class Fleet:
 
     def pause(self, *, in_flight: str = "drain", timeout: float | None = None) -> None:
         """Makes new requests wait until `resume`."""
-        self._call("Pause", engines.PauseRequest(in_flight=values.in_flight(in_flight)), timeout)
+        self._call(stubs.Pause, engines.PauseRequest(in_flight=values.in_flight(in_flight)), timeout)
 
     def resume(self, *, timeout: float | None = None) -> None:
-        self._call("Resume", engines.ResumeRequest(), timeout)
+        self._call(stubs.Resume, engines.ResumeRequest(), timeout)
 
     def sleep(
         self,
@@ -339,7 +341,7 @@ class Fleet:
             request = engines.SleepRequest(
                 level=level, tags=requests.listed(tags, "tags"), in_flight=values.in_flight(in_flight)
             )
-        calls = Calls(self._connections.channels(), "Sleep", request, self._in_turn(timeout))
+        calls = Calls(self._connections.channels(), stubs.Sleep, request, self._in_turn(timeout))
         self._updaters.release_staging()
         if errors := calls.outcomes()[1]:
             raise combined(errors.values())
@@ -347,7 +349,7 @@ class Fleet:
     def wake(self, tags: Sequence[str] | None = None, *, timeout: float | None = None) -> None:
         with requests.checked("tags"):
             request = engines.WakeRequest(tags=requests.listed(tags, "tags"))
-        self._call("Wake", request, timeout)
+        self._call(stubs.Wake, request, timeout)
 
     def close(self) -> None:
         """Lets a started update end. Then it frees the staging memory, and has the workers unmap the trainer's."""
@@ -362,7 +364,7 @@ class Fleet:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _call(self, method: str, request: Any, timeout: float | None) -> list[Any]:
+    def _call(self, method: Rpc[Request, Reply], request: Request, timeout: float | None) -> list[Reply]:
         return call_all(self._connections.channels(), method, request, self._deadline(timeout))
 
     def _seconds(self, timeout: float | None) -> float:

@@ -9,6 +9,7 @@ from omnictl.deadline import Deadline
 from omnictl.errors import Error
 from omnictl.fanout import Peer, call_enough, combined
 from omnictl.manifest import REMEMBERED
+from omnictl.rpc import stubs
 from omnictl.transaction import share_of
 from omnictl.v1 import weight_service_pb2 as pb
 
@@ -38,7 +39,7 @@ class Manifests:
             min_replicas=share_of(min_replicas, self._connections.channels()),
             beginning=not manifest.whole,
         )
-        replies, errors = call_enough(peers, "PlanUpdate", request, deadline, min_replicas)
+        replies, errors = call_enough(peers, stubs.PlanUpdate, request, deadline, min_replicas)
         plans = [plan for reply in replies.values() for plan in reply.replicas if plan.dtypes]
         answers = (plan.patchable or [False] * len(manifest.specs) for plan in plans)
         wanted = tuple(dict.fromkeys(tuple(plan.dtypes) for plan in plans))
@@ -60,7 +61,7 @@ class Manifests:
         request = pb.DescribeWeightsRequest(component=component, any_replica=True)
         for channel in sorted(connections.channels(), key=lambda channel: channel in connections.absent):
             try:
-                pages = channel.stream("DescribeWeights", request, deadline.left())
+                pages = channel.stream(stubs.DescribeWeights, request, deadline.left())
                 self.names[component] = Listing.of(weight for page in pages for weight in page.weights)
                 return self.names[component]
             except Error as error:

@@ -12,6 +12,7 @@ from omnictl.client.results import ReplicaInfo, Status
 from omnictl.deadline import LONGEST_SECONDS, Deadline
 from omnictl.errors import Error, Reason
 from omnictl.fanout import Peer, call_each, combined
+from omnictl.rpc import stubs
 from omnictl.rpc.channel import Channel, Stream
 from omnictl.rpc.status import WrongServer
 from omnictl.v1 import engine_service_pb2 as pb
@@ -25,7 +26,7 @@ _PASSING = (Reason.UNREACHABLE, Reason.TIMEOUT)
 
 
 def status(peers: Sequence[Peer], deadline: Deadline) -> Status:
-    replies, errors = call_each(peers, "GetStatus", pb.GetStatusRequest(), deadline)
+    replies, errors = call_each(peers, stubs.GetStatus, pb.GetStatusRequest(), deadline)
     if errors and not replies:
         raise combined(errors.values())
     every = (replies[peer].replicas if peer in replies else [_unreachable(peer, errors[peer])] for peer in peers)
@@ -34,7 +35,7 @@ def status(peers: Sequence[Peer], deadline: Deadline) -> Status:
 
 def shortfall(peers: Sequence[Peer], serving: bool, deadline: Deadline) -> list[Error]:
     """Why the fleet is not ready. Raises for a cause that waiting cannot end."""
-    replies, errors = call_each(peers, "GetStatus", pb.GetStatusRequest(), deadline)
+    replies, errors = call_each(peers, stubs.GetStatus, pb.GetStatusRequest(), deadline)
     if lasting := [
         error for error in errors.values() if error.reason not in _PASSING or isinstance(error, WrongServer)
     ]:
@@ -81,7 +82,7 @@ def watch(channels: Sequence[Channel], deadline: Deadline) -> Iterator[Status]:
     def follow(channel: Channel) -> None:
         while not stop.is_set():
             try:
-                streams[channel] = channel.stream("WatchStatus", pb.WatchStatusRequest(), LONGEST_SECONDS)
+                streams[channel] = channel.stream(stubs.WatchStatus, pb.WatchStatusRequest(), LONGEST_SECONDS)
                 for reply in () if stop.is_set() else streams[channel]:
                     news.put((channel, list(reply.replicas)))
             except Error as error:

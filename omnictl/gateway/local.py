@@ -11,6 +11,7 @@ from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, as_error
 from omnictl.fanout import Call
 from omnictl.rpc.channel import Connection
+from omnictl.rpc.stubs import Reply, Request, Rpc
 from omnictl.threads import DaemonPool
 
 
@@ -21,12 +22,12 @@ class LocalChannel(Connection):
         self._service, self._on_call, self._on_close = service, on_call, on_close
         self._pool = DaemonPool(sys.maxsize, "omnictl-gateway-call")  # or calls that wait could crowd out a resume
 
-    def call(self, method: str, request: Any, seconds: float) -> Any:
+    def call(self, method: Rpc[Request, Reply], request: Request, seconds: float) -> Reply:
         """On another thread too, so that Ctrl-C cannot leave a step of the gateway half done."""
         return self.start(method, request, seconds).result()
 
-    def start(self, method: str, request: Any, seconds: float) -> Call:
-        call = Call()
+    def start(self, method: Rpc[Request, Reply], request: Request, seconds: float) -> Call[Reply]:
+        call: Call[Reply] = Call()
         try:
             self.check_usable()
         except Error as error:
@@ -36,14 +37,15 @@ class LocalChannel(Connection):
             call.settle(error=Error(Reason.WRONG_STATE, f"{self.name}: this connection is closed; connect again"))
         return call
 
-    def _answer(self, call: Call, method: str, request: Any, deadline: Deadline) -> None:
+    def _answer(self, call: Call, method: Rpc[Request, Reply], request: Request, deadline: Deadline) -> None:
         try:
             call.settle(getattr(self._service, method)(request, deadline))
         except Exception as exception:
             call.settle(error=as_error(exception))
 
-    def stream(self, method: str, request: Any, seconds: float) -> _Stream:
-        return _Stream(self.call(method, request, seconds), Deadline(seconds), method)
+    def stream(self, method: Rpc[Request, Reply], request: Request, seconds: float) -> _Stream:
+        replies: Any = self.call(method, request, seconds)  # A streaming handler returns an iterator.
+        return _Stream(replies, Deadline(seconds), method)
 
     def _release(self) -> None:
         self._pool.shutdown()

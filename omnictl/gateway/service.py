@@ -17,7 +17,9 @@ from omnictl.gateway.updates import Updates
 from omnictl.internal.v1.upload_pb2 import PutChunkRequest
 from omnictl.members import Members, remove_adapter, split, updates_that_made
 from omnictl.replica.service import update_of
+from omnictl.rpc import stubs
 from omnictl.rpc.channel import Channel
+from omnictl.rpc.stubs import Request, Rpc
 from omnictl.threads import repeat
 from omnictl.transaction import LEASE_SECONDS, require_enough
 from omnictl.v1 import engine_service_pb2 as engines
@@ -42,7 +44,7 @@ class Service:
         require_enough(len(peers), 1, list(silent.values()))
 
         def put(chunk: PutChunkRequest, deadline: Deadline) -> None:
-            replies, errors = call_each(peers, "PutChunk", chunk, deadline)
+            replies, errors = call_each(peers, stubs.PutChunk, chunk, deadline)
             require_enough(len(replies), 1, list(errors.values()))
             peers[:] = replies
 
@@ -90,7 +92,7 @@ class Service:
             peers = (started or peers)[:1]
         elif silent:
             raise combined(silent.values())
-        streams = [cast(Channel, peer).stream("DescribeWeights", request, deadline.left()) for peer in peers]
+        streams = [cast(Channel, peer).stream(stubs.DescribeWeights, request, deadline.left()) for peer in peers]
         try:
             for stream in streams:
                 yield from stream
@@ -117,7 +119,7 @@ class Service:
         return loras.RemoveLoraResponse(replicas=left)
 
     def ListLoras(self, request: loras.ListLorasRequest, deadline: Deadline) -> loras.ListLorasResponse:
-        return loras.ListLorasResponse(replicas=self._all("ListLoras", request, deadline))
+        return loras.ListLorasResponse(replicas=self._all(stubs.ListLoras, request, deadline))
 
     def GetStatus(self, _request: object, deadline: Deadline) -> engines.GetStatusResponse:
         return engines.GetStatusResponse(
@@ -138,21 +140,21 @@ class Service:
             members = self._members.all
 
     def Pause(self, request: engines.PauseRequest, deadline: Deadline) -> engines.PauseResponse:
-        return engines.PauseResponse(replicas=self._all("Pause", request, deadline))
+        return engines.PauseResponse(replicas=self._all(stubs.Pause, request, deadline))
 
     def Resume(self, request: engines.ResumeRequest, deadline: Deadline) -> engines.ResumeResponse:
-        return engines.ResumeResponse(replicas=self._all("Resume", request, deadline))
+        return engines.ResumeResponse(replicas=self._all(stubs.Resume, request, deadline))
 
     def Sleep(self, request: engines.SleepRequest, deadline: Deadline) -> engines.SleepResponse:
-        return engines.SleepResponse(replicas=self._all("Sleep", request, deadline))
+        return engines.SleepResponse(replicas=self._all(stubs.Sleep, request, deadline))
 
     def Wake(self, request: engines.WakeRequest, deadline: Deadline) -> engines.WakeResponse:
-        return engines.WakeResponse(replicas=self._all("Wake", request, deadline))
+        return engines.WakeResponse(replicas=self._all(stubs.Wake, request, deadline))
 
     def CollectiveRpc(self, request: engines.CollectiveRpcRequest, deadline: Deadline) -> engines.CollectiveRpcResponse:
         peers, silent = self._survey(deadline)
         headers = {member.peer: member.status.header for member in self._members.all}
-        replies, errors = call_each(peers, "CollectiveRpc", request, deadline)
+        replies, errors = call_each(peers, stubs.CollectiveRpc, request, deadline)
         errors |= silent
         if not replies:
             raise combined(errors.values())
@@ -169,7 +171,7 @@ class Service:
             raise Error(Reason.NOT_READY, "the fleet has no replicas; start some, and wait for them")
         return split(members)
 
-    def _all(self, method: str, request: Any, deadline: Deadline) -> list[Any]:
+    def _all(self, method: Rpc[Request, Any], request: Request, deadline: Deadline) -> list[Any]:
         """Calls every replica that answers, and then fails if any did not."""
         peers, silent = self._survey(deadline)
         replies, errors = call_each(peers, method, request, deadline)

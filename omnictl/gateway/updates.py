@@ -11,6 +11,8 @@ from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, to_failure
 from omnictl.fanout import Peer, call_each, call_enough, combined
 from omnictl.members import Members, split
+from omnictl.rpc import stubs
+from omnictl.rpc.stubs import Request, Rpc
 from omnictl.transaction import APPLIED, Transaction, require_enough
 from omnictl.v1 import weight_service_pb2 as pb
 
@@ -26,7 +28,7 @@ class Updates:
 
     def plan(self, request: pb.PlanUpdateRequest, deadline: Deadline) -> list[pb.UpdatePlan]:
         peers, silent = split(self._members.survey(deadline))
-        plans, refusals = call_enough(peers, "PlanUpdate", request, deadline, request.min_replicas)
+        plans, refusals = call_enough(peers, stubs.PlanUpdate, request, deadline, request.min_replicas)
         require_enough(len(plans), request.min_replicas, [*silent.values(), *refusals.values()])
         return [plan for reply in plans.values() for plan in reply.replicas]
 
@@ -86,17 +88,17 @@ class Updates:
             self._members.survey(deadline)
             ledger.applied(records.after_missed(ledger.record, request.missed, ledger.width), ())
             passed_on.record = ledger.record.SerializeToString()
-        return self._reply(request.lease, list(self._ask_all("AbortUpdate", passed_on, deadline).values()), {})
+        return self._reply(request.lease, list(self._ask_all(stubs.AbortUpdate, passed_on, deadline).values()), {})
 
     def renew(self, request: pb.RenewLeaseRequest, deadline: Deadline) -> list[pb.UpdateStatus]:
         """Also names those that have failed in the open step, so that a sender stops waiting for them."""
-        statuses = self._ask_all("RenewLease", request, Deadline(deadline.left(_RENEW_SECONDS)))
+        statuses = self._ask_all(stubs.RenewLease, request, Deadline(deadline.left(_RENEW_SECONDS)))
         transaction = self._transactions.get((request.lease.update_id, request.lease.lease_id))
         return self._reply(request.lease, list(statuses.values()), transaction.failures() if transaction else {})
 
     def get(self, request: pb.GetUpdateRequest, deadline: Deadline) -> list[pb.UpdateStatus]:
         self._members.survey(deadline)
-        statuses = self._ask_all("GetUpdate", request, deadline)
+        statuses = self._ask_all(stubs.GetUpdate, request, deadline)
         return self._reply(pb.Lease(update_id=request.update_id), list(statuses.values()), {})
 
     def _before_commit(self, transaction: Transaction) -> list[pb.UpdateStatus]:
@@ -111,7 +113,7 @@ class Updates:
         if transaction := self._transactions.get((lease.update_id, lease.lease_id)):
             return transaction
         self._members.survey(deadline)
-        statuses = self._ask_all("GetUpdate", pb.GetUpdateRequest(update_id=lease.update_id), deadline)
+        statuses = self._ask_all(stubs.GetUpdate, pb.GetUpdateRequest(update_id=lease.update_id), deadline)
         peers = [member.peer for member in self._members.all]
         transaction = Transaction(peers, pb.Update(update_id=lease.update_id), ledger=self._members.ledger)
         transaction.resume(lease, statuses)
@@ -126,7 +128,7 @@ class Updates:
         for key in [key for key, other in known if other.over][:-_REMEMBERED] + abandoned:
             self._transactions.pop(key, None)
 
-    def _ask_all(self, method: str, request: Any, deadline: Deadline) -> dict[Peer, pb.UpdateStatus]:
+    def _ask_all(self, method: Rpc[Request, Any], request: Request, deadline: Deadline) -> dict[Peer, pb.UpdateStatus]:
         """The replies of those that know the update."""
         peers, silent = split(self._members.all or self._members.survey(deadline))
         replies, errors = call_each(peers, method, request, deadline)

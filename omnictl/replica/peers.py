@@ -13,6 +13,7 @@ from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason
 from omnictl.internal.v1 import peer_pb2 as pb
 from omnictl.replica.machine import Machine
+from omnictl.rpc import stubs
 from omnictl.rpc.channel import Channel
 from omnictl.rpc.server import OnEnd
 from omnictl.v1.weight_service_pb2 import Update
@@ -36,7 +37,7 @@ class Peers:
         request = pb.OpenOfferRequest(update_id=update.update_id, run=record.stamp.run, lora=update.lora.name)
         request.parts.extend(records.serials(record.parts))
         with contextlib.closing(self._connect(address)) as channel:
-            stream = channel.stream("OpenOffer", request, deadline.left())
+            stream = channel.stream(stubs.OpenOffer, request, deadline.left())
             try:
                 reply = next(iter(stream), None)
                 if reply is None:

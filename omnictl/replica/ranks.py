@@ -7,7 +7,6 @@ import hmac
 import itertools
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from omnictl import telemetry
 from omnictl.deadline import LONGEST_SECONDS, Deadline
@@ -16,6 +15,8 @@ from omnictl.fanout import Call, Calls, Peer, call_each, combined
 from omnictl.internal.v1 import worker_pb2 as pb
 from omnictl.internal.v1.upload_pb2 import PutChunkRequest
 from omnictl.rpc import address as addresses
+from omnictl.rpc import stubs
+from omnictl.rpc.stubs import Reply, Request, Rpc
 from omnictl.shim.engine import Engine
 from omnictl.v1.engine_service_pb2 import GetStatusRequest, WorkerStatus
 from omnictl.v1.types_pb2 import RankId
@@ -105,14 +106,14 @@ class Ranks:
         silent = {rank.peer: place for place, rank in self._ranks.items() if place not in outcomes}
         if silent:
             request = pb.CollectRequest(secret=self._secret, command=command.id)
-            for peer, reply in self._call(silent, "Collect", request, Deadline(LONGEST_SECONDS)).items():
+            for peer, reply in self._call(silent, stubs.Collect, request, Deadline(LONGEST_SECONDS)).items():
                 outcomes[silent[peer]] = reply.outcome
         return [outcomes[place] for place in self._ranks]
 
     def stage(self, request: pb.StageRequest, deadline: Deadline) -> pb.StageResponse:
         request.secret = self._secret
         request.infinite[:] = self._infinite
-        first, *others = self._call(self._peers(), "Stage", request, deadline).values()
+        first, *others = self._call(self._peers(), stubs.Stage, request, deadline).values()
         if not request.update.HasField("lora"):  # each rank digests its own slices of the files
             first.digest = (first.digest + sum(reply.digest for reply in others)) % 2**64
         return first
@@ -133,15 +134,15 @@ class Ranks:
 
     def put_chunk(self, chunk: PutChunkRequest, deadline: Deadline) -> None:
         chunk.secret, chunk.copies = self._secret, len(self._ranks)
-        self._call(self._peers(), "PutChunk", chunk, deadline)
+        self._call(self._peers(), stubs.PutChunk, chunk, deadline)
 
     def list_weights(self, component: str, deadline: Deadline) -> list[pb.Described]:
         request = pb.ListWeightsRequest(secret=self._secret, component=component)
-        return [reply.described for reply in self._call(self._peers(), "ListWeights", request, deadline).values()]
+        return [reply.described for reply in self._call(self._peers(), stubs.ListWeights, request, deadline).values()]
 
     def drop(self, key: int) -> None:
         """Does not wait: a worker that misses it drops the update when the next one is staged."""
-        Calls(self._peers(), "Drop", pb.DropRequest(secret=self._secret, key=key), Deadline(10))
+        Calls(self._peers(), stubs.Drop, pb.DropRequest(secret=self._secret, key=key), Deadline(10))
 
     def probe(self) -> list[str]:
         """The workers that do not answer. A probe ends when its connection does, so a busy worker passes."""
@@ -150,14 +151,14 @@ class Ranks:
                 if rank.probe is not None:
                     answer = None if rank.probe.exception() else rank.probe.result().replicas[0].header
                     rank.status.alive = answer is not None and answer.incarnation == rank.status.incarnation
-                rank.probe = rank.peer.start("GetStatus", GetStatusRequest(), LONGEST_SECONDS)
+                rank.probe = rank.peer.start(stubs.GetStatus, GetStatusRequest(), LONGEST_SECONDS)
         return [rank.peer.name for rank in self._ranks.values() if not rank.status.alive]
 
     def close(self) -> None:
         with self._joined:
             self._refusal = Error(Reason.ABORTED, "the replica was closed")
             self._joined.notify_all()
-        call_each(self._peers(), "Stop", pb.StopRequest(secret=self._secret), Deadline(2))
+        call_each(self._peers(), stubs.Stop, pb.StopRequest(secret=self._secret), Deadline(2))
         for peer in self._peers():
             peer.close()
 
@@ -173,7 +174,9 @@ class Ranks:
         return [outcome for outcome in outcomes if outcome.command == command.id]
 
     @staticmethod
-    def _call(peers: Iterable[Peer], method: str, request: Any, deadline: Deadline) -> dict[Peer, Any]:
+    def _call(
+        peers: Iterable[Peer], method: Rpc[Request, Reply], request: Request, deadline: Deadline
+    ) -> dict[Peer, Reply]:
         replies, errors = call_each(peers, method, request, deadline, stop_at_error=True)
         if errors:
             raise combined(

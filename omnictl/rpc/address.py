@@ -19,6 +19,7 @@ _SIOCGIFADDR = 0x8915
 
 
 def unix_path(address: str) -> str | None:
+    """The path of a unix socket's address. None for any other address."""
     if not address.startswith("unix:"):
         return None
     path = address.removeprefix("unix:").removeprefix("//")
@@ -55,7 +56,7 @@ def check(address: object) -> str:
 
 
 def is_local(address: str) -> bool:
-    """Whether only this host can reach it."""
+    """Whether only this host can reach `address`."""
     if unix_path(address) is not None:
         return True
     host, _ = split(address)
@@ -66,7 +67,7 @@ def is_local(address: str) -> bool:
 
 
 def reachable(address: str) -> str:
-    """What to call a server that listens on `address`, which may be a wildcard."""
+    """The address by which to reach a server that listens on `address`, which may be a wildcard."""
     if unix_path(address) is not None:
         return address
     host, port = split(address)
@@ -82,18 +83,18 @@ def for_other_hosts(address: str) -> str:
 
 
 def _own_addresses() -> Iterator[str]:
-    """Those of the host's name, then that of the interface with the default route, then the other interfaces'."""
+    """This host's IP addresses: those of its name first, then the default route's interface, then the others."""
     with contextlib.suppress(OSError):
         named = [str(found[4][0]) for found in socket.getaddrinfo(socket.gethostname(), 0, type=socket.SOCK_STREAM)]
         yield from (host for host in named if not ipaddress.ip_address(host.partition("%")[0]).is_link_local)
     routes = [line.split() for line in Path("/proc/self/net/route").read_text().splitlines()[1:]]
     for interface, *_ in sorted(routes, key=lambda route: route[1] != "00000000"):
-        with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as asked:
-            yield socket.inet_ntoa(fcntl.ioctl(asked, _SIOCGIFADDR, struct.pack("40s", interface.encode()))[20:24])
+        with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            yield socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("40s", interface.encode()))[20:24])
 
 
 def facing(address: str) -> str:
-    """A free port on the interface through which this process reaches `address`."""
+    """An address to listen on: any free port of the interface through which this process reaches `address`."""
     if is_local(address):
         return "127.0.0.1:0"
     family, kind, _, _, peer = socket.getaddrinfo(*split(address), type=socket.SOCK_DGRAM)[0]

@@ -1,4 +1,4 @@
-"""A connection to one server, of any level."""
+"""A connection to one server: a gateway, a replica or a worker."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Generic
 
 import grpc
 from google.protobuf import message_factory
@@ -21,6 +21,7 @@ from omnictl.fanout import Call
 from omnictl.internal.v1 import member_pb2, peer_pb2, remote_pb2, upload_pb2, worker_pb2
 from omnictl.rpc import address as addresses
 from omnictl.rpc.status import error_of
+from omnictl.rpc.stubs import Reply, Request, Rpc
 from omnictl.v1 import engine_service_pb2, lora_service_pb2, weight_service_pb2
 
 MESSAGE_BYTES = 256 << 20
@@ -62,11 +63,12 @@ _OPTIONS = [
 
 
 class Connection(abc.ABC):
-    """Of use only to the process that opened it, and until it is closed."""
+    """A connection that only the process which opened it may use, and only until it is closed."""
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._pid, self._closed = os.getpid(), False
+        self._pid = os.getpid()
+        self._closed = False
 
     def check_usable(self) -> None:
         if os.getpid() != self._pid:
@@ -75,7 +77,8 @@ class Connection(abc.ABC):
             raise Error(Reason.WRONG_STATE, f"{self.name}: this connection is closed; connect again")
 
     def close(self) -> None:
-        was_open, self._closed = not self._closed, True
+        was_open = not self._closed
+        self._closed = True
         if was_open and os.getpid() == self._pid:
             self._release()
 
@@ -84,26 +87,34 @@ class Connection(abc.ABC):
 
 
 class Channel(Connection):
+    """A `Peer` that is reached over gRPC."""
+
     def __init__(self, address: str, token: str | None = None, name: str = "", tls: Tls | None = None) -> None:
         check_token(token or "")
         check_tls(tls)
         self.address = addresses.check(address)
         super().__init__(name or address)
-        self._tls, self._channel = tls, _open(address, tls)
+        self._tls = tls
+        self._channel = _open(address, tls)
         self._token = (("authorization", f"Bearer {token}"),) if token else ()
         self._stubs: dict[str, Any] = {}
         #: The threads that are inside gRPC's Python code, and those that an interrupt has thrown out of it.
         self._inside: set[int] = set()
+        #: Earlier gRPC channels, in which an interrupt may have left a lock held.
         self._abandoned: list[grpc.Channel] = []
-        #: The queue of each kept thread that has no call.
+        #: The job queue of each background thread that is waiting for a call to make.
         self._idle: list[_Jobs] = []
 
-    def call(self, method: str, request: Any, seconds: float) -> Any:
+    def call(self, method: Rpc[Request, Reply], request: Request, seconds: float) -> Reply:
         return self._call(method, request.SerializeToString(), seconds, self._metadata())
 
-    def start(self, method: str, request: Any, seconds: float) -> Call:
-        """A kept thread makes the call. gRPC's own futures start a thread each time, which takes a millisecond."""
-        call, arguments = Call(), (method, request.SerializeToString(), seconds, self._metadata())
+    def start(self, method: Rpc[Request, Reply], request: Request, seconds: float) -> Call[Reply]:
+        """Hands the call to a background thread, which is kept for later calls.
+
+        gRPC's own futures start a thread each time, which takes a millisecond.
+        """
+        call: Call[Reply] = Call()
+        arguments = (method, request.SerializeToString(), seconds, self._metadata())
         try:
             self.check_usable()
         except Error as error:
@@ -116,11 +127,11 @@ class Channel(Connection):
         jobs.put((call, arguments))
         return call
 
-    def stream(self, method: str, request: Any, seconds: float) -> Stream:
+    def stream(self, method: Rpc[Request, Reply], request: Request, seconds: float) -> Stream[Reply]:
         stub, thread = self._enter(method)
-        stream = Stream(stub(request.SerializeToString(), timeout=seconds, metadata=self._metadata()), method, self)
+        call = stub(request.SerializeToString(), timeout=seconds, metadata=self._metadata())
         self._inside.discard(thread)
-        return stream
+        return Stream(call, method, self)
 
     def _call(self, method: str, data: bytes, seconds: float, metadata: Any) -> Any:
         stub, thread = self._enter(method)
@@ -133,49 +144,52 @@ class Channel(Connection):
         return reply
 
     def _work(self, jobs: _Jobs) -> None:
+        """The body of a background thread, which makes one call after another."""
         while job := jobs.get():
+            call, arguments = job
             reply, error = None, None
             try:
-                reply = self._call(*job[1])
+                reply = self._call(*arguments)
             except Exception as exception:
                 error = as_error(exception).with_traceback(None)
             self._idle.append(jobs)
-            job[0].settle(reply, error)
-            del job, reply, error
+            call.settle(reply, error)
+            del job, call, arguments, reply, error  # An idle thread must not keep these alive.
             if self._closed:
-                self._dismiss()
+                self._end_idle_threads()
 
-    def _dismiss(self) -> None:
+    def _end_idle_threads(self) -> None:
         with contextlib.suppress(IndexError):
             while True:
                 self._idle.pop().put(None)
 
     def _release(self) -> None:
-        self._dismiss()
-        if self._inside:  # another thread's call, or an interrupted one
+        self._end_idle_threads()
+        if self._inside:  # Another thread is in a call, or a call was interrupted.
             self._abandoned.append(self._channel)
         else:
             self._channel.close()
-        for channel in self._abandoned:  # closing one may never return
+        for channel in self._abandoned:  # Closing such a channel may never return.
             threading.Thread(target=channel.close, name="omnictl-close", daemon=True).start()
 
     def _enter(self, method: str) -> tuple[Any, int]:
-        """The stub, and the calling thread, which the caller takes out of `_inside` when gRPC has returned.
+        """Returns gRPC's stub and the calling thread's id, which the caller takes out of `_inside` after the call.
 
-        Ctrl-C can leave one of gRPC's locks held, and all later calls on that channel would hang. So a thread that
-        did not come out in order last time gets a new channel.
+        Ctrl-C can leave one of gRPC's locks held, and all later calls on that channel would hang. So a thread whose
+        last call was interrupted gets a new channel.
         """
         self.check_usable()
         thread = threading.get_ident()
         if thread in self._inside:
             self._abandoned.append(self._channel)
-            self._channel, self._stubs = _open(self.address, self._tls), {}
+            self._channel = _open(self.address, self._tls)
+            self._stubs = {}
         stub = self._stubs.get(method) or self._new_stub(method)
         self._inside.add(thread)
         return stub, thread
 
     def _error_of(self, failed: Exception, method: str) -> Error:
-        if isinstance(failed, ValueError):  # how gRPC says that another thread has closed the channel
+        if isinstance(failed, ValueError):  # This is how gRPC says that another thread has closed the channel.
             return Error(Reason.UNREACHABLE, f"{self.name}: the connection was closed during {method}")
         return error_of(failed, method, self.name)
 
@@ -201,13 +215,13 @@ def _open(address: str, tls: Tls | None) -> grpc.Channel:
     return grpc.secure_channel(address, grpc.ssl_channel_credentials(ca, key, cert), options)
 
 
-class Stream:
+class Stream(Generic[Reply]):
     """The replies of a streaming call. Another thread may cancel it."""
 
     def __init__(self, call: Any, method: str, channel: Channel) -> None:
         self._call, self._method, self._channel = call, method, channel
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Reply]:
         inside, thread = self._channel._inside, threading.get_ident()
         while True:
             inside.add(thread)
@@ -222,7 +236,7 @@ class Stream:
             yield reply
 
     def on_end(self, callback: Callable[[], object]) -> None:
-        """Calls it on one of gRPC's threads when the call ends, if every reply has been read."""
+        """Calls `callback` on one of gRPC's threads when the call ends, if every reply has been read."""
         self._call.add_done_callback(lambda _: callback())
 
     def cancel(self) -> None:

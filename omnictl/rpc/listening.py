@@ -1,4 +1,4 @@
-"""Whether a server may listen on an address, and can. A command asks before it spends minutes on loading a model."""
+"""Checks that a server may and can listen on an address. A command checks before it spends minutes loading a model."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from omnictl.rpc import address as addresses
 
 
 def check_guarded(listen: str, guarded: bool) -> None:
-    """`guarded` says that callers need a token or a certificate, or that the user has waived both."""
+    """Refuses an address that other hosts can reach, unless it is `guarded`.
+
+    `guarded` says that callers need a token or a certificate, or that the user has waived both.
+    """
     if not (addresses.is_local(addresses.check(listen)) or guarded):
         raise Error(
             Reason.INVALID_ARGUMENT,
@@ -24,7 +27,10 @@ def check_guarded(listen: str, guarded: bool) -> None:
 
 
 def check_free(listen: str) -> None:
-    """gRPC would not say why it cannot bind, and would take over a live unix socket without a word."""
+    """Refuses an address that cannot be bound, and says why.
+
+    gRPC would not say why it cannot bind, and would take over a live unix socket without a word.
+    """
     path = addresses.unix_path(addresses.check(listen))
     try:
         obstacle = _port_obstacle(*addresses.split(listen)) if path is None else _path_obstacle(path)
@@ -50,9 +56,12 @@ def _path_obstacle(path: str) -> str:
 
 
 def _port_obstacle(host: str, port: int) -> str:
-    """A name may have several addresses. One that binds will do, unless another server holds one of the others."""
+    """Why the port cannot be bound. Empty if it can.
+
+    A name may have several addresses. One that binds will do, unless another server holds one of the others.
+    """
     try:
-        failures = [_try_bind(family, place) for family, place in _places(host, port)]
+        failures = [_try_bind(family, socket_address) for family, socket_address in _socket_addresses(host, port)]
     except (OSError, UnicodeError):
         failures = [errno.EADDRNOTAVAIL]
     if errno.EMFILE in failures or errno.ENFILE in failures:
@@ -66,7 +75,7 @@ def _port_obstacle(host: str, port: int) -> str:
     return f"{host} is not an address of this host; use 127.0.0.1, or 0.0.0.0 for every interface"
 
 
-def _places(host: str, port: int) -> list[tuple[int, Any]]:
+def _socket_addresses(host: str, port: int) -> list[tuple[int, Any]]:
     if host in addresses.WILDCARDS:  # for either, gRPC takes the families that the host has
         return [(socket.AF_INET, ("0.0.0.0", port)), (socket.AF_INET6, ("::", port))]
     try:
@@ -74,14 +83,18 @@ def _places(host: str, port: int) -> list[tuple[int, Any]]:
             return [(socket.AF_INET, (host, port))]
     except ValueError:
         pass
-    return [(family, place) for family, *_, place in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)]
+    return [
+        (family, socket_address)
+        for family, *_, socket_address in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    ]
 
 
-def _try_bind(family: int, place: Any) -> int:
+def _try_bind(family: int, socket_address: Any) -> int:
+    """Returns the error number, or 0 if the address can be bound."""
     try:
         with socket.socket(family) as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # as gRPC does, for a quick restart
-            probe.bind(place)
+            probe.bind(socket_address)
     except OSError as error:
         return error.errno or errno.EINVAL
     return 0

@@ -29,5 +29,6 @@ def enable(services: Sequence[str], server: grpc.Server) -> None:
 
 @functools.cache
 def _commented() -> dict[str, bytes]:
+    """Each public proto file's descriptor with its comments, by file name."""
     described = FileDescriptorSet.FromString(resources.files("omnictl.v1").joinpath("protos.binpb").read_bytes())
     return {file.name: file.SerializeToString() for file in described.file}

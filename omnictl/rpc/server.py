@@ -1,4 +1,4 @@
-"""A gRPC server with health and reflection, closed by default."""
+"""A gRPC server with health and reflection. By default, only this host can reach it."""
 
 from __future__ import annotations
 
@@ -34,13 +34,13 @@ PUBLIC_SERVICES = [
     for module in (weight_service_pb2, lora_service_pb2, engine_service_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
 ]
-#: For each method, so that calls which wait cannot crowd out those that would end the wait.
+#: The limit is for each method, so that calls which wait cannot crowd out those that would end the wait.
 CONCURRENT_CALLS = 256
 HEALTH_WATCHES = 16
 
 _log = logging.getLogger("omnictl")
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
-# Polling would bury the updates among its spans.
+# These RPCs get no trace span. They are frequent, and would bury the updates.
 _UNTRACED = {
     "Align",
     "Check",
@@ -76,16 +76,20 @@ _OPTIONS = [
 
 
 class OnEnd(NamedTuple):
-    """A streaming handler that waits long yields this first. The callback, which must not block, is to wake it."""
+    """What a streaming handler yields first if it waits long.
+
+    The callback wakes it when the call ends, and must not block.
+    """
 
     callback: Callable[[], object]
 
 
 class Server:
-    """Binds at once, and serves from `start` on.
+    """Binds its address at once, and serves from `start` on.
 
-    A handler is a method named like its RPC that takes the request and a `Deadline`. A streaming one yields its
-    replies, and None now and then while it waits, so that it can be ended. One that is sent a stream takes an iterator.
+    A handler is a method that is named like its RPC, and takes the request and a `Deadline`. For a stream of requests,
+    it takes an iterator. For a stream of replies it yields them, and yields None now and then while it waits, so that
+    the call can be ended.
     """
 
     def __init__(
@@ -98,8 +102,9 @@ class Server:
         # Health needs no token, so it has threads of its own and cannot use up the others'.
         self._health_pool = DaemonPool(2 * HEALTH_WATCHES, "omnictl-health")
         self._stopping = threading.Event()
-        self._server = grpc.server(self._pool, interceptors=[_Guard(token)] if token else [], options=_OPTIONS)
+        self._server = grpc.server(self._pool, interceptors=[_TokenCheck(token)] if token else [], options=_OPTIONS)
         self.address = self._bind(listen, tls)
+        #: A second server, without credentials, that answers only health probes.
         self._probes: Server | None = None
         if health_listen:
             try:
@@ -110,7 +115,7 @@ class Server:
                 raise
 
     def start(self, handlers: object, services: Sequence[ServiceDescriptor], healthy: Callable[[str], bool]) -> None:
-        """`healthy` is asked about "" (readiness) or "liveness"."""
+        """Serves `services` with the methods of `handlers`. `healthy` is asked about "" (readiness) or "liveness"."""
         for service in services:
             self.add(service, handlers)
         health = _Health(healthy, self._stopping, [service.full_name for service in services])
@@ -152,6 +157,7 @@ class Server:
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, table)])
 
     def _wrap(self, method: MethodDescriptor, handler: Callable[[Any, Deadline], Any], most_calls: int) -> Any:
+        """Turns one of our handlers into one of gRPC's."""
         most = HEALTH_WATCHES if method.name == "Watch" else most_calls
         answering = functools.partial(self._answering, method.name, threading.Semaphore(most), most)
 
@@ -194,6 +200,7 @@ class Server:
 
     @contextlib.contextmanager
     def _answering(self, name: str, slots: threading.Semaphore, most: int, context: Any) -> Iterator[Deadline | None]:
+        """Gives the call's deadline, or None if too many calls are open. An exception becomes the call's status."""
         if not slots.acquire(blocking=False):
             fail(context, Error(Reason.LIMIT_EXCEEDED, f"{most} {name} calls are open already; retry later"))
             yield None
@@ -212,19 +219,22 @@ class Server:
 
 
 def _until(deadline: Deadline, requests: Iterator[Any], context: Any) -> Iterator[Any]:
-    """gRPC would wait for ever for the next message of a caller that has set no deadline."""
-    cutter = threading.Timer(deadline.left(), context.cancel)
-    cutter.daemon = True
-    cutter.start()
-    context.add_callback(cutter.cancel)
+    """Yields the requests, and cancels the call at the deadline.
+
+    gRPC would wait for ever for the next message of a caller that has set no deadline.
+    """
+    timer = threading.Timer(deadline.left(), context.cancel)
+    timer.daemon = True
+    timer.start()
+    context.add_callback(timer.cancel)
     try:
         yield from requests
     except grpc.RpcError:
         raise Error(Reason.ABORTED, "the caller's stream has broken off") from None
 
 
-class _Guard(grpc.ServerInterceptor):
-    """Refuses every call but health that lacks the token."""
+class _TokenCheck(grpc.ServerInterceptor):
+    """Refuses every call that lacks the token, except for health checks."""
 
     def __init__(self, token: str) -> None:
         self._expected = f"Bearer {token}".encode()
@@ -242,7 +252,7 @@ class _Guard(grpc.ServerInterceptor):
 
 
 class _Health:
-    """Asks at each call, where the stock servicer would hold a copy of the state that can lag behind it."""
+    """The health service. It asks `healthy` at each call, whereas the stock servicer holds a copy that can lag."""
 
     def __init__(self, healthy: Callable[[str], bool], stopping: threading.Event, services: Sequence[str]) -> None:
         self._healthy, self._stopping = healthy, stopping

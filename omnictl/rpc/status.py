@@ -15,6 +15,7 @@ _DETAILS = "grpc-status-details-bin"
 # The text travels twice, once escaped, and past 8 KB of metadata gRPC replaces the status with RESOURCE_EXHAUSTED.
 _TEXT_BYTES = 1600
 
+#: The reason and the message for a status that did not come from omnictl.
 _WITHOUT_DETAILS = {
     grpc.StatusCode.DEADLINE_EXCEEDED: (Reason.TIMEOUT, "no answer to {method} in time; check its status"),
     grpc.StatusCode.CANCELLED: (Reason.UNREACHABLE, "the connection was closed during {method}"),
@@ -28,7 +29,7 @@ _HTTP = re.compile(r"http1\.x server|Failed parsing HTTP/2|Expected SETTINGS fra
 
 
 class WrongServer(Error):
-    """Something answers there that is no gRPC server, so waiting will not help."""
+    """What answers at the address is not a gRPC server, so waiting will not help."""
 
 
 def fail(context: Any, error: Error) -> None:
@@ -45,7 +46,7 @@ def fail(context: Any, error: Error) -> None:
 
 
 def error_of(call: Any, method: str, peer: str) -> Error:
-    """What a failed call means, naming the peer."""
+    """The `Error` that a failed gRPC call stands for. Its message names the peer."""
     for key, value in call.trailing_metadata() or ():
         if key == _DETAILS:
             status, info = status_pb2.Status.FromString(value), error_details_pb2.ErrorInfo()
@@ -58,6 +59,7 @@ def error_of(call: Any, method: str, peer: str) -> Error:
 
 
 def _unreachable(details: str, peer: str) -> Error:
+    """gRPC has one status code for every failure to connect, so only its text tells the cause."""
     if "Too many open files" in details:
         return located(out_of_descriptors(), peer)
     kind, cause = Error, details.rpartition("last error: ")[2]

@@ -17,6 +17,7 @@ from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, as_error
 from omnictl.fanout import wait
 from omnictl.internal.v1 import remote_pb2 as pb
+from omnictl.rpc import stubs
 from omnictl.transport.remote_link import RemoteLink
 
 _POLL_SECONDS = 0.05
@@ -161,7 +162,7 @@ def _relays(parcel: Parcel, link: RemoteLink) -> list[RemoteLink]:
 
 def _relay(source: RemoteLink, link: RemoteLink, parcel: pb.Parcel, deadline: Deadline) -> None:
     request = pb.RelayRequest(transport=link.sender.kind.name, address=link.destination.worker.address, parcel=parcel)
-    call = source.call("Relay", request, deadline)
+    call = source.call(stubs.Relay, request, deadline)
     while not wait([call], _POLL_SECONDS):
         if lost := link.failure or (source.broken and source.failure):
             raise Error(lost.reason, lost.message)

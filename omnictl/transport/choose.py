@@ -18,6 +18,7 @@ from omnictl.credentials import Tls
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, located
 from omnictl.internal.v1 import remote_pb2
+from omnictl.rpc import stubs
 from omnictl.transport import cuda, wire
 from omnictl.transport.base import Transport
 from omnictl.transport.cuda_ipc import CudaIpc
@@ -191,7 +192,7 @@ class Chooser:
                 if incarnation not in self._remotes:
                     self._remotes[incarnation] = Remote(destination, self._token, self._tls)
                 remote = self._remotes[incarnation]
-                calls[remote] = remote.channel.start("Survey", remote_pb2.SurveyRequest(), deadline.left())
+                calls[remote] = remote.channel.start(stubs.Survey, remote_pb2.SurveyRequest(), deadline.left())
             except Error as error:
                 self._refuse(destination, error)
         answered = []
@@ -208,7 +209,9 @@ class Chooser:
 
     def _learn_slices(self, remote: Remote, deadline: Deadline) -> None:
         if remote.survey.slices not in self._slices:
-            slices = Slices(remote.channel.call("ListSlices", remote_pb2.ListSlicesRequest(), deadline.left()).slices)
+            slices = Slices(
+                remote.channel.call(stubs.ListSlices, remote_pb2.ListSlicesRequest(), deadline.left()).slices
+            )
             remote.survey.slices = slices.id  # the worker may have learnt more since the survey
             self._slices.setdefault(slices.id, slices)
 

@@ -7,7 +7,6 @@ import queue
 import secrets
 import socket
 import threading
-from typing import Any
 
 from omnictl.credentials import Tls
 from omnictl.deadline import DEFAULT_SECONDS, LONGEST_SECONDS, Deadline
@@ -16,7 +15,9 @@ from omnictl.fanout import Call
 from omnictl.internal.v1 import link_pb2
 from omnictl.internal.v1 import remote_pb2 as pb
 from omnictl.rpc import address as addresses
+from omnictl.rpc import stubs
 from omnictl.rpc.channel import Channel
+from omnictl.rpc.stubs import Reply, Request, Rpc
 from omnictl.threads import DaemonPool
 from omnictl.transport.link import Destination, Link
 from omnictl.transport.sender import Sender
@@ -78,7 +79,7 @@ class RemoteLink(Link):
         #: Whether a frame is under way that a parcel must not overtake: one that frees buffers, or a transfer's first.
         self.unsettled = True
         self._inbox: queue.SimpleQueue[link_pb2.Receipt] = queue.SimpleQueue()
-        self._stream = remote.channel.stream("OpenLink", pb.OpenLinkRequest(link=self.name), LONGEST_SECONDS)
+        self._stream = remote.channel.stream(stubs.OpenLink, pb.OpenLinkRequest(link=self.name), LONGEST_SECONDS)
         threading.Thread(target=self._read, name="omnictl-receipts", daemon=True).start()
 
     def begin(self, transfer_id: str) -> None:
@@ -87,8 +88,8 @@ class RemoteLink(Link):
             self.unsettled, self.failed_relays = True, {}
             self._send(link_pb2.Frame())  # from here on, the worker gives the update up if the owner dies
 
-    def call(self, method: str, request: Any, deadline: Deadline) -> Call:
-        request.link = self.name
+    def call(self, method: Rpc[Request, Reply], request: Request, deadline: Deadline) -> Call[Reply]:
+        request.link = self.name  # type: ignore[attr-defined]
         return self.remote.channel.start(method, request, deadline.left())
 
     def fail(self, error: Error) -> None:
@@ -127,7 +128,7 @@ class RemoteLink(Link):
     def _flush(self) -> None:
         if not self._posting and not self.broken and self._waiting.ByteSize():
             request, self._waiting, self._posting = self._waiting, pb.PostFramesRequest(), True
-            self.call("PostFrames", request, Deadline(DEFAULT_SECONDS)).add_done_callback(self._posted)
+            self.call(stubs.PostFrames, request, Deadline(DEFAULT_SECONDS)).add_done_callback(self._posted)
 
     def _posted(self, call: Call) -> None:
         if isinstance(error := call.exception(), Error):

@@ -14,6 +14,7 @@ from omnictl.errors import Error, Reason
 from omnictl.fanout import Call, wait
 from omnictl.internal.v1 import remote_pb2 as pb
 from omnictl.rpc import address as addresses
+from omnictl.rpc import stubs
 from omnictl.rpc.channel import Channel
 from omnictl.transport.pair import SENDER, Pair
 
@@ -68,7 +69,7 @@ class Sender:
             if self._closed:
                 raise Error(Reason.ABORTED, "the link is closed")
             request = pb.OpenPairRequest(pair=self._name, transport=pair.name, host=host, card=pair.card(deadline))
-            stream = self._channel.stream("OpenPair", request, LONGEST_SECONDS)
+            stream = self._channel.stream(stubs.OpenPair, request, LONGEST_SECONDS)
             pair.on_end(stream.cancel)
             reply = next(iter(stream), None)
             if reply is None:
@@ -87,7 +88,9 @@ class Sender:
                 pair.abort(error.message)
 
         with _holding(pair.sending_lock, deadline):
-            call = self._channel.start("Receive", pb.ReceiveRequest(pair=self._name, parcel=parcel), deadline.left())
+            call = self._channel.start(
+                stubs.Receive, pb.ReceiveRequest(pair=self._name, parcel=parcel), deadline.left()
+            )
             call.add_done_callback(heard)
             try:
                 pair.move(data, deadline)

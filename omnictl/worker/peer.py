@@ -21,6 +21,7 @@ from omnictl.internal.v1 import link_pb2
 from omnictl.internal.v1 import peer_pb2 as pb
 from omnictl.internal.v1.remote_pb2 import Parcel, RelayRequest, SurveyRequest
 from omnictl.plan.plan import Share
+from omnictl.rpc import stubs
 from omnictl.rpc.channel import Channel
 from omnictl.tensors.boxes import Box, joined
 from omnictl.tensors.dtypes import from_wire
@@ -179,7 +180,7 @@ class Peer(ReadSupply):
                 self._closing.enter_context(contextlib.closing(self._connect(to))) for to in self._offer.workers
             ]
         request = pb.ListOfferRequest(offer=self._offer.id)
-        calls = [channel.start("ListOffer", request, deadline.left()) for channel in channels]
+        calls = [channel.start(stubs.ListOffer, request, deadline.left()) for channel in channels]
         self._owners = [_Owner(channel, self._reply(call)) for channel, call in zip(channels, calls, strict=True)]
         specs = {spec.name: spec for owner in self._owners for spec in owner.listing.tensors}
         wanted = set(self._offer.wanted)
@@ -229,7 +230,7 @@ class Peer(ReadSupply):
         """Fetches one element, so that a route that does not work fails before the first write."""
         owner, box = piece.source.owner, piece.source.box
         trial = [self._piece(piece.tensor, piece.source, Box(box.origin, (1,) * len(box.origin)))]
-        theirs = self._reply(owner.channel.start("Survey", SurveyRequest(), deadline.left()))
+        theirs = self._reply(owner.channel.start(stubs.Survey, SurveyRequest(), deadline.left()))
         if not nccl_obstacle(theirs, survey(self._device)):
             try:
                 owner.transport = "nccl"
@@ -257,7 +258,7 @@ class Peer(ReadSupply):
             _, tensor, box = piece.source
             request.shards.add(tensor=tensor, origin=box.origin, extent=box.extent, offset=offset)
             offset += piece.size
-        return _Fetch(pieces, request, link, owner.channel.start("SendShards", request, deadline.left()))
+        return _Fetch(pieces, request, link, owner.channel.start(stubs.SendShards, request, deadline.left()))
 
     def _arrived(self, fetch: _Fetch) -> tuple[torch.Tensor, Sequence[int]]:
         digests = self._reply(fetch.call).digests

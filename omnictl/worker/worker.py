@@ -21,6 +21,7 @@ from omnictl.internal.v1 import worker_pb2 as pb
 from omnictl.plan.infinite import find_infinite
 from omnictl.plan.parameters import Parameters
 from omnictl.plan.plan import Plan, Share
+from omnictl.rpc import stubs
 from omnictl.rpc.channel import Channel
 from omnictl.shim.model import Model
 from omnictl.tensors.inspect import digestible, digests_of
@@ -155,7 +156,7 @@ class Worker:
             raise
         finally:
             try:
-                replica.call("Join", join, _JOIN_SECONDS)
+                replica.call(stubs.Join, join, _JOIN_SECONDS)
             finally:
                 replica.close()
 
