@@ -29,13 +29,15 @@ if TYPE_CHECKING:
 else:
     Commands = Any
 
-#: Returns the exit status; None is 0.
+#: A command's function. It returns the exit status, and None means 0.
 Run = Callable[[argparse.Namespace], int | None]
 
 TO_VARIABLE = "OMNICTL_TO"
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser that raises our `Error`, with advice for the usual mistakes."""
+
     #: Lets flags stand among a variable number of arguments.
     intermixed = False
 
@@ -61,7 +63,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def add_command(commands: Commands, name: str, run: Run) -> Parser:
-    """A command whose help is `run`'s docstring."""
+    """Adds a command whose help is `run`'s docstring."""
     text = run.__doc__ or ""
     parser = commands.add_parser(name, help=text.partition("\n")[0], description=text)
     parser.set_defaults(run=run)
@@ -69,6 +71,7 @@ def add_command(commands: Commands, name: str, run: Run) -> Parser:
 
 
 def add_server(commands: Commands, name: str, run: Run) -> Parser:
+    """Adds a command that starts an engine, with the flags for its `Settings`."""
     parser = add_command(commands, name, run)
     add_listening(parser)
     add = parser.add_argument_group("engine").add_argument
@@ -90,6 +93,7 @@ def add_listening(parser: Parser) -> None:
 
 
 def add_client(commands: Commands, name: str, run: Run) -> Parser:
+    """Adds a command that calls a fleet, with the flags that `connect` reads."""
     parser = add_command(commands, name, run)
     add = parser.add_argument_group("connection").add_argument
     add(
@@ -123,6 +127,7 @@ def add_in_flight(parser: Parser, modes: tuple[str, ...] = ("drain", "abort", "k
 
 
 def settings(args: argparse.Namespace) -> Settings:
+    """The settings that the flags of `add_server` give."""
     if missing := [root for root in args.root if not os.path.isdir(os.path.expanduser(root))]:
         raise Error(Reason.INVALID_ARGUMENT, f"--root {missing[0]} is not a folder")
     return dataclasses.replace(
@@ -136,6 +141,7 @@ def settings(args: argparse.Namespace) -> Settings:
 
 
 def listening(args: argparse.Namespace) -> Settings:
+    """The settings that the flags of `add_listening` give."""
     return Settings(
         listen=args.listen,
         token=_token(args),
@@ -158,6 +164,7 @@ def check_can_serve(chosen: Settings) -> None:
 
 
 def targets(args: argparse.Namespace, default: str = "") -> list[str]:
+    """The addresses in --to, or else in the environment, or else `default`."""
     lists = args.to or [os.environ.get(TO_VARIABLE, "").strip() or default]
     return [address.strip() for text in lists for address in text.split(",") if address.strip()]
 
@@ -166,12 +173,15 @@ def connect(args: argparse.Namespace) -> Fleet:
     return omnictl.connect(*targets(args, Settings.listen), token=_token(args), tls=tls(args), timeout=args.timeout)
 
 
-def require_packages(user: str, *names: str) -> None:
-    """They are those of the `transformers` extra. Asking does not import them."""
+def require_packages(needed_by: str, *names: str) -> None:
+    """Raises if a package of the `transformers` extra is missing, without importing any.
+
+    `needed_by` is the subject of the error message.
+    """
     if missing := [name for name in names if importlib.util.find_spec(name) is None]:
         raise Error(
             Reason.UNIMPLEMENTED,
-            f"{user} needs {' and '.join(missing)}: run `pip install '.[transformers]'` in omnictl's checkout",
+            f"{needed_by} needs {' and '.join(missing)}: run `pip install '.[transformers]'` in omnictl's checkout",
         )
 
 
@@ -181,20 +191,23 @@ def exit_when_terminated() -> None:
 
 
 def seconds(text: str) -> float:
-    if not 0 < (number := float(text)) < math.inf:
+    number = float(text)
+    if not 0 < number < math.inf:
         raise argparse.ArgumentTypeError(f"{text} is not a positive number of seconds")
     return number
 
 
 def byte_count(text: str) -> int:
-    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.lower())):
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.lower())
+    if not found:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 4096, 512MiB or 2GB")
     number, prefix, binary = found.groups()
-    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
+    power = "kmgt".index(prefix) + 1 if prefix else 0
+    return int(float(number) * (1024 if binary else 1000) ** power)
 
 
 def value(text: str) -> Any:
-    """JSON if it is, else the text itself."""
+    """Parses `text` as JSON. Text that is not JSON stands for itself."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError):

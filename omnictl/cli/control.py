@@ -7,6 +7,7 @@ import collections
 import dataclasses
 import json
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from omnictl.cli.arguments import Commands, add_client, add_in_flight, assignment, connect, exit_when_terminated, value
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from omnictl.client.fleet import Fleet
     from omnictl.client.results import CallResult, PastUpdate, ReplicaInfo, Status
 
-#: A larger fleet's status is summed up, and lists at most so many of the odd ones.
+#: The status of a fleet with more replicas than this is a summary, which lists at most this many.
 _LISTED = 8
 
 
@@ -61,7 +62,7 @@ def status(args: argparse.Namespace) -> None:
         if args.wait:
             with progress("Waiting"):
                 fleet.wait_ready()
-        say(_status_text(fleet.status(), args.json, args.workers, args.all))
+        say(_status_text(fleet.status(), args.json, workers=args.workers, every=args.all))
 
 
 def history(args: argparse.Namespace) -> None:
@@ -88,7 +89,7 @@ def call(args: argparse.Namespace) -> int:
     if args.json:
         print_json({"results": [_result_fields(result) for result in results]})
     else:
-        rows = [(r.replica, r.stage, r.rank, r.error.reason if r.error else _shown(r.value)) for r in results]
+        rows = [(result.replica, result.stage, result.rank, _shown(result)) for result in results]
         say(table(("REPLICA", "STAGE", "RANK", "RESULT"), rows))
     if errors := [result.error for result in results if result.error]:
         print_failure(combined(errors), as_json=False)
@@ -97,12 +98,12 @@ def call(args: argparse.Namespace) -> int:
 
 def pause(args: argparse.Namespace) -> None:
     """Make new requests wait until `resume`. Updates still work."""
-    _change(args, "Pausing", "pause", in_flight=args.in_flight)
+    _change(args, "Pausing", lambda fleet: fleet.pause(in_flight=args.in_flight))
 
 
 def resume(args: argparse.Namespace) -> None:
     """End a pause."""
-    _change(args, "Resuming", "resume")
+    _change(args, "Resuming", lambda fleet: fleet.resume())
 
 
 def sleep(args: argparse.Namespace) -> None:
@@ -110,18 +111,19 @@ def sleep(args: argparse.Namespace) -> None:
 
     Level 1 moves the weights to host memory. Level 2 discards them, so they must be pushed after the wake.
     """
-    _change(args, "Sleeping", "sleep", level=args.level, tags=args.tag, in_flight=args.in_flight)
+    _change(args, "Sleeping", lambda fleet: fleet.sleep(level=args.level, tags=args.tag, in_flight=args.in_flight))
 
 
 def wake(args: argparse.Namespace) -> None:
     """Make the engines take their memory back."""
-    _change(args, "Waking", "wake", tags=args.tag)
+    _change(args, "Waking", lambda fleet: fleet.wake(tags=args.tag))
 
 
-def _change(args: argparse.Namespace, doing: str, method: str, **options: Any) -> None:
+def _change(args: argparse.Namespace, doing: str, change: Callable[[Fleet], object]) -> None:
+    """Makes a change to the fleet, and prints the status that results."""
     with connect(args) as fleet:
         with progress(doing):
-            getattr(fleet, method)(**options)
+            change(fleet)
         say(_status_text(fleet.status(), args.json))
 
 
@@ -129,25 +131,25 @@ def _watch(fleet: Fleet, args: argparse.Namespace) -> None:
     exit_when_terminated()
     shown = None
     for current in fleet.watch():
-        if (text := _status_text(current, args.json, args.workers, args.all)) != shown:
+        text = _status_text(current, args.json, workers=args.workers, every=args.all)
+        if text != shown:
             say(text if args.json else f"{time.strftime('%H:%M:%S')}\n{text}\n")
             shown = text
 
 
-def _status_text(current: Status, as_json: bool, workers: bool = False, every: bool = False) -> str:
+def _status_text(current: Status, as_json: bool, *, workers: bool = False, every: bool = False) -> str:
     replicas = current.replicas
     if as_json:
-        listed = [fields(r.message) | {"address": r.address, "version": r.version, "state": r.state} for r in replicas]
+        listed = [
+            fields(replica.message) | {"address": replica.address, "version": replica.version, "state": replica.state}
+            for replica in replicas
+        ]
         return json.dumps({"replicas": listed})
     if len(replicas) > _LISTED and not (every or workers):
         return _summary(replicas)
     parts = [_table(replicas)]
     if workers:
-        rows = [
-            (r.address, w.rank.stage, w.rank.rank, "yes" if w.alive else "no", w.host, w.pid, w.device, w.address)
-            for r in replicas
-            for w in r.message.workers
-        ]
+        rows = [_worker_cells(replica, worker) for replica in replicas for worker in replica.message.workers]
         parts += ["", table(("REPLICA", "STAGE", "RANK", "ALIVE", "HOST", "PID", "DEVICE", "ADDRESS"), rows)]
     return "\n".join([*parts, *_notes(replicas)])
 
@@ -176,11 +178,13 @@ def _summary(replicas: list[ReplicaInfo]) -> str:
 
 
 def _table(replicas: list[ReplicaInfo]) -> str:
-    return table(("REPLICA", "ENGINE", "STATE", "VERSION", "WORKERS", "ADAPTERS", "MODEL"), map(_cells, replicas))
+    return table(
+        ("REPLICA", "ENGINE", "STATE", "VERSION", "WORKERS", "ADAPTERS", "MODEL"), map(_replica_cells, replicas)
+    )
 
 
 def _notes(replicas: list[ReplicaInfo]) -> list[str]:
-    """Replicas that say the same are named together."""
+    """The replicas' warnings, and why any is not ready. Replicas that say the same are named together."""
     places = collections.defaultdict(list)
     for replica in replicas:
         for note in filter(None, (replica.not_ready, *replica.message.warnings)):
@@ -196,13 +200,18 @@ def _history_cells(update: PastUpdate) -> tuple[object, ...]:
     return *cells, len(update.replicas), f"{outcome}, as {update.label}" if update.label else outcome
 
 
-def _cells(replica: ReplicaInfo) -> tuple[object, ...]:
+def _replica_cells(replica: ReplicaInfo) -> tuple[object, ...]:
     if replica.state == "unreachable":
         return replica.address, "", replica.state, "", "", "", ""
     workers, model = replica.message.workers, replica.message.model
     alive = f"{sum(worker.alive for worker in workers)}/{len(workers)}"
     adapters = ",".join(f"{name} ({lag} behind)" if lag else name for name, lag in sorted(replica.lora_lags.items()))
     return replica.address, replica.engine, replica.state, replica.version, alive, adapters, model
+
+
+def _worker_cells(replica: ReplicaInfo, worker: Any) -> tuple[object, ...]:
+    rank, alive = worker.rank, "yes" if worker.alive else "no"
+    return replica.address, rank.stage, rank.rank, alive, worker.host, worker.pid, worker.device, worker.address
 
 
 def _result_fields(result: CallResult) -> dict[str, Any]:
@@ -216,5 +225,9 @@ def _result_fields(result: CallResult) -> dict[str, Any]:
     }
 
 
-def _shown(result: object) -> str:
-    return f"{len(result)} bytes" if isinstance(result, bytes) else json.dumps(result, ensure_ascii=False)
+def _shown(result: CallResult) -> object:
+    if result.error:
+        return result.error.reason
+    if isinstance(result.value, bytes):
+        return f"{len(result.value)} bytes"
+    return json.dumps(result.value, ensure_ascii=False)

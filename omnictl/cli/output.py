@@ -27,12 +27,12 @@ def say(text: str, *, end: str = "\n", style: str | None = None) -> None:
 
 
 def print_json(document: object) -> None:
-    """On one line, so that a stream of documents can be read line by line."""
+    """Prints a document on one line, so that a stream of documents can be read line by line."""
     say(json.dumps(document, default=lambda data: {"base64": base64.b64encode(data).decode()}))
 
 
 def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Cells are never cut or wrapped, so that a name can be copied and `grep` finds it."""
+    """Lays rows out in columns. Cells are never cut or wrapped, so that a name can be copied and `grep` finds it."""
     lines = [list(heads), *([printable(str(cell)) or "-" for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
@@ -49,7 +49,7 @@ def failure(error: Error) -> dict[str, str]:
 
 
 def fields(message: Message) -> dict[str, Any]:
-    """Unlike protobuf's own JSON, every field is there and a 64-bit integer is a number."""
+    """A message as a dict. Unlike in protobuf's own JSON, every field is there and a 64-bit integer is a number."""
 
     def plain(field: Any, value: Any) -> Any:
         if field.enum_type:
@@ -59,7 +59,7 @@ def fields(message: Message) -> dict[str, Any]:
 
     document: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
-        if field.type == field.TYPE_BYTES:  # opaque
+        if field.type == field.TYPE_BYTES:  # These fields are opaque to a user.
             continue
         value = getattr(message, field.name)
         if field.has_presence and not message.HasField(field.name):
@@ -97,7 +97,10 @@ def duration(seconds: float) -> str:
 
 @contextlib.contextmanager
 def progress(doing: str) -> Iterator[Callable[[int, int | None], None]]:
-    """Shows a bar on a terminal until the block ends. It pulses until it is told the bytes done and in all."""
+    """Shows a bar on a terminal until the block ends.
+
+    It yields a function that takes the bytes done and the bytes in all. The bar pulses until that is called.
+    """
     if not sys.stderr.isatty():
         yield lambda done, total: None
         return

@@ -82,7 +82,7 @@ def launch(args: argparse.Namespace) -> None:
 
 
 def _check_misplaced(command: list[str], chosen: Settings) -> None:
-    """One that omnictl has been given as well may be the engine's own."""
+    """Refuses an omnictl flag after the `--`. If omnictl was given it too, it may be the engine's own flag."""
     for field in ("listen", "health_listen", "wait_for_weights", "wait_for_gateway"):
         flag = f"--{field.replace('_', '-')}"
         if _value(command, flag) is not None and getattr(chosen, field) == getattr(Settings, field):
@@ -98,7 +98,7 @@ def _has_front_end(command: list[str]) -> bool:
 
 
 def _value(command: list[str], flag: str) -> str | None:
-    """What follows the flag's last use, or None if it has none."""
+    """What follows the last use of `flag` in `command`, or None if the flag is not there."""
     found = None
     for word, following in itertools.pairwise([*command, ""]):
         name, equals, value = word.partition("=")
@@ -108,6 +108,7 @@ def _value(command: list[str], flag: str) -> str | None:
 
 
 def _become(argv: list[str], env: dict[str, str]) -> NoReturn:
+    """Replaces this process with the engine's."""
     try:
         os.execvpe(argv[0], argv, env)
     except OSError as error:

@@ -92,7 +92,12 @@ def verify(args: argparse.Namespace) -> int:
     if args.json:
         print_json(dataclasses.asdict(result))
     else:
-        finding = "hold" if result.ok else "do not hold" if result.mismatched else "cannot be shown to hold"
+        if result.ok:
+            finding = "hold"
+        elif result.mismatched:
+            finding = "do not hold"
+        else:
+            finding = "cannot be shown to hold"
         say(f"the engines {finding} the {'adapter' if args.lora else 'weights'} of {args.path}")
         for names, meaning in (
             (result.mismatched, "mismatched"),
@@ -196,7 +201,7 @@ def _source(args: argparse.Namespace, reason: Reason = Reason.BAD_CHECKPOINT) ->
 
 
 def _local(path: str, reason: Reason = Reason.BAD_CHECKPOINT) -> str:
-    """Like a wrong address, a wrong path should not have to wait for torch to be imported."""
+    """Checks that `path` exists here, so that a wrong path does not have to wait for torch to be imported."""
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) and not Path(path).parent.exists():
         raise Error(
             reason, f"{path} does not exist; if it is a hub id, give the folder that `hf download {path}` prints"

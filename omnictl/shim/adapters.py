@@ -19,11 +19,15 @@ def refuse(modules: Collection[str], why: str) -> None:
 
 
 def refuse_unbound(modules: Collection[str], way_out: str) -> None:
+    """Refuses modules for which the engine has no LoRA layer."""
     refuse(modules, f"these modules have no LoRA layer in the engine; {way_out}")
 
 
 def refuse_misshapen(pairs: Mapping[str, LoraPair], shapes: Mapping[str, tuple[int, ...]]) -> None:
-    """`shapes` has the weight's shape for those of the modules that are to be checked. Engines would pad a pair."""
+    """Refuses a pair that does not fit its module's weight, which an engine would pad in silence.
+
+    `shapes` has the weight's shape for each module that is to be checked.
+    """
     refuse(
         [
             f"{module} is for {list(pairs[module].shape)} and the engine's is {list(shape)}"
@@ -35,6 +39,7 @@ def refuse_misshapen(pairs: Mapping[str, LoraPair], shapes: Mapping[str, tuple[i
 
 
 def refuse_high_ranks(pairs: Mapping[str, LoraPair], limit: int, setting: str) -> None:
+    """Refuses a pair whose rank is above `limit`. `setting` is what the user must raise."""
     ranks = {module: len(pair.a) for module, pair in pairs.items() if len(pair.a) > limit}
     refuse(
         [f"{module} (rank {rank})" for module, rank in ranks.items()],
@@ -62,7 +67,10 @@ def find_wrappers(model: nn.Module, kind: type) -> list[Wrapper]:
 
 @contextlib.contextmanager
 def unwrapped(wrappers: Iterable[Wrapper]) -> Iterator[None]:
-    """Wrappers put `base_layer` into the names of parameters, which loaders then skip in silence. This may nest."""
+    """Puts the model's own layers back in place of their LoRA wrappers, until the block ends. It may be nested.
+
+    Wrappers put `base_layer` into the names of parameters, which loaders then skip in silence.
+    """
     in_place = [wrapper for wrapper in wrappers if wrapper.parent._modules[wrapper.name] is wrapper.layer]
     for parent, name, layer in in_place:
         parent._modules[name] = layer.base_layer

@@ -13,12 +13,17 @@ from torch.utils._pytree import tree_leaves
 from omnictl.errors import Error, Reason, listing
 
 _NOTED = "_omnictl_loaded"
-#: A copy is made of at most so many weights, of a module with at most so many.
-_MOST_PARTS, _MOST_WEIGHTS = 4, 24
+#: A copy is recognised if it joins at most this many weights.
+_MOST_PARTS = 4
+#: A module with more weights than this is not searched.
+_MOST_WEIGHTS = 24
 
 
 def note_loaded(model: nn.Module) -> None:
-    """Call it between loading and the first forward pass. What exists now is the loader's, and is made again."""
+    """Notes the tensors that the model has. Call it between loading and the first forward pass.
+
+    The loader made these, and so an update makes them again.
+    """
     vars(model)[_NOTED] = {name for name, _, _ in _plain_tensors(model)}
 
 
@@ -43,6 +48,7 @@ def refuse_copies(names: Collection[str]) -> None:
 
 
 def _plain_tensors(model: nn.Module) -> Iterator[tuple[str, nn.Module, torch.Tensor]]:
+    """The buffers and the tensors in plain attributes, each with its name and its module. Caches are left out."""
     for prefix, module in model.named_modules():
         for key, value in (*vars(module).items(), *module._buffers.items()):
             if "cache" not in key and isinstance(value, torch.Tensor | tuple | list):
@@ -60,7 +66,7 @@ def _is_copy(tensor: torch.Tensor, module: nn.Module) -> bool:
         return False
     total, parts = _sum_of_squares(tensor), list(map(_sum_of_squares, weights))
     choices = (chosen for count in range(1, _MOST_PARTS + 1) for chosen in itertools.combinations(parts, count))
-    # A whole number is that of constants, such as a norm's ones.
+    # A sum that is a whole number comes from constants, such as a norm's ones.
     return not total.is_integer() and any(math.isclose(total, sum(chosen), rel_tol=1e-11) for chosen in choices)
 
 

@@ -13,11 +13,11 @@ Options = Mapping[str, bool | int | str]
 class Engine(abc.ABC):
     """Controls one engine as a whole.
 
-    The replica calls these from one thread of its own, one at a time, and watches the deadline itself: block for as
-    long as the engine takes, and never hand a timeout to the engine's executor.
+    The replica calls these methods from one thread of its own, one at a time, and watches the deadline itself. So block
+    for as long as the engine takes, and never hand a timeout to the engine's executor.
     """
 
-    #: Such as "vllm", its version, and the model's name or path.
+    #: The engine's name, such as "vllm", its version, and the model's name or path.
     name: str
     version: str
     model: str
@@ -25,14 +25,14 @@ class Engine(abc.ABC):
     workers: int = 1
     #: The `in_flight` modes that have a meaning here.
     in_flight: Collection[str] = ("drain", "abort", "keep")
-    #: Empty if the engine cannot sleep.
+    #: The kinds of memory that a sleep can free. Empty if the engine cannot sleep.
     sleep_tags: Sequence[str] = ()
-    #: Why it cannot sleep and why it takes no adapters, with the way out. Empty where it can.
+    #: Why the engine cannot sleep, and why it takes no adapters, each with the way out. Empty if it can.
     no_sleep: str = "this engine cannot sleep"
     no_lora: str = "this engine takes no adapters"
     #: The `engine_options` that an update may carry, with their types.
     options: Mapping[str, type] = {}
-    #: Private, for the embedded engine. Collective RPC methods that are requests: the caller's own thread runs them,
+    #: Only for the embedded engine: the collective RPC methods that are requests. The caller's own thread runs them,
     #: and they pass the gate themselves.
     requests: Mapping[str, Callable[..., object]] = {}
 
@@ -76,6 +76,6 @@ class Engine(abc.ABC):
     def wake(self, tags: Sequence[str]) -> None:
         """Takes back the memory of `tags`, with adapters and derived buffers intact.
 
-        Each was given to `sleep`, but a sleep that failed half-way may have left some of them awake.
+        Each tag was given to `sleep`, but a sleep that failed half-way may have left some of them awake.
         """
         raise Error(Reason.UNIMPLEMENTED, self.no_sleep)

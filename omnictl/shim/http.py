@@ -24,7 +24,7 @@ _STATUS = {
     **dict.fromkeys((Reason.USE_REPLICA, Reason.WRONG_STATE, Reason.BUSY), HTTPStatus.CONFLICT),
     Reason.UNIMPLEMENTED: HTTPStatus.NOT_IMPLEMENTED,
 }
-#: Some streams send a few events before they make their request. Their headers wait for at most so many.
+#: Some streams send a few events before they make their request. The headers wait for at most this many events.
 _MOST_HELD = 16
 
 _tickets: contextvars.ContextVar[list[Ticket] | None] = contextvars.ContextVar("omnictl_tickets", default=None)
@@ -35,12 +35,12 @@ def http_status(reason: Reason) -> HTTPStatus:
 
 
 def path_of(scope: Scope) -> str:
-    """Empty for anything but an HTTP request."""
+    """The path of an HTTP request. Empty for any other ASGI scope."""
     return scope["path"].removeprefix(scope.get("root_path", "")) if scope["type"] == "http" else ""
 
 
 def answering_with(ticket: Ticket) -> Ticket:
-    """Call it for each ticket, in the task of the HTTP request that it is for. The response's headers describe it."""
+    """Has the response's headers describe `ticket`. Call it in the task of the ticket's HTTP request."""
     if (tickets := _tickets.get()) is not None:
         tickets.append(ticket)
     return ticket
@@ -60,6 +60,7 @@ async def serve(app: App, scope: Scope, receive: Any, send: Send, not_ready: str
 
 
 async def _with_headers(app: App, scope: Scope, receive: Any, send: Send) -> None:
+    """Holds the start of the response back until the request has its ticket, and adds the ticket's headers."""
     tickets: list[Ticket] = []
     held: list[Message] | None = []
 
@@ -69,7 +70,8 @@ async def _with_headers(app: App, scope: Scope, receive: Any, send: Send) -> Non
             return await send(message)
         held.append(message)
         if len(held) > 1 and (tickets or not message.get("more_body") or len(held) > _MOST_HELD):
-            (start, *bodies), held = held, None
+            start, *bodies = held
+            held = None
             await send({**start, "headers": [*start.get("headers", ()), *_headers(tickets)]})
             for body in bodies:
                 await send(body)
@@ -82,13 +84,16 @@ async def _with_headers(app: App, scope: Scope, receive: Any, send: Send) -> Non
 
 
 def _headers(tickets: Sequence[Ticket]) -> list[tuple[bytes, bytes]]:
-    """A header lists several values if a batch had several adapters, or a request went on across an update."""
-    weights = [made for ticket in tickets for made in ticket.weights()]
+    """The headers that say which weights and which adapter made an answer.
+
+    A header lists several values if a batch had several adapters, or a request went on across an update.
+    """
+    weights = [used for ticket in tickets for used in ticket.weights()]
     adapted = [ticket for ticket in tickets if ticket.adapter is not None]
     adapters = dict.fromkeys((ticket.adapter, ticket.adapter_version) for ticket in adapted)
     fields: dict[str, list[object]] = {
-        "version": list(dict.fromkeys(made.version for made in weights)),
-        "update-id": list(dict.fromkeys(made.update_id for made in weights if made.update_id)),
+        "version": list(dict.fromkeys(used.version for used in weights)),
+        "update-id": list(dict.fromkeys(used.update_id for used in weights if used.update_id)),
         "adapter": [name for name, _ in adapters],
         "adapter-version": [version for _, version in adapters],
     }
@@ -100,13 +105,13 @@ def _headers(tickets: Sequence[Ticket]) -> list[tuple[bytes, bytes]]:
 
 
 async def _with_our_metrics(app: App, scope: Scope, receive: Any, send: Send) -> None:
-    """An engine that serves no metrics of its own serves ours alone."""
+    """Appends omnictl's metrics to the engine's. An engine that serves none of its own serves ours alone."""
     messages: list[Message] = []
 
     async def keep(message: Message) -> None:
         messages.append(message)
 
-    # Without these, the engine answers in plain text, which can be continued.
+    # Without these headers the engine answers in uncompressed plain text, to which more can be appended.
     headers = [(name, value) for name, value in scope["headers"] if name not in (b"accept", b"accept-encoding")]
     await app({**scope, "headers": headers}, receive, keep)
     status = messages[0]["status"]

@@ -15,9 +15,10 @@ _OPAQUE = (torch.nn.Module, type, types.ModuleType, types.FunctionType, types.Me
 
 
 def tensors_within(root: object) -> dict[Path, torch.Tensor]:
-    """Looks through attributes, lists, tuples and dicts, but not into modules other than `root`."""
+    """The tensors that `root` holds in attributes, lists, tuples and dicts. Other modules are not searched."""
     found: dict[Path, torch.Tensor] = {}
-    seen, level = {id(root)}, {(key,): value for key, value in _members(root).items()}
+    seen = {id(root)}
+    level = {(key,): value for key, value in _members(root).items()}
     for _ in range(_DEEPEST):
         below: dict[Any, Any] = {}
         for path, value in level.items():

@@ -15,7 +15,7 @@ from omnictl.shim.packed import PackedAdapter
 from omnictl.sources.names import DERIVED
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
-#: Tensors on the model's device, each by the module that has it as a parameter, and its name there.
+#: Parameters' values on the model's device, by the parameter's module and its name in that module.
 Filled = Mapping[tuple[torch.nn.Module, str], torch.Tensor]
 
 
@@ -27,7 +27,7 @@ class LoraPair(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Of the weight that it changes."""
+        """The shape of the weight that this pair changes."""
         return self.b.shape[0], self.a.shape[1]
 
 
@@ -39,7 +39,7 @@ class Destination(NamedTuple):
 
 
 class Model(abc.ABC):
-    """One rank's share of one model. Every method runs on the engine's own thread, between steps.
+    """One rank's part of one model. Every method runs on the engine's own thread, between steps.
 
     Tensor names are the checkpoint's, without a component's prefix. Raise to refuse: the worker catches everything.
     """
@@ -77,7 +77,7 @@ class Model(abc.ABC):
         return name.endswith(DERIVED)
 
     def tracing(self) -> contextlib.AbstractContextManager[object]:
-        """While this is open, `module` shows processed parameters as `load` expects them; meta ones will do."""
+        """A context in which `module` shows processed parameters as `load` expects them. Meta tensors will do."""
         return contextlib.nullcontext()
 
     def processed(self) -> Mapping[str, str]:
@@ -105,7 +105,7 @@ class Model(abc.ABC):
     def reload(self, tensors: Tensors, layers: Collection[str], options: Options) -> None:
         """Loads `tensors` for real, and runs post-load processing exactly once on each of `layers` that they fill.
 
-        They are the tensors of `layers`, or some that the loader computes with. All are on the model's device.
+        `tensors` are those of `layers`, or some that the loader computes with. All are on the model's device.
         """
         self.load(tensors)
 
@@ -118,14 +118,17 @@ class Model(abc.ABC):
         raise NotImplementedError
 
     def process_model(self) -> None:  # noqa: B027
-        """With `hooks_whole_model`, runs that hook, after every layer has been loaded and processed."""
+        """Runs the post-load hook of a model with `hooks_whole_model`, after every layer has been processed."""
 
     def kernel_tensors(self) -> Iterable[torch.Tensor]:
-        """What processing leaves elsewhere than in a module's own attributes, so that a rollback restores it too."""
+        """The tensors that processing leaves outside a module's own attributes. A rollback restores them too."""
         return ()
 
     def around_write(self) -> contextlib.AbstractContextManager[object]:
-        """Is open on every rank during each write, even one that fails at once. Ranks process layers in one order."""
+        """A context that is open on every rank during each write, even one that fails at once.
+
+        All ranks process their layers in the same order.
+        """
         return contextlib.nullcontext()
 
     def finish(self, version: int, options: Options) -> None:  # noqa: B027

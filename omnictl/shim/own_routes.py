@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import enum
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import TypeVar
 
 from omnictl.errors import Error, Reason
@@ -21,7 +21,7 @@ _LEASE_SECONDS = 300
 
 
 class Step(enum.Enum):
-    """What one of the engine's calls is to an update."""
+    """The part that one of the engine's calls plays in an update."""
 
     BEGINS = enum.auto()
     PART = enum.auto()
@@ -30,20 +30,25 @@ class Step(enum.Enum):
 
 
 class OwnRoutes:
-    """The calls between one that begins an update and one that ends it make one version.
+    """Groups the engine's own write calls into updates, and passes its pause and sleep to the replica.
 
-    So do the parts that come during the caller's own pause or sleep. Any other call is a version by itself.
+    The calls between one that begins an update and one that ends it make one version. So do the parts that come during
+    the caller's own pause or sleep. Any other call is a version by itself.
+
     The methods block, so an event loop needs `asyncio.to_thread`.
     """
 
-    #: The shim sets it once the replica exists.
+    #: The shim sets this once the replica exists.
     replica: Replica
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._write: EngineWrite | None = None
+        #: The caller's own name for the version that is being written.
         self._label: str | None = None
-        self._paused = self._begun = False
+        self._paused = False
+        #: True between a call that begins an update and one that ends it.
+        self._begun = False
         #: Whether any of the engine's own writes has ever failed.
         self.has_failed = False
         #: Set when a part has failed. The parts that follow it must not pass for a whole model.
@@ -74,7 +79,7 @@ class OwnRoutes:
         self.replica.wake(tags)
 
     def write(self, step: Step, call: Callable[[], T], label: object = None) -> T:
-        """`call` is the engine's own, and raises if it fails."""
+        """Runs `call`, one of the engine's own writes, as a step of an update. `call` must raise if it fails."""
         with self._lock:
             write = self._open(step, "drain")
             try:
@@ -103,20 +108,25 @@ class OwnRoutes:
         return await asyncio.to_thread(run)
 
     def _open(self, step: Step, in_flight: str) -> EngineWrite:
+        """Returns the write that is in progress, or begins one."""
         if self._write and not self._write.open:
-            self._write, self._broken = None, Error(Reason.ABORTED, f"no call came for {_LEASE_SECONDS} s")
+            self._write = None
+            self._broken = Error(Reason.ABORTED, f"no call came for {_LEASE_SECONDS} s")
         if step in (Step.BEGINS, Step.WHOLE):
             self._broken = None
         if self._broken and step is Step.PART:
             raise Error(Reason.WRONG_STATE, f"an earlier part failed ({self._broken}); pause, and send all parts again")
         if self._write is None:
-            self._write, self._label = self.replica.begin_write(in_flight, lease=_LEASE_SECONDS), None
+            self._write = self.replica.begin_write(in_flight, lease=_LEASE_SECONDS)
+            self._label = None
         self._write.renew()
         return self._write
 
     def _succeeded(self, step: Step, label: object) -> None:
-        self._label = self._label if label is None else str(label)
-        self._begun = step is Step.BEGINS or (self._begun and step is not Step.ENDS)
+        if label is not None:
+            self._label = str(label)
+        if step in (Step.BEGINS, Step.ENDS):
+            self._begun = step is Step.BEGINS
         if self._broken and self._write:  # the engine has ended its own session, which lacks a part
             write, self._write = self._write, None
             write.fail(self._broken)
@@ -129,13 +139,17 @@ class OwnRoutes:
             self._commit()
 
     def _failed(self, step: Step, write: EngineWrite, exception: BaseException) -> None:
-        in_parts, self.has_failed = self._begun or self._paused, True
-        self._write, self._begun = None, self._begun and step is not Step.ENDS
+        in_parts = self._begun or self._paused
+        self.has_failed = True
+        self._write = None
+        if step is Step.ENDS:
+            self._begun = False
         changed = write.fail(exception)
         if changed or (in_parts and step is Step.PART):
             self._broken = Error(Reason.WRITE_FAILED, str(exception))
 
     def _commit_parts(self) -> None:
+        """Commits the parts that came during a pause or a sleep, which no call of the engine's ends."""
         with self._lock:
             if self._write and self._write.open and not self._begun:
                 self._commit()
@@ -148,8 +162,11 @@ class OwnRoutes:
             self._write = None
 
 
-def _renewing(write: EngineWrite) -> contextlib.AbstractContextManager[object]:
-    stack, done = contextlib.ExitStack(), threading.Event()
-    stack.callback(done.set)
+@contextlib.contextmanager
+def _renewing(write: EngineWrite) -> Iterator[None]:
+    done = threading.Event()
     repeat("omnictl-renew", _LEASE_SECONDS / 10, write.renew, done)
-    return stack
+    try:
+        yield
+    finally:
+        done.set()

@@ -19,38 +19,44 @@ aten = torch.ops.aten
 
 
 class PackedAdapter(NamedTuple):
+    """All pairs of an adapter in one tensor."""
+
     #: Every pair's values, on the model's device if it has room. Do not keep it: that memory is only borrowed.
     memory: torch.Tensor
     #: Gives a copy of `memory` on the CPU, to keep and not to change. It waits for the copy, which is on its way.
     on_host: Callable[[], torch.Tensor]
-    #: Gives the pairs as views of either. It is equal for adapters of the same modules, shapes and scales.
+    #: Gives the pairs as views of `memory` or of its copy. Two adapters with the same modules, shapes and scales have
+    #: equal `unpack`s, so it can key a cache.
     unpack: Callable[[torch.Tensor], dict[str, LoraPair]]
 
 
 class Replay:
     """The writes that a function made, to make them again from other memory of the same layout."""
 
-    def __init__(self, watched: _Watcher, memory: torch.Tensor) -> None:
-        covered = {(target.data_ptr(), target.numel()) for target in watched.targets if target.is_contiguous()}
+    def __init__(self, recorded: _Recorder, memory: torch.Tensor) -> None:
+        covered = {(target.data_ptr(), target.numel()) for target in recorded.targets if target.is_contiguous()}
         fills = [
             (target, value)
-            for target, value in watched.fills
+            for target, value in recorded.fills
             if not (target.is_contiguous() and (target.data_ptr(), target.numel()) in covered)
         ]
         self._zeroed = [target for target, value in fills if not value]
         self._filled = [(target, value) for target, value in fills if value]
-        self._targets = Memory(watched.targets)
-        self._copier = Copier(watched.moves, Memory([memory]), self._targets)
+        self._targets = Memory(recorded.targets)
+        self._copier = Copier(recorded.moves, Memory([memory]), self._targets)
 
     @classmethod
     def record(cls, memory: torch.Tensor, function: Callable[[], object]) -> Replay | None:
-        """Calls `function`. None if it did more than fill tensors with constants and then copy from `memory`."""
-        with _Watcher(memory) as watched:
+        """Calls `function`, and records its writes.
+
+        Returns None if it did more than fill tensors with constants and then copy from `memory`.
+        """
+        with _Recorder(memory) as recorded:
             function()
-        return cls(watched, memory) if watched.plain else None
+        return cls(recorded, memory) if recorded.replayable else None
 
     def run(self, memory: torch.Tensor) -> None:
-        """Returns when `memory` has been read."""
+        """Repeats the writes from `memory`, and returns when `memory` has been read."""
         with torch.inference_mode():
             if self._zeroed:
                 torch._foreach_zero_(self._zeroed)
@@ -60,10 +66,12 @@ class Replay:
         self._copier.wait()
 
 
-class _Watcher(TorchDispatchMode):
+class _Recorder(TorchDispatchMode):
+    """Records the fills, and the copies from `memory`, that are made while it is active."""
+
     def __init__(self, memory: torch.Tensor) -> None:
         super().__init__()
-        self.plain = True
+        self.replayable = True
         self.fills: list[tuple[torch.Tensor, Any]] = []
         self.moves: list[Move] = []
         self.targets: list[torch.Tensor] = []
@@ -79,7 +87,7 @@ class _Watcher(TorchDispatchMode):
         elif func in (aten.fill_.Scalar, aten.fill_.Tensor, aten.copy_.default):
             self._fill(*args[:2])
         elif not func.is_view and (func._schema.is_mutable or any(map(self._in_memory, tree_leaves((args, kwargs))))):
-            self.plain = False
+            self.replayable = False
         return func(*args, **(kwargs or {}))
 
     def _in_memory(self, value: object) -> bool:
@@ -87,7 +95,7 @@ class _Watcher(TorchDispatchMode):
 
     def _copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         if (target.shape, target.dtype) != (source.shape, source.dtype) or self._in_memory(target):
-            self.plain = False
+            self.replayable = False
             return
         box, dtype = Box.whole(source.shape), source.dtype
         origin = Region(0, source.data_ptr() - self._memory.data_ptr(), source.stride(), dtype)
@@ -100,7 +108,7 @@ class _Watcher(TorchDispatchMode):
     def _fill(self, target: torch.Tensor, value: Any) -> None:
         varies = isinstance(value, torch.Tensor) and (value.dim() > 0 or self._in_memory(value))
         if varies or self._in_memory(target) or _storage(target) in self._written:
-            self.plain = False
+            self.replayable = False
             return
         value = value.item() if isinstance(value, torch.Tensor) else value
         self.fills.append((target, value))

@@ -1,4 +1,4 @@
-"""The start-up check for what a shim needs from its engine, and the way by which the shim imports those things."""
+"""Checks at start-up that an engine has every name that its shim needs, and imports those names for the shim."""
 
 from __future__ import annotations
 
@@ -57,6 +57,7 @@ class Supported:
 
 
 def missing(names: Iterable[str]) -> list[str]:
+    """Those of `names` that cannot be imported."""
     absent = []
     for name in names:
         try:

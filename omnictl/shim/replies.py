@@ -11,12 +11,12 @@ from omnictl.fanout import combined
 
 _log = logging.getLogger("omnictl")
 
-#: An empty string and a value, or the name of a reason and a message. Every engine can serialise it.
+#: `["", value]` for a result, or `[reason's name, message]` for an error. Every engine can serialise these.
 Reply = Sequence[Any]
 
 
 def reply_of(rank: int, action: Callable[[], object]) -> Reply:
-    """Runs `action` in a worker. It never raises."""
+    """Runs `action` in a worker, and returns its result or its error. It never raises."""
     try:
         return ["", action()]
     except Exception as exception:

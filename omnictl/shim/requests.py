@@ -7,12 +7,15 @@ from collections.abc import Awaitable, Callable
 
 from omnictl.replica.gate import Ticket
 
-#: An event loop holds its tasks only weakly.
+#: The abort tasks that are running. An event loop holds its tasks only weakly.
 _aborting: set[asyncio.Task[None]] = set()
 
 
 class AsyncRequest:
-    """Give `abort` to the gate, keep the result in `ticket`, and call `submitted` once the engine has the request."""
+    """Holds one request's ticket, and aborts the request when the gate asks.
+
+    Give `abort` to the gate, keep the result in `ticket`, and call `submitted` once the engine has the request.
+    """
 
     ticket: Ticket
 
@@ -27,12 +30,15 @@ class AsyncRequest:
         return self._end is not None
 
     def submitted(self, end: Callable[[], Awaitable[object]]) -> None:
-        """`end` aborts the request in the engine. It runs no sooner than the caller next waits."""
+        """Notes that the engine has the request.
+
+        `end` aborts it there, and runs no sooner than the caller next waits.
+        """
         self._end = end
         self._end_if_due()
 
     def abort(self) -> None:
-        """Any thread may call it."""
+        """Aborts the request now, or as soon as the engine has it. Any thread may call this."""
         self._loop.call_soon_threadsafe(self._begin_abort)
 
     def close(self) -> None:

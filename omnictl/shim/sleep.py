@@ -8,7 +8,7 @@ import torch
 
 
 class SavedTensors:
-    """Make it before the sleep, and `restore` it once the memory is back at the same addresses."""
+    """A host copy of tensors. Make it before a sleep, and `restore` it once the memory is back at its addresses."""
 
     def __init__(self, device: torch.device, held: Iterable[torch.Tensor], discarded: Iterable[torch.Tensor]) -> None:
         """Saves the storages of `held` that are on `device`, but for those of `discarded`."""
@@ -26,6 +26,7 @@ class SavedTensors:
 
 
 def bytes_behind(tensor: torch.Tensor) -> torch.Tensor:
+    """The whole storage of `tensor`, as bytes."""
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 

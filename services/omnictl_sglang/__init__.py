@@ -39,4 +39,5 @@ def launch(argv: list[str], env: dict[str, str]) -> tuple[list[str], dict[str, s
 
 
 def _is_a(engine: object, module: str, name: str) -> bool:
+    """Like `isinstance`, for a class of a module that must not be imported just to ask."""
     return isinstance(engine, getattr(sys.modules.get(module), name, ()))

@@ -26,12 +26,12 @@ _LINEAR_ATTENTION = ("in_proj_q", "in_proj_k", "in_proj_v")
 
 
 def lora_id(adapter_id: int) -> str:
-    """What a request carries to use an adapter. It also keys the radix cache."""
+    """The id by which a request names an adapter to the scheduler. It also keys the radix cache."""
     return f"{ID_PREFIX}{adapter_id}"
 
 
 class Target(NamedTuple):
-    """A module of the checkpoint, by the name that SGLang wants, with its weight's shape."""
+    """A module that an adapter may change: SGLang's name for it, and its weight's shape."""
 
     name: str
     rows: int
@@ -39,9 +39,12 @@ class Target(NamedTuple):
 
 
 class Adapters:
+    """Adds and removes adapters on one rank."""
+
     def __init__(self, manager: Any, spell: Callable[[str], str]) -> None:
         """`spell` turns the name of a setting into what the user must write."""
-        self._manager, self._spell = manager, spell
+        self._manager = manager
+        self._spell = spell
 
     def add(self, adapter_id: int, pairs: Mapping[str, LoraPair]) -> None:
         tensors, rank = self._tensors(pairs)
@@ -52,7 +55,7 @@ class Adapters:
             result = self._manager.load_lora_adapter_from_tensors(reference, tensors, config)
             if not result.success:
                 raise ValueError(result.error_message)
-            self._rehearse(reference.lora_id)
+            self._try_loading(reference.lora_id)
         except Exception as error:
             self.remove(adapter_id)
             raise Error(Reason.BAD_ADAPTER, f"SGLang cannot hold this adapter: {error}") from error
@@ -61,17 +64,22 @@ class Adapters:
         compat.unload_adapter(self._manager, _reference(adapter_id))
 
     def held(self) -> list[int]:
+        """The ids of our adapters that SGLang's manager holds."""
         return [int(name.removeprefix(ID_PREFIX)) for name in self._manager.loras if name.startswith(ID_PREFIX)]
 
     def _tensors(self, pairs: Mapping[str, LoraPair]) -> tuple[dict[str, torch.Tensor], int]:
-        """SGLang wants one rank for all modules and every part of a fused layer, so the rest is zeros."""
-        manager, pairs = self._manager, dict(self._as_sglang_cuts_them(pairs))
+        """The adapter's tensors as SGLang takes them, and its rank.
+
+        SGLang wants one rank for all modules, and every part of a fused layer. What the adapter lacks is zeros.
+        """
+        manager = self._manager
+        pairs = dict(self._split_linear_attention(pairs))
         refuse_unbound(
-            [module for module in pairs if _plain(module) not in self._targets],
+            [module for module in pairs if _common_name(module) not in self._targets],
             f"it has them on {listing(sorted(manager.target_modules), 20)}. If the adapter is for this model, add "
             f"the others to {self._spell('lora_target_modules')} and restart the engine",
         )
-        targets = {module: self._targets[_plain(module)] for module in pairs}
+        targets = {module: self._targets[_common_name(module)] for module in pairs}
         refuse_misshapen(pairs, {module: (target.rows, target.columns) for module, (target, _) in targets.items()})
         refuse_high_ranks(pairs, manager.max_lora_rank, self._spell("max_lora_rank"))
         given: dict[Target, LoraPair] = {}
@@ -89,11 +97,12 @@ class Adapters:
             tensors[f"{target.name}.lora_B.weight"] = b.to(manager.dtype).contiguous()
         return tensors, rank
 
-    def _as_sglang_cuts_them(self, pairs: Mapping[str, LoraPair]) -> Iterator[tuple[str, LoraPair]]:
+    def _split_linear_attention(self, pairs: Mapping[str, LoraPair]) -> Iterator[tuple[str, LoraPair]]:
+        """Yields the pairs, with each `in_proj_qkv` cut into the three parts that SGLang has."""
         for module, pair in pairs.items():
             parent, _, leaf = module.rpartition(".")
             parts = [f"{parent}.{part}" for part in _LINEAR_ATTENTION] if leaf == "in_proj_qkv" else []
-            rows = [self._targets[name][0].rows for name in map(_plain, parts) if name in self._targets]
+            rows = [self._targets[name][0].rows for name in map(_common_name, parts) if name in self._targets]
             if rows and sum(rows) == len(pair.b):
                 yield from ((part, LoraPair(pair.a, b)) for part, b in zip(parts, pair.b.split(rows), strict=True))
             else:
@@ -110,10 +119,13 @@ class Adapters:
         shape = manager.base_hf_config.vocab_size, manager.base_hf_config.hidden_size
         ends = {"model.embed_tokens": manager.embed_tokens_module, "lm_head": manager.lm_head_module}
         groups.append([Target(name, *shape) for name, layer in ends.items() if layer is not None])
-        return {_plain(target.name): (target, group) for group in groups for target in group}
+        return {_common_name(target.name): (target, group) for group in groups for target in group}
 
-    def _rehearse(self, name: str) -> None:
-        """Fills a slot that has no memory. SGLang would first try it in a request's step, where a failure is fatal."""
+    def _try_loading(self, name: str) -> None:
+        """Loads the adapter into a slot on the meta device, to find errors now.
+
+        SGLang itself would first load it in a request's step, where a failure ends the engine.
+        """
         manager = self._manager
         self._meta_pool.load_lora_weight_to_buffer(
             name, 0, manager.loras[name], manager.lora_modules, manager.embed_tokens_module, manager.lm_head_module
@@ -134,8 +146,8 @@ def _reference(adapter_id: int) -> Any:
     return LoRARef(lora_id=name, lora_name=name, lora_path=name, pinned=False)
 
 
-def _plain(module: str) -> str:
-    """The same for a checkpoint's name and SGLang's, which nest the language model and attention in different ways."""
+def _common_name(module: str) -> str:
+    """One name for a module in the checkpoint and in SGLang, which nest the language model in different ways."""
     module = re.sub(r"(?<=\d\.)w[123]$", lambda found: EXPERT_NAMES[found[0]], module)
     return ".".join(
         part for part in module.split(".") if part not in ("model", "language_model", "thinker", "self_attn")
@@ -143,15 +155,16 @@ def _plain(module: str) -> str:
 
 
 def _groups(name: str, wrapper: Any) -> list[list[Target]]:
+    """The modules that one LoRA layer covers, in groups that SGLang loads together."""
     layer: Any = getattr(wrapper, "base_layer", None)
     parent, _, leaf = name.rpartition(".")
     if isinstance(wrapper, FusedMoEWithLoRA):
         outer, inner = layer.hidden_size, layer.intermediate_size_per_partition * layer.moe_tp_size
         inward = ["gate_proj", "up_proj"] if layer.moe_runner_config.is_gated else []
         experts = [f"{name}.{expert}" for expert in range(layer.num_experts)]
-        return [[Target(f"{one}.{part}", inner, outer) for part in inward] for one in experts] + [
-            [Target(f"{one}.down_proj", outer, inner)] for one in experts
-        ]
+        ups = [[Target(f"{expert}.{part}", inner, outer) for part in inward] for expert in experts]
+        downs = [[Target(f"{expert}.down_proj", outer, inner)] for expert in experts]
+        return ups + downs
     if not hasattr(layer, "output_size"):
         return []
     parts: dict[str, int] = {}

@@ -15,7 +15,7 @@ from omnictl_sglang.front_end import AttachedReplica
 
 
 class EngineReplica(AttachedReplica):
-    """It ends with `engine.shutdown()`."""
+    """The replica of an `sglang.Engine`. It ends with `engine.shutdown()`."""
 
     _shim: SglangEngine
 
@@ -26,7 +26,8 @@ class EngineReplica(AttachedReplica):
             raise Error(Reason.WRONG_STATE, "omnictl is attached to this engine already")
         if engine.tokenizer_manager.is_pause:
             raise Error(Reason.WRONG_STATE, "the engine is paused; call continue_generation before you attach")
-        self._shim, stock_shutdown = SglangEngine(engine.tokenizer_manager, engine.port_args), engine.shutdown
+        self._shim = SglangEngine(engine.tokenizer_manager, engine.port_args)
+        stock_shutdown = engine.shutdown
 
         def shutdown() -> None:
             self.close()
@@ -38,10 +39,10 @@ class EngineReplica(AttachedReplica):
         try:
             super().__init__(self._shim, settings)
         except BaseException:
-            self._shim.door.remove()
+            self._shim.admission.remove()
             self._undo.close()
             raise
-        self._shim.door.open(self)
+        self._shim.admission.open(self)
         atexit.register(self.close)
         self._undo.callback(atexit.unregister, self.close)
 

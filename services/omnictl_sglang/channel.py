@@ -30,6 +30,8 @@ NOT_RUNNING = (
 
 
 class Channel:
+    """The front end's sockets: one to the first rank of each data-parallel copy, and one for their replies."""
+
     def __init__(self, port_args: Any, copies: int) -> None:
         self._inboxes = [inbox(port_args, copy) for copy in range(copies)]
         self._require_listeners()
@@ -41,7 +43,7 @@ class Channel:
         self._answered = self._closed = False
 
     def call(self, action: str, **arguments: Any) -> list[str]:
-        """Runs a method of `Rank` on all ranks, for as long as that takes. Returns each copy's first rank's result."""
+        """Runs a method of `Rank` on all ranks, however long it takes. Returns the result of each copy's first rank."""
         request = RpcReqInput(rid=self._outbox, method=METHOD, parameters={"action": action, **arguments})
         replies = []
         with self._lock:
@@ -75,7 +77,7 @@ class Channel:
 
 
 def send_reply(outbox: str, reply: Reply) -> None:
-    """For a first rank."""
+    """Sends a first rank's reply to the front end."""
     with contextlib.suppress(zmq.ZMQError):  # The replica has gone, and an exception would end the engine.
         _connected_to(outbox).send_multipart([part.encode(errors="replace") for part in reply], zmq.NOBLOCK)
 
@@ -91,7 +93,7 @@ _connected_to = functools.lru_cache(1)(_connect)
 
 
 def _require_listener(address: str) -> None:
-    """ZeroMQ would wait for one for ever."""
+    """Raises if no scheduler listens at `address`. ZeroMQ would wait for one for ever."""
     with socket.socket(socket.AF_UNIX) as probe:
         try:
             probe.connect(address.removeprefix("ipc://"))

@@ -20,10 +20,10 @@ IMPORT_SECONDS = 60
 
 def launch(argv: list[str], env: dict[str, str]) -> tuple[list[str], dict[str, str]] | None:
     program, words = Path(argv[0]).name, argv[1:]
-    modules = [at for at, word in enumerate(words) if word in MODULES]
+    modules = [index for index, word in enumerate(words) if word in MODULES]
     if re.fullmatch(r"python[\d.]*", program) and modules:
-        python, at = shutil.which(argv[0], path=env.get("PATH")), modules[0]
-        words[at : at + 1] = MODULES[words[at]]
+        python, index = shutil.which(argv[0], path=env.get("PATH")), modules[0]
+        words[index : index + 1] = MODULES[words[index]]
     elif program in ("sglang", "sgl-omni") and words[:1] == ["serve"]:
         python, rest = _python_of(argv[0], env), _without_omni_flag(words)
         words = ["-m", SGLANG if program == "sglang" and rest == words else OMNI, *rest]
@@ -50,19 +50,21 @@ def run(serve: Callable[[Settings], None]) -> None:
 
 
 def _without_omni_flag(words: list[str]) -> list[str]:
-    for at in range(len(words)):
+    for index in range(len(words)):
         for flag in (["--model-type", "omni"], ["--model-type=omni"]):
-            if words[at : at + len(flag)] == flag:
-                return words[:at] + words[at + len(flag) :]
+            if words[index : index + len(flag)] == flag:
+                return words[:index] + words[index + len(flag) :]
     return words
 
 
 def _python_of(script: str, env: Mapping[str, str]) -> str:
+    """The interpreter of the environment that holds `script`."""
     python = Path(shutil.which(script, path=env.get("PATH")) or sys.executable).with_name("python")
     return str(python) if python.exists() else sys.executable
 
 
 def _check_installed(python: str, env: Mapping[str, str]) -> None:
+    """Raises if the engine's interpreter cannot import omnictl."""
     if Path(python).parent == Path(sys.executable).parent:
         return
     try:

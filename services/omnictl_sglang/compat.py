@@ -131,7 +131,7 @@ def adapt_routers(manager: Any) -> None:
 
     model = manager.base_model
     routers = {name: module for name, module in model.named_modules() if name.endswith((".gate", ".router"))}
-    plain = all(type(one) is ReplicatedLinear and _ROUTER.search(name) for name, one in routers.items())
+    plain = all(type(router) is ReplicatedLinear and _ROUTER.search(name) for name, router in routers.items())
     if not (routers and plain and {"gate_up_proj", "down_proj"} <= manager.target_modules):
         return
     name, router = next(iter(routers.items()))
@@ -149,7 +149,7 @@ def adapt_routers(manager: Any) -> None:
 
 
 def setting(tokenizer: Any, name: str) -> Any:
-    """None for a setting that this release does not have."""
+    """The value of one of SGLang's settings, or None if this release does not have it."""
     return tokenizer.config_value(name) if hasattr(tokenizer.server_args, name) else None
 
 
@@ -164,7 +164,7 @@ def register_request(tokenizer: Any) -> str:
 
 
 def before_queueing(scheduler: Any, visit: Callable[[Any], None]) -> None:
-    """Every kind of request enters the waiting queue here, before it first looks into the radix tree."""
+    """Calls `visit` on each request as it enters the waiting queue, before it first looks into the radix tree."""
     stock = scheduler._add_request_to_queue
 
     def add(request: Any, *args: Any, **kwargs: Any) -> Any:
@@ -175,7 +175,7 @@ def before_queueing(scheduler: Any, visit: Callable[[Any], None]) -> None:
 
 
 def while_paused(scheduler: Any, action: Callable[[], None]) -> None:
-    """A paused scheduler calls `action` in place of each step."""
+    """Has a paused scheduler call `action` in place of each step."""
     stock = scheduler._record_scheduler_state_for_paused_engine
 
     def record() -> None:
@@ -186,7 +186,9 @@ def while_paused(scheduler: Any, action: Callable[[], None]) -> None:
 
 
 def rest_when_idle(scheduler: Any) -> None:
-    """By default an idle scheduler spins, and each of the worker's threads then waits many milliseconds for the GIL.
+    """Keeps an idle scheduler from spinning.
+
+    By default it spins, and each of the worker's threads then waits many milliseconds for the GIL.
 
     The first rank now waits briefly on its input, which a request or a command ends at once. The others wait for it.
     """
@@ -196,7 +198,7 @@ def rest_when_idle(scheduler: Any) -> None:
 
 
 def runners(scheduler: Any) -> list[Any]:
-    """The target's runner, then the drafts'."""
+    """The target model's runner, and then those of the draft models."""
     return [runner for _, runner in scheduler.weight_updater._select_runners("all")]
 
 
@@ -216,7 +218,7 @@ def update_obstacle(runner: Any) -> str:
 
 
 def copies_dense_weights() -> bool:
-    """From 1.0, on AMD's gfx95, an unquantised linear layer may keep a second form of its weight."""
+    """Whether an unquantised linear layer may keep a second form of its weight, as from 1.0 on AMD's gfx95."""
     from sglang.srt.environ import envs
     from sglang.srt.layers.quantization import unquant
 
@@ -225,7 +227,7 @@ def copies_dense_weights() -> bool:
 
 
 def loading_scope(runner: Any) -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """What must be open while a model loads or processes weights.
+    """Makes the context that must be open while a model loads or processes weights.
 
     From 1.0 a runner has settings of its own, and a loader keeps one half of a fused weight for its next call.
     """
@@ -257,11 +259,11 @@ def resume_memory(updater: Any, regions: Sequence[str]) -> None:
 
 
 def _raise_refusal(reply: Any) -> None:
-    """Releases before 1.0 raise it themselves."""
+    """Raises the failure that `reply` reports. Releases before 1.0 raise it themselves."""
     if not getattr(reply, "success", True):
         raise RuntimeError(reply.message)
 
 
 def unload_adapter(manager: Any, reference: Any) -> None:
-    """The public method also empties the allocator's cache twice, for a log line."""
+    """Unloads through the private method. The public one empties the allocator's cache twice, for a log line."""
     manager._unload_lora_adapter(reference)

@@ -8,15 +8,15 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from omnictl_sglang import compat, limits
+from omnictl_sglang.admission import Admission
 from omnictl_sglang.channel import Channel
-from omnictl_sglang.door import Door
-from omnictl_sglang.front_end import Schedulers
+from omnictl_sglang.front_end import SchedulerEngine
 
 
-class SglangEngine(Schedulers):
+class SglangEngine(SchedulerEngine):
     name = "sglang"
     version = compat.SGLANG.installed()
-    door: Door
+    admission: Admission
 
     def __init__(self, tokenizer: Any, port_args: Any) -> None:
         super().__init__()
@@ -31,10 +31,11 @@ class SglangEngine(Schedulers):
         flags = "--enable-lora, --max-lora-rank and --lora-target-modules"
         self.no_lora = "" if tokenizer.enable_lora else f"start SGLang with {flags} to let it take adapters"
 
-        self._tokenizer, self.channel = tokenizer, Channel(port_args, setting("dp_size"))
+        self._tokenizer = tokenizer
+        self.channel = Channel(port_args, setting("dp_size"))
         try:
             self.channel.call("join")
-            self.door = Door(tokenizer, self.controls)
+            self.admission = Admission(tokenizer, self.controls)
         except BaseException:
             self.channel.close()
             raise
@@ -45,7 +46,7 @@ class SglangEngine(Schedulers):
     def pause(self, keep: bool) -> None:
         super().pause(keep)
         if not keep:
-            self.door.wait_for_earlier_requests()
+            self.admission.wait_for_earlier_requests()
 
     def clear_caches(self) -> None:
         self._call("clear_caches")
@@ -57,7 +58,7 @@ class SglangEngine(Schedulers):
         self._tokenizer.record_config_updates("omnictl", weight_version=self.controls.own.shown(version))
 
     def adapters_changed(self, ids: Mapping[str, int]) -> None:
-        self.door.adapters = dict(ids)
+        self.admission.adapters = dict(ids)
 
     def keep_through_sleep(self, written: Collection[str]) -> Collection[str]:
         return ["draft"]

@@ -11,7 +11,7 @@ from omnictl.shim.own_routes import OwnRoutes
 from omnictl_sglang.own_routes import Controls
 
 
-class Door(Protocol):
+class Admission(Protocol):
     """Passes the engine's requests through the gate of `replica`, until it is removed."""
 
     replica: Replica | None
@@ -20,13 +20,14 @@ class Door(Protocol):
     def open(self, replica: Replica) -> None: ...
 
 
-class Schedulers(Engine):
+class SchedulerEngine(Engine):
     """An engine whose ranks are SGLang schedulers."""
 
     options = {"load_format": str, "recapture_cuda_graph": bool}  # noqa: RUF012
-    door: Door
+    admission: Admission
     #: True from `pause` to `resume`.
     paused = False
+    #: True if the schedulers themselves have been paused, and so must be resumed.
     _stopped = False
 
     def __init__(self) -> None:
@@ -56,11 +57,11 @@ class Schedulers(Engine):
 
 
 class AttachedReplica(Replica):
-    """Closed before its engine ends, it hands back an engine that is fit to serve."""
+    """A replica that, if it is closed while ready, hands back an engine that serves without omnictl."""
 
-    _shim: Schedulers
+    _shim: SchedulerEngine
 
     def close(self) -> None:
         if not self.not_ready and not self._shim.paused:  # Otherwise the closed gate goes on refusing requests.
-            self._shim.door.remove()
+            self._shim.admission.remove()
         super().close()

@@ -13,9 +13,9 @@ from omnictl_sglang.inbox import METHOD, inbox
 
 
 def register() -> None:
-    """The `sglang.srt.plugins` entry. `attach` comes after the schedulers have started, so it is always there.
+    """The `sglang.srt.plugins` entry. It installs the hooks in every scheduler, since `attach` may come later.
 
-    Until a replica sends its first message it starts no thread, and only listens at `inbox`.
+    Until a replica sends its first message, the plugin starts no thread, and only listens at `inbox`.
     """
     if compat.SCHEDULER not in sys.modules:  # A hook imports its target, which a detokenizer has no use for.
         return
@@ -36,7 +36,7 @@ def _listen(_: None, scheduler: Any, port_args: Any) -> None:
 
 
 def _handle(stock: Callable[..., Any], scheduler: Any, request: Any) -> Any:
-    """Returns None for our messages, since SGLang would send a result to a caller of its own."""
+    """Answers our messages, and returns None for them, since SGLang would send a result to a caller of its own."""
     if request.method != METHOD or not request.rid:
         return stock(scheduler, request)
     from omnictl.shim.replies import reply_of
@@ -58,7 +58,7 @@ def _handle(stock: Callable[..., Any], scheduler: Any, request: Any) -> Any:
 
 @functools.cache
 def remember_layers() -> None:
-    """Call this before a model is built, or its quantised layers cannot be updated."""
+    """Installs the hooks that record a model as it is built. Without them, quantised layers cannot be updated."""
 
     def after_build(model: Any, *args: Any, **kwargs: Any) -> None:
         with contextlib.suppress(Exception):  # The engine must start. An update then says what is missing.

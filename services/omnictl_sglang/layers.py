@@ -48,13 +48,15 @@ class Blank(NamedTuple):
 
 
 class AsBuilt(NamedTuple):
+    """A layer before it was loaded: its parameters, its attributes, and those of its quantisation method."""
+
     parameters: dict[str, Blank | None]
     layer: dict[str, Any]
     method: dict[str, Any]
 
 
 def repacks(layer: Any) -> bool:
-    """False only where the layer's post-load processing is known to do nothing."""
+    """Whether post-load processing may change the layer. False only where it is known to do nothing."""
     method = getattr(layer, "quant_method", None)
     if method is None:
         return False
@@ -69,7 +71,7 @@ def repacks(layer: Any) -> bool:
 
 
 def remember(model: torch.nn.Module) -> None:
-    """Call this on a model that is built and not yet loaded."""
+    """Records each repacking layer as it was built. Call this before the model is loaded."""
     for layer in model.modules():
         if repacks(layer):
             blanks = {name: None if value is None else Blank.of(value) for name, value in layer._parameters.items()}
@@ -83,7 +85,10 @@ def remembered(layer: torch.nn.Module) -> bool:
 
 @contextlib.contextmanager
 def unprocessed(layer: Any, device: torch.device, filled: Filled) -> Iterator[None]:
-    """Shows `layer` as it was built. On a real device, what is made of it meanwhile becomes the layer's contents."""
+    """Shows `layer` as it was built, until the block ends.
+
+    On a real device, the tensors that the layer has at the end of the block are copied into its live ones.
+    """
     built: AsBuilt = layer._omnictl_as_built
     method, live, live_method = layer.quant_method, vars(layer), vars(layer.quant_method)
     parameters = {
@@ -104,7 +109,7 @@ def unprocessed(layer: Any, device: torch.device, filled: Filled) -> Iterator[No
         return
     for name in old.keys() & new.keys():
         _overwrite(old[name], new[name], name)
-    # Such as a KV cache scale, which attention also keeps as a number.
+    # Processing also sets numbers, such as the KV cache scale that attention keeps as a float.
     live.update({name: value for name, value in fresh.items() if type(value) is float and name in live})
 
 
@@ -115,7 +120,8 @@ def same_addresses(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
     yield
     for module, tensors in before:
         for name, new in tensors_of(module).items():
-            if (old := tensors.get(name, new)) is not new:
+            old = tensors.get(name, new)
+            if old is not new:
                 _overwrite(old, new, name)
                 setattr(module, name, old)
 

@@ -30,7 +30,7 @@ FLAGS = {
 
 
 def check(setting: Callable[[str], object]) -> None:
-    """`setting` gives a value by its name in `ServerArgs`."""
+    """Refuses an unsupported setting. `setting` gives a value by its name in `ServerArgs`."""
     for flag, (off, why) in FLAGS.items():
         if (setting(flag[2:].replace("-", "_")) or off) != off:
             raise unsupported(flag, why)

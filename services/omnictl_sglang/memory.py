@@ -22,7 +22,8 @@ REGIONS = {"weights": ["weights"], "kv_cache": ["kv_cache", "cuda_graph"]}
 class Memory:
     def __init__(self, updater: Any, models: Sequence[torch.nn.Module]) -> None:
         """`models` has the target first."""
-        self._updater, self._models = updater, models
+        self._updater = updater
+        self._models = models
         self._saved: SavedTensors | None = None
         self._discarded: list[torch.Tensor] = []
         self._deferred: set[Callable[[], None]] = set()
@@ -31,7 +32,7 @@ class Memory:
         release_memory(self._updater, _regions(tags))
 
     def restore(self, tags: Sequence[str]) -> None:
-        # After a sleep that failed there may be none, and to SGLang none means all.
+        # After a sleep that failed, no region may be released, and to SGLang an empty list means all.
         if released := [region for region in _regions(tags) if region in self._updater.offload_tags]:
             resume_memory(self._updater, released)
         if "weights" in tags and self._saved:
@@ -43,13 +44,14 @@ class Memory:
             self._deferred.pop()()
 
     def when_awake(self, action: Callable[[], None]) -> None:
+        """Runs `action` now, or once all memory is back."""
         if self._updater.offload_tags:
             self._deferred.add(action)
         else:
             action()
 
     def save(self, level: int) -> None:
-        """Call this before the weights are released."""
+        """Copies to the host what the sleep would lose. Call this before the weights are released."""
         if get_exec().features.enable_weights_cpu_backup:
             return
         weights: list[torch.Tensor] = list(self._models[0].parameters())

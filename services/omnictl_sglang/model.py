@@ -11,6 +11,7 @@ import torch
 
 from omnictl.shim import LoraPair, Model, catalog_of
 from omnictl.shim.adapters import find_wrappers, unwrapped
+from omnictl.shim.checkpoints import under_prefix
 from omnictl.shim.copies import first_pass_copies, refuse_copies
 from omnictl.shim.engine import Options
 from omnictl.shim.errors import Error, Reason, listing
@@ -28,19 +29,20 @@ from omnictl_sglang.compat import (
 
 #: The formats that mean the model's own `load_weights`. omnictl has read the files by then.
 PLAIN_FORMATS = ("auto", "safetensors", "pt", "flattened_bucket")
-#: Their `post_load_weights` reads nothing but each attention's `kv_b_proj`.
+#: These hooks read nothing but each attention's `kv_b_proj`.
 PLAIN_MLA = ("DeepseekV2WeightLoaderMixin.post_load_weights", "DeepseekV3ForCausalLMNextN.post_load_weights")
-#: The one layer of a quantised model whose `post_load_weights` may read any parameter before it is repacked.
+#: The layer name for all parameters of a quantised model whose `post_load_weights` may read any of them before it is
+#: repacked.
 WHOLE = "the whole model"
 
 
 class RunnerModel(Model):
-    """`prefix` is what the checkpoint and the loader have before each name, and omnictl's component takes away."""
+    """One runner's model. Its checkpoint and its loader have `prefix` before each name, and omnictl does not."""
 
     module: Any
 
     def spell(self, setting: str) -> str:
-        """One of SGLang's settings, as the user gives it."""
+        """The name of one of SGLang's settings, as the user writes it."""
         return "--" + setting.replace("_", "-")
 
     def __init__(self, runner: Any, prefix: str = "") -> None:
@@ -53,14 +55,14 @@ class RunnerModel(Model):
         self._borrowed: list[Any] = []
         self._scope = compat.loading_scope(runner)
         self._wrappers = find_wrappers(self.module, BaseLayerWithLoRA)
-        #: The attributes that copy weights at the first forward pass. None until one has been made.
+        #: The attributes that copy weights at the first forward pass. None until that pass has run.
         self._copies: list[str] | None = None
         with unwrapped(self._wrappers):
             self._modules: dict[str, Any] = dict(self.module.named_modules())
         self._repacking = {name: layer for name, layer in self._modules.items() if layers.repacks(layer)}
         self._post_loaders = [module for module in self._modules.values() if hasattr(module, "post_load_weights")]
-        self._mla = {f"{name}.kv_b_proj": one for name, one in self._modules.items() if hasattr(one, "w_kc")}
-        reads_anything = any(one.post_load_weights.__qualname__ not in PLAIN_MLA for one in self._post_loaders)
+        self._mla = {f"{name}.kv_b_proj": module for name, module in self._modules.items() if hasattr(module, "w_kc")}
+        reads_anything = any(module.post_load_weights.__qualname__ not in PLAIN_MLA for module in self._post_loaders)
         self._whole = reads_anything and bool(self._repacking)
         self.hooks_whole_model = reads_anything and not self._repacking
 
@@ -75,9 +77,7 @@ class RunnerModel(Model):
     @functools.cached_property
     def _catalog(self) -> Mapping[str, torch.Tensor] | None:
         every = catalog_of(self.runner.model_config.model_path)
-        return every and {
-            name.removeprefix(self.prefix): t for name, t in every.items() if name.startswith(self.prefix)
-        }
+        return every and under_prefix(every, self.prefix)
 
     def aliases(self) -> Mapping[str, str]:
         names = [name for name in self.catalog() or () if name.endswith("embed_tokens.weight")]
@@ -91,7 +91,7 @@ class RunnerModel(Model):
         return {"lm_head.weight": names[0]} if tied and len(names) == 1 else {}
 
     def look_for_copies(self) -> None:
-        """Call it after a forward pass, while no memory sleeps."""
+        """Finds weights that the first forward pass has copied. Call it after a pass, while no memory sleeps."""
         if self._copies is None:
             self._copies = first_pass_copies(self.module)
 
@@ -114,6 +114,7 @@ class RunnerModel(Model):
 
     @functools.cached_property
     def _obstacle(self) -> str:
+        """Why this model cannot be updated. Empty if it can."""
         if forgotten := [name for name, layer in self._repacking.items() if not layers.remembered(layer)]:
             return f"omnictl's plugin did not see these quantised layers being built: {listing(forgotten, 3)}"
         if self._mla and not self._post_loaders:
@@ -169,12 +170,16 @@ class RunnerModel(Model):
         return [tensor for layer in self._repacking.values() for tensor in layers.kernel_tensors(layer).values()]
 
     def _deriving(self, names: Collection[str]) -> contextlib.AbstractContextManager[None]:
-        """`load_weights` calls `post_load_weights` itself, which only MLA's layers and the whole model need."""
+        """Lets the model derive its tensors again if the named layers need that, and otherwise keeps it from doing so.
+
+        `load_weights` calls `post_load_weights` itself, which only MLA's layers and the whole model need.
+        """
         modules = self._modules.values() if WHOLE in names else [self._mla[name] for name in names if name in self._mla]
         return layers.same_addresses(modules) if modules else self._without_post_load()
 
     @contextlib.contextmanager
     def _processing(self, names: Collection[str], filled: Filled) -> Iterator[None]:
+        """Shows the named layers as they were built, and processes them when the block ends."""
         device = torch.device(self.runner.device)
         chosen = self._repacking if WHOLE in names else names
         repacking = [self._repacking[name] for name in chosen if name in self._repacking]
@@ -230,6 +235,6 @@ class RunnerModel(Model):
 
 
 def clear_embedding_cache() -> None:
-    """A flush of the KV cache leaves the image encoder's outputs."""
+    """Drops the image encoder's outputs, which a flush of the KV cache leaves."""
     if mm_schedule.embedding_cache is not None:
         mm_schedule.embedding_cache.clear()

@@ -1,4 +1,4 @@
-"""SGLang's and sglang-omni's own control calls, which now go through the replica. It imports neither engine."""
+"""Runs SGLang's and sglang-omni's own control calls through the replica. It imports neither engine."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def bypass(name: str, command: str) -> Error:
 
 
 class _Failed(Exception):
-    """Both engines return their failures."""
+    """Turns a failure into an exception for `OwnRoutes`. Both engines return their failures as values."""
 
     def __init__(self, message: str, result: Any) -> None:
         super().__init__(message)
@@ -34,9 +34,12 @@ class _Failed(Exception):
 
 
 class Controls:
+    """The pause, resume and write calls that both engines have."""
+
     def __init__(self, own: OwnRoutes, retract: Callable[[], None]) -> None:
-        """`retract` has paused schedulers give up their requests' KV cache."""
-        self.own, self._retract = own, retract
+        """`retract` makes paused schedulers give up their requests' KV cache."""
+        self.own = own
+        self._retract = retract
 
     async def pause(self, mode: str) -> None:
         await asyncio.to_thread(self.own.pause, "abort" if mode == "abort" else "keep")
@@ -49,7 +52,7 @@ class Controls:
     async def write(
         self, name: str, call: Callable[[], Awaitable[Any]], failure: Callable[[Any], str], request: dict[str, Any]
     ) -> Any:
-        """`failure` gives what went wrong from the call's result, or nothing."""
+        """Runs the engine's write `call`. `failure` gives the error message in its result, or an empty string."""
 
         async def checked() -> Any:
             result = await call()
@@ -102,13 +105,13 @@ def tokenizer_methods(tokenizer: Any, controls: Controls, level: int) -> dict[st
 
 
 def _tags(theirs: Sequence[str] | None) -> list[str]:
-    """CUDA graphs sleep with the KV cache."""
+    """Our sleep tags for SGLang's. CUDA graphs sleep with the KV cache."""
     return [tag for tag in theirs or ("weights", "kv_cache") if tag != "cuda_graph"]
 
 
 @contextlib.asynccontextmanager
 async def _as_paused(tokenizer: Any) -> AsyncIterator[None]:
-    """Unless SGLang takes itself for paused, it waits for the requests that a pause has kept."""
+    """Makes SGLang take itself for paused. Otherwise its write waits for the requests that a pause has kept."""
     tokenizer.is_pause = True
     try:
         yield

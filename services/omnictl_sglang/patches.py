@@ -21,7 +21,7 @@ def around(name: str, wrapper: Callable[[Callable[..., Any], dict[str, Any]], An
 
 
 def shadow(owner: Any, replacements: dict[str, Any]) -> Callable[[], None]:
-    """Sets attributes on one object, and returns what undoes that."""
+    """Sets attributes on one object, and returns a function that undoes that."""
     before = {name: vars(owner)[name] for name in replacements if name in vars(owner)}
     vars(owner).update(replacements)
 

@@ -21,7 +21,7 @@ from omnictl_sglang.model import RunnerModel, clear_embedding_cache
 
 
 def answer(scheduler: Any, action: str, **arguments: Any) -> str:
-    """Raises if the action failed on any rank."""
+    """Runs a method of `Rank`, and raises if it failed on any rank."""
     if not hasattr(scheduler, "omnictl_rank"):
         scheduler.omnictl_rank = Rank(scheduler)
     # The watchdog ends an engine that has a batch and takes no step for five minutes. The next step sets this again.
@@ -41,7 +41,7 @@ def answer(scheduler: Any, action: str, **arguments: Any) -> str:
 
 
 class ScheduledModel(RunnerModel):
-    """A graph cannot be captured while the KV cache sleeps, so that waits for the wake."""
+    """A model that puts off capturing graphs until the wake, since none can be captured while the KV cache sleeps."""
 
     def __init__(self, runner: Any, when_awake: Callable[[Callable[[], None]], None]) -> None:
         super().__init__(runner)
@@ -52,6 +52,8 @@ class ScheduledModel(RunnerModel):
 
 
 class Rank:
+    """One scheduler's side of the shim. The front end calls the public methods by name."""
+
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
         runners = compat.runners(scheduler)
@@ -65,13 +67,17 @@ class Rank:
         compat.rest_when_idle(scheduler)
 
     def join(self) -> None:
-        """A new replica numbers its adapters afresh, and the numbers key the radix cache."""
+        """Drops an earlier replica's adapters and caches.
+
+        A new one reuses adapter ids, and those key the radix cache.
+        """
         scheduler, adapters = self._scheduler, self._models[0].adapters
         if scheduler.weight_updater.offload_tags:
             raise Error(Reason.WRONG_STATE, "the engine is asleep; call resume_memory_occupation before you attach")
         if adapters:
             queued = [*scheduler.waiting_queue, *scheduler.grammar_manager.grammar_queue, scheduler.chunked_req]
-            used = {one.lora_id for one in (*scheduler.collect_inflight_reqs(), *queued) if one and not one.finished()}
+            requests = [*scheduler.collect_inflight_reqs(), *queued]
+            used = {request.lora_id for request in requests if request and not request.finished()}
             if used.intersection(map(lora_id, adapters.held())):
                 raise Error(Reason.BUSY, "requests still use an earlier replica's adapters; let them end first")
             for adapter_id in adapters.held():
@@ -95,7 +101,10 @@ class Rank:
         self._scheduler.continue_generation(ContinueGenerationReqInput(torch_empty_cache=False))
 
     def clear_caches(self) -> None:
-        """A flush is impossible while requests run, and they go on to add their old KV to the radix tree."""
+        """Flushes the radix cache, or else changes the key under which new requests use it.
+
+        A flush is impossible while requests run, and they go on to add their old KV to the radix tree.
+        """
         if not (self._scheduler.is_fully_idle() and self._scheduler.flush_cache(empty_cache=False)):
             self._epoch += 1
         clear_embedding_cache()
@@ -123,9 +132,13 @@ class Rank:
                 model.look_for_copies()
 
     def _idle(self) -> None:
-        """SGLang ends an aborted request only in a step, and it spins while paused, even with --sleep-on-idle."""
+        """Ends aborted requests and rests, in place of each step of a paused scheduler.
+
+        SGLang ends an aborted request only in a step, and it spins while paused, even with --sleep-on-idle.
+        """
         scheduler = self._scheduler
-        aborted = [one.rid for one in scheduler.collect_inflight_reqs() if one.to_finish and not one.finished()]
+        requests = scheduler.collect_inflight_reqs()
+        aborted = [request.rid for request in requests if request.to_finish and not request.finished()]
         if aborted:
             self.retract()
             for rid in aborted:
@@ -133,12 +146,16 @@ class Rank:
         scheduler.maybe_sleep_on_idle()
 
     def _salt(self, request: Any) -> None:
+        """Keeps a request from matching what was cached before the last update that could not flush."""
         salt = f"|omnictl epoch {self._epoch}"
         if self._epoch and not (request.extra_key or "").endswith(salt):
             request.extra_key = (request.extra_key or "") + salt
 
     def _synchronise(self) -> None:
-        """With overlap a step still runs on the forward stream. The worker's own streams are not waited for."""
+        """Waits for the scheduler's streams.
+
+        With overlap a step still runs on the forward stream. The worker's own streams are not waited for.
+        """
         if self._scheduler.device != "cpu":
             self._scheduler.forward_stream.synchronize()
             self._scheduler.schedule_stream.synchronize()

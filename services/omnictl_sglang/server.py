@@ -32,7 +32,7 @@ def install(settings: Settings) -> None:
 
 
 def _parse(parse: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    """Refuses before the model loads, whether a flag was spelt out, shortened or read from a --config file."""
+    """Refuses unsupported flags before the model loads, be they spelt out, shortened or in a --config file."""
     server_args = parse(**arguments)
     limits.check(lambda name: getattr(server_args, name, None))
     if envs.SGLANG_RUST_SERVER.get():
@@ -41,19 +41,19 @@ def _parse(parse: Callable[..., Any], arguments: dict[str, Any]) -> Any:
 
 
 def _refuse_diffusion(*_: object) -> None:
-    """`sglang serve` picks that server by the model, and it would run with no omnictl in it."""
+    """`sglang serve` picks its diffusion server by the model, and that would run with no omnictl in it."""
     raise Error(Reason.UNIMPLEMENTED, "omnictl does not run in SGLang's diffusion server; use vLLM-Omni for this model")
 
 
 def _serve(settings: Settings, serve: Callable[..., None], arguments: dict[str, Any]) -> None:
-    """Called once the schedulers are up."""
+    """Runs the HTTP server with a replica in it. SGLang calls this once the schedulers are up."""
     engine = SglangEngine(arguments["tokenizer_manager"], arguments["port_args"])
     app.add_middleware(Readiness, engine=engine, wait_for_weights=settings.wait_for_weights)
 
     def start() -> None:
-        """After the warm-up, because SGLang ends itself if an early sleep refuses its warm-up request."""
+        """Starts the replica after the warm-up, because SGLang ends itself if an early sleep refuses that request."""
         try:
-            engine.door.open(Replica(engine, settings))
+            engine.admission.open(Replica(engine, settings))
         except Exception as error:  # This is the warm-up's thread, whose end nothing would notice.
             print(f"omnictl: {as_error(error)}", file=sys.stderr, flush=True)
             if watchdog := arguments["subprocess_watchdog"]:
@@ -64,8 +64,8 @@ def _serve(settings: Settings, serve: Callable[..., None], arguments: dict[str, 
     try:
         serve(**{**arguments, "launch_callback": start})
     finally:
-        if engine.door.replica is not None:
-            engine.door.replica.close()
+        if engine.admission.replica is not None:
+            engine.admission.replica.close()
         engine.channel.close()
 
 
@@ -78,7 +78,7 @@ class Readiness:
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         path, app, not_ready = http.path_of(scope), self._app, ""
         if path in HEALTH or path in GENERATION:
-            if (replica := self._engine.door.replica) is not None:
+            if (replica := self._engine.admission.replica) is not None:
                 not_ready = replica.not_ready
             elif path in HEALTH or self._wait_for_weights:
                 not_ready = "omnictl is starting"

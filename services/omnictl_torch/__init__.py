@@ -40,8 +40,8 @@ def host(model: str, settings: Settings, dtype: Any = None, device: Any = None) 
 
 
 def attach(engine: object, settings: Settings) -> None:
-    """A module has no request loop to attach to: it goes to `serve`."""
+    """Attaches to nothing. A module has no request loop, so it goes to `serve`."""
 
 
 def launch(argv: list[str], env: dict[str, str]) -> None:
-    """There is no command line to wrap: `omnictl serve` starts this engine."""
+    """Launches nothing. This engine has no command line to wrap, and `omnictl serve` starts it."""

@@ -25,9 +25,9 @@ class Adapters:
         self.by_id: dict[int, Adapter] = {}
         self._module = module
         self._hooks: dict[torch.nn.Module, torch.utils.hooks.RemovableHandle] = {}
-        #: On the attention modules whose projections diffusers may fuse, at any time.
-        self._watches: dict[torch.nn.Module, torch.utils.hooks.RemovableHandle] = {}
-        self._fused: weakref.WeakKeyDictionary[torch.nn.Module, torch.utils.hooks.RemovableHandle] = (
+        #: Hooks on the attention modules whose projections diffusers may fuse at any time.
+        self._attention_hooks: dict[torch.nn.Module, torch.utils.hooks.RemovableHandle] = {}
+        self._fused_hooks: weakref.WeakKeyDictionary[torch.nn.Module, torch.utils.hooks.RemovableHandle] = (
             weakref.WeakKeyDictionary()
         )
         self._fusing = threading.Lock()
@@ -39,31 +39,30 @@ class Adapters:
             "it adapts Linear, Conv1D and Embedding layers. Leave these out, or use update_weights(model, merge=True)",
         )
         refuse_misshapen(pairs, {name: _shape(layers[name]) or () for name in pairs})
-        held = {layers[name]: _fitted(name, layers[name], pair) for name, pair in pairs.items()}
+        held = {layers[name]: _on_device(layers[name], pair) for name, pair in pairs.items()}
         self.by_id[adapter_id] = held
         new = [layer for layer in held if layer not in self._hooks]
         for layer in new:
-            # First, so that the user's own hooks see the adapted output, as they would under PEFT.
+            # The hook goes first, so that the user's own hooks see the adapted output, as they would under PEFT.
             self._hooks[layer] = layer.register_forward_hook(self._adapt, prepend=True, with_kwargs=True)
-        for parent in self._module.modules() if new else ():
-            parts = (parent._modules.get(part) for parts in FUSED.values() for part in parts)
-            if (
-                hasattr(parent, "fuse_projections")
-                and parent not in self._watches
-                and any(part in held for part in parts)
-            ):
-                self._watches[parent] = parent.register_forward_pre_hook(self._follow_fusion)
-        if new and any(_is_compiled(part) for part in self._module.modules()):
+        if not new:
+            return
+        for parent in self._module.modules():
+            if hasattr(parent, "fuse_projections") and parent not in self._attention_hooks:
+                parts = (parent._modules.get(part) for parts in FUSED.values() for part in parts)
+                if any(part in held for part in parts):
+                    self._attention_hooks[parent] = parent.register_forward_pre_hook(self._follow_fusion)
+        if any(_is_compiled(part) for part in self._module.modules()):
             torch.compiler.reset()  # Compiled code does not notice a new hook, and would ignore the adapter.
 
     def remove(self, adapter_id: int) -> None:
         self.by_id.pop(adapter_id, None)
 
     def close(self) -> None:
-        for hook in (*self._hooks.values(), *self._watches.values(), *self._fused.values()):
+        for hook in (*self._hooks.values(), *self._attention_hooks.values(), *self._fused_hooks.values()):
             hook.remove()
-        self._watches.clear()
-        self._fused.clear()
+        self._attention_hooks.clear()
+        self._fused_hooks.clear()
         self._hooks.clear()
         self.by_id.clear()
 
@@ -82,11 +81,11 @@ class Adapters:
 
     @torch.compiler.disable
     def _follow_fusion(self, attention: torch.nn.Module, _: object) -> None:
-        """After `fuse_qkv_projections()`, a fused copy is called in place of the adapted layers."""
+        """Hooks the copies that `fuse_qkv_projections()` makes, which are called in place of the adapted layers."""
         with self._fusing:
             for fused, parts in fused_layers(attention):
-                if fused not in self._fused:
-                    self._fused[fused] = fused.register_forward_hook(
+                if fused not in self._fused_hooks:
+                    self._fused_hooks[fused] = fused.register_forward_hook(
                         functools.partial(self._adapt_fused, parts), prepend=True
                     )
 
@@ -137,6 +136,7 @@ def _shape(layer: Any) -> tuple[int, int] | None:
 
 
 def _find_layers(module: torch.nn.Module, names: list[str]) -> dict[str, torch.nn.Module]:
+    """The layers that an adapter can change, by their own names and by those of `names` that stand for one."""
     layers = {name: layer for name, layer in module.named_modules(remove_duplicate=False) if _shape(layer)}
     if all(name in layers for name in names):
         return layers
@@ -154,6 +154,6 @@ def _find_layers(module: torch.nn.Module, names: list[str]) -> dict[str, torch.n
     return layers
 
 
-def _fitted(name: str, layer: Any, pair: LoraPair) -> LoraPair:
+def _on_device(layer: Any, pair: LoraPair) -> LoraPair:
     """The pair on the layer's device. It stays in fp32, in which PEFT computes it too."""
     return LoraPair(pair.a.to(layer.weight.device), pair.b.to(layer.weight.device))

@@ -26,12 +26,12 @@ class Block:
     """One open `request()` or `step()`."""
 
     stepping: bool
-    #: The generator that opened it, if one did. Other code runs in its context whenever it has yielded.
+    #: The generator that opened the block, if one did. Other code runs in its context whenever it has yielded.
     generator: FrameType | None
-    #: Shared by the blocks of one request.
+    #: Set when the gate aborts the request. The blocks of one request share it.
     aborted: threading.Event = dataclasses.field(default_factory=threading.Event)
     thread: int = dataclasses.field(default_factory=threading.get_ident)
-    #: The blocks that it lies in.
+    #: The blocks that this one lies in.
     outers: tuple[Block, ...] = ()
     adapter: Adapter | None = None
     ticket: Ticket | None = None
@@ -40,7 +40,10 @@ class Block:
 
 
 class Blocks:
-    """A block belongs to its context, so each thread and each asyncio task has its own, and a task inherits them."""
+    """The open blocks.
+
+    A block belongs to its context, so each thread and each asyncio task has its own, and a task inherits them.
+    """
 
     def __init__(self) -> None:
         self._context: contextvars.ContextVar[tuple[Block, ...]] = contextvars.ContextVar("blocks", default=())
@@ -57,11 +60,13 @@ class Blocks:
             del self._open[block]
             self._context.set(self._own())
 
-    def innermost(self, suspended: bool) -> Block | None:
+    def innermost(self, *, suspended: bool) -> Block | None:
         """The block that the caller runs in. With `suspended`, that of a generator that has yielded to it will do."""
         own = self._own()
         generators = {block.generator: block for block in list(self._open) if block.generator}
-        running = next((generators[frame] for frame in _stack() if frame in generators), None) if generators else None
+        running = None
+        if generators:
+            running = next((generators[frame] for frame in _stack() if frame in generators), None)
         for block in reversed(own):
             if block.generator is None and (running is None or running in block.outers):
                 return block
@@ -85,11 +90,12 @@ class Blocks:
         return steps[0].adapter if steps else None
 
     def _own(self) -> tuple[Block, ...]:
+        """The open blocks of the caller's context, outermost first."""
         return tuple(block for block in self._context.get() if block in self._open)
 
 
 def calling_generator(frame: FrameType | None) -> FrameType | None:
-    """`frame`, if it is a generator's. A `contextmanager` stands for the code that uses it."""
+    """Returns `frame` if it is a generator's. A `contextmanager` counts as the code that uses it."""
     while frame and (_in_contextlib(frame) or (frame.f_code.co_flags & _GENERATOR and _in_contextlib(frame.f_back))):
         frame = frame.f_back
     return frame if frame and frame.f_code.co_flags & _GENERATOR else None

@@ -34,11 +34,12 @@ class EmbeddedEngine(Engine):
         self._memory = Memory(module)
         self._memory.leave_files()
         self._worker = Worker({"": self._model}, methods_of=module)
+        #: The thread that is running a command.
         self._commander: int | None = None
 
     @property
     def commanding(self) -> bool:
-        """Whether the caller is inside a command, as a listed method is."""
+        """Whether the caller runs inside a command, as a method called by collective RPC does."""
         return self._commander == threading.get_ident()
 
     def run(self, command: bytes) -> Sequence[bytes]:
@@ -46,12 +47,12 @@ class EmbeddedEngine(Engine):
             return [self._worker.execute(command)]
 
     def pause(self, keep: bool) -> None:
-        self.turns.hold(True)
+        self.turns.set_paused(True)
         with self._alone():
             self._model.synchronize()
 
     def resume(self) -> None:
-        self.turns.hold(False)
+        self.turns.set_paused(False)
 
     def label(self, version: int) -> None:
         self.weights_version = version
@@ -79,6 +80,7 @@ class EmbeddedEngine(Engine):
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
+        """Waits until no step is open, and keeps new ones out until the block ends."""
         with self.turns.command():
             self._commander = threading.get_ident()
             try:

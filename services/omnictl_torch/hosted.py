@@ -17,8 +17,9 @@ from omnictl_torch.server import Server
 
 class HostedModel(Server):
     def __init__(self, model: str, settings: Settings, dtype: Any = None, device: Any = None) -> None:
-        source, device = os.path.expanduser(model), device or ("cuda" if torch.cuda.is_available() else "cpu")
-        _move(torch.empty(0), model, device)  # before the model loads
+        source = os.path.expanduser(model)
+        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        _move(torch.empty(0), model, device)  # This refuses a bad device before the model loads.
         try:
             transformers.AutoConfig.from_pretrained(source)  # first, as its complaint is the clearest
             self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(source)
@@ -89,7 +90,9 @@ class HostedModel(Server):
             prompt = self._tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False)
         # On a GPU, an id out of range would poison the whole process.
         size = self._model.get_input_embeddings().num_embeddings
-        if not (isinstance(prompt, list) and prompt and all(type(i) is int and 0 <= i < size for i in prompt)):
+        if not (
+            isinstance(prompt, list) and prompt and all(type(token) is int and 0 <= token < size for token in prompt)
+        ):
             raise Error(
                 Reason.INVALID_ARGUMENT,
                 f"the prompt must be some text, a list of token ids below {size}, "

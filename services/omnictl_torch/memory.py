@@ -13,7 +13,7 @@ def accelerators(module: torch.nn.Module) -> set[torch.device]:
 
 
 @dataclass
-class _Block:
+class _Allocation:
     """One storage, and the tensors that live in it, each with the view that it had."""
 
     storage: torch.UntypedStorage
@@ -24,57 +24,64 @@ class _Block:
 
 
 class Memory:
-    """Buffers are never discarded, since no update brings the derived ones back."""
+    """Puts a module's tensors to sleep, and wakes them.
+
+    Buffers are never discarded, since no update brings the derived ones back.
+    """
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
-        self._asleep: list[_Block] = []
+        self._asleep: list[_Allocation] = []
 
     @property
     def discarded(self) -> bool:
-        return any(block.saved is None for block in self._asleep)
+        return any(allocation.saved is None for allocation in self._asleep)
 
     def leave_files(self) -> None:
         """Copies the weights that a loader left mapped from its checkpoint. Saving over that would kill the process."""
         mapped = _private_mappings()
-        for block in self._blocks():
-            if block.storage.device.type == "cpu" and any(block.storage.data_ptr() in span for span in mapped):
-                own = block.storage.clone()
-                for tensor, view in block.views:
+        for allocation in self._allocations():
+            if allocation.storage.device.type == "cpu" and any(
+                allocation.storage.data_ptr() in span for span in mapped
+            ):
+                own = allocation.storage.clone()
+                for tensor, view in allocation.views:
                     with torch.inference_mode(tensor.is_inference()):
                         tensor.data = _same_view(view, own)
 
     def sleep(self, discard: bool) -> None:
         devices = accelerators(self._module)
-        blocks = []
+        allocations = []
         # Everything is saved before anything is freed, so that a host out of memory leaves the module whole.
-        for block in self._blocks():
-            if block.holds_buffer or not discard:
-                if block.storage.device.type == "cpu":
+        for allocation in self._allocations():
+            if allocation.holds_buffer or not discard:
+                if allocation.storage.device.type == "cpu":
                     continue
-                block.saved = block.storage.cpu()
-            blocks.append(block)
-        for block in blocks:
-            _free(block)
-        self._asleep = blocks
+                allocation.saved = allocation.storage.cpu()
+            allocations.append(allocation)
+        for allocation in allocations:
+            _free(allocation)
+        self._asleep = allocations
         for device in devices:
             torch.get_device_module(device).empty_cache()
 
     def wake(self) -> None:
-        """If the device is out of memory, what is left stays asleep for the next call."""
+        """Takes the memory back. If the device runs out, what is left stays asleep for the next call."""
         while self._asleep:
             _refill(self._asleep[-1])
             self._asleep.pop()
 
-    def _blocks(self) -> list[_Block]:
-        blocks: dict[tuple[torch.device, int], _Block] = {}
+    def _allocations(self) -> list[_Allocation]:
+        allocations: dict[tuple[torch.device, int], _Allocation] = {}
         for tensor in (*self._module.parameters(), *self._module.buffers()):
             storage = tensor.untyped_storage()
             if storage.nbytes() and not tensor.is_meta:
-                block = blocks.setdefault((tensor.device, storage.data_ptr()), _Block(storage, storage.nbytes()))
-                block.views.append((tensor, tensor.data))
-                block.holds_buffer |= not isinstance(tensor, torch.nn.Parameter)
-        return list(blocks.values())
+                allocation = allocations.setdefault(
+                    (tensor.device, storage.data_ptr()), _Allocation(storage, storage.nbytes())
+                )
+                allocation.views.append((tensor, tensor.data))
+                allocation.holds_buffer |= not isinstance(tensor, torch.nn.Parameter)
+        return list(allocations.values())
 
 
 def _private_mappings() -> list[range]:
@@ -85,26 +92,26 @@ def _private_mappings() -> list[range]:
     return [range(int(start, 16), int(end, 16)) for start, end in spans]
 
 
-def _free(block: _Block) -> None:
-    if not block.storage.resizable():
+def _free(allocation: _Allocation) -> None:
+    if not allocation.storage.resizable():
         # A mapped checkpoint or a numpy array. All we can do is to let go of it.
-        block.storage = torch.UntypedStorage(block.size, device=block.storage.device)
-        block.views = [(tensor, _same_view(view, block.storage)) for tensor, view in block.views]
-    for tensor, view in block.views:
+        allocation.storage = torch.UntypedStorage(allocation.size, device=allocation.storage.device)
+        allocation.views = [(tensor, _same_view(view, allocation.storage)) for tensor, view in allocation.views]
+    for tensor, view in allocation.views:
         # Reading a tensor with no storage can crash the process, so it shows one element in its old shape.
         element = torch.full((), torch.nan if view.is_floating_point() else 0, device=view.device).to(view.dtype)
         tensor.data = element.expand(view.shape)
     # Emptying the storage frees it even while others, such as a traced plan, hold views of it.
-    block.storage.resize_(0)
+    allocation.storage.resize_(0)
 
 
-def _refill(block: _Block) -> None:
-    block.storage.resize_(block.size)
-    if block.saved is None:
-        torch.empty(0, dtype=torch.uint8, device=block.storage.device).set_(block.storage).zero_()
+def _refill(allocation: _Allocation) -> None:
+    allocation.storage.resize_(allocation.size)
+    if allocation.saved is None:
+        torch.empty(0, dtype=torch.uint8, device=allocation.storage.device).set_(allocation.storage).zero_()
     else:
-        block.storage.copy_(block.saved)
-    for tensor, view in block.views:
+        allocation.storage.copy_(allocation.saved)
+    for tensor, view in allocation.views:
         tensor.data = view
 
 

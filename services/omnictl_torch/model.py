@@ -22,7 +22,8 @@ class ModuleModel(Model):
     """Loads with the module's own `load_weights` if it has one, and otherwise copies by checkpoint name."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        if odd := [name for name, t in module.named_parameters() if t.is_meta or type(t.data) is not torch.Tensor]:
+        parameters = module.named_parameters()
+        if odd := [name for name, tensor in parameters if tensor.is_meta or type(tensor.data) is not torch.Tensor]:
             raise Error(
                 Reason.INVALID_ARGUMENT,
                 f"{listing(odd, 3)} are not plain tensors in memory; serve a module that is not sharded or offloaded",
@@ -61,10 +62,8 @@ class ModuleModel(Model):
             if id(tensor) not in copies
         }
         # The checkpoint that the module came from has tensors that transformers skips, and some that it transposes.
-        spelling, unused = (
-            Spelling(dict.fromkeys(catalog, ())),
-            getattr(self.module, "_keys_to_ignore_on_load_unexpected", None) or (),
-        )
+        spelling = Spelling(dict.fromkeys(catalog, ()))
+        unused = getattr(self.module, "_keys_to_ignore_on_load_unexpected", None) or ()
         for name, saved in self._saved.items():
             if name in catalog and _is_transposed(name, saved, catalog[name]):
                 catalog[name] = catalog[name].mT.contiguous()
@@ -132,7 +131,7 @@ class ModuleModel(Model):
         self.adapters.remove(adapter_id)
 
     def synchronize(self) -> None:
-        """A step's kernels may still run after it has ended, and on another stream than ours."""
+        """Waits for the devices. A step's kernels may still run after it has ended, and on another stream than ours."""
         for device in self._devices:
             torch.get_device_module(device).synchronize(device)
 
@@ -150,9 +149,10 @@ def _is_transposed(name: str, tensor: torch.Tensor, held: torch.Tensor) -> bool:
 
 
 def _require_views(module: torch.nn.Module) -> None:
-    """Writing to a tensor that `module_tensors` had to compute would change nothing."""
+    """Refuses a module with a tensor that `module_tensors` has to compute, as writing to that would change nothing."""
     live = {tensor.untyped_storage().data_ptr() for tensor in (*module.parameters(), *module.buffers())}
-    if copies := [name for name, t in module_tensors(module).items() if t.untyped_storage().data_ptr() not in live]:
+    tensors = module_tensors(module)
+    if copies := [name for name, tensor in tensors.items() if tensor.untyped_storage().data_ptr() not in live]:
         raise Error(
             Reason.UNIMPLEMENTED,
             f"transformers rearranges {listing(copies, 3)} as it loads them; give the module a load_weights method",

@@ -30,17 +30,20 @@ class Scope(Generic[T]):
 
     def __init__(
         self,
-        waits: Callable[[Block, contextlib.ExitStack, bool], Iterator[Future[Any]]],
+        waits: Callable[..., Iterator[Future[Any]]],
+        *,
         stepping: bool,
         value: Callable[[], T],
     ) -> None:
-        self._waits, self._stepping, self._value = waits, stepping, value
+        self._waits = waits
+        self._stepping = stepping
+        self._value = value
         self._exit = contextlib.ExitStack()
 
     def __enter__(self) -> T:
         block = Block(self._stepping, calling_generator(sys._getframe(1)))
         with contextlib.ExitStack() as stack:
-            for future in self._waits(block, stack, True):
+            for future in self._waits(block, stack, blocks_thread=True):
                 future.result()
             self._exit = stack.pop_all()
         return self._value()
@@ -48,7 +51,7 @@ class Scope(Generic[T]):
     async def __aenter__(self) -> T:
         block = Block(self._stepping, calling_generator(sys._getframe(1)))
         with contextlib.ExitStack() as stack:
-            for future in self._waits(block, stack, False):
+            for future in self._waits(block, stack, blocks_thread=False):
                 if not future.done():
                     await asyncio.wrap_future(future)
                 future.result()
@@ -84,11 +87,12 @@ class Server:
 
         `in_flight="drain"` waits for all of it, "abort" makes its next step raise, and "keep" writes between two steps.
         """
-        return Scope(functools.partial(self._open, adapter), False, lambda: None)
+        return Scope(functools.partial(self._open, adapter), stepping=False, value=lambda: None)
 
     def step(self, adapter: str | None = None) -> Scope[int]:
         """Yields the weights' version. Nothing is written until the block ends."""
-        return Scope(functools.partial(self._open, adapter), True, lambda: self._engine.weights_version)
+        waits = functools.partial(self._open, adapter)
+        return Scope(waits, stepping=True, value=lambda: self._engine.weights_version)
 
     def close(self) -> None:
         if self._closed.is_set():
@@ -104,7 +108,7 @@ class Server:
         self.close()
 
     def _open(
-        self, name: str | None, block: Block, stack: contextlib.ExitStack, blocks_thread: bool
+        self, name: str | None, block: Block, stack: contextlib.ExitStack, *, blocks_thread: bool
     ) -> Iterator[Future[Any]]:
         """Opens `block` until `stack` closes. The caller waits for each future, in its own way."""
         engine, blocks = self._engine, self._engine.adapters.blocks
@@ -135,11 +139,17 @@ class Server:
         stack.enter_context(blocks.inside(block))
 
     def _nest(self, block: Block, outer: Block | None, name: str | None, stack: contextlib.ExitStack) -> None:
-        """A block in another does not wait at the gate, since a drain may be waiting for the outer one."""
+        """Admits a block that lies in another, or in a command.
+
+        A block in another does not wait at the gate, since a drain may be waiting for the outer one.
+        """
         known = self._engine.adapters_by_name
         if name is not None and name not in known:
             raise Error(Reason.UNKNOWN_ADAPTER, f"the engine has no adapter named {name!r}; add it with add_lora")
-        block.adapter = known[name] if name is not None else outer.adapter if outer else None
+        if name is not None:
+            block.adapter = known[name]
+        elif outer:
+            block.adapter = outer.adapter
         block.outers = (*outer.outers, outer) if outer else ()
         if outer and outer.ticket:
             block.aborted, block.overdue_since = outer.aborted, outer.overdue_since
@@ -148,6 +158,7 @@ class Server:
 
     @staticmethod
     def _pass_gate(block: Block, older: Block) -> None:
+        """Lets `block` past a closed gate on the admission of `older`, for at most `PASSING_SECONDS`."""
         older.overdue_since = block.overdue_since = older.overdue_since or time.monotonic()
         if older.aborted.is_set() or time.monotonic() - block.overdue_since > PASSING_SECONDS:
             raise Error(

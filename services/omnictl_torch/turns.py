@@ -25,7 +25,10 @@ class Turns:
         self._paused = False
 
     def begin_step(self, refusal: Refusal, *, nested: bool) -> Future[None]:
-        """The future ends when the step may run. A `nested` one never waits: a command may be waiting for the outer."""
+        """Returns a future that ends when the step may run.
+
+        A `nested` step never waits, since a command may be waiting for the outer one.
+        """
         turn: Future[None] = Future()
         with self._changed:
             if nested and self._steps:
@@ -37,7 +40,7 @@ class Turns:
         return turn
 
     def end_step(self, turn: Future[None]) -> None:
-        """Also for a step that has given up waiting."""
+        """Ends a step, or withdraws one that has given up waiting."""
         with self._changed:
             self._waiting.pop(turn, None)
             self._steps.discard(turn)
@@ -57,14 +60,14 @@ class Turns:
                 self._commanding = False
                 self.notify()
 
-    def hold(self, paused: bool) -> None:
+    def set_paused(self, paused: bool) -> None:
         """While paused, no step begins, not even between two commands."""
         with self._changed:
             self._paused = paused
             self.notify()
 
     def notify(self) -> None:
-        """Looks at the waiting steps again."""
+        """Starts the waiting steps that may run now, and fails those that are refused."""
         with self._changed:
             for turn, refusal in list(self._waiting.items()):
                 error = refusal()

@@ -22,7 +22,7 @@ def attach(engine: object, settings: Settings) -> Replica | None:
         return None
     if (replica := omni.attach(engine, settings)) is not None:
         return replica
-    # By name, so that the classes of a vLLM that we do not support get as far as the check that says so.
+    # The classes are compared by name, so that an unsupported vLLM gets as far as the check that says so.
     kinds = {kind.__name__ for kind in type(engine).__mro__ if kind.__module__.startswith("vllm.")}
     if not kinds & {"AsyncLLM", "LLM"}:
         return None
@@ -32,7 +32,8 @@ def attach(engine: object, settings: Settings) -> Replica | None:
     from omnictl_vllm.async_llm import AsyncEngine
     from omnictl_vllm.sync_llm import SyncEngine
 
-    return (AsyncEngine if "AsyncLLM" in kinds else SyncEngine)(engine).serve(settings)
+    shim = AsyncEngine(engine) if "AsyncLLM" in kinds else SyncEngine(engine)
+    return shim.serve(settings)
 
 
 def launch(argv: list[str], env: dict[str, str]) -> tuple[list[str], dict[str, str]] | None:

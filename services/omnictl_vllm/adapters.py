@@ -41,7 +41,7 @@ class _LazyAdapter(LoRAModel):
 
 
 class _Layout:
-    """What is known of adapters with the same modules and shapes."""
+    """What adapters with the same modules and shapes have in common."""
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
@@ -50,7 +50,9 @@ class _Layout:
 
 
 class Adapters:
-    def __init__(self, worker_manager: Any, eager: bool) -> None:
+    """Adds and removes adapters on one rank."""
+
+    def __init__(self, worker_manager: Any, *, eager: bool) -> None:
         self._worker_manager = worker_manager
         self._manager = compat.adapter_manager(worker_manager)
         self._config = worker_manager.lora_config
@@ -58,7 +60,8 @@ class Adapters:
         #: The LoRA layer of each module that an adapter can name.
         self._layers = {name: layer for name, layer in modules.items() if not name.endswith(".experts")}
         self._layers.update({part: modules[name] for name, parts in packed.items() for part in parts})
-        uncalled = compat.connect_routers(self._manager, eager)
+        uncalled = compat.connect_routers(self._manager, before_capture=eager)
+        #: The routers whose LoRA layer vLLM would never call.
         self._uncalled_routers = [name for name, layer in self._layers.items() if layer in uncalled]
         #: How many experts there are in each layer that takes their pairs stacked.
         self._stacked = {
@@ -68,12 +71,15 @@ class Adapters:
         }
         mapper = getattr(self._manager.model, "hf_to_vllm_mapper", None)
         self._mapper = None if mapper is None else mapper.get_rename_mapper()
-        # An adapter is swapped at every training step, and its names stay.
+        # The renaming is cached, because an adapter with the same names comes at every training step.
         self._vllm_name = functools.lru_cache(_REMEMBERED_NAMES)(self._rename)
-        #: By vLLM's id and vLLM's module names. vLLM evicts its own copy whenever it likes.
+        #: What gives each adapter's pairs, by vLLM's id. vLLM may evict its own copy at any time, and ask again.
         self._held: dict[int, Callable[[], Pairs]] = {}
+        #: The layouts of recent adapters, by their `unpack`, with the most recent last.
         self._layouts: dict[object, _Layout] = {}
+        #: The adapter that `_load_packed` is handing to vLLM right now.
         self._registering: _LazyAdapter | None = None
+        #: The recorded writes of `_reset_slots`.
         self._reset: Replay | None = None
         self._restorers = compat.logit_table_restorers(self._manager)
         compat.intercept_adapter_loads(worker_manager, self._load)
@@ -90,11 +96,14 @@ class Adapters:
         layout = self._layouts.pop(unpack, None)
         if layout is None:
             layout = _Layout(lora_model(1, self._bind(unpack(memory), catalog)).rank)
-        self._layouts = dict([*list(self._layouts.items())[1 - _REMEMBERED_LAYOUTS :], (unpack, layout)])
+        self._layouts[unpack] = layout
+        if len(self._layouts) > _REMEMBERED_LAYOUTS:
+            del self._layouts[next(iter(self._layouts))]
         load = functools.partial(self._load_packed, layout, memory, lambda: self._bind(unpack(memory), catalog))
         self._add(adapter_id, lambda: self._bind(unpack(on_host()), catalog), load)
 
     def _load_packed(self, layout: _Layout, memory: torch.Tensor, on_device: Callable[[], Pairs], request: Any) -> None:
+        """Has vLLM assign a slot, and fills it: by replay if this layout was there before, or else through vLLM."""
         manager, lora_id = self._manager, request.lora_int_id
         on_host = self._held[lora_id]
         adapter = self._registering = _LazyAdapter(lora_id, layout.rank, lambda: self._merged(on_host()))
@@ -137,7 +146,10 @@ class Adapters:
 
     @torch.no_grad()
     def refill(self) -> None:
-        """A level-2 sleep discards the device's slots, while vLLM still takes them for full. Its own adapters too."""
+        """Empties the device's adapter slots after a sleep, so that vLLM fills them again when they are needed.
+
+        A level-2 sleep discards the device's slots, while vLLM still takes them for full. That holds for its own too.
+        """
         for lora_id in filter(None, list(self._manager.lora_index_to_id)):
             self._manager.deactivate_adapter(lora_id)
         nothing = torch.empty(1, device="cpu")
@@ -155,6 +167,7 @@ class Adapters:
                 layer.reset_lora(slot)
 
     def _load(self, request: Any) -> LoRAModel | None:
+        """Answers vLLM when it wants an adapter's tensors. None leaves the adapter to vLLM's own loader."""
         lora_id = request.lora_int_id
         if not is_resolved(request):
             return None
@@ -163,10 +176,14 @@ class Adapters:
         if lora_id not in self._held:
             # A stop string or an abort ends a request in the front end, and the scheduler may step it once more.
             _log.debug("a finished request asked for the removed adapter %s", request.lora_name)
-        return lora_model(lora_id, self._held.get(lora_id, dict)())
+            return lora_model(lora_id, {})
+        return lora_model(lora_id, self._held[lora_id]())
 
     def _bind(self, pairs: Mapping[str, LoraPair], catalog: Mapping[str, torch.Tensor]) -> dict[str, LoraPair]:
-        """This rank's pairs, as vLLM wants them. vLLM itself skips what binds to nothing, and pads a wrong shape."""
+        """This rank's pairs, checked and named as vLLM wants them.
+
+        vLLM itself would skip a pair that binds to nothing, and pad one of a wrong shape.
+        """
         manager, dtype = self._manager, self._config.lora_dtype
         bound, unbound, shapes = {}, [], {}
         experts: dict[str, dict[str, LoraPair]] = defaultdict(dict)
@@ -208,6 +225,7 @@ class Adapters:
 
 
 def lora_model(lora_id: int, pairs: Mapping[str, LoraPair]) -> LoRAModel:
+    """vLLM's object for an adapter with these pairs."""
     # vLLM cannot register an empty adapter, which a pipeline rank's share may also be.
     pairs = pairs or {"nothing": LoraPair(torch.zeros(1, 1), torch.zeros(1, 1))}
     # With a scale of 1, nothing scales the held tensors in place.

@@ -23,7 +23,7 @@ BY_NAME = "omnictl"
 
 
 class Refused(Error, GracefulHTTPError):
-    """vLLM lets this kind of exception through to a Python caller, and gives an HTTP caller its status."""
+    """An `Error` of the kind that vLLM lets through to a Python caller, and answers over HTTP with its status."""
 
     def __init__(self, reason: Reason, message: str) -> None:
         Exception.__init__(self, reason, message)
@@ -42,41 +42,49 @@ def lora_request(name: str, adapter_id: int, issuer: str = "") -> LoRARequest:
 
 
 def is_resolved(request: Any) -> bool:
-    """Whether `lora_request` made this."""
+    """Whether `request` was made by `lora_request`."""
     return request is not None and request.lora_path.startswith(f"{BY_NAME}:")
 
 
 class Admission:
-    """Stands before one front end: an `AsyncLLM`, an `LLMEngine` or an `AsyncOmni`. It stays after its replica."""
+    """Passes the requests of an `AsyncLLM`, an `LLMEngine` or an `AsyncOmni` through the gate.
+
+    It stays in place after its replica has closed.
+    """
 
     def __init__(self, front: Any, refused: type[Refused] = Refused) -> None:
         earlier: Admission | None = getattr(front, "_omnictl_admission", None)
         if earlier and earlier.replica:
             raise Error(Reason.WRONG_STATE, f"omnictl is already attached to this engine, at {earlier.replica.address}")
-        self._front, self._earlier = front, earlier
-        #: None before it has started and after it has closed, when requests go straight to the engine.
+        self._front = front
+        self._earlier = earlier
+        #: None before the replica has started and after it has closed, when requests go straight to the engine.
         self.replica: Replica | None = None
         #: Why the replica was not ready when it closed. The weights may be half written, so nothing is served.
-        self.unfit = ""
+        self.closed_unready = ""
         #: Every name that one of our adapters has had.
         self.names: set[str] = set()
         self.own = OwnRoutes()
-        self._refused, self._issuer, self._salt = refused, uuid.uuid4().hex, ""
+        self._refused = refused
+        self._issuer = uuid.uuid4().hex
+        self._salt = ""
 
     def open(self, engine: Engine, settings: Settings, *, wait: bool = True) -> Replica:
-        if self._earlier and self._earlier.unfit:
+        """Starts the replica. If an earlier one was closed while not ready, the new one waits for weights."""
+        if self._earlier and self._earlier.closed_unready:
             settings = dataclasses.replace(settings, wait_for_weights=True)
-            self.unfit = self._earlier.unfit  # Stands if this replica fails to start.
+            self.closed_unready = self._earlier.closed_unready  # This stays set if the new replica fails to start.
         replica = self.replica = self.own.replica = _Replica(self, engine, settings, wait)
         if self._earlier:
-            self._earlier.unfit = ""  # Requests that this one admits go on through it.
+            self._earlier.closed_unready = ""  # The requests that this admission lets in pass the earlier one too.
         self._front._omnictl_admission = self
         return replica
 
     def adapter_in(self, request: Any, replica: Replica | None) -> str | None:
         """The name that the gate must resolve, or refuse. None leaves the `LoRARequest` to the engine."""
-        if replica is None and self.unfit:
-            message = f"omnictl was closed while the engine was not ready ({self.unfit}); attach and send the weights"
+        if replica is None and self.closed_unready:
+            cause = self.closed_unready
+            message = f"omnictl was closed while the engine was not ready ({cause}); attach and send the weights"
             raise self._refused(Reason.NOT_READY, message)
         if request is None:
             return None
@@ -111,7 +119,10 @@ class Admission:
         self._salt = uuid.uuid4().hex
 
     def salt(self, request: Any) -> None:
-        """Also after the replica has closed, or requests would meet what was cached before the first update."""
+        """Adds the current salt to a request's cache keys.
+
+        This goes on after the replica has closed, or requests would meet what was cached before the first update.
+        """
         if salt := self._salt:
             request.cache_salt = salt + (request.cache_salt or "")
             if request.mm_features:
@@ -129,6 +140,8 @@ class Admission:
 
 
 class _Replica(Replica):
+    """A replica that tells its admission whether it was ready when it closed."""
+
     def __init__(self, admission: Admission, engine: Engine, settings: Settings, wait: bool) -> None:
         self._admission = admission
         super().__init__(engine, settings, wait=wait)
@@ -136,7 +149,7 @@ class _Replica(Replica):
     def close(self) -> None:
         if self._admission.replica is self and self.started.done() and not self.started.exception():
             refusal = self.gate.refusal()
-            self._admission.unfit = refusal.message if refusal and refusal.reason == Reason.NOT_READY else ""
+            self._admission.closed_unready = refusal.message if refusal and refusal.reason == Reason.NOT_READY else ""
         super().close()
 
 

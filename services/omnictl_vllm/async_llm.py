@@ -1,4 +1,4 @@
-"""The gate before an `AsyncLLM`, which is also what `vllm serve` runs."""
+"""Controls an `AsyncLLM`, which is also what `vllm serve` runs, and passes its requests through the gate."""
 
 from __future__ import annotations
 
@@ -23,15 +23,19 @@ class AsyncEngine(VllmEngine):
         super().__init__(llm, len(llm.engine_core.core_engines))
         if llm.engine_core.client_count > 1:
             raise Error(Reason.INVALID_ARGUMENT, "every request must pass one gate; start vLLM with one API server")
-        self._llm, self._add_request = llm, llm.add_request
+        self._llm = llm
+        self._add_request = llm.add_request
+        #: The last call that `post` sent. A request must not overtake it.
         self._posted: Future[Any] | None = None
         try:
-            self._loop, self._on_loop = asyncio.get_running_loop(), True
+            self._loop = asyncio.get_running_loop()
+            self._on_loop = True
         except RuntimeError:
             if llm.output_handler is None:
                 message = "this AsyncLLM has no event loop yet; attach from a coroutine on the loop that will use it"
                 raise Error(Reason.WRONG_STATE, message) from None
-            self._loop, self._on_loop = llm.output_handler.get_loop(), False
+            self._loop = llm.output_handler.get_loop()
+            self._on_loop = False
 
     def serve(self, settings: Settings) -> Replica:
         _require_one_way_in(self._llm)
@@ -79,8 +83,9 @@ class AsyncEngine(VllmEngine):
         except BaseException:
             request.close()
             raise
-        outputs.__class__, outputs.ticket = _Outputs, ticket
-        outputs.look_at(outputs.output)
+        outputs.__class__ = _Outputs
+        outputs.ticket = ticket
+        outputs.close_if_last(outputs.output)
         request.submitted(functools.partial(self._abort, outputs))
         return outputs
 
@@ -93,11 +98,14 @@ class AsyncEngine(VllmEngine):
 
 
 def _require_one_way_in(llm: Any) -> None:
-    """Begins a request each way, and stops it where the gate will stand. The engine sees nothing of it."""
+    """Checks that `generate` and `encode` both call `add_request`, where the gate will stand.
+
+    It begins a request each way, and stops it there. The engine sees nothing of it.
+    """
     for way, params in (("generate", SamplingParams()), ("encode", PoolingParams())):
         try:
             with contextlib.suppress(Exception):
-                outputs = getattr(type(llm), way)(_Tripwire(llm), {"prompt_token_ids": [0]}, params, "omnictl")
+                outputs = getattr(type(llm), way)(_Probe(llm), {"prompt_token_ids": [0]}, params, "omnictl")
                 anext(outputs).send(None)
         except _Reached:
             continue
@@ -105,10 +113,10 @@ def _require_one_way_in(llm: Any) -> None:
 
 
 class _Reached(BaseException):
-    """Not an Exception, which vLLM would log and replace."""
+    """Says that a request has reached `add_request`. It is no `Exception`, which vLLM would log and replace."""
 
 
-class _Tripwire:
+class _Probe:
     """Stands in for an `AsyncLLM`. Its methods run on this object, which has no way to the engine cores."""
 
     engine_core = None
@@ -132,9 +140,9 @@ class _Outputs(RequestOutputCollector):
 
     def put(self, output: Any) -> None:
         super().put(output)
-        self.look_at(output)
+        self.close_if_last(output)
 
-    def look_at(self, output: Any) -> None:
+    def close_if_last(self, output: Any) -> None:
         if isinstance(output, Exception) or getattr(output, "finished", False):
             self.ended = True
             self.ticket.close()

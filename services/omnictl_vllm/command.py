@@ -45,18 +45,20 @@ def with_front_end(argv: list[str], env: Mapping[str, str]) -> list[str]:
 
 
 def _is_on(argv: list[str], name: str) -> bool:
-    """For a switch, or for a number that is off at 0."""
+    """Whether a switch is given, or a number that is off at 0 has another value."""
     value = _option(argv, name)
     given = value is not None or _last(argv, f"--{name}") is not None
     return given and value not in ("0", "0.0", "False")
 
 
 def _option(argv: list[str], name: str, *short: str) -> str | None:
+    """A flag's value on the command line, or else in the --config file."""
     value = _last(argv, f"--{name}", *short) or _configured(argv).get(name)
     return None if value is None else str(value)
 
 
 def _last(argv: list[str], *flags: str) -> str | None:
+    """The value after the last use of any of `flags`."""
     found = None
     for word, following in itertools.pairwise([*argv, ""]):
         flag, equals, value = word.partition("=")

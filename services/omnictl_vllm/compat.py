@@ -115,7 +115,7 @@ def _has(name: str) -> bool:
 
 @contextlib.contextmanager
 def partial_load() -> Iterator[None]:
-    """Meanwhile, a loader does not insist on the whole checkpoint."""
+    """Until the block ends, a loader does not insist on the whole checkpoint."""
     if _has(_OLD_PARTIAL_LOAD):
         with pkgutil.resolve_name(_OLD_PARTIAL_LOAD)():
             yield
@@ -124,7 +124,8 @@ def partial_load() -> Iterator[None]:
         raise VLLM.lacking(_NEW_PARTIAL_LOAD)
     from vllm.model_executor.model_loader.reload import lifecycle
 
-    before, lifecycle._weight_update_active = lifecycle._weight_update_active, True
+    before = lifecycle._weight_update_active
+    lifecycle._weight_update_active = True
     try:
         yield
     finally:
@@ -160,12 +161,13 @@ def _has_own_hook(module: Any) -> bool:
 
 
 def attention_hook(attention: Any, dtype: Any) -> Callable[[], None]:
+    """An attention layer's post-load hook, which takes the dtype in some releases and nothing in others."""
     hook = getattr(attention, _HOOK)
     return functools.partial(hook, dtype) if inspect.signature(hook).parameters else hook
 
 
 def reload_obstacle(model: Any) -> str:
-    """Why one of the model's modules cannot be loaded again."""
+    """Why one of the model's modules cannot be loaded again. Empty if all can."""
     for module in model.modules():
         copies = not _FIRST_PASS_COPIES.isdisjoint(vars(module)) or vars(module).get("_fse_fuse_gate")
         if copies and not runs_every_hook():
@@ -179,7 +181,10 @@ def reload_obstacle(model: Any) -> str:
 
 
 def logit_table_restorers(manager: Any) -> list[Callable[[], None]]:
-    """In older releases, a level-2 sleep discards the table by which a head's adapter puts its logits in order."""
+    """The functions that rebuild the logit tables of adapted heads.
+
+    In older releases, a level-2 sleep discards the table by which a head's adapter puts its logits in order.
+    """
     name = "reset_sharded_to_full_mapping"
     return [getattr(layer, name) for layer in manager.modules.values() if hasattr(type(layer), name)]
 
@@ -215,7 +220,7 @@ def adapter_manager(worker_manager: Any) -> Any:
     return manager
 
 
-def connect_routers(manager: Any, before_capture: bool) -> set[Any]:
+def connect_routers(manager: Any, *, before_capture: bool) -> set[Any]:
     """Has adapted experts call their router's LoRA layer, as vLLM omits to. Returns the layers that stay uncalled.
 
     A graph that is captured already goes on calling the bare router. So do experts that fuse it, as on ROCm.
@@ -241,7 +246,7 @@ def intercept_adapter_loads(worker_manager: Any, load: Callable[[Any], Any]) -> 
 
 @contextlib.contextmanager
 def bookkeeping_only(manager: Any) -> Iterator[None]:
-    """Meanwhile the manager registers an adapter and gives it a slot, and touches no tensor."""
+    """Until the block ends, the manager registers an adapter and gives it a slot, but touches no tensor."""
     modules, manager.modules = manager.modules, {}
     manager._create_merged_loras_inplace = lambda _: None
     try:
@@ -252,13 +257,16 @@ def bookkeeping_only(manager: Any) -> Iterator[None]:
 
 
 def merge_fused_modules(manager: Any, adapter: Any) -> None:
-    """What the manager does to an adapter as it registers it."""
+    """Joins the pairs of a fused layer's parts, as the manager does when it registers an adapter."""
     type(manager)._create_merged_loras_inplace(manager, adapter)
 
 
 @contextlib.contextmanager
 def plain_expert_names(wrappers: Iterable[Any]) -> Iterator[None]:
-    """In older releases, experts in a LoRA wrapper skip every tensor that lacks `base_layer` in its name."""
+    """Has experts in a LoRA wrapper take the checkpoint's own names, until the block ends.
+
+    In older releases, experts in a LoRA wrapper skip every tensor that lacks `base_layer` in its name.
+    """
     held = (wrapper.base_layer._modules.get("routed_experts") for wrapper in wrappers)
     before = {experts: prefix for experts in held if (prefix := getattr(experts, "lora_base_layer_prefix", ""))}
     for experts in before:
@@ -272,7 +280,10 @@ def plain_expert_names(wrappers: Iterable[Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def own_quant_method(layer: Any) -> Iterator[None]:
-    """Experts that take adapters have their method wrapped, and in older releases the wrapper processes nothing."""
+    """Shows a layer's own quantisation method, until the block ends.
+
+    Experts that take adapters have their method wrapped, and in older releases the wrapper processes nothing.
+    """
     own = getattr(layer.quant_method, "old_quant_method", None)
     if own is None:
         yield
@@ -285,13 +296,16 @@ def own_quant_method(layer: Any) -> Iterator[None]:
 
 
 def allow_processing(layer: Any) -> None:
-    """Online quantisation marks a layer, so that it is not processed twice."""
+    """Removes the mark by which online quantisation keeps a layer from being processed twice."""
     vars(layer).pop("_already_called_process_weights_after_loading", None)
 
 
 @contextlib.contextmanager
-def one_fp8_limit() -> Iterator[None]:
-    """Online fp8 uploads the same constant for each layer, and each upload waits until the GPU is idle."""
+def cached_fp8_limit() -> Iterator[None]:
+    """Caches fp8's largest value on the device, until the block ends.
+
+    Online fp8 uploads the same constant for each layer, and each upload waits until the GPU is idle.
+    """
     fp8: Any = sys.modules.get(f"{_LAYERS}.quantization.online.fp8")
     upload = getattr(fp8, "_fp8_max", None)
     if upload is None:
@@ -317,13 +331,13 @@ def is_plain_router(method: object, layer: Any) -> bool:
 
 
 def has_cpu_packed_copy(layer: Any) -> bool:
-    """On a CPU, a layer whose weight was packed for oneDNN or AMX multiplies through a closure that holds the copy."""
+    """Whether a layer on a CPU multiplies by a copy of its weight, which was packed for oneDNN or AMX."""
     closure = getattr(getattr(layer, "cpu_linear", None), "__closure__", None)
     return bool(closure) or hasattr(layer, "_cpu_unpacked_conv_weight")
 
 
 def load_directly(tensor: Any) -> None:
-    """Strips the wrapper that buffers a layer's tensors during a reload. At any other time it drops them in silence."""
+    """Strips the loader that buffers a layer's tensors during a reload. Outside one, it drops them in silence."""
     from vllm.model_executor.model_loader.reload.layerwise import _get_original_loader
 
     if hasattr(tensor, "weight_loader"):

@@ -17,7 +17,10 @@ from omnictl_vllm.waiting import resume_unattended
 
 
 class VllmEngine(Engine):
-    """`front` is the `AsyncLLM` or the `LLMEngine`, and `cores` is how many data-parallel engines it drives."""
+    """What `AsyncLLM` and `LLM` share.
+
+    `front` is the `AsyncLLM` or the `LLMEngine`, and `cores` is how many data-parallel engines it drives.
+    """
 
     name = "vllm"
 
@@ -25,7 +28,8 @@ class VllmEngine(Engine):
         config = front.vllm_config
         _check(config)
         self.admission = Admission(front)
-        self.version, self.model = compat.VLLM.installed(), config.model_config.model
+        self.version = compat.VLLM.installed()
+        self.model = config.model_config.model
         self.workers = cores * config.parallel_config.world_size
         if config.model_config.enable_sleep_mode:
             self.sleep_tags, self.no_sleep = ("weights", "kv_cache"), ""
@@ -51,7 +55,7 @@ class VllmEngine(Engine):
 
     @abc.abstractmethod
     def post(self, method: str, *args: object) -> None:
-        """Like `call`, for one that cannot fail. It does not wait, but later calls and requests come after it."""
+        """Like `call`, for a method that cannot fail. It does not wait, but later calls and requests come after it."""
 
     def run(self, command: bytes) -> Sequence[bytes]:
         # The first command reads the weights, and a sleeping engine would die of that.
@@ -88,7 +92,8 @@ class VllmEngine(Engine):
         self.admission.names.update(ids)
 
     def sleep(self, level: int, tags: Sequence[str]) -> None:
-        # vLLM frees everything, or the KV cache of an engine that is wholly awake. The rest is made of those.
+        # vLLM can free everything, or the KV cache of an engine that is wholly awake. Any other sleep is made of those
+        # two and a wake.
         wanted = self._asleep | set(tags)
         if "weights" in self._asleep:
             self.wake(["weights"])
@@ -122,11 +127,12 @@ class VllmEngine(Engine):
             resume_unattended(self.resume)
 
     def _adapter_named(self, prompt: Any, lora_request: Any, replica: Replica | None) -> str | None:
+        """The name of the adapter that the gate must resolve for this request, if any."""
         named = prompt.lora_request if isinstance(prompt, EngineCoreRequest) else lora_request
         return self.admission.adapter_in(named, replica)
 
     def _resolve(self, prompt: Any, lora_request: Any, ticket: Ticket) -> Any:
-        """The `lora_request` to pass on. A prompt that is a whole request already has its own."""
+        """The `lora_request` to pass on to vLLM. If the prompt is a whole request, it is also set there."""
         if ticket.adapter_id is not None:
             lora_request = self.admission.resolved(ticket.adapter, ticket.adapter_id)
             if isinstance(prompt, EngineCoreRequest):

@@ -1,6 +1,6 @@
 """Adapters on experts, for the models whose checkpoints pack them, such as Qwen3.5, Qwen3-VL and GPT-OSS.
 
-For those, vLLM takes no pair for each expert, but two for the layer, as PEFT stacks them.
+For those, vLLM takes not a pair for each expert, but two pairs for the layer, as PEFT stacks them.
 """
 
 from __future__ import annotations
@@ -14,14 +14,14 @@ from omnictl.shim import LoraPair
 from omnictl.shim.checkpoints import is_interleaved
 from omnictl.shim.errors import Error, Reason
 
-#: A layer's experts, one of them, and its projection.
+#: Matches an expert's projection. The groups are the layer's experts, the expert's number, and the projection.
 EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate_proj|up_proj|down_proj)")
 
 
 def stacked(
     layer: str, count: int, pairs: Mapping[str, LoraPair], catalog: Container[str]
 ) -> tuple[LoraPair, LoraPair]:
-    """The pair of the gate and the up projection, and that of the down projection. `pairs` are all the layer's."""
+    """Stacks all `pairs` of a layer's experts into two: one for the gate and up projections, one for the down."""
     names = [[f"{layer}.{expert}.{part}_proj" for expert in range(count)] for part in ("gate", "up", "down")]
     if pairs.keys() != {name for projection in names for name in projection}:
         raise _bad(f"vLLM adapts all three projections of the {count} {layer} or none, and the adapter has others")

@@ -29,7 +29,7 @@ class WorkerExtension:
     _omnictl_model: VllmModel | None = None
 
     def omnictl_call(self, action: str, *args: Any) -> Reply:
-        """Runs one of the two methods below."""
+        """Runs `_omnictl_execute` or `_omnictl_woke`, and returns its result or its error."""
         worker: Any = self
         return reply_of(worker.rank, lambda: getattr(self, f"_omnictl_{action}")(*args))
 
@@ -39,8 +39,8 @@ class WorkerExtension:
             self._omnictl_worker, self._omnictl_model = _start(self)
         _select_device(self)
         result = self._omnictl_worker.execute(command)
-        # Each sleep and wake runs the garbage collector. vLLM has hidden its own objects from it, and the plan is as
-        # lasting and as large.
+        # Each sleep and wake runs the garbage collector. vLLM has frozen its own objects to keep that short, and the
+        # plan's objects are as many and live as long.
         if starting and gc.get_freeze_count():
             gc.collect()
             gc.freeze()
@@ -67,7 +67,7 @@ def _loaded(worker: Any) -> None:
 
     note_loaded(worker.model_runner.get_model())
     if (manager := getattr(worker.model_runner, "lora_manager", None)) is not None:
-        compat.connect_routers(compat.adapter_manager(manager), True)
+        compat.connect_routers(compat.adapter_manager(manager), before_capture=True)
 
 
 def _start(worker: Any) -> tuple[Worker, VllmModel]:
@@ -84,7 +84,10 @@ def _start(worker: Any) -> tuple[Worker, VllmModel]:
 
 
 def _select_device(worker: Any) -> None:
-    """An in-process engine runs our commands on the replica's thread, and each thread has its own current device."""
+    """Makes the worker's device the current one.
+
+    An in-process engine runs our commands on the replica's thread, and each thread has its own current device.
+    """
     if worker.device.type != "cpu":
         import torch
 
@@ -102,6 +105,7 @@ def beside(user_extension: str | None) -> str:
 
 
 def __getattr__(name: str) -> type:
+    """Builds the class that a name from `beside` stands for."""
     if not name.startswith(_BESIDE):
         raise AttributeError(name)
     theirs = pkgutil.resolve_name(name.removeprefix(_BESIDE).replace("/", "."))

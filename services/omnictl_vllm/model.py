@@ -1,4 +1,4 @@
-"""One rank's share of a vLLM model."""
+"""One rank's part of a vLLM model."""
 
 from __future__ import annotations
 
@@ -21,14 +21,13 @@ from omnictl_vllm.compat import (
     BaseLayerWithLoRA,
     ParallelLMHead,
     VocabParallelEmbedding,
+    cached_fp8_limit,
     default_weight_loader,
-    one_fp8_limit,
     partial_load,
     plain_expert_names,
     set_current_vllm_config,
 )
 from omnictl_vllm.processing import Processing
-from omnictl_vllm.votes import VOTES
 
 
 def models_of(worker: Any) -> dict[str, list[VllmModel]]:
@@ -46,7 +45,7 @@ def models_of(worker: Any) -> dict[str, list[VllmModel]]:
 
 
 class VllmModel(Model):
-    """By default the worker's target model."""
+    """A model in one of vLLM's workers. Without `module`, it is the worker's target model."""
 
     module: Any
     _takes_adapters = True
@@ -58,11 +57,11 @@ class VllmModel(Model):
         self._processing = Processing(self.module, self.model_config)
         self.hooks_whole_model = self._processing.model_hook is not None
         manager = getattr(worker.model_runner, "lora_manager", None) if self._takes_adapters else None
-        self._adapters = None if manager is None else Adapters(manager, self.model_config.enforce_eager)
+        self._adapters = None if manager is None else Adapters(manager, eager=self.model_config.enforce_eager)
         if manager is not None:
             self.adapter_dtype = manager.lora_config.lora_dtype
         self._wrappers = find_wrappers(self.module, BaseLayerWithLoRA)
-        if not self.hooks_whole_model:  # a hook may make them again
+        if not self.hooks_whole_model:  # Such a hook may make the copies again.
             refuse_copies(first_pass_copies(self.module))
 
     def catalog(self) -> Mapping[str, torch.Tensor] | None:
@@ -115,7 +114,7 @@ class VllmModel(Model):
 
     @contextlib.contextmanager
     def around_write(self) -> Iterator[None]:
-        with VOTES.during_write() if self._processing.exists else contextlib.nullcontext(), one_fp8_limit():
+        with self._processing.around_write(), cached_fp8_limit():
             yield
 
     def add_packed_adapter(self, adapter_id: int, adapter: PackedAdapter) -> None:
@@ -140,12 +139,15 @@ class VllmModel(Model):
             self._adapters.remove(adapter_id)
 
     def woke(self) -> None:
-        """Call when the weights' memory is back after a sleep."""
+        """Repairs what a sleep has discarded. Call it when the weights' memory is back."""
         if self._adapters is not None:
             self._adapters.refill()
 
     def _ties_its_head(self) -> bool:
-        """A config may say one thing at its top and another for its text model, so the live model is asked first."""
+        """Whether the head's weight is the embedding's.
+
+        A config may say one thing at its top and another for its text model, so the live model is asked first.
+        """
         config = self.model_config
         tables = {
             name: table for name, table in self.module.named_modules() if isinstance(table, VocabParallelEmbedding)
@@ -167,7 +169,10 @@ class VllmModel(Model):
 
 
 class DraftModel(VllmModel):
-    """Once a draft has loaded, vLLM may swap its embedding and head for the target's. Its own copies go unused."""
+    """A draft model of speculative decoding, whose loader must not write what it shares with the target.
+
+    Once a draft has loaded, vLLM may swap its embedding and head for the target's. Its own copies go unused.
+    """
 
     _takes_adapters = False
 

@@ -1,4 +1,4 @@
-"""vLLM's own control calls, on its front end or through its `collective_rpc`, which now go through the replica."""
+"""Runs vLLM's own control calls through the replica, be they made on the front end or by `collective_rpc`."""
 
 from __future__ import annotations
 
@@ -25,13 +25,14 @@ _REFUSED = {
     "pause_generation": "pause_generation",
     "reset_weights": "update_weights",
 }
+#: Our names for vLLM's pause modes, where they differ.
 _IN_FLIGHT = {"wait": "drain"}
 #: Set inside one of the front end's writes, which makes a `collective_rpc` of its own.
 _writing = contextvars.ContextVar("omnictl_writing", default=False)
 
 
 class Controls:
-    """These have the names and arguments of vLLM's, and block."""
+    """Replacements for vLLM's pause and sleep methods, with the same names and arguments. Each one blocks."""
 
     def __init__(self, own: OwnRoutes) -> None:
         self._own = own
@@ -70,7 +71,7 @@ class Controls:
 
 
 class OmniControls(Controls):
-    """vLLM-Omni's take the stages as well. A replica pauses and sleeps as a whole."""
+    """The same for vLLM-Omni, whose methods also take stages. A replica pauses and sleeps only as a whole."""
 
     def __init__(self, own: OwnRoutes, stages: int) -> None:
         super().__init__(own)
@@ -101,7 +102,10 @@ class OmniControls(Controls):
 
 
 def route_async(front: Any, controls: Controls, own: OwnRoutes, active: Callable[[], bool], refused: Any) -> None:
-    """Routes the coroutines of an `AsyncLLM` or an `AsyncOmni`, while `active()`. `refused` is the kind of error."""
+    """Replaces the control methods of an `AsyncLLM` or an `AsyncOmni` with ones that go through the replica.
+
+    The stock methods run whenever `active()` is false. `refused` is the class of error to raise.
+    """
 
     def route(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(stock)
@@ -129,7 +133,7 @@ def route_async(front: Any, controls: Controls, own: OwnRoutes, active: Callable
 
 
 def route_sync(llm: Any, controls: Controls, own: OwnRoutes, active: Callable[[], bool]) -> None:
-    """The same for an `LLM`, and for its `LLMEngine`."""
+    """Like `route_async`, for an `LLM` and its `LLMEngine`."""
 
     def route(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(stock)
@@ -161,7 +165,11 @@ def _routed_names(front: Any, controls: Controls) -> list[str]:
 
 def _step_of(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Step | None, object]:
     """What a call does to the weights, with the caller's label for them. Raises if it must not run."""
-    method = (args[0] if args else kwargs.get("method")) if name == "collective_rpc" else name
+
+    def first_argument(keyword: str) -> Any:
+        return args[0] if args else kwargs.get(keyword)
+
+    method = first_argument("method") if name == "collective_rpc" else name
     if not isinstance(method, str):
         return None, None
     if method in _REFUSED:
@@ -170,5 +178,5 @@ def _step_of(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[St
             f"omnictl controls this engine, so its workers' {method} is switched off; "
             f"call {_REFUSED[method]} on the engine itself",
         )
-    label = (args[0] if args else kwargs.get("weight_version")) if name == "finish_weight_update" else None
+    label = first_argument("weight_version") if name == "finish_weight_update" else None
     return _WRITES.get(method), label

@@ -32,6 +32,7 @@ from omnictl_vllm.compat import (
     restore_layer_refs,
     to_meta_tensor,
 )
+from omnictl_vllm.votes import VOTES
 
 _UNPACKED_EXPERTS = (UnquantizedMoeBackend.TRITON, UnquantizedMoeBackend.BATCHED_TRITON)
 
@@ -60,10 +61,11 @@ class _Selection(nn.Module):
 
 
 class Processing:
-    """`model_config` is vLLM's; only its `dtype` is read."""
+    """The post-load processing of one model. `model_config` is vLLM's, and only its `dtype` is read."""
 
     def __init__(self, module: nn.Module, model_config: Any) -> None:
-        self._module, self._model_config = module, model_config
+        self._module = module
+        self._model_config = model_config
         if obstacle := compat.reload_obstacle(module):
             raise Error(Reason.UNIMPLEMENTED, f"vLLM cannot update this model while it runs: {obstacle}")
         #: The hooks of the model and its modules. Nothing says what they read.
@@ -71,11 +73,14 @@ class Processing:
         self._layers = _quantised_layers(module)
         if not (self.model_hook and compat.runs_every_hook()):
             _add_attention_hooks(self._layers, module, model_config.dtype)
-        self.exists = bool(self._layers or self.model_hook)
         #: Where each repacked module's quantisation method holds tensors. It is found at the first update.
         self._kernel_paths: dict[nn.Module, list[Path]] = {}
         if self.model_hook:
             self._require_loadable()
+
+    def around_write(self) -> contextlib.AbstractContextManager[object]:
+        """Processing may run collectives, so the ranks of a model that has any must vote during a write."""
+        return VOTES.during_write() if self._layers or self.model_hook else contextlib.nullcontext()
 
     def fillable(self) -> list[str]:
         return [name for name, layer in self._layers.items() if all(map(_is_fillable, layer.repacked))]
@@ -107,7 +112,7 @@ class Processing:
 
     @contextlib.contextmanager
     def reloading(self, names: Collection[str]) -> Iterator[None]:
-        """Load inside this. Each named layer is then processed once, into the memory that CUDA graphs captured."""
+        """A context to load in. Each named layer is then processed once, into the memory that CUDA graphs captured."""
         layers = [self._layers[name] for name in names]
         repacked = [module for layer in layers for module in layer.repacked]
         with (
@@ -134,7 +139,10 @@ class Processing:
 
     @contextlib.contextmanager
     def _in_place(self, modules: list[nn.Module]) -> Iterator[None]:
-        """Processing builds a new kernel around new tensors, but CUDA graphs and a rollback know only the old."""
+        """Moves the tensors that processing makes beside the parameters to their old addresses.
+
+        Processing builds a new kernel around new tensors, but CUDA graphs and a rollback know only the old.
+        """
         with contextlib.ExitStack() as stack:
             for module in modules:
                 stack.enter_context(compat.own_quant_method(module))
@@ -149,6 +157,7 @@ class Processing:
                     new.data = old.data.copy_(new.data)
 
     def _beside_parameters(self, module: nn.Module) -> dict[object, torch.Tensor]:
+        """The tensors in the module's plain attributes and in its quantisation method."""
         if module not in self._kernel_paths:
             self._kernel_paths[module] = list(tensors_within(module.quant_method))
         held: dict[Any, Any] = {path: tensor_at(module.quant_method, path) for path in self._kernel_paths[module]}
@@ -156,7 +165,10 @@ class Processing:
         return {key: value for key, value in held.items() if isinstance(value, torch.Tensor)}
 
     def _require_loadable(self) -> None:
-        """A model's own hook may drop or reshape parameters for good, and nothing could then load them again."""
+        """Refuses a model whose parameters no longer have the shapes that they were created with.
+
+        A model's own hook may drop or reshape parameters for good, and nothing could then load them again.
+        """
         repacked = {module for layer in self._layers.values() for module in layer.repacked}
         lost = [
             f"{prefix}.{name}"
@@ -173,6 +185,7 @@ class Processing:
 
 
 def _quantised_layers(model: nn.Module) -> dict[str, _Layer]:
+    """The layers whose quantisation method does something after loading, by name."""
     layers: dict[str, _Layer] = {}
     for name, module in model.named_modules():
         # Not `getattr`: a LoRA wrapper would answer for the layer inside it.
@@ -191,6 +204,7 @@ def _quantised_layers(model: nn.Module) -> dict[str, _Layer]:
 
 
 def _add_attention_hooks(layers: dict[str, _Layer], model: nn.Module, dtype: torch.dtype) -> None:
+    """Adds each attention layer's hook to the layers whose parameters it reads."""
     names = {module: name for name, module in model.named_modules()}
     for module, name in names.items():
         if is_deferred_attention_layer(module):
@@ -202,7 +216,10 @@ def _add_attention_hooks(layers: dict[str, _Layer], model: nn.Module, dtype: tor
 
 
 def _leaves_weights_alone(method: Any, layer: nn.Module) -> bool:
-    """By exact type, since a subclass may do anything."""
+    """Whether `method` is known to do nothing after loading.
+
+    Types must match exactly, as a subclass may do anything.
+    """
     method = getattr(method, "old_quant_method", method)  # experts that take adapters have theirs wrapped
     if type(method) is UnquantizedFusedMoEMethod:
         return method.unquantized_backend in _UNPACKED_EXPERTS
@@ -231,7 +248,10 @@ def _read_by(attention: Any, block: nn.Module) -> list[nn.Module]:
 
 
 def _is_fillable(module: nn.Module) -> bool:
-    """Attention's scales, tensor subclasses and loaded buffers are left to vLLM's own reload."""
+    """Whether the worker can fill the module's parameters itself.
+
+    Attention's scales, tensor subclasses and loaded buffers are left to vLLM's own reload.
+    """
     parameters, buffers = get_layerwise_info(module).restore_metadata
     plain = all(
         type(tensor.data) is torch.Tensor and not nn.parameter.is_lazy(tensor) for tensor in parameters.values()
@@ -288,7 +308,10 @@ def _refilled(module: Any, filled: Filled) -> Iterator[None]:
 
 
 def _drop_cpu_kernel(module: nn.Module) -> None:
-    """The CPU backend packs its experts only when it builds its kernel, so a plain reload leaves them unpacked."""
+    """Makes the CPU backend build its experts' kernel again.
+
+    The CPU backend packs its experts only when it builds its kernel, so a plain reload leaves them unpacked.
+    """
     method = module.quant_method
     if isinstance(method, UnquantizedFusedMoEMethod) and method.unquantized_backend is UnquantizedMoeBackend.CPU:
         method.moe_kernel = None
@@ -296,6 +319,7 @@ def _drop_cpu_kernel(module: nn.Module) -> None:
 
 @contextlib.contextmanager
 def _layerwise(modules: list[nn.Module], model_config: Any) -> Iterator[None]:
+    """Runs vLLM's own layerwise reload on `modules`, around the block that loads them."""
     for module in modules:
         _drop_cpu_kernel(module)
     selection = _Selection(modules)

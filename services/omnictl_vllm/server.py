@@ -26,6 +26,8 @@ _NEED_NO_MODEL = re.compile(
 
 
 class Middleware:
+    """Starts and closes the replica with the server, and answers 503 while the replica is not ready."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
         self._replica: Replica | None = None
@@ -34,14 +36,14 @@ class Middleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            return await self._live(scope, receive, send)
+            return await self._lifespan(scope, receive, send)
         not_ready = ""
         if self._replica is not None:
             not_ready = self._replica.not_ready if _needs_the_model(scope) else ""
             self._list_adapters(scope["app"].state, self._replica)
         await http.serve(self._app, scope, receive, send, not_ready)
 
-    async def _live(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             replica = self._replica = await _attach(scope["app"].state.engine_client)
         except Exception as error:
@@ -62,7 +64,10 @@ class Middleware:
             await asyncio.to_thread(replica.close)
 
     def _list_adapters(self, state: Any, replica: Replica) -> None:
-        """vLLM looks a request's `model` up in this list, and shows it at /v1/models."""
+        """Brings vLLM's list of adapters up to date.
+
+        vLLM looks a request's `model` up there, and shows it at /v1/models.
+        """
         names = replica.gate.adapters
         listed = getattr(getattr(state, "openai_serving_models", None), "lora_requests", None)
         if not isinstance(listed, dict):
@@ -72,7 +77,8 @@ class Middleware:
             if (hidden := self._listed.pop(name)) is not None:
                 listed[name] = hidden
         for name in names:
-            if (entry := listed.get(name)) is None or entry.lora_path != BY_NAME:
+            entry = listed.get(name)
+            if entry is None or entry.lora_path != BY_NAME:
                 self._listed[name] = entry
                 listed[name] = LoRARequest(name, ID_BASE, BY_NAME)
 

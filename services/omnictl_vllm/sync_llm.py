@@ -1,7 +1,7 @@
-"""The gate before the synchronous `LLM`, which only moves while its caller steps it.
+"""Controls the synchronous `LLM`, which only moves while its caller steps it, and passes its requests through the gate.
 
-To the gate, all that the engine has at one time is one batch. A request that waited for a drain while earlier ones
-were unfinished would wait for ever, since nobody would be left to step those.
+To the gate, all that the engine has at one time is one batch. A request that waited for a drain while earlier ones were
+unfinished would wait for ever, since nobody would be left to step those.
 """
 
 from __future__ import annotations
@@ -24,10 +24,13 @@ class SyncEngine(VllmEngine):
     def __init__(self, llm: Any) -> None:
         front = llm.llm_engine
         super().__init__(front, 1)
-        self._llm, self._core, self._add_request = llm, front.engine_core, front.add_request
+        self._llm = llm
+        self._core = front.engine_core
+        self._add_request = front.add_request
         #: Guards the engine core's client, whose socket has no lock. An in-process core has no thread of its own.
         self._turn = threading.Condition()
-        #: Calls that wait for their turn. The stepping thread yields to them, as a plain lock would not.
+        #: One entry for each call that has or awaits its turn. The stepping thread lets those go first, which a plain
+        #: lock would not ensure.
         self._callers: list[object] = []
         #: The batch's tickets by adapter, and the adapters whose requests the gate has aborted. None is the base model.
         self._tickets: dict[str | None, Ticket] = {}
@@ -44,7 +47,8 @@ class SyncEngine(VllmEngine):
             front.engine_core = self._core
             raise
         front.add_request = self.add_request
-        front.step, front.abort_request = self._then_leave(front.step), self._then_leave(front.abort_request)
+        front.step = self._then_leave(front.step)
+        front.abort_request = self._then_leave(front.abort_request)
         self._llm.beam_search = self._search()(self._llm.beam_search)
         route_sync(self._llm, Controls(self.admission.own), self.admission.own, self.admission.is_open)
         return replica
@@ -73,6 +77,7 @@ class SyncEngine(VllmEngine):
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
+        """Gives the caller the engine core's client to itself, between two steps."""
         self._callers.append(None)
         with self._turn:
             try:
@@ -89,7 +94,9 @@ class SyncEngine(VllmEngine):
                 if self._aborted and (ids := self._take_aborted()):
                     self._core.abort_requests(ids)
                     return EngineCoreOutputs(
-                        outputs=[EngineCoreOutput(one, [], finish_reason=FinishReason.ABORT) for one in ids]
+                        outputs=[
+                            EngineCoreOutput(request_id, [], finish_reason=FinishReason.ABORT) for request_id in ids
+                        ]
                     )
                 if not self._callers and not self._paused:
                     return self._core.get_output()
@@ -114,6 +121,7 @@ class SyncEngine(VllmEngine):
             self._leave_if_idle()
 
     def _enter(self, replica: Replica, adapter: str | None) -> Ticket:
+        """The batch's ticket for `adapter`. Only a batch's first request waits at the gate."""
         if adapter not in self._tickets:
             admitted = next(iter(self._tickets.values()), None)
             enter = replica.gate.enter if admitted is None else admitted.also
@@ -121,6 +129,7 @@ class SyncEngine(VllmEngine):
         return self._tickets[adapter]
 
     def _take_aborted(self) -> list[str]:
+        """The ids of the requests that the gate has aborted since the last call."""
         ids = []
         while self._aborted:
             adapter = self._aborted.pop()
@@ -149,6 +158,7 @@ class SyncEngine(VllmEngine):
             self._leave_if_idle()
 
     def _leave_if_idle(self) -> None:
+        """Closes the batch's tickets once the engine has no request left."""
         if not (self._searching or self._front.output_processor.has_unfinished_requests()):
             while self._tickets:
                 self._tickets.popitem()[1].close()

@@ -32,11 +32,13 @@ class _Votes:
 
     @contextlib.contextmanager
     def during_write(self) -> Iterator[None]:
+        """Puts a vote before every collective, until the block ends."""
         group = _widest_group()
         if self._group is not None or group.world_size == 1:  # a draft's write lies inside its target's
             yield
             return
-        self._group, self._abandoned = group, False
+        self._group = group
+        self._abandoned = False
         try:
             with contextlib.ExitStack() as stack:
                 for owner, name in _COLLECTIVES:
@@ -46,21 +48,22 @@ class _Votes:
         finally:
             try:
                 if not self._abandoned:
-                    self._all_go_on(False)
+                    self._vote(going_on=False)
             finally:
                 self._group = None
 
     def _after_a_vote(self, collective: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(collective)
         def voted(*args: Any, **kwargs: Any) -> Any:
-            if self._abandoned or not self._all_go_on(True):
+            if self._abandoned or not self._vote(going_on=True):
                 self._abandoned = True
                 raise Error(Reason.WRITE_FAILED, "another rank has failed, so this one cannot process its layers")
             return collective(*args, **kwargs)
 
         return voted
 
-    def _all_go_on(self, going_on: bool) -> bool:
+    def _vote(self, *, going_on: bool) -> bool:
+        """Tells the other ranks whether this one goes on to a collective, and returns whether all do."""
         vote = torch.tensor(int(going_on), device="cpu")
         self._all_reduce(vote, op=torch.distributed.ReduceOp.MIN, group=self._group.cpu_group)
         return bool(vote)

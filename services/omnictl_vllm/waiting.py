@@ -19,7 +19,10 @@ _BLOCKED_SECONDS = 5
 
 
 def on_loop(loop: asyncio.AbstractEventLoop, call: Callable[[], Awaitable[T]], stopped: Callable[[], bool]) -> T:
-    """Waits for as long as the engine lives. It never answers the calls that it takes to its grave."""
+    """Runs `call` on `loop`, and waits for as long as the engine lives.
+
+    An engine that dies leaves its calls unanswered.
+    """
     begun = threading.Event()
 
     async def run() -> T:
@@ -42,7 +45,10 @@ def on_loop(loop: asyncio.AbstractEventLoop, call: Callable[[], Awaitable[T]], s
 
 
 def resume_unattended(resume: Callable[[], None]) -> None:
-    """For a replica that closes while paused. The closing thread may be the one that the call needs."""
+    """Resumes the engine from a new thread, for a replica that closes while paused.
+
+    The closing thread cannot wait for that, since it may be the thread that the call needs.
+    """
 
     def run() -> None:
         try:

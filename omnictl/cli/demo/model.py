@@ -36,7 +36,8 @@ def generate(folder: Path, texts: Iterable[str]) -> Path:
     import transformers
 
     words = dict.fromkeys(["<unknown>", "<end>", "<answer>", *(word for text in texts for word in text.split())])
-    splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "<unknown>"))
+    vocabulary = {word: token for token, word in enumerate(words)}
+    splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unknown>"))
     splitter.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=splitter,

@@ -14,7 +14,7 @@ from omnictl.deadline import DEFAULT_SECONDS, Deadline
 from omnictl.errors import Error, Reason
 
 
-class Served:
+class ReplicaProcess:
     def __init__(self, model: Path, log: Path) -> None:
         self._log = log
         options = ["--listen", "127.0.0.1:0", "--dtype", "bfloat16"]
@@ -50,6 +50,9 @@ class Served:
 
 
 @contextlib.contextmanager
-def starting(model: Path, count: int, logs: Path) -> Iterator[list[Served]]:
+def starting(model: Path, count: int, logs: Path) -> Iterator[list[ReplicaProcess]]:
     with contextlib.ExitStack() as stack:
-        yield [stack.enter_context(contextlib.closing(Served(model, logs / f"{n}.log"))) for n in range(count)]
+        yield [
+            stack.enter_context(contextlib.closing(ReplicaProcess(model, logs / f"{number}.log")))
+            for number in range(count)
+        ]

@@ -1,4 +1,4 @@
-"""What the demo does, through the public API alone. It fails if anything that it shows is not so."""
+"""The demo's steps, which use the public API alone. The demo fails if anything that it claims is untrue."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ def _train(model: Any, tokenizer: Any, answer: str, rate: float) -> None:
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
     wanted = [*tokenizer.encode(answer, add_special_tokens=False), tokenizer.eos_token_id]
     inputs = torch.tensor([prompt + wanted[:-1]])
-    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=rate, fused=True)
+    optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], lr=rate, fused=True)
     started = time.monotonic()
     for step in range(_MAX_STEPS):
         logits = model(input_ids=inputs, logits_to_keep=len(wanted), use_cache=False).logits[0]

@@ -18,18 +18,19 @@ def serve(settings: Settings) -> None:
     engines: list[OmniEngine] = []
 
     def build_runner(config: Any) -> Any:
-        engines.append(OmniEngine(runner := stock_runner(config), warms_up=not settings.wait_for_weights))
+        runner = stock_runner(config)
+        engines.append(OmniEngine(runner, warms_up=not settings.wait_for_weights))
         return runner
 
     async def warm_up(server: Any, *args: Any, **kwargs: Any) -> None:
         """The replica starts afterwards, because the server ends if its warm-up request is refused or aborted."""
         await stock_warm_up(server, *args, **kwargs)
         (engine,) = engines
-        engine.door.warming_up = False
+        engine.admission.warming_up = False
         try:
-            # The door must have the replica before a client can see it ready.
+            # The admission must have the replica before a client can see it ready.
             replica = Replica(engine, settings, wait=False)
-            engine.door.open(replica)
+            engine.admission.open(replica)
             await asyncio.shield(asyncio.wrap_future(replica.started))
         except Exception:
             server.should_exit = True

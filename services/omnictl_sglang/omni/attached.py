@@ -12,7 +12,7 @@ from omnictl_sglang.omni.engine import OmniEngine
 
 
 class PipelineReplica(AttachedReplica):
-    """It is ready when `runner.start()` returns, and ends with `runner.stop()`."""
+    """The replica of a pipeline. It is ready when `runner.start()` returns, and ends with `runner.stop()`."""
 
     def __init__(self, runner: Any, settings: Settings) -> None:
         if runner.groups:
@@ -29,12 +29,12 @@ class PipelineReplica(AttachedReplica):
         except BaseException:
             del runner.start, runner.stop
             raise
-        self._shim.door.open(self)
+        self._shim.admission.open(self)
         stock_start = runner.start
 
         async def start(*args: Any, **kwargs: Any) -> None:
             if runner.started:
-                return await stock_start(*args, **kwargs)  # which refuses
+                return await stock_start(*args, **kwargs)  # It refuses a second start.
             try:
                 await stock_start(*args, **kwargs)
                 await asyncio.shield(asyncio.wrap_future(self.started))

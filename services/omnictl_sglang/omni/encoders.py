@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from omnictl.shim import Model, catalog_of
+from omnictl.shim.checkpoints import under_prefix
 from omnictl.shim.engine import Options
 from omnictl.shim.model import Tensors
 from omnictl_sglang.omni import compat, stage
@@ -17,12 +18,12 @@ from omnictl_sglang.omni.compat import QWEN, IncomingMessage
 
 
 class Tower(NamedTuple):
-    #: The class that holds it, and its name there and in the checkpoint.
+    #: The class that holds the tower, and the tower's name there and in the checkpoint.
     holder: str
     name: str
 
 
-#: By the stage's factory.
+#: The towers, by the factory of their stage.
 TOWERS = {
     f"{QWEN}.stages.create_image_encoder_executor": Tower(f"{QWEN}.stages:Qwen3OmniImageEncoder", "visual"),
     f"{QWEN}.stages.create_audio_encoder_executor": Tower(f"{QWEN}.stages:Qwen3OmniAudioEncoder", "audio_tower"),
@@ -36,8 +37,7 @@ class TowerModel(Model):
 
     def __init__(self, module: torch.nn.Module, path: str, prefix: str) -> None:
         self.module = module
-        every = catalog_of(path)
-        self._catalog = {name.removeprefix(prefix): one for name, one in every.items() if name.startswith(prefix)}
+        self._catalog = under_prefix(catalog_of(path), prefix)
 
     def catalog(self) -> Mapping[str, torch.Tensor]:
         return self._catalog
@@ -56,7 +56,7 @@ class TowerModel(Model):
 
 
 class TowerRank(stage.Rank):
-    """Its scheduler has no admin queue, so a message goes through the inbox, behind the requests."""
+    """A tower's stage. Its scheduler has no admin queue, so a message goes through the inbox, behind the requests."""
 
     def __init__(self, scheduler: Any, spec: Any, name: str, module: torch.nn.Module) -> None:
         super().__init__(scheduler, spec)
@@ -83,10 +83,11 @@ class TowerRank(stage.Rank):
 
 
 def construct(tower: Tower, spec: Any, build: Callable[[], Any]) -> Any:
+    """Builds a tower's scheduler with `build`, and puts a `TowerRank` into it."""
     holder = pkgutil.resolve_name(tower.holder)
     stage.track(holder)
     earlier = stage.built(holder)
     scheduler = build()
-    (ours,) = (one for one in stage.built(holder) if one not in earlier)
+    (ours,) = (instance for instance in stage.built(holder) if instance not in earlier)
     TowerRank(scheduler, spec, tower.name, getattr(ours, tower.name))
     return scheduler

@@ -10,9 +10,9 @@ from typing import Any
 
 from omnictl.shim.errors import Error, Reason
 from omnictl.shim.replies import values_of
-from omnictl_sglang.front_end import Schedulers
+from omnictl_sglang.front_end import SchedulerEngine
 from omnictl_sglang.omni import compat, routes
-from omnictl_sglang.omni.door import Door
+from omnictl_sglang.omni.admission import Admission
 from omnictl_sglang.omni.process import stage_main
 
 #: The replica watches the deadline. After a timeout of sglang-omni's, a call stays queued and its answer is left over.
@@ -21,10 +21,10 @@ FOREVER = 1e6
 POLL_SECONDS = 0.2
 
 
-class OmniEngine(Schedulers):
+class OmniEngine(SchedulerEngine):
     name = "sglang-omni"
     version = compat.SUPPORTED.installed()
-    door: Door
+    admission: Admission
     no_sleep = "sglang-omni has no way to release a stage's memory; use pause"
 
     def __init__(self, runner: Any, warms_up: bool = False) -> None:
@@ -33,7 +33,7 @@ class OmniEngine(Schedulers):
         compat.stage_workers.stage_process_main = stage_main  # for every stage process that is spawned from now on
         routes.install()
         self.model = runner.config.model_path
-        self.door = Door({runner.config.name, self.model}, warms_up, self.controls)
+        self.admission = Admission({runner.config.name, self.model}, warms_up, self.controls)
         self._stages: list[str] = []
         self._started, self._ended = threading.Event(), threading.Event()
         stock_start, stock_stop = runner.start, runner.stop
@@ -43,13 +43,13 @@ class OmniEngine(Schedulers):
             self._coordinator, self._loop = runner.coordinator, asyncio.get_running_loop()
             self._admin = runner.coordinator.admin
             self._order = [stage.name for stage in runner.prep.stages_cfg]
-            self.door.install(runner.coordinator)
+            self.admission.install(runner.coordinator)
             self._started.set()
 
         async def stop() -> None:
             try:
-                if self.door.replica is not None:
-                    await asyncio.to_thread(self.door.replica.close)
+                if self.admission.replica is not None:
+                    await asyncio.to_thread(self.admission.replica.close)
             finally:
                 self._ended.set()
                 await stock_stop()
@@ -67,19 +67,21 @@ class OmniEngine(Schedulers):
         super().resume()
 
     def adapters_changed(self, ids: Mapping[str, int]) -> None:
-        self.door.ever_added.update(ids)
+        self.admission.ever_added.update(ids)
 
     def _join(self) -> None:
+        """Waits for the pipeline to start, finds the stages that have models, and starts their workers."""
         while not self._started.wait(POLL_SECONDS):
             self._check_alive()
-        self._wait(self.door.earlier_requests())
+        self._wait(self.admission.earlier_requests())
         found = self._call("describe")
         models = {name: ranks[0] for name, ranks in found.items() if ranks[0]["model_worker"]}
         if not models:
             raise Error(Reason.UNIMPLEMENTED, "no stage of this pipeline runs a ModelWorker under an OmniScheduler")
         logical = self._coordinator.replica_topology.logical_name
         several = len({logical(name) for name in models}) > 1
-        self._stages, self.workers = list(found), sum(map(len, found.values()))
+        self._stages = list(found)
+        self.workers = sum(map(len, found.values()))
         takes_adapters = any(model["adapters"] for model in models.values())
         self.no_lora = "" if takes_adapters else next(iter(models.values()))["no_lora"]
         places = {name: [self._order.index(name), logical(name) if several else ""] for name in found}

@@ -39,6 +39,7 @@ class StageModel(RunnerModel):
         self.shares_checkpoint = worker.model_arch_override is not None
         #: Rises with each update. A flush fails while a request runs, and for one pass after it has ended.
         self.epoch = 0
+        #: The adapters that new requests may use. SGLang may hold others, for requests that are ending.
         self.offered: set[int] = set()
         self._scheduler, self._stage_name = scheduler, stage_name
 
@@ -63,11 +64,15 @@ class StageModel(RunnerModel):
         self.offered.add(adapter_id)
 
     def remove_adapter(self, adapter_id: int) -> None:
-        """The coordinator forgets an aborted request before a scheduler does, so its adapter waits for a later call."""
+        """Frees every removed adapter that no request uses any more.
+
+        The coordinator forgets an aborted request before a scheduler does, so its adapter waits for a later call.
+        """
         self.offered.discard(adapter_id)
         scheduler = self._scheduler
         batches = filter(None, [scheduler.running_batch, scheduler.last_batch])
-        requests = [*scheduler.waiting_queue, scheduler.chunked_req, *(one for batch in batches for one in batch.reqs)]
+        running = [request for batch in batches for request in batch.reqs]
+        requests = [*scheduler.waiting_queue, scheduler.chunked_req, *running]
         used = {request.lora_id for request in requests if request is not None and not request.finished()}
         for held in self.adapters.held() if self.adapters else ():
             if held not in self.offered and lora_id(held) not in used:
@@ -134,7 +139,7 @@ class ModelRank(stage.Rank):
     def _models(self, component: str) -> Mapping[str, Model]:
         scheduler = self._scheduler
         self._model = StageModel(scheduler, self._spec.stage_name)
-        # It is always off, and then nothing keeps a batch within max_loras_per_batch.
+        # sglang-omni always leaves this off, and then nothing keeps a batch within max_loras_per_batch.
         scheduler.enable_lora = self._model.adapters is not None
         scheduler.enqueue_built_request = self._marking(scheduler.enqueue_built_request)
         if scheduler.is_entry_rank:
@@ -146,7 +151,10 @@ class ModelRank(stage.Rank):
         return models
 
     def _marking(self, enqueue: Callable[..., None]) -> Callable[..., None]:
-        """No request builder sets an adapter. The cache key follows the stages upstream too, by the gate's epoch."""
+        """Wraps `enqueue`, to give each request its adapter and its cache key.
+
+        No request builder sets an adapter. The cache key follows the stages upstream too, by the gate's epoch.
+        """
 
         def mark(payload: Any, stream_done: bool, data: Any, **kwargs: Any) -> None:
             note = str(payload.request.metadata.get(compat.NAME))
@@ -159,7 +167,10 @@ class ModelRank(stage.Rank):
         return mark
 
     def _waking(self, put: Callable[[Any], None]) -> Callable[[Any], None]:
-        """An idle scheduler waits up to 20 ms on its inbox before it looks at its admin queue."""
+        """Wraps the admin queue's `put`, to wake the scheduler.
+
+        An idle scheduler waits up to 20 ms on its inbox before it looks at its admin queue.
+        """
 
         def wake(item: Any) -> None:
             put(item)

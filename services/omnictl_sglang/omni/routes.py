@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse
 
 from omnictl.shim import http
 from omnictl.shim.errors import Error, unknown_adapter
-from omnictl_sglang.omni.door import Door, lora_path
+from omnictl_sglang.omni.admission import Admission, lora_path
 
 #: Each module that turns a failed generation into a status has its own reference to this function.
 CLASSIFIER = "generation_error_status_code"
@@ -18,7 +18,7 @@ CLASSIFIER = "generation_error_status_code"
 
 @functools.cache
 def install() -> None:
-    """Applies to every app that sglang-omni creates from now on."""
+    """Patches every app that sglang-omni creates from now on."""
     from omnictl_sglang.omni.compat import openai_api
 
     stock = getattr(openai_api, CLASSIFIER)
@@ -44,24 +44,24 @@ def _app(**options: Any) -> fastapi.FastAPI:
     def models() -> dict[str, Any]:
         from omnictl_sglang.omni.compat import ModelCard, ModelList
 
-        base, door = app.state.model_name, _door(app)
-        names = [base, *(door.adapters if door else ())]
+        base, admission = app.state.model_name, _admission(app)
+        names = [base, *(admission.adapters if admission else ())]
         return ModelList(data=[ModelCard(id=name, root=base, created=0) for name in names]).model_dump()
 
     return app
 
 
 async def _before_route(request: HTTPConnection) -> None:
-    """The gate refuses on every route, but a stream has sent its status by then."""
-    door, path = _door(request.app), request.url.path.removeprefix(request.scope.get("root_path", ""))
-    if door is None or door.warming_up:
+    """Refuses a request early, and notes its adapter. The gate refuses too, but a stream has sent its 200 by then."""
+    admission, path = _admission(request.app), request.url.path.removeprefix(request.scope.get("root_path", ""))
+    if admission is None or admission.warming_up:
         return
-    door.bases.add(request.app.state.model_name)
+    admission.bases.add(request.app.state.model_name)
     if not isinstance(request, fastapi.Request) or request.method != "POST":
         return
     if not path.startswith(("/generate", "/v1/")) or path.startswith("/v1/audio/voices"):
         return
-    if refusal := door.refusal():
+    if refusal := admission.refusal():
         raise Error(refusal.reason, refusal.message)
     try:
         is_json = "json" in request.headers.get("content-type", "")
@@ -69,11 +69,11 @@ async def _before_route(request: HTTPConnection) -> None:
         named, model = body.get("lora_path"), body.get("model")
     except (ValueError, AttributeError):  # The route says what is wrong with the body.
         return
-    name = door.adapter(named, model)
-    if name is not None and name not in door.adapters:
-        raise unknown_adapter(name, door.adapters)
+    name = admission.adapter(named, model)
+    if name is not None and name not in admission.adapters:
+        raise unknown_adapter(name, admission.adapters)
     lora_path.set(name)
 
 
-def _door(app: Any) -> Door | None:
-    return getattr(app.state.client.coordinator, "omnictl_door", None)
+def _admission(app: Any) -> Admission | None:
+    return getattr(app.state.client.coordinator, "omnictl_admission", None)

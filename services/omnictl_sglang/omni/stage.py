@@ -63,7 +63,7 @@ class Rank(abc.ABC):
 
 
 def clear_output_caches() -> None:
-    """No flush reaches the encoders' outputs, or the thinker's tokens that the talker keeps."""
+    """Drops the encoders' outputs, and the thinker's tokens that the talker keeps. No flush reaches those."""
     from omnictl_sglang.omni.compat import StageOutputCache
 
     for cache in built(StageOutputCache):
@@ -76,11 +76,11 @@ def clear_output_caches() -> None:
 
 def built(kind: type) -> list[Any]:
     """This process's instances of a class that was given to `track`."""
-    return [one for one in _built if isinstance(one, kind)]
+    return [instance for instance in _built if isinstance(instance, kind)]
 
 
 def track(kind: Any) -> None:
-    """Stage factories keep what they build in closures."""
+    """Remembers every instance of `kind` for `built`. Stage factories keep what they build only in closures."""
     stock = kind.__init__
 
     def init(self: Any, *args: Any, **kwargs: Any) -> None:

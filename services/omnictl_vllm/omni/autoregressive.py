@@ -12,12 +12,13 @@ import torch
 from torch import nn
 
 from omnictl.shim import LoraPair, Model, catalog_of
+from omnictl.shim.checkpoints import under_prefix
 from omnictl.shim.engine import Options
 from omnictl.shim.model import Tensors
 from omnictl_vllm import limits
 from omnictl_vllm.compat import set_current_vllm_config
 from omnictl_vllm.model import VllmModel
-from omnictl_vllm.omni.facts import Facts
+from omnictl_vllm.omni.stage_info import StageInfo
 
 _NO_LORA = (
     "no stage has LoRA layers; launch vLLM-Omni with --enable-lora, or build it with additional_config="
@@ -26,6 +27,8 @@ _NO_LORA = (
 
 
 class AutoregressiveStage:
+    """One worker's models in an autoregressive stage."""
+
     def __init__(self, worker: Any, pipeline_path: str) -> None:
         limits.check_config(worker.vllm_config)
         config = worker.vllm_config.model_config
@@ -37,8 +40,14 @@ class AutoregressiveStage:
         # Other stages, such as vocoders, read files of their own inside `load_weights`, which cannot be traced.
         elif config.worker_type != "generation":
             self.models[_subfolder(config.model, pipeline_path)] = VllmModel(worker)
-        no_lora, components = "" if worker.vllm_config.lora_config else _NO_LORA, list(self.models)
-        self.facts = Facts(False, True, config.enable_sleep_mode, no_lora, components, components)
+        self.info = StageInfo(
+            diffusion=False,
+            pauses=True,
+            sleeps=config.enable_sleep_mode,
+            no_lora="" if worker.vllm_config.lora_config else _NO_LORA,
+            components=list(self.models),
+            trainable=list(self.models),
+        )
 
     def weights_in_place(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -64,14 +73,12 @@ class _Part(VllmModel):
 
     def __init__(self, worker: Any, part: nn.Module, name: str) -> None:
         super().__init__(worker, part)
-        self._whole, self._prefix = worker.model_runner.get_model(), f"{name}."
+        self._whole = worker.model_runner.get_model()
+        self._prefix = f"{name}."
 
     @functools.cached_property
     def _own_catalog(self) -> dict[str, torch.Tensor]:
-        whole = super().catalog() or {}
-        return {
-            name.removeprefix(self._prefix): tensor for name, tensor in whole.items() if name.startswith(self._prefix)
-        }
+        return under_prefix(super().catalog() or {}, self._prefix)
 
     def catalog(self) -> Mapping[str, torch.Tensor]:
         return self._own_catalog

@@ -66,7 +66,10 @@ def install(dispatch: Callable[..., object]) -> None:
 
 
 def _with_lora(create: Callable[..., Any]) -> Callable[..., Any]:
-    """Omni's autoregressive stages can serve adapters, but its argument check lets no LoRA setting reach them."""
+    """Wraps `create_engine_config`, to apply the LoRA settings in `additional_config["omnictl"]`.
+
+    Omni's autoregressive stages can serve adapters, but its argument check lets no LoRA setting reach them.
+    """
 
     @functools.wraps(create)
     def create_engine_config(args: Any, *rest: Any, **options: Any) -> Any:
@@ -88,7 +91,10 @@ def _with_lora(create: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _recording(prepare: Callable[..., None]) -> Callable[..., None]:
-    """vLLM can reload a layer that it has repacked only if it noted the layer's shapes before the first load."""
+    """Wraps the loader's preparation, to record the shapes of quantised layers.
+
+    vLLM can reload a layer that it has repacked only if it noted the layer's shapes before the first load.
+    """
 
     @functools.wraps(prepare)
     def prepare_model_for_weight_reload(model: Any, od_config: Any, device: Any) -> None:
@@ -118,7 +124,7 @@ def parts_of_fused_layer(manager: Any, leaf: str, default: list[str]) -> list[st
 
 
 def has_fixed_adapter(pipeline: Any) -> bool:
-    """Such a pipeline ignores the adapter that a request names."""
+    """Whether the pipeline ignores the adapter that a request names."""
     return getattr(pipeline, "diffusion_lora_fixed_adapter", False) is True
 
 
@@ -139,7 +145,10 @@ def layerwise_offloaders(pipeline: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def on_host(offloaders: Sequence[Any]) -> Iterator[None]:
-    """Meanwhile each offloaded tensor is its copy in host memory. Afterwards none is on the device."""
+    """Points each offloaded tensor at its copy in host memory, until the block ends.
+
+    None is on the device afterwards.
+    """
     from vllm_omni.platforms import current_omni_platform
 
     current_omni_platform.synchronize()  # a prefetch may still be reading

@@ -26,18 +26,20 @@ from omnictl_vllm.omni.compat import (
     set_forward_context,
 )
 from omnictl_vllm.omni.diffusion_adapters import Adapters
-from omnictl_vllm.omni.facts import Facts
+from omnictl_vllm.omni.stage_info import StageInfo
 from omnictl_vllm.processing import Processing
-from omnictl_vllm.votes import VOTES
 
 _FROZEN = ("vae", "text_encoder", "image_encoder")
 
 
 class DiffusionStage:
+    """One worker's models and adapters in a diffusion stage."""
+
     def __init__(self, worker: Any) -> None:
         config = worker.od_config
         _check(config)
-        self.worker, self.root = worker, worker.model_runner.pipeline
+        self.worker = worker
+        self.root = worker.model_runner.pipeline
         self.adapters = Adapters(self.root, worker.lora_manager)
         self._offloaders = compat.layerwise_offloaders(self.root)
         self._projections = [
@@ -61,15 +63,27 @@ class DiffusionStage:
         if not self.models:
             raise Error(Reason.UNIMPLEMENTED, f"{type(self.root).__name__} does not show its weights to omnictl")
         trainable = [name for name in sources if not name.startswith(_FROZEN)] or list(self.models)
-        sleeps, pauses = config.enable_sleep_mode, not config.step_execution
-        self.facts = Facts(True, pauses, sleeps, self.adapters.none, list(self.models), trainable)
+        self.info = StageInfo(
+            diffusion=True,
+            pauses=not config.step_execution,
+            sleeps=config.enable_sleep_mode,
+            no_lora=self.adapters.no_lora,
+            components=list(self.models),
+            trainable=trainable,
+        )
 
     def weights_in_place(self) -> contextlib.AbstractContextManager[None]:
-        """With layerwise offloading, a block's parameters are empty between its forward passes."""
+        """A context in which every parameter has its values.
+
+        With layerwise offloading, a block's parameters are empty between its forward passes.
+        """
         return compat.on_host(self._offloaders) if self._offloaders else contextlib.nullcontext()
 
     def clear_caches(self) -> None:
-        """The step caches, such as TeaCache, start afresh with each request anyway."""
+        """Drops what was computed with the old weights.
+
+        Step caches, such as TeaCache, start afresh with each request.
+        """
         self.worker.model_runner.clear_prompt_embed_cache()
         for cache in self._projections:
             cache.clear()
@@ -100,6 +114,7 @@ def _check(config: Any) -> None:
 
 
 def _on_disk(model: str, subfolder: str | None, revision: str | None) -> Mapping[str, torch.Tensor] | None:
+    """The catalog of a component's files, or None if they cannot be read here."""
     try:
         if not os.path.isdir(model):
             from huggingface_hub import snapshot_download
@@ -112,10 +127,13 @@ def _on_disk(model: str, subfolder: str | None, revision: str | None) -> Mapping
 
 
 class _Component(Model):
+    """What all components of a diffusion pipeline share: the stage's adapters and caches."""
+
     def __init__(self, stage: DiffusionStage, name: str) -> None:
-        self._stage, self._prefix = stage, name and f"{name}."
+        self._stage = stage
+        self._prefix = f"{name}." if name else ""
         self._destinations: Mapping[str, Destination] = {}
-        if not stage.adapters.none:
+        if not stage.adapters.no_lora:
             self.adapter_dtype = stage.worker.lora_manager.dtype
 
     def planned(self, destinations: Mapping[str, Destination]) -> None:
@@ -151,7 +169,8 @@ class _Loaded(_Component):
     def _catalog(self) -> Mapping[str, torch.Tensor] | None:
         found = {}
         for source in self._sources:
-            if (tensors := _on_disk(source.model_or_path, source.subfolder, source.revision)) is None:
+            tensors = _on_disk(source.model_or_path, source.subfolder, source.revision)
+            if tensors is None:
                 return None
             for pattern in source.weight_name_patterns or ["*"]:
                 found.update({name: tensors[name] for name in fnmatch.filter(tensors, pattern)})
@@ -190,7 +209,7 @@ class _Loaded(_Component):
         return self._processing.kernel_tensors()
 
     def around_write(self) -> contextlib.AbstractContextManager[object]:
-        return VOTES.during_write() if self._processing.exists else contextlib.nullcontext()
+        return self._processing.around_write()
 
     @contextlib.contextmanager
     def _loading(self) -> Iterator[None]:
@@ -212,7 +231,8 @@ class _Pretrained(_Component):
 
     def __init__(self, stage: DiffusionStage, name: str, module: nn.Module) -> None:
         super().__init__(stage, name)
-        self.module, self._name = module, name
+        self.module = module
+        self._name = name
 
     def catalog(self) -> Mapping[str, torch.Tensor]:
         config = self._stage.worker.od_config

@@ -21,17 +21,20 @@ from omnictl_vllm.omni import compat
 
 
 class Adapters:
+    """Adds and removes adapters on one diffusion worker."""
+
     def __init__(self, pipeline: nn.Module, manager: Any) -> None:
         self._pipeline = pipeline
         #: Why the pipeline takes no adapters. Empty if it does.
-        self.none = ""
+        self.no_lora = ""
         if manager is None or compat.has_fixed_adapter(pipeline):
-            self.none = "the pipeline was started with a fused or fixed adapter, and takes no others; use merge=True"
+            self.no_lora = "the pipeline was started with a fused or fixed adapter, and takes no others; use merge=True"
         self._manager = manager
         self._layers = {} if manager is None else compat.lora_layers(manager)
-        #: By Omni's id and module names. Omni keeps one adapter by default, and evicts it for the next.
+        #: Each adapter's pairs, by Omni's id and module names. Omni keeps one adapter by default, and evicts it for the
+        #: next.
         self._held: dict[int, dict[str, LoraPair]] = {}
-        if not self.none:
+        if not self.no_lora:
             compat.intercept_adapters(manager, self._load, self._choose)
 
     def add(
@@ -43,8 +46,8 @@ class Adapters:
         destinations: Mapping[str, Destination],
     ) -> None:
         """Adds one component's modules to the adapter."""
-        if self.none:
-            raise Error(Reason.UNIMPLEMENTED, self.none)
+        if self.no_lora:
+            raise Error(Reason.UNIMPLEMENTED, self.no_lora)
         if catalog is not None:
             _check_shapes(pairs, catalog)
         request, dtype = lora_request("", adapter_id), self._manager.dtype
@@ -60,6 +63,7 @@ class Adapters:
         except Exception as error:
             self.remove(adapter_id)
             cause = as_error(error, Reason.BAD_ADAPTER)
+            # Omni lists the modules only in its message.
             if unbound := re.search(r"unbound modules=\[(.+?)\]", cause.message):
                 keys = {name: key for key, name in names.items()}
                 modules = unbound[1].replace("'", "").split(", ")
@@ -77,7 +81,10 @@ class Adapters:
 
     @contextlib.contextmanager
     def unwrapped(self) -> Iterator[None]:
-        """The first adapter wraps layers for good. Qwen-Image's loader then skips them in silence, and SD3's raises."""
+        """Shows the pipeline without its LoRA layers, until the block ends.
+
+        The first adapter wraps layers for good. Qwen-Image's loader then skips them in silence, and SD3's raises.
+        """
         wrappers = []
         for name, layer in self._layers.items():
             parent, _, leaf = name.rpartition(".")
@@ -104,14 +111,20 @@ class Adapters:
         return names
 
     def _likely_name(self, name: str) -> str:
-        """For a module that was not traced. Where diffusers has a list, as in `to_out.0`, Omni may have its first."""
+        """Guesses Omni's name for a module that was not traced.
+
+        Where diffusers has a list, as in `to_out.0`, Omni may have just its first member.
+        """
         with contextlib.suppress(AttributeError):
             if name.endswith(".0") and not isinstance(self._pipeline.get_submodule(name[:-2]), _LISTS):
                 return name[:-2]
         return name
 
     def _choose(self, request: Any) -> Any:
-        """An adapter that is not here covers other stages, or belongs to a request that was aborted."""
+        """The adapter that this stage uses for a request, or None for the base.
+
+        An adapter that is not held here covers only other stages, or belongs to a request that was aborted.
+        """
         return None if is_resolved(request) and request.lora_int_id not in self._held else request
 
     def _load(self, request: Any) -> tuple[LoRAModel, PEFTHelper] | None:
@@ -128,7 +141,7 @@ _LISTS = nn.ModuleList | nn.Sequential
 
 
 def _check_shapes(pairs: Mapping[str, LoraPair], catalog: Mapping[str, torch.Tensor]) -> None:
-    """Omni pads a matrix that is too small."""
+    """Refuses unknown modules and wrong shapes. Omni would pad a matrix that is too small."""
     weights = {key: catalog[f"{key}.weight"] for key in pairs if f"{key}.weight" in catalog}
     refuse_unbound([key for key in pairs if key not in weights], UNBOUND_ADVICE)
     refuse_misshapen(pairs, {key: tuple(weight.shape) for key, weight in weights.items() if weight.is_floating_point()})

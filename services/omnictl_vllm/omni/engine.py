@@ -11,8 +11,8 @@ from omnictl.shim import Engine, Replica, Settings
 from omnictl.shim.errors import Error, Reason
 from omnictl.shim.replies import values_of
 from omnictl_vllm.omni import compat
-from omnictl_vllm.omni.facts import Facts
 from omnictl_vllm.omni.requests import Requests
+from omnictl_vllm.omni.stage_info import StageInfo
 from omnictl_vllm.waiting import on_loop, resume_unattended
 
 
@@ -20,27 +20,30 @@ class OmniEngine(Engine):
     name = "vllm-omni"
 
     def __init__(self, omni: Any) -> None:
-        self._omni, self._requests = omni, Requests(omni)
+        self._omni = omni
+        self._requests = Requests(omni)
         self._admission = self._requests.admission
         self._paused = False
         self._asleep: set[str] = set()
         self._loop = compat.orchestrator_loop(omni)
-        self.version, self.model = compat.OMNI.installed(), omni.model
+        self.version = compat.OMNI.installed()
+        self.model = omni.model
         stages = [self._join(stage) for stage in range(omni.num_stages)]
         self.workers = sum(map(len, stages))
-        facts = [ranks[0] for ranks in stages]
-        self._components = {component for fact in facts for component in fact.components}
-        self._trainable = {component for fact in facts for component in fact.trainable}
+        infos = [ranks[0] for ranks in stages]
+        self._components = {component for info in infos for component in info.components}
+        self._trainable = {component for info in infos for component in info.trainable}
         self._kept: list[str] = []
-        self._diffusion = [stage for stage, fact in enumerate(facts) if fact.diffusion and fact.pauses]
-        self._autoregressive = [stage for stage, fact in enumerate(facts) if not fact.diffusion]
-        if not all(fact.pauses for fact in facts):
+        self._diffusion = [stage for stage, info in enumerate(infos) if info.diffusion and info.pauses]
+        self._autoregressive = [stage for stage, info in enumerate(infos) if not info.diffusion]
+        if not all(info.pauses for info in infos):
             self.in_flight = ("drain", "abort")
-        if all(fact.sleeps for fact in facts):
-            self.sleep_tags, self.no_sleep = ("weights", "kv_cache") if self._autoregressive else ("weights",), ""
+        if all(info.sleeps for info in infos):
+            self.sleep_tags = ("weights", "kv_cache") if self._autoregressive else ("weights",)
+            self.no_sleep = ""
         else:
             self.no_sleep = "start every stage of vLLM-Omni with --enable-sleep-mode to let it sleep"
-        self.no_lora = facts[0].no_lora if all(fact.no_lora for fact in facts) else ""
+        self.no_lora = infos[0].no_lora if all(info.no_lora for info in infos) else ""
 
     def serve(self, settings: Settings) -> Replica:
         replica = self._admission.open(self, settings)
@@ -87,12 +90,12 @@ class OmniEngine(Engine):
         if self._paused and not self._asleep:
             resume_unattended(self.resume)
 
-    def _join(self, stage: int) -> list[Facts]:
+    def _join(self, stage: int) -> list[StageInfo]:
         """Numbers a stage's workers, since each of its replicas counts from 0 and a diffusion worker knows no other."""
         try:
-            workers = self._on_workers("meet", stage=stage)
+            workers = self._on_workers("identify", stage=stage)
         except Error as error:
-            if compat.METHOD not in error.message:
+            if compat.METHOD not in error.message:  # Omni reports a missing method only as text.
                 raise
             raise Error(
                 Reason.ENGINE_FAILED,
@@ -101,7 +104,7 @@ class OmniEngine(Engine):
             ) from error
         ranks = dict(zip(workers, itertools.count()))
         joined = self._on_workers("join", stage, ranks, str(self.model), stage=stage)
-        return [Facts(*facts) for facts in joined.values()]
+        return [StageInfo(*fields) for fields in joined.values()]
 
     def _on_workers(self, action: str, *args: object, stage: int | None = None) -> dict[str, Any]:
         """The value from each worker that answered, by its key."""
@@ -138,7 +141,7 @@ def _flat(result: Any) -> list[Any]:
 
 
 def _failure(result: Any) -> object:
-    """Omni returns most failures as values."""
+    """What went wrong, if `result` is a failure. Omni returns most failures as values."""
     if isinstance(result, dict) and {"error", "todo", "supported"} & set(result):
         return result.get("reason") or result.get("error") or result
     return repr(result) if isinstance(result, BaseException) else None

@@ -1,4 +1,4 @@
-"""The gate before an `AsyncOmni`, which is also what `vllm serve --omni` runs."""
+"""Passes the requests of an `AsyncOmni` through the gate. That is also what `vllm serve --omni` runs."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from omnictl_vllm.omni import compat
 from omnictl_vllm.omni.compat import OmniClientError, OmniDiffusionSamplingParams
 from omnictl_vllm.own_routes import OmniControls, route_async
 
-#: In a stage's `extra_args`. Omni hands a request's adapter to its first stage only.
+#: The key in a stage's `extra_args` that names the adapter. Omni hands a request's adapter to its first stage only.
 _ADAPTER_ID = "omnictl_adapter_id"
 
 
@@ -33,9 +33,12 @@ class Refused(admission.Refused, OmniClientError):
 
 
 class Requests:
+    """Replaces `AsyncOmni.generate` with one that holds a ticket, and names the adapter to every stage."""
+
     def __init__(self, omni: Any) -> None:
         self.admission = admission.Admission(omni, Refused)
-        self._omni, self._generate = omni, omni.generate
+        self._omni = omni
+        self._generate = omni.generate
         self._signature = inspect.signature(type(omni).generate.__get__(omni))
 
     def install(self) -> None:
@@ -60,7 +63,8 @@ class Requests:
                 call["request_id"] = call.get("request_id") or uuid.uuid4().hex
                 # Omni has the request by the time that this task next waits.
                 request.submitted(functools.partial(self._omni.abort, call["request_id"]))
-            async for output in await stack.enter_async_context(contextlib.aclosing(self._generate(**call))):
+            outputs = await stack.enter_async_context(contextlib.aclosing(self._generate(**call)))
+            async for output in outputs:
                 # Aborted text says so in its finish reason. For anything else, Omni would report an empty success.
                 if request.aborted and output.finished and output.final_output_type != "text":
                     raise Refused(Reason.ABORTED, "an update or a pause has aborted this request; send it again")
@@ -85,20 +89,22 @@ class Requests:
         return [] if first is None else [first, *self._omni.default_sampling_params_list[1:]]
 
     def _use_adapter(self, call: dict[str, Any], name: str, adapter_id: int) -> None:
-        """Names it to every stage. One that holds no part of it runs its base."""
-        resolved, first = self.admission.resolved(name, adapter_id), self._omni.engine.stage_vllm_configs[0]
+        """Names the adapter to every stage. A stage that holds no part of it runs its base model."""
+        resolved = self.admission.resolved(name, adapter_id)
+        first = self._omni.engine.stage_vllm_configs[0]
         given = self._params(call) or self._omni.resolve_sampling_params_list(None, allow_delta_coercion=True)
         stages = call["sampling_params_list"] = [copy.copy(params) for params in given]
         for params in stages:
             if isinstance(params, SamplingParams):
                 params.extra_args = {**(params.extra_args or {}), _ADAPTER_ID: adapter_id}
-            elif isinstance(params, OmniDiffusionSamplingParams) and _is_free(params.lora_request, name):
+            elif isinstance(params, OmniDiffusionSamplingParams) and _may_replace(params.lora_request, name):
                 params.lora_request = resolved
-        if _is_free(call.get("lora_request"), name):
+        if _may_replace(call.get("lora_request"), name):
             takes_it = first is not None and first.lora_config and not call.get("entry_stage_id")
             call["lora_request"] = resolved if takes_it else None
 
     def _prepare(self, request: Any, config: Any) -> None:
+        """Gives a request for an autoregressive stage its cache salt and its adapter."""
         self.admission.salt(request)
         adapter_id = (getattr(request.sampling_params, "extra_args", None) or {}).get(_ADAPTER_ID, -1)
         # An HTTP caller can set `extra_args` too, and an exception here would stop the orchestrator.
@@ -107,6 +113,6 @@ class Requests:
             request.lora_request = self.admission.resolved("", adapter_id)
 
 
-def _is_free(lora_request: Any, name: str) -> bool:
-    """False where the caller named another adapter, which Omni loads itself."""
+def _may_replace(lora_request: Any, name: str) -> bool:
+    """Whether our adapter may take the place of `lora_request`. Not if that names another, which Omni loads itself."""
     return lora_request is None or lora_request.lora_name == name

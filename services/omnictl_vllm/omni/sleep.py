@@ -14,7 +14,10 @@ from omnictl.shim.sleep import SavedTensors
 
 class Sleep:
     def __init__(self, worker: Any, root: nn.Module, models: Mapping[str, Model], *, has_kv_cache: bool) -> None:
-        self._worker, self._root, self._models, self._has_kv_cache = worker, root, models, has_kv_cache
+        self._worker = worker
+        self._root = root
+        self._models = models
+        self._has_kv_cache = has_kv_cache
         self._asleep: set[str] = set()
         self._saved: SavedTensors | None = None
 
@@ -41,7 +44,7 @@ class Sleep:
         self._asleep -= set(tags)
 
     def _save(self, kept: Collection[str]) -> SavedTensors:
-        """Also saves buffers, and tensors in plain attributes such as Qwen-Image's rotary tables."""
+        """Saves the `kept` components, all buffers, and plain attributes such as Qwen-Image's rotary tables."""
         modules = list(self._root.modules())
         weights = {name: set(model.module.parameters()) for name, model in self._models.items()}
         spared = {weight for name in weights.keys() & kept for weight in weights[name]}

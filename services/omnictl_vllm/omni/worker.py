@@ -25,7 +25,7 @@ def dispatch(worker: Any, action: str, *args: Any) -> dict[str, Reply]:
 
 
 def _from_all_ranks(replies: dict[str, Reply]) -> dict[str, Reply]:
-    """The multiprocess diffusion executor brings back only the first rank's result."""
+    """Gathers every rank's reply, since the multiprocess diffusion executor brings back only the first rank's."""
     import torch.distributed
 
     from omnictl_vllm.omni.compat import get_world_group
@@ -42,6 +42,8 @@ def _from_all_ranks(replies: dict[str, Reply]) -> dict[str, Reply]:
 
 
 class _Rank:
+    """One worker's side of the shim. The front end calls the public methods by name."""
+
     _stage: AutoregressiveStage | DiffusionStage | None = None
     _server: Worker
 
@@ -50,8 +52,8 @@ class _Rank:
         self.key = uuid.uuid4().hex
         self.is_diffusion = hasattr(worker, "od_config")
 
-    def meet(self) -> None:
-        """The key in the reply is the answer."""
+    def identify(self) -> None:
+        """Does nothing. The front end calls it to learn each worker's key from the replies."""
 
     def join(self, stage: int, ranks: dict[str, int], pipeline_path: str) -> list[Any]:
         from omnictl.shim import Worker
@@ -68,7 +70,7 @@ class _Rank:
             self._server = Worker(built.models, stage=stage, rank=ranks[self.key], methods_of=worker)
             self._sleep = Sleep(worker, built.root, built.models, has_kv_cache=not self.is_diffusion)
             self._stage = built
-        return list(self._stage.facts)
+        return list(self._stage.info)
 
     def execute(self, command: bytes) -> bytes:
         assert self._stage is not None

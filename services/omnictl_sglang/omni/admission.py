@@ -1,4 +1,4 @@
-"""The gate in the coordinator. Every route and every `Client` call submits a request or opens a session there."""
+"""Passes the coordinator's requests and sessions through the gate. Every route and every `Client` call goes there."""
 
 from __future__ import annotations
 
@@ -24,19 +24,19 @@ POLL_SECONDS = 0.01
 lora_path: contextvars.ContextVar[object] = contextvars.ContextVar("omnictl_lora_path", default=None)
 
 
-class Table(dict):
-    """One of the coordinator's tables of unfinished work. What leaves it gives up its ticket.
+class RequestTable(dict):
+    """One of the coordinator's tables of unfinished work. An entry that leaves it gives up its ticket.
 
     The caller is no guide: one that has its answer may never close its stream.
     """
 
     def __init__(self, entries: dict[str, Any]) -> None:
         super().__init__(entries)
-        self.admissions: dict[str, AsyncRequest] = {}
+        self.admitted: dict[str, AsyncRequest] = {}
 
     def pop(self, key: str, *default: Any) -> Any:
-        if admission := self.admissions.pop(key, None):
-            admission.close()
+        if admitted := self.admitted.pop(key, None):
+            admitted.close()
         return super().pop(key, *default)
 
     def __delitem__(self, key: str) -> None:
@@ -47,11 +47,13 @@ class Table(dict):
             self.pop(key)
 
 
-class Door:
+class Admission:
+    """Replaces the coordinator's methods with ones that go through the replica, until `remove` is called."""
+
     def __init__(self, bases: set[str], warming_up: bool, controls: Controls) -> None:
         self._controls = controls
         self.replica: Replica | None = None
-        #: Meanwhile, requests pass without a ticket.
+        #: During the warm-up, requests pass without a ticket.
         self.warming_up = warming_up
         #: The names of the base model.
         self.bases = bases
@@ -65,7 +67,7 @@ class Door:
     def install(self, coordinator: Any) -> None:
         self._coordinator = coordinator
         for name in ("requests", "sessions", "graphs"):  # These stay after `remove`, for what is still running.
-            setattr(coordinator, name, Table(getattr(coordinator, name)))
+            setattr(coordinator, name, RequestTable(getattr(coordinator, name)))
         ours = {
             "submit_request": self._submit_request,
             "open_session": self._open_session,
@@ -75,10 +77,10 @@ class Door:
             "health": self._health,
         }
         self._stock = {name: getattr(coordinator, name) for name in ours}
-        self.remove = shadow(coordinator, {**ours, "omnictl_door": self})
+        self.remove = shadow(coordinator, {**ours, "omnictl_admission": self})
 
     async def earlier_requests(self) -> None:
-        """Waits for those that came during the warm-up, which the replica could not drain."""
+        """Waits for the requests that came during the warm-up, which the replica could not drain."""
         while self._coordinator.requests or self._coordinator.sessions:
             await asyncio.sleep(POLL_SECONDS)
 
@@ -92,14 +94,17 @@ class Door:
         return self.replica.gate.refusal()
 
     def adapter(self, path: object, model: object) -> str | None:
-        """sglang-omni ignores `model`, so a name that was never an adapter's means the base."""
+        """The adapter that a request's `lora_path` or `model` names, or None for the base model.
+
+        sglang-omni ignores `model`, so a name that was never an adapter's means the base.
+        """
         if path is not None and not isinstance(path, str):
             raise Error(Reason.INVALID_ARGUMENT, f"lora_path must be one adapter's name, not {path!r}")
         if path or not isinstance(model, str) or model in self.bases:
             return path or None
         if model in self.ever_added:
             return model
-        base = max((one for one in self.bases if model.startswith(f"{one}:")), key=len, default="")
+        base = max((name for name in self.bases if model.startswith(f"{name}:")), key=len, default="")
         return model[len(base) :].partition(":")[2] or None
 
     async def _submit_request(self, request_id: str, request: Any, **kwargs: Any) -> None:
@@ -113,15 +118,15 @@ class Door:
             coordinator.reject_completion_future(request_id, Error(Reason.ABORTED, "omnictl aborted the request"))
             await coordinator.abort(request_id)
 
-        request, admission = await self._admit(request)
-        with _handing_over(admission) as hand_over:
+        request, admitted = await self._admit(request)
+        with _handing_over(admitted) as hand_over:
             await submit(request_id, request, **kwargs)
             hand_over(coordinator.requests, request_id, end)
 
     async def _open_session(self, request: Any, **kwargs: Any) -> Any:
         coordinator = self._coordinator
-        request, admission = await self._admit(request)
-        with _handing_over(admission) as hand_over:
+        request, admitted = await self._admit(request)
+        with _handing_over(admitted) as hand_over:
             session = await self._stock["open_session"](request, **kwargs)
             table = coordinator.graphs if session.id in coordinator.graphs else coordinator.sessions
             hand_over(table, session.id, lambda: coordinator.close_session(session))
@@ -129,15 +134,15 @@ class Door:
 
     async def _admit(self, request: Any) -> tuple[Any, AsyncRequest | None]:
         """Returns a copy of the request that tells every stage its adapter and its epoch."""
-        admission, note = None, None
+        admitted, note = None, None
         if self.replica is not None:
-            admission = AsyncRequest()
+            admitted = AsyncRequest()
             name = self.adapter(request.metadata.get("lora_path") or lora_path.get(), request.metadata.get("model"))
-            admission.ticket = answering_with(await self.replica.gate.enter_async(name, admission.abort))
-            note = f"{admission.ticket.epoch} {admission.ticket.adapter_id}"
+            admitted.ticket = answering_with(await self.replica.gate.enter_async(name, admitted.abort))
+            note = f"{admitted.ticket.epoch} {admitted.ticket.adapter_id}"
         elif not self.warming_up:
             raise Error(Reason.NOT_READY, "omnictl is starting")
-        return dataclasses.replace(request, metadata={**request.metadata, compat.NAME: note}), admission
+        return dataclasses.replace(request, metadata={**request.metadata, compat.NAME: note}), admitted
 
     async def _admin(self, action: str, payload: Any = None, **options: Any) -> Any:
         stock, asked = self._stock["admin"], dict(payload or {})
@@ -158,6 +163,7 @@ class Door:
         return {"op_id": "", "action": action, "success": True, "message": "ok", "results": []}
 
     def _health(self) -> dict[str, Any]:
+        """The coordinator's health, which says "not running" while the replica is not ready."""
         refusal = self.refusal()
         return {**self._stock["health"](), **({"running": False, "reason": refusal.message} if refusal else {})}
 
@@ -167,16 +173,16 @@ def _failure(reply: Mapping[str, Any]) -> str:
 
 
 @contextlib.contextmanager
-def _handing_over(admission: AsyncRequest | None) -> Iterator[Callable[..., None]]:
+def _handing_over(admitted: AsyncRequest | None) -> Iterator[Callable[..., None]]:
     """Closes the ticket, unless it is handed to a table that holds its request."""
 
-    def hand_over(table: Table, key: str, end: Callable[[], Awaitable[object]]) -> None:
-        if admission and key in table:
-            table.admissions[key] = admission
-            admission.submitted(end)
+    def hand_over(table: RequestTable, key: str, end: Callable[[], Awaitable[object]]) -> None:
+        if admitted and key in table:
+            table.admitted[key] = admitted
+            admitted.submitted(end)
 
     try:
         yield hand_over
     finally:
-        if admission and not admission.is_submitted:
-            admission.close()
+        if admitted and not admitted.is_submitted:
+            admitted.close()

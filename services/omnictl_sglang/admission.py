@@ -1,4 +1,7 @@
-"""The gate in the tokenizer manager. Every route and every `Engine` call reaches `generate_request`."""
+"""Passes the tokenizer manager's requests through the gate.
+
+Every route and `Engine` call reaches `generate_request`.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +27,8 @@ _current: contextvars.ContextVar[Call | None] = contextvars.ContextVar("omnictl_
 
 
 class Refusal(Error, fastapi.HTTPException):
+    """An `Error` that FastAPI answers with its HTTP status."""
+
     def __init__(self, reason: Reason, message: str) -> None:
         Exception.__init__(self, reason, message)
         self.reason, self.message = reason, message
@@ -31,7 +36,10 @@ class Refusal(Error, fastapi.HTTPException):
 
 
 class NativeRefusal(Refusal, ValueError):
-    """`/generate` reports only a ValueError inside its stream. The OpenAI routes would answer one with 400."""
+    """A refusal for `/generate`, which reports only a ValueError inside its stream.
+
+    The OpenAI routes would answer a ValueError with 400.
+    """
 
 
 class Call:
@@ -49,10 +57,12 @@ class Call:
         self._all_sent = False
 
     def all_sent(self) -> None:
+        """Notes that SGLang will send no more requests for this call."""
         self._all_sent = True
         self.finished(None)
 
     def finished(self, rid: str | None) -> None:
+        """Notes that a request has ended, and closes the tickets if it was the last."""
         self.rids.discard(rid)
         if self._all_sent and not self.rids:
             self.ended.set()
@@ -60,6 +70,7 @@ class Call:
                 ticket.close()
 
     def abort(self) -> None:
+        """Aborts the call's requests, and does so again until SGLang has sent them all."""
         for rid in list(self.rids):
             if self._tokenizer.rid_to_state[rid].dispatched:  # The scheduler would ignore the abort of any other.
                 self._tokenizer.abort_request(rid)
@@ -67,7 +78,7 @@ class Call:
             asyncio.get_running_loop().call_later(0.005, self.abort)
 
 
-class Requests(dict):
+class RequestTable(dict):
     """The tokenizer manager's table of unfinished requests, which tells each call when one of its own leaves."""
 
     def __init__(self, states: dict[str, Any], call: Call) -> None:
@@ -94,21 +105,22 @@ class Requests(dict):
         self._calls.update(dict.fromkeys(rids, call))
 
 
-class Names:
+class AdapterRegistry:
     """SGLang's adapter registry, with ours added. Ours are resolved and kept alive by the call's tickets."""
 
-    def __init__(self, registry: Any, door: Door) -> None:
-        self._registry, self._door = registry, door
+    def __init__(self, registry: Any, admission: Admission) -> None:
+        self._registry = registry
+        self._admission = admission
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._registry, name)
 
     def get_all_adapters(self) -> dict[str, Any]:
-        ours = {name: LoRARef(lora_id(number), name, name, False) for name, number in self._door.adapters.items()}
+        ours = {name: LoRARef(lora_id(number), name, name, False) for name, number in self._admission.adapters.items()}
         return {**self._registry.get_all_adapters(), **ours}
 
     async def get_unregistered_loras(self, names: set[str]) -> list[str]:
-        """SGLang would load these again from their paths, or from the hub."""
+        """Leaves our adapters out, since SGLang would load them again from their paths, or from the hub."""
         return await self._registry.get_unregistered_loras(names - _admitted().keys())
 
     async def acquire(self, names: str | list[str | None]) -> Any:
@@ -120,18 +132,21 @@ class Names:
 
     async def release(self, ids: str | list[str | None]) -> None:
         ids = ids if isinstance(ids, list) else [ids]
-        await self._registry.release([one for one in ids if one and not one.startswith(ID_PREFIX)])
+        await self._registry.release([theirs for theirs in ids if theirs and not theirs.startswith(ID_PREFIX)])
 
 
 def _admitted() -> dict[str | None, str]:
+    """SGLang's id for each of our adapters that the current call holds a ticket for, by name."""
     call = _current.get()
     tickets = call.tickets.items() if call else ()
     return {name: lora_id(ticket.adapter_id) for name, ticket in tickets if ticket.adapter_id is not None}
 
 
-class Door:
+class Admission:
+    """Replaces the tokenizer manager's methods with ones that go through the replica, until `remove` is called."""
+
     def __init__(self, tokenizer: Any, controls: Controls) -> None:
-        #: Until there is one, requests pass without a ticket.
+        #: Until the replica exists, requests pass without a ticket.
         self.replica: Replica | None = None
         self.adapters: dict[str, int] = {}
         self._tokenizer = tokenizer
@@ -139,8 +154,8 @@ class Door:
         earlier = Call(tokenizer)
         self._earlier = [earlier]
         # These two stay after `remove`, because requests that are still running need them.
-        tokenizer.rid_to_state = Requests(tokenizer.rid_to_state, earlier)
-        tokenizer.lora_registry = Names(tokenizer.lora_registry, self)
+        tokenizer.rid_to_state = RequestTable(tokenizer.rid_to_state, earlier)
+        tokenizer.lora_registry = AdapterRegistry(tokenizer.lora_registry, self)
         earlier.all_sent()
         _require_followed_requests(tokenizer)
         refusals = {name: _refusing(bypass(name, command)) for name, command in compat.BYPASSES.items()}
@@ -156,6 +171,8 @@ class Door:
         self.replica = self._own.replica = replica
 
     def _routed(self, method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+        """Wraps a control call, so that its errors get an HTTP status."""
+
         async def call(*args: Any, **kwargs: Any) -> Any:
             if self.replica is None:
                 raise Refusal(Reason.NOT_READY, "omnictl is starting")
@@ -167,7 +184,7 @@ class Door:
         return call
 
     def wait_for_earlier_requests(self) -> None:
-        """Those that came before the replica, which cannot drain them."""
+        """Waits for the requests that came before the replica existed, which it cannot drain."""
         while self._earlier:
             self._earlier.pop().ended.wait()
 
@@ -192,12 +209,14 @@ class Door:
         if str(request.rid).startswith(HEALTH_CHECK_RID_PREFIX) and request.input_ids == [0]:
             return  # A busy scheduler never answers a health check, so its ticket would hold up a drain.
         if self.replica is None:
-            self._earlier = [*(one for one in self._earlier if not one.ended.is_set()), call]
+            self._earlier = [*(earlier for earlier in self._earlier if not earlier.ended.is_set()), call]
             return
         gate = self.replica.gate
         named = request.lora_path if isinstance(request.lora_path, list) else [request.lora_path]
         theirs = self._tokenizer.lora_ref_cache
-        first, *others = {name or None: None for name in named if name not in theirs or gate.knows(name)} or [None]
+        # The gate resolves every name but those of adapters that SGLang loaded itself. None is the base model.
+        ours = [name or None for name in named if name not in theirs or gate.knows(name)]
+        first, *others = dict.fromkeys(ours or [None])
         loop = asyncio.get_running_loop()
 
         def abort() -> None:
