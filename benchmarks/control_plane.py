@@ -26,6 +26,7 @@ from omnictl.gateway.server import Gateway
 from omnictl.replica import server
 from omnictl.rpc.channel import Channel
 from omnictl.settings import Settings
+from omnictl.tensors import c_kernel
 from tests.forks import forks
 from tests.network.hosts import Actor, Host, together
 from tests.toy import Toy, random_like
@@ -217,6 +218,7 @@ def main() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # the trainer has a socket to each worker
     torch.set_num_threads(1)
+    c_kernel.ready(1 << 30)  # as for any model of real size
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}. CPU is in ms for each update, or each idle second.")
     spenders = "Trainer CPU", "Gateway CPU", "Engines' CPU"
     _head("Workers", "Update ms", "Pause ms", *spenders, "CPU a worker", "Idle gateway", "Load")
