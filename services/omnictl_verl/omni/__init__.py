@@ -1,1 +1,1 @@
-"""verl-omni's diffusion rollout, with omnictl carrying the weights: see docs/verl-omni.md."""
+"""verl-omni's rollouts, with omnictl carrying the weights: see docs/verl-omni.md."""

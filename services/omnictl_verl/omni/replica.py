@@ -14,16 +14,21 @@ from vllm.entrypoints.openai.api_server import build_app
 from vllm_omni.entrypoints.async_omni import AsyncOmni
 from vllm_omni.entrypoints.openai.api_server import omni_init_app_state
 
-from omnictl_verl.checks import refuse, starts_blank
-from omnictl_verl.omni.server import Controlled
+from omnictl_verl.checks import starts_blank
+from omnictl_verl.omni.server import Controlled, is_autoregressive
 from omnictl_verl.replica import Attaching
 
-#: Of the arguments that verl makes from its settings, those that a diffusion stage takes.
-_FOR_DIFFUSION = (
+#: Of the arguments that verl makes from its settings, those that any stage takes, and an autoregressive one.
+_FOR_ANY_STAGE = (
     *("model", "trust_remote_code", "dtype", "enforce_eager", "enable_sleep_mode", "max_num_seqs"),
-    *("distributed_executor_backend", "worker_extension_cls"),
-    *("tensor_parallel_size", "data_parallel_size", "enable_expert_parallel"),
+    *("distributed_executor_backend", "tensor_parallel_size", "data_parallel_size", "enable_expert_parallel"),
 )
+_FOR_AUTOREGRESSIVE = (
+    *("deploy_config", "hf_overrides", "seed", "logprobs_mode", "gpu_memory_utilization", "limit_mm_per_prompt"),
+    *("max_model_len", "max_num_batched_tokens", "enable_chunked_prefill", "enable_prefix_caching"),
+)
+#: Those of `engine_kwargs.vllm_omni` that verl-omni reads itself.
+_NOT_FOR_THE_ENGINE = ("output_mode", "pipeline_name", "pipeline_mode", "custom_pipeline")
 
 
 class Replica(Attaching, vLLMOmniReplica):
@@ -31,9 +36,7 @@ class Replica(Attaching, vLLMOmniReplica):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        options = self.config.engine_kwargs.get("vllm_omni") or {}
-        refuse(self.config, {"engine_kwargs.vllm_omni.output_mode=ar": options.get("output_mode") == "ar"})
-        # The trainer sends no text encoder and no VAE. Its own copy of this setting still decides if the base is sent.
+        # The trainer sends only one component. Its own copy of this setting still decides if the base is sent.
         if starts_blank(self.config):
             self.config.load_format = "auto"
         self.server_class = ray.remote(Server)
@@ -45,20 +48,29 @@ class Replica(Attaching, vLLMOmniReplica):
 class Server(Controlled, vLLMOmniHttpServer):
     async def run_server(self, args: argparse.Namespace) -> None:
         """verl-omni's own passes on all of vLLM's arguments, and vLLM-Omni now refuses those that it has no use for."""
-        self.engine = AsyncOmni(**self._arguments(args))
+        arguments = {name: getattr(args, name) for name in _FOR_ANY_STAGE}
+        for name, value in (self.config.engine_kwargs.get("vllm_omni") or {}).items():
+            if value is not None and name not in _NOT_FOR_THE_ENGINE:
+                arguments[name.replace("-", "_")] = value
+        complete = self._for_autoregressive if is_autoregressive(self.config) else self._for_diffusion
+        self.engine = AsyncOmni(**complete(arguments, args))
         app = build_app(args, ("generate",))
         await omni_init_app_state(self.engine, app.state, args)
         self._server_port, self._server_task = await run_uvicorn(app, args, self._server_address)
 
-    def _arguments(self, args: argparse.Namespace) -> dict[str, Any]:
+    def _for_autoregressive(self, arguments: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:
+        arguments |= {name: value for name in _FOR_AUTOREGRESSIVE if (value := getattr(args, name)) is not None}
+        if args.enable_lora:
+            lora = {"enable_lora": True, "max_loras": args.max_loras, "max_lora_rank": args.max_lora_rank}
+            arguments["additional_config"] = {**arguments.get("additional_config", {}), "omnictl": lora}
+        return arguments
+
+    def _for_diffusion(self, own: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:
         rollout, model = self.config, self.model_config
-        arguments = {name: getattr(args, name) for name in _FOR_DIFFUSION}
-        arguments["step_execution"] = rollout.step_execution
+        arguments = {"worker_extension_cls": args.worker_extension_cls, "step_execution": rollout.step_execution}
         if rollout.rollout_attn_backend is not None:
             arguments["diffusion_attention_config"] = rollout.to_vllm_omni_attention_config()
-        own = rollout.engine_kwargs.get("vllm_omni") or {}
-        arguments |= {name.replace("-", "_"): value for name, value in own.items() if value is not None}
-        arguments.pop("output_mode", None)
+        arguments |= own
         import_external_libs(rollout.external_lib)
         if pipeline := VllmOmniPipelineBase.get_class(model.architecture, model.algorithm):
             path = VllmOmniPipelineBase.get_pipeline_path(model.architecture, model.algorithm)

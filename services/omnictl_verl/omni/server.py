@@ -16,15 +16,23 @@ from omnictl_verl.replica import Attached
 from omnictl_vllm.admission import BY_NAME
 
 
+def is_autoregressive(config: Any) -> bool:
+    return (config.engine_kwargs.get("vllm_omni") or {}).get("output_mode") == "ar"
+
+
 class Controlled(Attached):
     adapter = "policy"
     engine: Any
     lora_as_adapter: bool
+    model_config: Any
     rollout_mode: RolloutMode
     workers: list[Any]
 
     async def attach(self, token: str) -> None:
         await self._attach(self.engine, token)
+        trained = self.model_config.model_stage if is_autoregressive(self.config) else "transformer"
+        (replica,) = (await asyncio.to_thread(self._fleet.status)).replicas
+        self._component = trained if any(trained in worker.components for worker in replica.message.workers) else ""
 
     async def endpoint(self) -> Pipeline:
         return await self.endpoint_for(None)
@@ -37,7 +45,7 @@ class Controlled(Attached):
                 "the trainer sends an adapter, but verl-omni's requests would not use it; "
                 "set actor_rollout_ref.model.lora_rank, and leave model.lora.merge off",
             )
-        return Pipeline(self._endpoint.address, self._endpoint.token, self.adapter, peft_config)
+        return Pipeline(self._endpoint.address, self._endpoint.token, self._component, self.adapter, peft_config)
 
     async def collective_rpc(
         self, method: Any, timeout: float | None = None, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -50,16 +58,18 @@ class Controlled(Attached):
             await self.engine.collective_rpc(method=method, timeout=timeout, args=args, kwargs=kwargs)
 
     async def sleep(self) -> None:
-        # Level 2 would discard the text encoder and the VAE, which no trainer sends.
+        # Level 2 would discard what no trainer sends, such as the text encoder, the VAE or the talker.
         if self.config.free_cache_engine and self.rollout_mode != RolloutMode.STANDALONE:
             await asyncio.to_thread(self._fleet.sleep, 1)
 
     async def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        if tags is None or "weights" in tags:
+        if tags is not None and is_autoregressive(self.config):
+            await asyncio.to_thread(self._fleet.wake, tags)
+        elif tags is None or "weights" in tags:
             await asyncio.to_thread(self._fleet.wake)
 
     async def release_kv_cache(self) -> None:
-        """A diffusion stage has none. verl's own would discard every component's weights."""
+        """verl's own would discard every component's weights. A diffusion stage has no KV cache anyway."""
 
     async def resume_kv_cache(self) -> None:
         pass

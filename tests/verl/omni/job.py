@@ -185,7 +185,6 @@ def refusals():
     for setting, advice in [
         ("rollout.checkpoint_engine.backend=nccl", "backend=omnictl"),
         ("rollout.quantization=fp8", "rollout.quantization"),
-        ("+rollout.engine_kwargs.vllm_omni.output_mode=ar", "output_mode=ar"),
     ]:
         with pytest.raises(omnictl.Error, match=advice):
             LLMServerManager.create(configure(checkpoints.pipeline("qwen", "a"), "rollout.nnodes=1", setting))

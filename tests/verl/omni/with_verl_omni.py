@@ -15,3 +15,9 @@ def test_the_engines_paint_as_a_cold_start_from_the_trainers_weights_does(scenar
     cold.folder()
     output = cluster.run(tmp_path / "job.log", scenario, module="tests.verl.omni.job", seconds=1500)
     assert f"passed {scenario}" in output, output
+
+
+@pytest.mark.timeout(1800)
+def test_an_autoregressive_server_takes_the_thinkers_weights_after_a_sleep(tmp_path):
+    output = cluster.run(tmp_path / "job.log", module="tests.verl.omni.autoregressive")
+    assert "passed autoregressive" in output, output
