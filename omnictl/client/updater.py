@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import sys
 import threading
 import time
@@ -23,6 +24,8 @@ from omnictl.errors import Error, Reason
 if TYPE_CHECKING:
     from omnictl.client.sharing import Sharing
     from omnictl.owner.owner import Owner
+
+_log = logging.getLogger("omnictl")
 
 
 class Updater:
