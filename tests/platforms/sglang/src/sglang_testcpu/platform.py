@@ -59,6 +59,9 @@ def _spread_over_ranks_with_torch():
     group = parallel_state.GroupCoordinator
     for name in ("all_gather_into_tensor", "reduce_scatter_tensor"):
         setattr(group, name, getattr(group, f"_{name}"))
+    groups = parallel_state._groups
+    parallel_state.reg_reduce_scatterv = lambda *args: groups[args[-1]]()._reduce_scatterv(*args[:-1])
+    parallel_state.reg_all_gatherv = lambda *args: groups[args[-1]]()._all_gatherv(*args[:-1])
     dp_attention.memcpy_func = dp_attention.memcpy_cpu
     torch_native_backend.TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda _backend: 1
     all_experts = fused_moe_native.moe_forward_native
