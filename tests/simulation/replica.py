@@ -3,7 +3,7 @@
 import functools
 import itertools
 
-from omnictl.errors import Reason
+from omnictl.errors import Error, Reason
 from omnictl.fanout import Call
 from omnictl.internal.v1 import worker_pb2
 from omnictl.replica.machine import Machine
@@ -83,6 +83,8 @@ class Replica(Engine):
         return rank.weights | {name: rank.adapters.get(number) for name, number in self.machine.gate.adapters.items()}
 
     def answer(self, method, request, deadline):
+        if method == "NamePeers":
+            raise Error(Reason.UNIMPLEMENTED, "a simulated replica catches up only from files, as with --no-peers")
         reply = getattr(self.service, method)(request, deadline)
         targets = [attempt.lora for attempt in self.state.active]
         apart = len(targets) < 2 or (None not in targets and len(set(targets)) == len(targets))
@@ -249,5 +251,5 @@ class Replica(Engine):
                 self.kernel.spawn(self.process, self._catch_up)
 
     def _catch_up(self):
-        self.service.catch_up()
+        self.service.catch_up.run()
         self.catching_up = False

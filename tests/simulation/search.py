@@ -20,10 +20,10 @@ from tests.simulation.world import LONG, World
 _BATCH, _REPORT_EVERY = 100, 10_000
 
 
-def failure(seed, seen=None, only_fault=None):
+def failure(seed, seen=None, only_fault=None, scenario=None):
     """What this schedule breaks, or None."""
     try:
-        world = World(seed).run(only_fault)
+        world = World(seed).run_scenario(scenario) if scenario else World(seed).run(only_fault)
     except Broken as broken:
         return str(broken)
     except Exception:

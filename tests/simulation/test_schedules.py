@@ -21,9 +21,10 @@ from omnictl.replica.updates import Updates
 from omnictl.transaction import Transaction
 from tests.simulation.kernel import installed
 from tests.simulation.search import failure
-from tests.simulation.world import FAULTS, LONG, VICTIMS, World
+from tests.simulation.world import FAULTS, LONG, SCENARIOS, VICTIMS, World
 
 SCHEDULES = 3000
+SEEDS = range(0, SCHEDULES * LONG, LONG)
 
 
 @pytest.fixture(autouse=True)
@@ -56,6 +57,11 @@ def test_guarantees_hold_with_a_crash_at_every_step(victim):
         if not seen[f"kill {victim}"]:  # the update was over before this step
             break
     assert step > 50
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_guarantees_hold_in_a_rare_scenario(scenario):
+    assert {seed: why for seed in SEEDS[:60] if (why := failure(seed, scenario=scenario))} == {}
 
 
 def test_a_seed_replays_its_schedule():
@@ -108,6 +114,11 @@ def without_doubt(end):
     return with_arguments(end, lambda state, attempt, error=None, _doubtful=(): (state, attempt, error))
 
 
+def of_any_update(remove):
+    return with_arguments(remove, lambda state, name, width, _update_ids: (state, name, width, ()))
+
+
+#: For each bug: the owner and the name of what it replaces, what makes the replacement, and the promise that it breaks.
 BUGS = {
     "a half-written model serves": (State, "end", without_doubt, "3: a mixed model"),
     "requests are not drained": (Machine, "drain", lambda _: nothing, "3: no answer spans"),
@@ -124,14 +135,24 @@ BUGS = {
     "some write while others drain": (Transaction, "drain", lambda _: nothing, "4: a failed drain"),
     "one request holds the fleet": (Transaction, "_grace", lambda _: lambda *_: math.inf, "4: a request that does not"),
     "a part lands on an unknown base": (record, "stale_tensors", lambda _: lambda *_: set(), "a ready replica holds"),
-    "a connection forgets its fleet": (Ledger, "applied", lambda _: nothing, "a ready replica holds"),
+    "a connection forgets its fleet": (Ledger, "applied", lambda _: nothing, "6: the fleet's version never falls"),
     "a starting replica loses the news": (State, "need", deaf_while_starting, "a ready replica holds"),
     "a direct change takes out the rest": (Ledger, "_is_whole", lambda _: lambda *_: True, "a replica stays ready"),
     "a dead writer's lease is an error": (Machine, "wait_for_lease", lambda _: nothing, "5: a writer waits"),
     "a read puts weights in doubt": (Machine, "on_engine", always_writing, "5: only a write"),
     "adapters share one lease": (Attempt, "excludes", lambda _: lambda *_: True, "7: adapters do not"),
     "an adapter forgets the one beside it": (Attempt, "rebase", lambda _: nothing, "a ready replica holds"),
+    "adapters commit in any order": (Transaction, "take_turn", lambda _: nothing, "6: the fleet's version never falls"),
+    "a late removal takes a later adapter": (State, "remove_adapter", of_any_update, "a ready replica holds"),
     "a delta lands on any base": (State, "wrote_last", lambda _: lambda *_: True, "1: a delta lands"),
+}
+
+
+#: The bugs that random schedules hardly ever reach, with the scenario that does.
+SCENARIO_FOR = {
+    "a connection forgets its fleet": "fleet_restarts",
+    "adapters commit in any order": "racing_adapters",
+    "a late removal takes a later adapter": "late_removal",
 }
 
 
@@ -139,4 +160,5 @@ BUGS = {
 def test_a_planted_bug_is_caught(bug, monkeypatch):
     owner, name, plant, promise = BUGS[bug]
     monkeypatch.setattr(owner, name, plant(getattr(owner, name)))
-    assert any((why := failure(seed)) and why.startswith(promise) for seed in range(0, SCHEDULES * LONG, LONG))
+    failures = (failure(seed, scenario=SCENARIO_FOR.get(bug)) for seed in SEEDS)
+    assert any(why and why.startswith(promise) for why in failures)

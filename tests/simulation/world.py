@@ -1,6 +1,6 @@
 """One schedule: a seed picks a fleet, a gateway or none, updates, requests, other people's calls and the faults.
 
-To replay a failure and read every step of it: python -m tests.simulation.world SEED
+To replay a failure and read every step of it: python -m tests.simulation.world SEED [SCENARIO]
 """
 
 import collections
@@ -26,6 +26,8 @@ VICTIMS = ("writer", "replica", "worker", "gateway")
 FAULTS = ("kill", "freeze", "cut")
 #: A seed that is a multiple of this has a long schedule. The others have one or two calls, and at most one fault.
 LONG = 10
+#: Stories that a random schedule would hardly ever tell.
+SCENARIOS = ("late_removal", "racing_adapters", "fleet_restarts")
 
 
 class World:
@@ -59,6 +61,12 @@ class World:
     @property
     def addresses(self):
         return [ADDRESS] if self.gateway else list(self.replicas)
+
+    def run_scenario(self, name):
+        """Runs one of `SCENARIOS`. The seed picks only the fleet and the timing."""
+        self.kernel.preemption = self.kernel.random.choice([0, 0.02, 0.2])
+        self.kernel.run(getattr(self, f"_{name}"), limit=3000)
+        return self
 
     def run(self, only_fault=None):
         """`only_fault` is a step, a fault and a victim: it strikes one plain update, and all else is well."""
@@ -177,6 +185,41 @@ class World:
         first.start(first.train_adapter, self.kernel.random.randrange(1, 4))
         self.kernel.block(1e-3)
         self._side_by_side_with(first, Writer.train_adapter, ADAPTERS[1 : self.kernel.random.choice([2, 3])])
+
+    def _late_removal(self):
+        """An adapter is removed and added again, while the network delivers many calls a second time, late."""
+        self.network.weather = Weather(repeated=0.5)
+        writer = self._new_writer()
+        writer.start(writer.train_in_order, ["lora", "remove", "lora"])
+        self._play_out()
+
+    def _racing_adapters(self):
+        """Writers on connections of their own commit different adapters at once, while calls get lost.
+
+        Each needs a majority of the replicas. With fewer, two could reach no replica in common, and one update be lost.
+        """
+        self._side_by_side = True
+        for number in range(len(self.replicas), 3):
+            self._start(f"r{number}:1")
+        self.network.weather = Weather(lost=0.04)
+        for adapter in ADAPTERS:
+            writer = self._new_writer(adapter=adapter)
+            writer.start(writer.train_in_order, ["lora", "lora"], 2)
+        self._play_out()
+
+    def _fleet_restarts(self):
+        """Every replica restarts between two updates, so that only the writer knows the fleet's version."""
+        writer = self._new_writer()
+
+        def story():
+            writer.train_in_order([NAMES, NAMES])
+            for replica in list(self.replicas.values()):
+                self._restart(replica)
+            self.kernel.block(10)
+            writer.train_in_order([NAMES])
+
+        writer.start(story)
+        self._play_out()
 
     def _side_by_side_with(self, first, story, adapters):
         self._side_by_side = True
@@ -476,6 +519,7 @@ if __name__ == "__main__":
     steps = []
     try:
         with installed():
-            World(int(sys.argv[1]), steps).run()
+            world = World(int(sys.argv[1]), steps)
+            world.run_scenario(sys.argv[2]) if sys.argv[2:] else world.run()
     finally:
         print("\n".join(steps))

@@ -96,6 +96,14 @@ class Writer:
                     break
                 self.kernel.block(random.random() ** 3 * 20)
 
+    def train_in_order(self, whats, min_replicas=0):
+        """Sends these one straight after the other."""
+        for what in whats:
+            if what == "remove":
+                self.remove()
+            else:
+                self.send(*self.describe(what, files=False), min_replicas)
+
     def train_plainly(self):
         self.send(*self.describe(NAMES), min_replicas=1)
 
