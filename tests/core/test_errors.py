@@ -8,5 +8,6 @@ from omnictl import Reason
 
 def test_the_manual_gives_every_reason_its_code():
     page = (Path(__file__).parents[2] / "docs/api.md").read_text()
-    table = dict(re.findall(r"^\| `([A-Z_]+)` \| `([A-Z_]+)` \|", page, re.MULTILINE))
+    rows = re.findall(r"^\| `([A-Z_]+)` \| (.+) \|$", page, re.MULTILINE)
+    table = {reason: code for code, reasons in rows for reason in re.findall(r"\w+", reasons)}
     assert table == {reason.name: grpc.StatusCode[reason.code].name for reason in Reason}
