@@ -23,8 +23,10 @@ release = $(call stamp,$(1)-$(2),$(call platform,$(1)))
 
 BIN := $(VENVS)/core/bin
 # The longest come first, so that the jobs end together.
-SUITES := rest vllm vllm_omni sglang sglang_omni mixed verl verl_sglang releases parallel install ray core
-pytest = $(VENVS)/$(1)/bin/python -m pytest -p tests.no_skips $(PYTEST_ARGS)
+SUITES := system vllm_omni vllm sglang mixed sglang_omni verl verl_sglang releases parallel embedded simulation install ray core
+OTHERS := $(filter-out system core,$(SUITES)) unit platforms
+folder_of = $(wildcard $(addsuffix /$(1),tests tests/engines tests/system tests/trainers))
+pytest = $(VENVS)/$(1)/bin/python -m pytest -p tests.helpers.no_skips $(PYTEST_ARGS)
 
 export PYTHON
 export OMNICTL_TEST_VENVS := $(abspath $(VENVS))
@@ -48,40 +50,42 @@ demo: $(DEMO)
 test:
 	@$(MAKE) --no-print-directory --keep-going --jobs=$(JOBS) --output-sync=target $(addprefix test-,$(SUITES))
 
-test-core test-install: test-%: $(CORE)
-	$(call pytest,core) tests/$*
+test-core: $(CORE)
+	$(call pytest,core) tests/unit
+
+test-simulation test-embedded test-mixed test-install: test-%: $(CORE)
+	$(call pytest,core) $(call folder_of,$*)
+
+test-mixed: $(VLLM) $(SGLANG) $(TRAINERS)
 
 # Every folder that no other suite runs, so that a new one cannot be forgotten.
-test-rest: $(CORE)
-	$(call pytest,core) tests $(addprefix --ignore=tests/,$(SUITES) platforms)
+test-system: $(CORE)
+	$(call pytest,core) tests $(addprefix --ignore=,$(foreach suite,$(OTHERS),$(call folder_of,$(suite))))
 
 test-vllm: $(call release,vllm,$(NEWEST_vllm))
-	$(call pytest,vllm-$(NEWEST_vllm)) tests/vllm
+	$(call pytest,vllm-$(NEWEST_vllm)) tests/engines/vllm
 
 test-sglang: $(call release,sglang,$(NEWEST_sglang))
-	$(call pytest,sglang-$(NEWEST_sglang)) tests/sglang
+	$(call pytest,sglang-$(NEWEST_sglang)) tests/engines/sglang
 
 test-releases: $(VLLM) $(SGLANG)
-	$(call pytest,vllm) tests/releases/test_vllm*.py
-	$(call pytest,sglang) tests/releases/test_sglang.py
+	$(call pytest,vllm) tests/engines/releases/test_vllm*.py
+	$(call pytest,sglang) tests/engines/releases/test_sglang.py
 
 try-vllm: $(call release,vllm,$(or $(RELEASE),$(NEWEST_vllm)))
-	$(call pytest,$(notdir $(<D))) tests/releases/test_vllm.py
+	$(call pytest,$(notdir $(<D))) tests/engines/releases/test_vllm.py
 
 try-sglang: $(call release,sglang,$(or $(RELEASE),$(NEWEST_sglang)))
-	$(call pytest,$(notdir $(<D))) tests/releases/test_sglang.py
+	$(call pytest,$(notdir $(<D))) tests/engines/releases/test_sglang.py
 
 test-vllm_omni test-verl test-ray: test-%: $(VLLM)
-	$(call pytest,vllm) tests/$*
+	$(call pytest,vllm) $(call folder_of,$*)
 
 test-sglang_omni test-verl_sglang: test-%: $(SGLANG)
-	$(call pytest,sglang) tests/$*
+	$(call pytest,sglang) $(call folder_of,$*)
 
 test-parallel: $(TRAINERS)
-	$(call pytest,trainers) tests/parallel
-
-test-mixed: $(CORE) $(VLLM) $(SGLANG) $(TRAINERS)
-	$(call pytest,core) tests/mixed
+	$(call pytest,trainers) tests/trainers/parallel
 
 lint:
 	@$(MAKE) --no-print-directory --keep-going lint-python lint-types lint-imports lint-protos
@@ -98,14 +102,14 @@ lint-imports: $(CORE)
 
 lint-protos: $(CORE) $(PROTOC)
 	$(BIN)/buf lint
-	$(BIN)/buf breaking --against tests/manual/released.binpb
+	$(BIN)/buf breaking --against tests/system/manual/released.binpb
 	$(BIN)/buf format --diff --exit-code
 	bash scripts/check_generated.sh $(abspath $(VENVS))/protoc/bin/python
 
 # Adds what is new to what is promised: the protos, and the Python names, arguments and flags.
 promise: lint-protos
-	$(BIN)/buf build --exclude-source-info --path protos/omnictl/v1 --output tests/manual/released.binpb
-	$(BIN)/python -m tests.manual.surface
+	$(BIN)/buf build --exclude-source-info --path protos/omnictl/v1 --output tests/system/manual/released.binpb
+	$(BIN)/python -m tests.system.manual.surface
 
 protos: $(CORE) $(PROTOC)
 	$(BIN)/buf format --write

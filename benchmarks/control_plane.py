@@ -27,9 +27,9 @@ from omnictl.replica import server
 from omnictl.rpc.channel import Channel
 from omnictl.settings import Settings
 from omnictl.tensors import c_kernel
-from tests.forks import forks
-from tests.network.hosts import Actor, Host, together
-from tests.toy import Toy, random_like
+from tests.helpers.forks import forks
+from tests.helpers.toy import Toy, random_like
+from tests.system.network.hosts import Actor, Host, together
 
 RANKS = 8
 REPLICAS_IN_A_PROCESS = 4

@@ -29,7 +29,7 @@ from benchmarks.fused_model import FusedModel
 from benchmarks.handover import machine
 from benchmarks.memory import MemoryMeter
 from benchmarks.shapes import QWEN3_06B, Shapes, fill, seeded, wrong_parameters
-from tests.network.hosts import Actor, Host, nccl_host, network
+from tests.system.network.hosts import Actor, Host, nccl_host, network
 
 QWEN3_17B_UNTIED = Shapes(layers=28, hidden=2048, inner=6144, heads=16, kv_heads=8)
 _TOKEN = "benchmark"

@@ -21,9 +21,9 @@ import torch
 import torch.distributed as dist
 
 from tests.conformance.process import eventually
-from tests.network.actors import Keeper
-from tests.network.hosts import Actor, Host, network, together
-from tests.network.spread import Owner, Spread, layers, size_of
+from tests.system.network.actors import Keeper
+from tests.system.network.hosts import Actor, Host, network, together
+from tests.system.network.spread import Owner, Spread, layers, size_of
 
 RANKS, WIDTH = 4, 1024
 

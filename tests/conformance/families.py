@@ -6,8 +6,9 @@ import zlib
 import torch
 
 import omnictl
-from tests import families, models
+from tests import models
 from tests.conformance.process import DEADLINE
+from tests.helpers import families
 
 HELD = f"{__name__}:held"
 #: Tensors that come from no weight: adapter slots, caches and scratch memory.
@@ -66,7 +67,7 @@ def assert_every_way_equals_a_cold_start(subject, fleet, observe, cold, device="
 
 
 class FamilySubject:
-    """A mixin that turns a language engine's subject into one of `tests.families`, named by `kind`."""
+    """A mixin that turns a language engine's subject into one of `tests.helpers.families`, named by `kind`."""
 
     prompt = families.PROMPT
     dtype = torch.float32

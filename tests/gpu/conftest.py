@@ -1,6 +1,6 @@
 import pytest
 
-from tests.network.hosts import nccl_host
+from tests.system.network.hosts import nccl_host
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import torch
 import omnictl.tensors
 from omnictl.tensors import copy, torch_path
 from omnictl.tensors.copy import Copier, Memory, Move, Region, Sums
-from tests.copies import CASTABLE, FP8, check_random_moves, measure, raw, reference_flags, run_copier, whole
+from tests.conformance.copies import CASTABLE, FP8, check_random_moves, measure, raw, reference_flags, run_copier, whole
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

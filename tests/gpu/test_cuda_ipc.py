@@ -9,11 +9,11 @@ import torch
 
 import omnictl
 from omnictl.owner import snapshot
+from tests.conformance.deltas import DeltaTests
 from tests.conformance.process import eventually
-from tests.deltas import DeltaTests
-from tests.network.transfers import ValueTests
-from tests.toy import assert_holds, random_like, toy_process
-from tests.transfers import TransferTests
+from tests.conformance.transfers import TransferTests
+from tests.helpers.toy import assert_holds, random_like, toy_process
+from tests.system.network.transfers import ValueTests
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -114,7 +114,7 @@ def test_an_update_in_the_background_is_of_the_values_at_its_start(room, form, m
 
 def test_expandable_segments_go_through_an_arena():
     script = (
-        "import sys, omnictl; from tests.toy import random_like; from tests.gpu.test_cuda_ipc import LARGE\n"
+        "import sys, omnictl; from tests.helpers.toy import random_like; from tests.gpu.test_cuda_ipc import LARGE\n"
         "report = omnictl.connect(sys.argv[1], resident=True).update_weights(random_like(LARGE, 5, 'cuda'))\n"
         "assert report.transport == 'cuda-ipc'"
     )

@@ -5,9 +5,9 @@ import torch
 
 import omnictl
 from omnictl.tensors import fp8
-from tests import block_fp8
 from tests.conformance import refusal
-from tests.toy import Toy, assert_holds, raw
+from tests.helpers import block_fp8
+from tests.helpers.toy import Toy, assert_holds, raw
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -9,13 +9,14 @@ import torch
 
 import omnictl
 from omnictl.transport.nccl import Nccl
-from tests import models, transfers
+from tests import models
+from tests.conformance import transfers
 from tests.conformance.process import DEADLINE, eventually
-from tests.network.actors import SIZE
-from tests.network.hosts import Actor, Host, nccl_host
-from tests.network.pairs import Member, PairTests
-from tests.network.transfers import BetweenHostsTests, ValueTests, World
-from tests.toy import toy_process
+from tests.helpers.toy import toy_process
+from tests.system.network.actors import SIZE
+from tests.system.network.hosts import Actor, Host, nccl_host
+from tests.system.network.pairs import Member, PairTests
+from tests.system.network.transfers import BetweenHostsTests, ValueTests, World
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -71,10 +72,10 @@ def test_gloo_reaches_a_gpu_and_doctor_tries_nccl(world):
 @pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="needs vLLM")
 @pytest.mark.usefixtures("own_host")
 def test_vllm_takes_weights_and_an_adapter_while_it_generates(tmp_path):
+    from tests.engines.vllm.host import Host as Front
+    from tests.engines.vllm.host import HostProcess
+    from tests.engines.vllm.subject import ADAPTERS, Attached
     from tests.gpu import test_vllm as gpu
-    from tests.vllm.host import Host as Front
-    from tests.vllm.host import HostProcess
-    from tests.vllm.subject import ADAPTERS, Attached
 
     with contextlib.ExitStack() as stack:
         process = stack.enter_context(HostProcess(tmp_path / "vllm.log", nccl_host(), fork=False))

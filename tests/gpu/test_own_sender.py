@@ -6,11 +6,12 @@ import pytest
 import torch
 
 import omnictl
-from tests import families, models
+from tests import models
 from tests.conformance import Traffic, free_port
 from tests.conformance.process import DEADLINE
-from tests.network.hosts import nccl_host
-from tests.vllm.subject import Served, launch
+from tests.engines.vllm.subject import Served, launch
+from tests.helpers import families
+from tests.system.network.hosts import nccl_host
 
 pytestmark = pytest.mark.skipif(
     not torch.cuda.is_available() or importlib.util.find_spec("vllm") is None, reason="needs a GPU and vLLM"

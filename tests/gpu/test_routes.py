@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from omnictl.transport import cuda, cuda_ipc, nccl, trial
-from tests.network.actors import WAYS, Trainer
-from tests.network.hosts import Actor, Host, nccl_host
-from tests.network.transfers import World
+from tests.system.network.actors import WAYS, Trainer
+from tests.system.network.hosts import Actor, Host, nccl_host
+from tests.system.network.transfers import World
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

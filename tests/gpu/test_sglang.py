@@ -13,11 +13,12 @@ import torch
 from safetensors.torch import load_file
 
 import omnictl
-from tests import fp8_checkpoints, models
+from tests import models
 from tests.conformance import SharedEngine, Traffic, eventually
 from tests.conformance.base import Fleet
-from tests.network.hosts import nccl_host
-from tests.sglang.subject import ADAPTERS, GPU, Sglang, completion, gpu_environment, launch
+from tests.engines.sglang.subject import ADAPTERS, GPU, Sglang, completion, gpu_environment, launch
+from tests.helpers import fp8_checkpoints
+from tests.system.network.hosts import nccl_host
 
 DEVICE = "cuda"
 TRANSPORT = "cuda-ipc"

@@ -5,10 +5,10 @@ import importlib.util
 import pytest
 import torch
 
-from tests import families
+from tests.engines.sglang.families import attached
+from tests.engines.sglang.subject import GPU, NO_ADAPTERS, gpu_environment
 from tests.gpu.families import assert_follows
-from tests.sglang.families import attached
-from tests.sglang.subject import GPU, NO_ADAPTERS, gpu_environment
+from tests.helpers import families
 
 pytestmark = pytest.mark.skipif(
     not (torch.cuda.is_available() and importlib.util.find_spec("sglang")), reason="needs a GPU and SGLang"

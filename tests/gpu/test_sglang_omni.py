@@ -9,9 +9,9 @@ import omnictl
 from tests.conformance.base import Fleet
 from tests.conformance.families import assert_every_way_equals_a_cold_start
 from tests.conformance.process import DEADLINE
-from tests.network.hosts import nccl_host
-from tests.sglang.subject import gpu_environment
-from tests.sglang_omni.subject import launched
+from tests.engines.sglang.subject import gpu_environment
+from tests.engines.sglang_omni.subject import launched
+from tests.system.network.hosts import nccl_host
 
 pytestmark = pytest.mark.skipif(
     not (torch.cuda.is_available() and importlib.util.find_spec("sglang_omni")), reason="needs a GPU and sglang-omni"

@@ -15,15 +15,16 @@ from safetensors.torch import load_file
 import omnictl
 from omnictl.transport import cuda, cuda_ipc
 from omnictl.v1.offer_pb2 import Buffer, CudaMemory
-from tests import fp8_checkpoints, models
+from tests import models
 from tests.conformance import Traffic, eventually, refusal
 from tests.conformance.base import assert_not_serving, in_background
 from tests.conformance.process import DEADLINE
-from tests.generated.clients import python_client_without_protoc
-from tests.generated.offers import Client, refused
-from tests.network.hosts import nccl_host
-from tests.vllm.host import Host, HostProcess
-from tests.vllm.subject import ADAPTERS, Attached
+from tests.engines.vllm.host import Host, HostProcess
+from tests.engines.vllm.subject import ADAPTERS, Attached
+from tests.helpers import fp8_checkpoints
+from tests.system.generated.clients import python_client_without_protoc
+from tests.system.generated.offers import Client, refused
+from tests.system.network.hosts import nccl_host
 
 pytestmark = pytest.mark.skipif(
     not torch.cuda.is_available() or importlib.util.find_spec("vllm") is None, reason="needs a GPU and vLLM"

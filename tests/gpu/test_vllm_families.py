@@ -6,12 +6,12 @@ import importlib.util
 import pytest
 import torch
 
-from tests import families
 from tests.conformance import eventually
 from tests.conformance.families import FamilySubject
+from tests.engines.vllm.host import Host, HostProcess
+from tests.engines.vllm.subject import ADAPTERS, IN_PROCESS, Attached
 from tests.gpu.families import assert_follows
-from tests.vllm.host import Host, HostProcess
-from tests.vllm.subject import ADAPTERS, IN_PROCESS, Attached
+from tests.helpers import families
 
 pytestmark = pytest.mark.skipif(
     not torch.cuda.is_available() or importlib.util.find_spec("vllm") is None, reason="needs a GPU and vLLM"

@@ -9,11 +9,11 @@ import torch
 
 import omnictl
 from tests.conformance.base import Fleet
-from tests.network.hosts import nccl_host
-from tests.vllm_omni import checkpoints
-from tests.vllm_omni.families import Family
-from tests.vllm_omni.processes import HostProcess
-from tests.vllm_omni.thinker import attached_thinker
+from tests.engines.vllm_omni import checkpoints
+from tests.engines.vllm_omni.families import Family
+from tests.engines.vllm_omni.processes import HostProcess
+from tests.engines.vllm_omni.thinker import attached_thinker
+from tests.system.network.hosts import nccl_host
 
 pytestmark = pytest.mark.skipif(
     not torch.cuda.is_available() or importlib.util.find_spec("vllm_omni") is None, reason="needs a GPU and vLLM-Omni"

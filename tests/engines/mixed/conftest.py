@@ -1,0 +1,32 @@
+"""Three engines, started once for the files that ask for them."""
+
+import contextlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests import models
+from tests.conformance.process import ROOT
+from tests.engines.embedded import subject as embedded
+from tests.engines.sglang import subject as sglang
+from tests.engines.vllm import subject as vllm
+
+VENVS = Path(os.environ.get("OMNICTL_TEST_VENVS", ROOT / ".venvs"))
+KIND = "llama"
+
+
+@pytest.fixture(scope="session")
+def engines(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mixed")
+    models.checkpoint(KIND, "a")
+    starts = [
+        vllm.start(folder, KIND, venv=VENVS / "vllm"),
+        sglang.start(folder, KIND, venv=VENVS / "sglang"),
+        embedded.start(folder, KIND),
+    ]
+    with contextlib.ExitStack() as stack:
+        with ThreadPoolExecutor(len(starts)) as pool:
+            started = [pool.submit(stack.enter_context, start) for start in starts]
+        yield [engine.result() for engine in started]

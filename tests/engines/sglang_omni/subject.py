@@ -1,0 +1,115 @@
+"""sglang-omni as the conformance suite sees it. Importing this does not import the engine."""
+
+import contextlib
+import json
+import sys
+from pathlib import Path
+
+from tests import models
+from tests.conformance import Aborted, Completion, EngineProcess, LanguageSubject, Refused, free_port, http
+from tests.engines.sglang import subject as sglang
+from tests.engines.sglang_omni import qwen
+
+#: A stage's `engine` section.
+ENGINE = {
+    "dtype": "float32",
+    "attention_backend": "torch_native",
+    "host": "127.0.0.1",
+    "max_total_tokens": 4096,
+    "max_running_requests": 8,
+    "disable_cuda_graph": True,
+}
+ADAPTERS = {**sglang.ADAPTERS, "lora_backend": "torch_native"}
+
+
+def completion(meta):
+    logprobs, tokens = zip(*(step[:2] for step in meta["output_token_logprobs"]), strict=True)
+    return Completion(tokens, logprobs, meta.get("weight_version"))
+
+
+class Omni(LanguageSubject):
+    lacks = frozenset({"sleep"})
+
+    def __init__(self, address, process, url):
+        super().__init__(address, process)
+        self.url, self.health_url = url, f"{url}/health"
+
+    def post(self, tokens=4, **fields):
+        body = {"input_ids": self.prompt, "sampling_params": {"temperature": 0, "max_new_tokens": tokens}, **fields}
+        try:
+            return http(f"{self.url}/generate", body)
+        except Refused as refused:
+            if "omnictl aborted" in str(refused):
+                raise Aborted from None
+            raise
+
+    def generate(self, prompt, tokens, adapter):
+        return completion(self.post(tokens, input_ids=prompt, lora_path=adapter)["meta_info"])
+
+
+class Policy(Omni):
+    """The last stage of host.py: two ranks of a Llama whose weights are repacked after loading."""
+
+    component = "policy"
+    workers = 3
+    repacks = True
+    replayed_share = 0.1
+    slow_tokens = 24
+
+    def host(self, method, **arguments):
+        return http(f"{self.url}/host/{method}", arguments)
+
+
+class Thinker(Omni):
+    """Each request has an image and a sound, so it judges both towers and their caches too."""
+
+    component = "thinker"
+    workers = 3
+    prompt = qwen.PROMPT
+    slow_tokens = 24
+
+    def post(self, tokens=4, **fields):
+        return super().post(tokens, multimodal_train_inputs=qwen.SERIALISED_MEDIA, **fields)
+
+    def expected(self, weights, adapter=None):
+        return qwen.reference(weights, adapter)
+
+    def checkpoint(self, weights):
+        return qwen.thinker_checkpoint(weights)
+
+    def module(self, weights):
+        return qwen.thinker(weights)
+
+    def peft_model(self, weights, adapter):
+        return qwen.peft_model(weights, adapter)
+
+
+@contextlib.contextmanager
+def running(subject, argv, folder, address, port, env=None):
+    with EngineProcess(argv, Path(folder, "omni.log"), env or sglang.environment(folder)) as process:
+        subject = subject(address, process, f"http://127.0.0.1:{port}")
+        process.wait_until(subject.ready)
+        yield subject
+
+
+def launched(folder, settings=None, env=None):
+    """The Qwen3-Omni text pipeline as it ships, under `sgl-omni serve`."""
+    address, port = f"127.0.0.1:{free_port()}", free_port()
+    engine = {**ENGINE, **ADAPTERS, "lora_target_modules": models.ATTENTION, **(settings or {})}
+    config = {"config_cls": "Qwen3OmniPipelineConfig", "model_path": str(qwen.checkpoint("a"))}
+    tower = {"factory": {"dtype": engine["dtype"]}}
+    config["stages"] = {"image_encoder": tower, "audio_encoder": tower, "thinker": {"engine": engine}}
+    Path(folder, "pipeline.yaml").write_text(json.dumps(config))
+    argv = [
+        *sglang.under_omnictl(address),
+        *("sgl-omni", "serve", "--config", "pipeline.yaml", "--model-name", "base", "--log-level", "warning"),
+        *("--host", "127.0.0.1", "--port", port),
+    ]
+    return running(Thinker, argv, folder, address, port, env)
+
+
+def attached(folder):
+    address, port = f"127.0.0.1:{free_port()}", free_port()
+    checkpoints = [models.checkpoint(kind, "a") for kind in ("tied", "llama")]
+    argv = [sys.executable, "-m", "tests.engines.sglang_omni.host", address, port, *checkpoints]
+    return running(Policy, argv, folder, address, port)

@@ -1,0 +1,55 @@
+"""What must hold for each family of diffusion models, on any device."""
+
+import numpy as np
+import torch
+
+import omnictl
+from tests.conformance.base import Fleet, assert_not_serving
+from tests.conformance.families import assert_every_way_equals_a_cold_start
+from tests.conformance.process import DEADLINE
+from tests.engines.vllm_omni import checkpoints
+from tests.engines.vllm_omni.host import Host
+from tests.engines.vllm_omni.subject import AttachedPainter
+
+
+class Family(AttachedPainter):
+    """It starts `process` from weights "b" and then from "a", to know what each paints."""
+
+    def __init__(self, process, family, dtype=torch.float32, device="cpu", **options):
+        super().__init__("", process, family)
+        self.dtype, self.device, self.cold = dtype, device, {}
+        options["dtype"] = str(dtype).removeprefix("torch.")
+        for weights in "ba":
+            process.run(Host.end)
+            process.run(Host.build, self.checkpoint(weights).parent, enable_sleep_mode=weights == "a", **options)
+            self.cold[weights] = self.pixels().tolist()
+        self.address = process.run(Host.attach)
+
+    def checkpoint(self, weights):
+        return checkpoints.pipeline(self.family, weights, dtype=self.dtype) / "transformer"
+
+    def module(self, weights):
+        return super().module(weights).to(self.dtype)
+
+    def pixels(self, adapter=None):
+        picture = self.paint(2, adapter)
+        return picture.astype(float) * (1 if picture.dtype == np.uint8 else 255)
+
+    def assert_follows(self, transport="auto", rounding=1):
+        """An adapter may differ from its merge by `rounding`, of 255."""
+        with omnictl.connect(self.address, timeout=DEADLINE) as client:
+            fleet = Fleet(client, "transformer", transport)
+            fleet.wait_ready()
+            adapted = self.peft_model("a", "x").to(self.device)
+            fleet.add_lora("policy", adapted)
+            # Only the transformer is ever sent, so a level-2 sleep must keep the rest.
+            fleet.sleep(level=2)
+            fleet.wake()
+            assert_not_serving(self)
+            assert_every_way_equals_a_cold_start(self, fleet, lambda: self.pixels().tolist(), self.cold, self.device)
+            base, with_adapter = self.pixels(), self.pixels("policy")
+            report = fleet.update_weights(adapted, merge=True)
+            merged = self.pixels()
+        assert np.abs(with_adapter - merged).max() <= rounding
+        assert np.abs(base - merged).mean() > 2 * np.abs(with_adapter - merged).mean()
+        return report

@@ -1,9 +1,0 @@
-import pytest
-
-
-@pytest.fixture
-def collector():
-    from tests.telemetry.collector import Collector
-
-    with Collector() as made:
-        yield made
