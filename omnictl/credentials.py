@@ -15,7 +15,7 @@ _FILES = ("ca", "cert", "key")
 
 
 def check_token(token: object) -> None:
-    """gRPC's own complaint about a bad header would print it."""
+    """Refuses a token that is no valid header value. gRPC's own complaint would print it."""
     if not (isinstance(token, str) and len(token) <= LONGEST_TOKEN and all("!" <= char <= "~" for char in token)):
         raise Error(
             Reason.INVALID_ARGUMENT,
@@ -45,7 +45,7 @@ class Tls:
 
 
 def with_defaults(token: str | None, tls: Tls | None) -> tuple[str | None, Tls | None]:
-    """Both, checked. The environment gives what the caller has not."""
+    """The checked token and TLS settings. The environment gives what the caller has not."""
     token = token or os.environ.get(TOKEN_VARIABLE) or None
     check_token(token or "")
     check_tls(tls)

@@ -23,6 +23,7 @@ class Deadline:
         self._end = clock() + min(seconds, LONGEST_SECONDS)
 
     def left(self, at_most: float = math.inf) -> float:
+        """The seconds that are left, from 0 up to `at_most`."""
         return max(0.0, min(self._end - self._clock(), at_most))
 
     def check(self, waiting_for: str) -> None:
@@ -30,6 +31,6 @@ class Deadline:
             raise Error(Reason.TIMEOUT, f"timed out waiting for {waiting_for}; allow a longer timeout")
 
     def sooner(self) -> Deadline:
-        """For an inner wait, whose more exact error should reach the caller before the caller gives up."""
+        """A slightly earlier deadline for an inner wait, whose more exact error should reach the caller in time."""
         left = self.left()
         return Deadline(left - min(0.5, left / 10), self._clock)

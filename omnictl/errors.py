@@ -13,6 +13,7 @@ from omnictl.v1.types_pb2 import Failure
 class Reason(str, enum.Enum):
     """Why a call failed. Each compares equal to its name, which is also its `ErrorInfo.reason`."""
 
+    #: The name of the reason's gRPC status code.
     code: str
 
     def __new__(cls, name: str, code: str) -> Reason:
@@ -111,7 +112,7 @@ def from_failure(failure: Failure) -> Error:
 
 
 def printable(text: str) -> str:
-    """A caller's name or id must not break a line of a log, or reach a terminal as a command."""
+    """Quotes a caller's name or id if it could break a line of a log, or reach a terminal as a command."""
     return text if text.isprintable() else repr(text)
 
 

@@ -26,7 +26,10 @@ _LONGEST_TEXT = 2000
 
 
 class History:
-    """One replica's. Each failure is listed, logged and counted once. `State.successes` has what was applied."""
+    """One replica's history.
+
+    Each failure is listed, logged and counted once. `State.successes` has what was applied.
+    """
 
     def __init__(self, state: State) -> None:
         self._state = state
@@ -36,7 +39,11 @@ class History:
         self._lock = threading.Lock()
 
     def failed(self, entry: pb.UpdateEntry, *, writer_reports: bool) -> None:
-        """omnictl's own writers report their failures. They try again by themselves if they had old knowledge."""
+        """Notes a failure that the replica has seen.
+
+        With `writer_reports`, it waits for the writer's own cause. A writer whose knowledge was only out of date tries
+        again by itself, so that is not listed.
+        """
         with self._lock:
             if not writer_reports:
                 self._settle(entry)
@@ -44,12 +51,13 @@ class History:
                 self._unsettled.setdefault(entry.lease_id, (entry, Deadline(_WRITER_SECONDS)))
 
     def reported(self, entry: pb.UpdateEntry) -> None:
-        """Takes a writer's word, unless the attempt is on the list already."""
+        """Lists a failure as its writer reports it, unless the attempt is on the list already."""
         with self._lock:
             self._unsettled.pop(entry.lease_id, None)
             self._settle(entry)
 
     def tick(self) -> None:
+        """Lists the failures whose writers have not reported in time."""
         with self._lock:
             for lease_id, (entry, patience) in list(self._unsettled.items()):
                 if not patience.left():
@@ -88,13 +96,13 @@ def failure(update: pb.Update, lease_id: str, error: Error, seconds: float = 0.0
 
 
 def report(peers: Sequence[Peer], entry: pb.UpdateEntry) -> None:
-    """Never raises, and hardly waits: the caller has an error to hand on."""
+    """Tells the replicas of a failure. It never raises and hardly waits, since the caller has an error to hand on."""
     calls = Calls(peers, stubs.ReportFailure, pb.ReportFailureRequest(update=entry), Deadline(_WRITER_SECONDS))
     calls.wait(_REPORT_SECONDS)
 
 
 def of_fleet(peers: Sequence[Peer], deadline: Deadline) -> list[pb.UpdateEntry]:
-    """As those that answer remember it. It is an error only if none does."""
+    """The fleet's history, as the replicas that answer remember it. Raises only if none answers."""
     replies, errors = call_each(peers, stubs.ListUpdates, pb.ListUpdatesRequest(), deadline)
     if not replies:
         raise combined(errors.values())
@@ -120,7 +128,7 @@ def _merged(entries: Iterable[pb.UpdateEntry]) -> list[pb.UpdateEntry]:
 
 
 def entry_of(attempt: Attempt) -> pb.UpdateEntry:
-    """For an attempt that has ended."""
+    """The history's entry for an attempt that has ended."""
     entry = _entry(attempt.update, attempt.lease_id, attempt.ended_at, attempt.seconds)
     if attempt.by_engine:
         entry.kind, entry.label = pb.UPDATE_KIND_ENGINE, attempt.label

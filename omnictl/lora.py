@@ -27,11 +27,15 @@ _BASE = re.compile(r"(.+)\.base_layer\.(weight|bias)")
 
 
 class Form(NamedTuple):
+    """A tensor's shape and dtype."""
+
     shape: Shape
     dtype: torch.dtype
 
 
 class _Half(NamedTuple):
+    """One matrix of a pair: its key in the adapter, whether it arrives transposed, and what scales it."""
+
     key: str
     transposed: bool
     factor: float
@@ -121,7 +125,7 @@ class Folding:
         pairs: dict[str, LoraPair] = {}
         for module, (a, b) in self._pairs.items():
             if module in self._experts:
-                pairs.update(_split(views[a.key], views[b.key], self._experts[module]))
+                pairs.update(_pairs_of_experts(views[a.key], views[b.key], self._experts[module]))
             else:
                 pairs[self._names[module]] = LoraPair(views[a.key], views[b.key])
         return pairs
@@ -131,7 +135,10 @@ class Folding:
         return {name: buffers[buffer].cpu() for name, buffer in self._bases.items()}
 
     def _lay_out(self, halves: Sequence[_Half], sent: torch.dtype, factor: float) -> None:
-        """A value is scaled before it is cast. Where the order could matter, the run gets a wider buffer of its own."""
+        """Gives `halves`, which arrive as `sent` and share `factor`, one run of the flat tensor.
+
+        A value is scaled before it is cast. Where the order could matter, the run gets a wider buffer of its own.
+        """
         exact = math.frexp(factor)[0] == 0.5 and self._dtype != torch.float16
         direct = sent == self._dtype or (fits(sent, self._dtype) and (factor == 1 or exact))
         buffer = 0 if direct else len(self._buffers)
@@ -171,8 +178,11 @@ def _experts(module: str, count: int, b: Form, spelling: Spelling) -> Experts:
     return experts
 
 
-def _split(a: torch.Tensor, b: torch.Tensor, experts: Experts) -> Iterator[tuple[str, LoraPair]]:
-    """PEFT stacks A's rows expert by expert, and B's columns rank by rank. The gate and the up projection share A."""
+def _pairs_of_experts(a: torch.Tensor, b: torch.Tensor, experts: Experts) -> Iterator[tuple[str, LoraPair]]:
+    """Cuts the one pair of a layer's packed experts into a pair for each expert's projection.
+
+    PEFT stacks A's rows expert by expert, and B's columns rank by rank. The gate and the up projection share A.
+    """
     projections, count = len(experts.modules), len(experts.modules[0])
     firsts = a.unflatten(0, (count, -1)).unbind(0)
     outputs = [b[row::projections] for row in range(projections)] if experts.interleaved else b.chunk(projections)
@@ -181,6 +191,7 @@ def _split(a: torch.Tensor, b: torch.Tensor, experts: Experts) -> Iterator[tuple
 
 
 def _pairs(scales: Scales, forms: Mapping[str, Form]) -> dict[str, tuple[_Half, _Half]]:
+    """Each module's two matrices. Refuses an adapter that holds anything but pairs."""
     modules: dict[str, dict[str, Form]] = defaultdict(dict)
     others = []
     for key, form in forms.items():
@@ -201,6 +212,7 @@ def _pairs(scales: Scales, forms: Mapping[str, Form]) -> dict[str, tuple[_Half, 
 
 
 def _checked(module: str, halves: dict[str, Form], scale: Scale) -> tuple[_Half, _Half]:
+    """A module's matrices `a` and `b`, once their names, shapes and dtypes are checked."""
     keys = _LINEAR if halves.keys() & _LINEAR else _EMBEDDING
     if halves.keys() != set(keys):
         raise _bad(f"{module} has {listing(halves)}, but a pair is {keys[0]} and {keys[1]}")

@@ -20,9 +20,14 @@ MAX_ELEMENTS = 1 << 40
 #: How many manifests a server remembers by fingerprint.
 REMEMBERED = 8
 
-_ITEM_BYTES = {
-    number: int(bits[0]) // 8 if (bits := re.search(r"\d+", name)) else 1 for name, number in Dtype.items() if number
-}
+
+def _item_bytes(dtype_name: str) -> int:
+    """The first number in a dtype's name is its size in bits. Only bool has none."""
+    bits = re.search(r"\d+", dtype_name)
+    return int(bits[0]) // 8 if bits else 1
+
+
+_ITEM_BYTES = {number: _item_bytes(name) for name, number in Dtype.items() if number}
 
 
 def prefix(component: str) -> str:
@@ -107,7 +112,7 @@ def no_base() -> Error:
 
 
 def unknown_tensors(names: Sequence[str], known: Iterable[str]) -> Error:
-    """Names the nearest known tensor, which usually shows the cause."""
+    """The error for tensors that the engine lacks. It names the nearest known one, which usually shows the cause."""
     words = set(names[0].split("."))
     nearest = max(sorted(known), key=lambda name: len(words & set(name.split("."))), default=None)
     hint = f", such as {nearest}" if nearest else ""

@@ -13,7 +13,7 @@ from omnictl.errors import Error, Reason
 from omnictl.fanout import Call, Peer, call_each, combined, no_answer, wait
 from omnictl.internal.v1.member_pb2 import AlignRequest, Record
 from omnictl.internal.v1.peer_pb2 import NamePeersRequest
-from omnictl.record import Ledger, Report
+from omnictl.ledger import Ledger, Report
 from omnictl.replica.gate import unknown_adapter
 from omnictl.rpc import stubs
 from omnictl.rpc.address import is_local
@@ -22,8 +22,10 @@ from omnictl.v1.lora_service_pb2 import RemoveLoraRequest, ReplicaLoras
 from omnictl.v1.types_pb2 import Header
 
 _log = logging.getLogger("omnictl")
-#: How often a keeper surveys its fleet, and how long a replica may take to answer.
-SURVEY_SECONDS, ANSWER_SECONDS = 1.0, 10.0
+#: How often a keeper surveys its fleet.
+SURVEY_SECONDS = 1.0
+#: How long a replica may take to answer.
+ANSWER_SECONDS = 10.0
 _PROBE_SECONDS = 0.05
 _NAMED_PEERS = 3
 _STATUS = pb.GetStatusRequest(record=True)
@@ -35,12 +37,13 @@ class Member(NamedTuple):
     peer: Peer
     #: Its last answer, kept while it is silent.
     status: pb.ReplicaStatus
-    #: Why it gave none.
+    #: Why it did not answer this time. None if it did.
     silence: Error | None = None
     #: Its copy of the record, if it has answered.
     record: Record | None = None
 
     def report(self) -> pb.ReplicaStatus:
+        """The replica's status for a caller. A silent replica is shown as not ready."""
         status = self.status
         if self.silence is None:
             return status
@@ -54,15 +57,18 @@ class Member(NamedTuple):
 
 
 class Members:
-    """Any number of threads may survey at once: a replica refuses a record that was meant for its earlier state."""
+    """A fleet's replicas, as its keeper sees them.
+
+    Any number of threads may survey at once: a replica refuses a record that was meant for its earlier state.
+    """
 
     def __init__(self, find: Callable[[], Sequence[Peer]], ledger: Ledger) -> None:
         self.ledger = ledger
-        #: As of the last survey that had time to hear them all.
+        #: The replicas, as of the last survey that had time to hear them all.
         self.all: list[Member] = []
         self._find = find
         self._known: dict[Peer, Member] = {}
-        #: For each that is silent, the call that finds out when it is back.
+        #: For each replica that is silent, the call that finds out when it is back.
         self._probes: dict[Peer, Call] = {}
 
     def survey(self, deadline: Deadline) -> list[Member]:
@@ -76,17 +82,19 @@ class Members:
             peer: known.get(peer) or Member(peer, pb.ReplicaStatus(header=Header(replica=peer.name)))
             for peer in self._find()
         }
-        hasty = self._ask(members, self._due(members, deadline), deadline)
+        cut_short = self._ask(members, self._due(members, deadline), deadline)
         ledger.size = len(_distinct(members.values()))
         ledger.learn(_reports(members.values()), seen)
-        if ledger.in_charge and (told := self._align(_distinct(members.values()), deadline)):
-            hasty = self._ask(members, told, deadline) or hasty
+        told = self._align(_distinct(members.values()), deadline) if ledger.in_charge else []
+        if told:
+            cut_short |= self._ask(members, told, deadline)
             ledger.confirm(_reports(members.values()))
             for peer in told:
                 _log.info("%s: %s", peer.name, members[peer].report().not_ready or "up to date")
         found = _distinct(members.values())
-        if not hasty:
-            self._known, self.all = members, found
+        if not cut_short:
+            self._known = members
+            self.all = found
         return found
 
     def name_peers(self, members: Sequence[Member]) -> None:
@@ -102,13 +110,19 @@ class Members:
             member.peer.start(stubs.NamePeers, NamePeersRequest(addresses=addresses), ANSWER_SECONDS)
 
     def _due(self, members: dict[Peer, Member], deadline: Deadline) -> list[Peer]:
-        """Waiting long for one that was silent last time would make every survey as slow as a dead host."""
+        """The replicas to ask now. One that was silent is asked only once a probe has found it back.
+
+        Waiting long for one that was silent last time would make every survey as slow as a dead host.
+        """
         earlier = self._probes
         probes, fresh = {}, []
-        for peer in (peer for peer, member in members.items() if member.silence):
+        for peer, member in members.items():
+            if not member.silence:
+                continue
             probe = earlier.get(peer)
             if probe is None or (probe.done() and probe.exception()):
-                fresh.append(probe := peer.start(stubs.GetStatus, pb.GetStatusRequest(), ANSWER_SECONDS))
+                probe = peer.start(stubs.GetStatus, pb.GetStatusRequest(), ANSWER_SECONDS)
+                fresh.append(probe)
             probes[peer] = probe
         wait(fresh, deadline.left(_PROBE_SECONDS))
         self._probes = {peer: probe for peer, probe in probes.items() if not probe.done()}
@@ -125,8 +139,12 @@ class Members:
         return not complete
 
     def _align(self, members: Iterable[Member], deadline: Deadline) -> list[Peer]:
-        """Returns those that have taken the record. The others have changed meanwhile, and are told next time."""
-        record, calls = self.ledger.record, {}
+        """Gives the record to the replicas that have another, and returns those that took it.
+
+        The others have changed meanwhile, and are told next time.
+        """
+        record = self.ledger.record
+        calls = {}
         for peer, status, _, copy in members:
             # An update that is still open on a replica may yet reach all the others, and so be the fleet's.
             if copy is None or (status.active_update_id and status.active_update_id == copy.stamp.update_id):
@@ -139,7 +157,7 @@ class Members:
 
 
 def split(members: Sequence[Member]) -> tuple[list[Peer], dict[Peer, Error]]:
-    """Those that have answered, and why each of the others has not."""
+    """The replicas that have answered, and why each of the others has not."""
     silent = {member.peer: member.silence for member in members if member.silence}
     return [member.peer for member in members if member.peer not in silent], silent
 
@@ -155,7 +173,10 @@ def updates_that_made(name: str, statuses: Sequence[pb.ReplicaStatus]) -> list[s
 def remove_adapter(
     peers: Sequence[Peer], request: RemoveLoraRequest, ledger: Ledger, deadline: Deadline
 ) -> tuple[list[ReplicaLoras], dict[Peer, Error]]:
-    """What each replica has left, and the failures. That a replica lacks the adapter is one only if all do."""
+    """Removes an adapter from `peers`. Returns what each replica has left, and the failures.
+
+    A replica that lacks the adapter counts as a failure only if all do.
+    """
     on_record = [
         lora for lora in ledger.record.loras if lora.name == request.name and lora.update_id in request.update_ids
     ]
@@ -169,6 +190,7 @@ def remove_adapter(
 
 
 def _heard(member: Member, call: Call) -> Member:
+    """The member after a GetStatus call, which it may not have answered."""
     name = member.peer.name
     try:
         if not call.done():
@@ -189,7 +211,7 @@ def _heard(member: Member, call: Call) -> Member:
 
 
 def _address(member: Member) -> str:
-    """For another replica to dial. The keeper's own address for it may mean something else on another host."""
+    """The member's address for another replica to dial. A local one would mean something else on another host."""
     return member.status.header.replica if is_local(member.peer.name) else member.peer.name
 
 
@@ -211,7 +233,10 @@ def _reports(members: Iterable[Member]) -> dict[str, Report]:
 
 
 def _patience(deadline: Deadline) -> float:
-    """A frozen replica must not use up the caller's time, or the caller would never learn which one it is."""
+    """How long a survey waits for answers.
+
+    A frozen replica must not use up the caller's time, or the caller would never learn which one it is.
+    """
     return min(deadline.left() / 2, ANSWER_SECONDS + 1)
 
 

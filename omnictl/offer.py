@@ -30,7 +30,7 @@ def check(offer: Offer) -> None:
 
 
 def box_of(shard: Shard, shape: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Its origin and its extent."""
+    """A shard's origin and extent, in a tensor of `shape`."""
     if shard.origin or shard.extent:
         return tuple(shard.origin), tuple(shard.extent)
     return (0,) * len(shape), tuple(shape)
@@ -54,12 +54,13 @@ def _check_shards(tensor: OfferedTensor, buffers: int) -> None:
             raise malformed(f"a shard of {name} lies outside the tensor")
     if len(boxes) > 1 and _overlap(boxes):
         raise malformed(f"two shards of {name} overlap")
-    if (held := sum(math.prod(extent) for _, extent in boxes)) != math.prod(shape):
+    held = sum(math.prod(extent) for _, extent in boxes)
+    if held != math.prod(shape):
         raise malformed(f"the shards of {name} hold {held:,} of its {math.prod(shape):,} elements")
 
 
 def _overlap(boxes: Sequence[tuple[Sequence[int], Sequence[int]]]) -> bool:
     starts = np.array([origin for origin, _ in boxes], np.int64)
     ends = starts + np.array([extent for _, extent in boxes], np.int64)
-    meet = (np.maximum(starts[:, None], starts) < np.minimum(ends[:, None], ends)).all(axis=2)
-    return bool(np.triu(meet, 1).any())
+    intersect = (np.maximum(starts[:, None], starts) < np.minimum(ends[:, None], ends)).all(axis=2)
+    return bool(np.triu(intersect, 1).any())

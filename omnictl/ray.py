@@ -47,11 +47,13 @@ def addresses(fleet: str) -> list[str]:
 
 
 class Registration:
+    """Keeps a replica's address in a fleet, until it is closed or its process ends."""
+
     def __init__(self, fleet: str, address: str) -> None:
         ray = _ray()
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        # On another node, it could die while the replica lives.
+        # On another node, the actor could die while the replica lives.
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         options = {"name": _prefix(fleet) + address, "scheduling_strategy": here}
         self._actor = ray.remote(num_cpus=0, max_restarts=-1)(_OmnictlName).options(**options).remote()

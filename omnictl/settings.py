@@ -60,7 +60,7 @@ class Settings:
 
 
 def to_env(settings: Settings) -> dict[str, str]:
-    """The variables that carry them into an engine's process."""
+    """The environment variables that carry `settings` into an engine's process."""
     fields = dataclasses.asdict(settings)
     token = fields.pop("token")
     return {_VARIABLE: json.dumps(fields)} | ({TOKEN_VARIABLE: token} if token else {})

@@ -26,7 +26,7 @@ class Shard:
         #: For a flat range, the index of its first element in the flattened whole. None for a box.
         self.start: int | None = None
         if not tensor.ndim == len(self.offset) == len(self.shape) or any(
-            map(operator.gt, map(operator.add, self.offset, tensor.shape), self.shape)
+            first + size > whole for first, size, whole in zip(self.offset, tensor.shape, self.shape, strict=True)
         ):
             raise Error(
                 Reason.INVALID_ARGUMENT,
@@ -54,11 +54,16 @@ def boxes_in(shard: Shard) -> list[tuple[Box, torch.Tensor]]:
     tensor, shape, start = shard.tensor, shard.shape, shard.start
     if start is None:
         return [(Box(shard.offset, tuple(tensor.shape)), tensor)]
-    tensor, found, done = tensor.detach(), [], 0
+    tensor = tensor.detach()
+    found = []
+    done = 0
     for box in boxes_of_range(shape, start, min(start + len(tensor), math.prod(shape))):
         found.append((box, tensor[done : done + box.size].view(box.extent)))
         done += box.size
-    return found or [(Box.whole([0] * max(len(shape), 1)), tensor[:0].view([0] * max(len(shape), 1)))]
+    if found:
+        return found
+    empty = [0] * max(len(shape), 1)
+    return [(Box.whole(empty), tensor[:0].view(empty))]
 
 
 def shards_in(value: Any) -> Sequence[Shard]:

@@ -35,7 +35,7 @@ def show_log() -> None:
 
 
 class _Signal:
-    """Traces or metrics."""
+    """Finds the provider of one of OpenTelemetry's signals: traces or metrics."""
 
     def __init__(self, name: str, api: str, kind: str) -> None:
         self._name, self._api = name, api
@@ -70,7 +70,10 @@ class _Signal:
         return "otlp" in exporters.lower() if exporters else bool(self._option("ENDPOINT"))
 
     def _start(self) -> Any:
-        """The provider stays private: the global one can be set only once, and the engine may want to."""
+        """Starts a provider that exports by OTLP, and returns its tracer or meter.
+
+        The provider stays private: the global one can be set only once, and the engine may want to.
+        """
         protocol = self._option("PROTOCOL") or "grpc"
         try:
             if protocol not in _EXPORTERS:
@@ -85,12 +88,12 @@ class _Signal:
 
 
 def settings() -> dict[str, str]:
-    """For `adopt`, in a process that may not inherit this one's environment, such as a Ray actor."""
+    """This process's OTEL_* variables, for `adopt` in a process that may not inherit them, such as a Ray actor."""
     return {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
 
 
 def adopt(given: Mapping[str, str]) -> None:
-    """Call it before this process's first span. Its own variables win."""
+    """Takes another process's `settings`, unless this one has its own. Call it before this process's first span."""
     for name, value in given.items():
         os.environ.setdefault(name, value)
 
@@ -144,7 +147,8 @@ def served(name: str, traceparent: str, **attributes: object) -> AbstractContext
 def elapsed(name: str, traceparent: str, seconds: float, **attributes: object) -> None:
     """A span that ends now, for a stretch that no one call covers."""
     if (tracer := _TRACES.source()) is not None:
-        parent, start = _propagator().extract({"traceparent": traceparent}), time.time_ns() - int(seconds * 1e9)
+        parent = _propagator().extract({"traceparent": traceparent})
+        start = time.time_ns() - int(seconds * 1e9)
         tracer.start_span(f"omnictl.{name}", parent, attributes=_prefixed(attributes), start_time=start).end()
 
 
@@ -162,7 +166,7 @@ def _prefixed(attributes: Mapping[str, object]) -> dict[str, Any]:
 
 
 def _propagator() -> Any:
-    """Not the global one, which would also forward the host's baggage."""
+    """A propagator of trace context alone. The global one would also forward the host's baggage."""
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
     return TraceContextTextMapPropagator()
@@ -191,6 +195,7 @@ def _span(tracer: Any, name: str, attributes: Mapping[str, object], parent: str 
 
 # The metrics, each about one replica
 
+#: Each metric's kind, unit and description.
 INSTRUMENTS = {
     "version": ("gauge", "{version}", "The version of a replica's weights"),
     "lag": ("gauge", "{version}", "How many versions a replica is behind the newest in its fleet"),
@@ -213,7 +218,9 @@ _series: dict[str, Series] = {name: {} for name in INSTRUMENTS}
 
 def record(name: str, value: float, replica: str, **attributes: object) -> None:
     """Sets a gauge, adds to a counter or records in a histogram."""
-    kind, meter, attributes = INSTRUMENTS[name][0], _METRICS.source(), {"replica": replica, **attributes}
+    kind = INSTRUMENTS[name][0]
+    meter = _METRICS.source()
+    attributes = {"replica": replica, **attributes}
     with _lock:
         total, counts = _series[name].get(tuple(attributes.items()), (0, [0] * (len(PAUSE_BUCKETS) + 1)))
         if kind == "histogram":

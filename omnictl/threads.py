@@ -14,7 +14,10 @@ _log = logging.getLogger("omnictl")
 
 
 class DaemonPool(ThreadPoolExecutor):
-    """The standard pool is joined at exit, where one open stream or stuck call would hang the engine's shutdown."""
+    """A pool of daemon threads.
+
+    The standard pool is joined at exit, where one open stream or stuck call would hang the engine's shutdown.
+    """
 
     def __init__(self, size: int, name: str) -> None:
         super().__init__(size)

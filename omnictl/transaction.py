@@ -16,24 +16,29 @@ from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, from_failure, located
 from omnictl.fanout import Call, Calls, Peer, combined
 from omnictl.internal.v1.member_pb2 import Record, Terms
-from omnictl.record import Ledger, Report
+from omnictl.ledger import Ledger, Report
 from omnictl.rpc import stubs
-from omnictl.rpc.stubs import Request, Rpc
+from omnictl.rpc.stubs import Reply, Request, Rpc
 from omnictl.v1 import weight_service_pb2 as pb
 from omnictl.v1.types_pb2 import IN_FLIGHT_ABORT, IN_FLIGHT_KEEP, TensorSpec
 
 LEASE_SECONDS = 15.0
-#: What a writer that relies on an old status may be told: the replica is not as it knew it.
+#: The errors which tell a writer that a replica has changed since the writer last read its status.
 OUTDATED = (Reason.MANIFEST_UNKNOWN, Reason.NO_TRANSPORT)
 APPLIED = (pb.UPDATE_STATE_HELD, pb.UPDATE_STATE_COMMITTED)
-#: For what must be done even when the call's own deadline has passed: by those that take part, and by the others.
-_WIND_UP_SECONDS, _TELL_SECONDS = 10.0, 2.0
+#: The time for a release or an abort, which must be sent even when the call's own deadline has passed.
+_WIND_UP_SECONDS = 10.0
+#: The time for telling a replica that it has been left behind.
+_TELL_SECONDS = 2.0
 #: How long enough drained replicas wait for the rest: by default, and at the least.
-_DEFAULT_GRACE, _LEAST_GRACE = 10.0, 1.0
+_DEFAULT_GRACE = 10.0
+_LEAST_GRACE = 1.0
 
 
 class Transaction:
-    """Call `start_prepare`, `prepared`, `start_commit` and `committed`, or `abort` after any of them.
+    """One attempt at one update of a fleet.
+
+    Call `start_prepare`, `prepared`, `start_commit` and `committed`, or `abort` after any of them.
 
     Meanwhile, call `renew` every few seconds from any thread.
     """
@@ -56,25 +61,28 @@ class Transaction:
         self.statuses: dict[Peer, list[pb.UpdateStatus]] = {}
         #: Replicas that a gateway has dropped, and will bring up to date itself.
         self.dropped: dict[str, Error] = {}
-        #: The version that it makes. Known once it is prepared.
+        #: The version that the update makes. It is known once the update is prepared.
         self.version = 0
         #: What to tell each peer that the others left behind and that has not answered.
         self.missed: dict[Peer, pb.AbortUpdateRequest] = {}
         #: Whether the replicas have answered the commit.
         self.has_written = False
-        self._peers, self._min_replicas = list(peers), min_replicas
+        self._peers = list(peers)
+        self._min_replicas = min_replicas
         self._asked = [peer for peer in peers if peer not in absent]
+        #: The calls of the current step.
         self._calls: Calls | None = None
         self._renewals: Calls | None = None
         self._deadline = Deadline(0)
         #: Ends once the ledger has what became of the commit.
         self._turn: Call[None] = Call()
         self._seen = self.ledger.record, self.ledger.confirmed
+        #: Each replica's copy of the record, by incarnation. A gateway gives none.
         self._reports: dict[str, Report] = {}
-        #: Of the content, where the id has been applied before.
+        #: The content's digest, if the update id has been applied before.
         self._digest = 0
         self._drained = self._has_turn = self._committing = False
-        #: Whether it has been released or aborted.
+        #: Whether the update has been released or aborted.
         self.over = False
 
     # The steps
@@ -88,9 +96,11 @@ class Transaction:
             keeps_record=True,
         )
         self._seen = self.ledger.record, self.ledger.confirmed
-        self._calls, self._deadline = Calls(self._asked, stubs.PrepareUpdate, request, deadline), deadline
+        self._calls = Calls(self._asked, stubs.PrepareUpdate, request, deadline)
+        self._deadline = deadline
 
     def prepared(self) -> None:
+        """Waits for the prepares, and settles the version. Raises if too few replicas are prepared."""
         self._collect_enough(lambda _late: math.inf, "it was not prepared in time")
         if reused := [error for error in self.left_out().values() if error.reason == Reason.UPDATE_ID_REUSED]:
             raise combined(reused)
@@ -124,9 +134,10 @@ class Transaction:
         self._drained = True
 
     def take_turn(self, deadline: Deadline) -> None:
-        """Once drained. Updates of different adapters overlap until here, and change the record one after another.
+        """Waits for the turn to commit an adapter. Call it once drained.
 
-        Only one peer gives the turn, so no two writers wait for each other. It is also asked for the latest record.
+        Updates of different adapters overlap until here, and change the record one after another. Only one peer gives
+        the turn, so no two writers wait for each other. That peer also gives its latest record.
         """
         while not self._has_turn:
             statuses = {peer: replicas for peer, replicas in self.statuses.items() if replicas}
@@ -151,7 +162,7 @@ class Transaction:
         base = self.ledger.record
         self._settle_version(base)
         request = pb.CommitUpdateRequest(lease=self.lease, hold=together, version=self.version)
-        if self._reports and not self._only_reports(base):
+        if self._reports and not self._is_done_everywhere(base):
             newest = max(report.record.stamp.serial for report in self._reports.values())
             stamp = records.next_stamp(base, self.update.update_id, self.ledger.width, newest)
             request.terms = Terms(base=base, stamp=stamp, digest=self._digest).SerializeToString()
@@ -159,14 +170,17 @@ class Transaction:
         self._start(stubs.CommitUpdate, request, deadline)
 
     def committed(self) -> list[pb.UpdateStatus]:
-        """Releases those that have applied the update, even when they are too few and this raises."""
+        """Waits for the commits, and releases the replicas that have applied the update.
+
+        It releases them even when they are too few, and then raises.
+        """
         self.written()
         self.release()
         self._require_enough()
         return self.taking_part()
 
     def written(self, limit: Deadline | None = None) -> list[pb.UpdateStatus]:
-        """Waits for the commits. Those that are left behind hear of it before the others serve again."""
+        """Waits for the commits. Replicas that are left behind hear of that before the others serve again."""
         self._collect()
         self.has_written = True
         self._tell_others(limit)
@@ -174,21 +188,23 @@ class Transaction:
         return self.taking_part()
 
     def release(self, limit: Deadline | None = None) -> list[pb.UpdateStatus]:
-        """One that does not answer has the update all the same, and resumes when the lease lapses."""
+        """Opens the gates.
+
+        A replica that does not answer has the update all the same, and resumes when the lease lapses.
+        """
         self.over = True
         held = [
             peer
             for peer, statuses in self.statuses.items()
             if any(status.state == pb.UPDATE_STATE_HELD for status in statuses)
         ]
-        for peer, reply in self._wind_up(
-            held, stubs.ReleaseUpdate, pb.ReleaseUpdateRequest(lease=self.lease), limit
-        ).items():
+        replies = self._wind_up(held, stubs.ReleaseUpdate, pb.ReleaseUpdateRequest(lease=self.lease), limit)
+        for peer, reply in replies.items():
             self._note(peer, reply.replicas)
         return self.taking_part()
 
     def abort(self, limit: Deadline | None = None) -> None:
-        """Never raises. A replica that it cannot reach does the same when the lease lapses.
+        """Gives the update up, and never raises. A replica that it cannot reach aborts when the lease lapses.
 
         `limit` is for a gateway, whose caller should get the error that names the replica before it gives up.
         """
@@ -225,7 +241,8 @@ class Transaction:
             raise combined(located(from_failure(status.failure), peer.name) for peer, status in statuses.items())
         self._read_reports()
         self.version = max(status.version for status in self.taking_part())
-        self.update.version, self.update.rewind = self.version, True
+        self.update.version = self.version
+        self.update.rewind = True
 
     # What the sender of the tensors asks
 
@@ -241,7 +258,7 @@ class Transaction:
         return {peer.name: error for peer, error in self.errors.items()} | self.dropped
 
     def failures(self) -> dict[Peer, Error]:
-        """Those that have dropped out, in the open step too."""
+        """The peers that have dropped out, including those that have failed in the open step."""
         return self.errors | (self._calls.outcomes(seconds=0)[1] if self._calls else {})
 
     def awaiting(self, replicas: Mapping[Peer, Sequence[str]]) -> set[str]:
@@ -269,7 +286,7 @@ class Transaction:
         }
 
     def _settle_version(self, record: Record) -> None:
-        """A gateway has applied these rules to its own replicas, whose statuses come without a record."""
+        """Chooses the update's version. A gateway has done so for its own replicas, whose statuses have no record."""
         update, statuses = self.update, self.taking_part()
         ours = records.current(record, update)
         applied = next((status for status in statuses if status.state in APPLIED), None)
@@ -281,7 +298,7 @@ class Transaction:
         if applied:
             asked, self._digest = applied.version, applied.digest
         versions = [status.version for status in statuses if not status.record]
-        if self._reports and not self._only_reports(record):
+        if self._reports and not self._is_done_everywhere(record):
             # Until it has written, a connection cannot tell which replicas are the odd ones, so no version may fall.
             known = [record] if self.ledger.in_charge else [report.record for report in self._reports.values()]
             present = [records.current(known_record, update) for known_record in known]
@@ -291,21 +308,24 @@ class Transaction:
             versions.append(records.version_after(highest, update, asked))
         self.version = applied.version if applied else max(versions)
 
-    def _only_reports(self, record: Record) -> bool:
+    def _is_done_everywhere(self, record: Record) -> bool:
         """Whether every replica has had this update, and has since gone on with the fleet."""
         return not self.needs_tensors() and all(
             holds and theirs.stamp.serial == record.stamp.serial for theirs, holds in self._reports.values()
         )
 
     def _check_superseded(self) -> None:
-        """A retry that comes late is told what became of its update. Anyone else would take that for the weights."""
+        """Refuses an update id whose update has been applied and since replaced, unless this is a late retry.
+
+        A retry that comes late is told what became of its update. Anyone else would take that for the weights.
+        """
         gone = [status for status in self.taking_part() if status.state in APPLIED and status.superseded]
         is_retry = self.ledger.gateway or self.update.update_id in self.ledger.sent
-        if gone and not (is_retry and self._only_reports(self.ledger.record)):
+        if gone and not (is_retry and self._is_done_everywhere(self.ledger.record)):
             raise manifests.reused_id(self.update.update_id, f"as version {gone[0].version}, and has been replaced")
 
     def _check_base(self) -> None:
-        """An adapter that no replica could serve is refused. A gateway checks this for its own replicas."""
+        """Refuses an adapter whose base weights no replica holds. A gateway checks this for its own replicas."""
         parts, reports = self.ledger.record.parts, self._reports.values()
         if not (self.update.HasField("lora") and parts and len(reports) == len(self.taking_part())):
             return
@@ -317,7 +337,10 @@ class Transaction:
             )
 
     def _grace(self, draining: Sequence[Peer]) -> float:
-        """A replica that is out of service already is not worth keeping the others waiting."""
+        """How long enough drained replicas wait for those that are still `draining`.
+
+        A replica that is out of service already is not worth keeping the others waiting.
+        """
         if all(status.behind for peer in draining for status in self.statuses[peer]):
             return _LEAST_GRACE
         if self.update.in_flight in (IN_FLIGHT_ABORT, IN_FLIGHT_KEEP):
@@ -358,12 +381,12 @@ class Transaction:
     def _wind_up(
         self,
         peers: Sequence[Peer],
-        method: Rpc[Request, Any],
+        method: Rpc[Request, Reply],
         request: Request,
         limit: Deadline | None,
         most: float = _WIND_UP_SECONDS,
-    ) -> dict[Peer, pb.AbortUpdateResponse]:
-        """The calls go on after `limit`. Only the wait for them ends."""
+    ) -> dict[Peer, Reply]:
+        """Calls `peers`, and returns the replies that came. The calls go on after `limit`; only the wait ends."""
         if not peers:
             return {}
         return Calls(peers, method, request, Deadline(most)).outcomes(seconds=limit.left() if limit else None)[0]
@@ -371,9 +394,11 @@ class Transaction:
     def _start(
         self, method: Rpc[Request, Any], request: Request, deadline: Deadline, peers: Sequence[Peer] = ()
     ) -> None:
+        """Starts the next step on `peers`, or else on all that still take part."""
         if self._calls and any(peer not in self.errors for peer in self._calls.open()):
             raise Error(Reason.BUSY, f"update {self.update.update_id!r} is in another call; follow it with GetUpdate")
-        self._calls, self._deadline = Calls(peers or list(self.statuses), method, request, deadline), deadline
+        self._calls = Calls(peers or list(self.statuses), method, request, deadline)
+        self._deadline = deadline
 
     def _collect_enough(self, patience: Callable[[Sequence[Peer]], float], lateness: str) -> None:
         """Once `min_replicas` have answered, the rest get `patience`, and at most half of the time that is left."""
@@ -399,6 +424,7 @@ class Transaction:
         self._collect(seconds=0)
 
     def _collect(self, stop_at_error: bool = False, seconds: float | None = None) -> None:
+        """Waits for the current step, and notes each peer's reply or error."""
         assert self._calls is not None
         replies, errors = self._calls.outcomes(stop_at_error=stop_at_error, seconds=seconds)
         for peer, error in errors.items():
@@ -430,11 +456,12 @@ class Transaction:
 
 
 def share_of(min_replicas: int, peers: Sequence[Peer]) -> int:
-    """What to ask of each peer, since any may be a gateway with many replicas."""
+    """The `min_replicas` to ask of each peer, since any may be a gateway with many replicas."""
     return min_replicas if len(peers) == 1 else min(min_replicas, 1)
 
 
 def require_enough(count: int, min_replicas: int, errors: Sequence[Error]) -> None:
+    """Raises unless `count` replicas are enough. With `min_replicas=0`, any error is too many."""
     if errors and not 0 < min_replicas <= count:
         raise combined(errors)
     if count < max(min_replicas, 1):

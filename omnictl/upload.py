@@ -21,10 +21,13 @@ _ABANDON_SECONDS = 2.0
 def relay(
     requests: Iterable[UploadTensorsRequest], put: Callable[[PutChunkRequest, Deadline], object], deadline: Deadline
 ) -> UploadTensorsResponse:
-    upload_id, size, offset = uuid.uuid4().hex, 0, 0
+    """Hands an upload to `put` in chunks, under a new id. If the stream fails, it tells `put` to abandon it."""
+    upload_id = uuid.uuid4().hex
+    size = offset = 0
     try:
         for request in requests:
-            size, data = size or request.size, request.data
+            size = size or request.size
+            data = request.data
             if size > MOST_BYTES:
                 raise over_the_limit(size)
             if not size or request.size not in (0, size) or offset + len(data) > size:

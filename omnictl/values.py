@@ -38,6 +38,7 @@ def decode(value: Value) -> Any:
 
 
 def addresses(request: CollectiveRpcRequest, rank: RankId) -> bool:
+    """Whether a collective RPC is meant for this rank."""
     return rank.stage in (request.stages or [rank.stage]) and rank.rank in (request.ranks or [rank.rank])
 
 

@@ -13,8 +13,8 @@ from omnictl.credentials import Tls
 from omnictl.deadline import DEFAULT_SECONDS, Deadline
 from omnictl.errors import Error, Reason
 from omnictl.fanout import Calls, Peer, combined, no_answer
+from omnictl.ledger import Ledger
 from omnictl.members import ANSWER_SECONDS, SURVEY_SECONDS, Members, remove_adapter, updates_that_made
-from omnictl.record import Ledger
 from omnictl.rpc import stubs
 from omnictl.rpc.address import check
 from omnictl.rpc.channel import Channel

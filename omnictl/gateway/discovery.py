@@ -29,11 +29,12 @@ class Discovery:
         self._lock = threading.Lock()
 
     def channels(self) -> list[Channel]:
-        """One for each address that the targets stand for at this moment."""
+        """A channel for each address that the targets stand for at this moment."""
         with self._lock:
             if self._closed.is_set():
                 raise Error(Reason.UNREACHABLE, "the gateway is shutting down")
-            known, found = self._channels, dict.fromkeys(address for find in self._finders for address in find())
+            known = self._channels
+            found = dict.fromkeys(address for find in self._finders for address in find())
             self._channels = {address: known.get(address) or self._connect(address) for address in found}
             for address in known.keys() - found.keys():
                 _log.info("%s has left the fleet", address)
@@ -51,11 +52,12 @@ def _finder(target: str, stop: threading.Event) -> Finder:
         return functools.partial(ray.addresses, fleet)
     if isinstance(target, str) and target.startswith(_DNS):
         return _DnsName(*addresses.split(target.removeprefix(_DNS).removeprefix("/")), stop)
-    return [addresses.check(target)].copy
+    fixed = [addresses.check(target)]
+    return lambda: fixed
 
 
 class _DnsName:
-    """Resolves in the background, so that a slow name server delays no update."""
+    """A finder for a DNS name. It resolves in the background, so that a slow name server delays no update."""
 
     def __init__(self, host: str, port: int, stop: threading.Event) -> None:
         self._host, self._port = host, port

@@ -20,10 +20,11 @@ class LocalChannel(Connection):
         super().__init__(name)
         self.address = name
         self._service, self._on_call, self._on_close = service, on_call, on_close
-        self._pool = DaemonPool(sys.maxsize, "omnictl-gateway-call")  # or calls that wait could crowd out a resume
+        # The pool has no limit, or calls that wait could crowd out a resume.
+        self._pool = DaemonPool(sys.maxsize, "omnictl-gateway-call")
 
     def call(self, method: Rpc[Request, Reply], request: Request, seconds: float) -> Reply:
-        """On another thread too, so that Ctrl-C cannot leave a step of the gateway half done."""
+        """Runs the call on another thread, so that Ctrl-C cannot leave a step of the gateway half done."""
         return self.start(method, request, seconds).result()
 
     def start(self, method: Rpc[Request, Reply], request: Request, seconds: float) -> Call[Reply]:

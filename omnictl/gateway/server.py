@@ -13,15 +13,16 @@ from omnictl.errors import Error, Reason
 from omnictl.gateway.discovery import Discovery
 from omnictl.gateway.local import LocalChannel
 from omnictl.gateway.service import Service
+from omnictl.ledger import Ledger
 from omnictl.members import SURVEY_SECONDS, Members
-from omnictl.record import Ledger, awaited_adapters, lags
+from omnictl.record import awaited_adapters, lags
 from omnictl.rpc.channel import Channel
 from omnictl.rpc.server import PUBLIC_SERVICES, Server
 from omnictl.settings import Settings
 from omnictl.threads import repeat
 from omnictl.v1.engine_service_pb2 import ReplicaStatus
 
-#: So that an idle gateway costs little. Each call surveys the fleet for itself.
+#: An idle gateway surveys about this many replicas a second, to cost little. Each call surveys the fleet for itself.
 _REPLICAS_A_TURN = 32
 
 
@@ -77,7 +78,8 @@ class _Surveyor:
             raise
         self._members = Members(self._discovery.channels, Ledger(0, gateway=True))
         self.service = Service(self._members, self.closed)
-        self._started, self._turns = False, 0
+        self._started = False
+        self._turns = 0
         self._measured: set[str] = set()
 
     def start(self) -> None:
@@ -102,12 +104,17 @@ class _Surveyor:
                 self._measure([member.status for member in members])
 
     def _measure(self, statuses: Sequence[ReplicaStatus]) -> None:
-        """A replica that is silent falls behind too, and cannot say so itself."""
-        record, replicas = self._members.ledger.record, {status.header.replica for status in statuses}
+        """Sets the gauges of each replica's lag.
+
+        A replica that is silent falls behind too, and cannot say so itself.
+        """
+        record = self._members.ledger.record
+        replicas = {status.header.replica for status in statuses}
         for replica in self._measured - replicas:
             telemetry.forget(replica, "lag", "adapter_lag")
         for status in statuses:
-            replica, held = status.header.replica, {lora.name: lora for lora in status.loras}
+            replica = status.header.replica
+            held = {lora.name: lora for lora in status.loras}
             if record.update_id:
                 telemetry.record("lag", record.version - status.header.version, replica)
             telemetry.set_for_adapters("adapter_lag", lags(status.loras, awaited_adapters(held, record)), replica)

@@ -127,10 +127,12 @@ class Service:
         )
 
     def WatchStatus(self, _request: object, deadline: Deadline) -> Iterator[engines.WatchStatusResponse | None]:
-        members, last = self._members.survey(deadline), None
+        members = self._members.survey(deadline)
+        last = None
         while True:
             statuses = [member.report() for member in members]
-            if (now := _settled(statuses)) != last:
+            now = _without_counts(statuses)
+            if now != last:
                 last = now
                 yield engines.WatchStatusResponse(replicas=statuses)
             while members is self._members.all:
@@ -167,7 +169,8 @@ class Service:
 
     def _survey(self, deadline: Deadline) -> tuple[list[Peer], dict[Peer, Error]]:
         """The replicas that answer, and why each of the others does not."""
-        if not (members := self._members.survey(deadline)):
+        members = self._members.survey(deadline)
+        if not members:
             raise Error(Reason.NOT_READY, "the fleet has no replicas; start some, and wait for them")
         return split(members)
 
@@ -180,9 +183,10 @@ class Service:
         return [entry for reply in replies.values() for entry in reply.replicas]
 
     def _run(self, update: weights.Update, min_replicas: int, deadline: Deadline) -> list[weights.UpdateStatus]:
-        """Is the writer of an update, and takes the same steps as one that calls from outside."""
+        """Runs a whole update as its writer, by the same steps as a writer that calls from outside."""
         update.update_id = update.update_id or uuid.uuid4().hex
-        lease, over = weights.Lease(update_id=update.update_id, lease_id=uuid.uuid4().hex), threading.Event()
+        lease = weights.Lease(update_id=update.update_id, lease_id=uuid.uuid4().hex)
+        over = threading.Event()
         request = weights.PrepareUpdateRequest(
             update=update, lease_id=lease.lease_id, lease_seconds=LEASE_SECONDS, min_replicas=min_replicas
         )
@@ -207,8 +211,8 @@ class Service:
         return statuses
 
 
-def _settled(statuses: list[engines.ReplicaStatus]) -> engines.WatchStatusResponse:
-    """Without the request counts, which change too often to report each time."""
+def _without_counts(statuses: list[engines.ReplicaStatus]) -> engines.WatchStatusResponse:
+    """The statuses without their request counts, which change too often to report each time."""
     copy = engines.WatchStatusResponse(replicas=statuses)
     for status in copy.replicas:
         status.running_requests = status.waiting_requests = 0

@@ -17,8 +17,10 @@ from omnictl.transaction import APPLIED, Transaction, require_enough
 from omnictl.v1 import weight_service_pb2 as pb
 
 _RENEW_SECONDS = 2.0
-#: How many transactions are remembered: of those that are over, and in all.
-_REMEMBERED, _MOST_OPEN = 16, 256
+#: How many transactions that are over are remembered.
+_REMEMBERED = 16
+#: How many are remembered in all.
+_MOST_OPEN = 256
 
 
 class Updates:
@@ -60,7 +62,7 @@ class Updates:
         return self._before_commit(transaction)
 
     def commit(self, request: pb.CommitUpdateRequest, deadline: Deadline) -> list[pb.UpdateStatus]:
-        """An error only if no replica has applied it. The caller knows whether those that have are enough."""
+        """Raises only if no replica has applied the update. The caller knows whether those that have are enough."""
         transaction = self._transaction(request.lease, deadline)
         if request.HasField("version"):
             transaction.update.version = request.version
@@ -83,7 +85,8 @@ class Updates:
 
     def abort(self, request: pb.AbortUpdateRequest, deadline: Deadline) -> list[pb.UpdateStatus]:
         """The caller's record is of other replicas than these, so only `missed` means something here."""
-        ledger, passed_on = self._members.ledger, pb.AbortUpdateRequest(lease=request.lease)
+        ledger = self._members.ledger
+        passed_on = pb.AbortUpdateRequest(lease=request.lease)
         if request.HasField("missed"):
             self._members.survey(deadline)
             ledger.applied(records.after_missed(ledger.record, request.missed, ledger.width), ())
@@ -91,7 +94,10 @@ class Updates:
         return self._reply(request.lease, list(self._ask_all(stubs.AbortUpdate, passed_on, deadline).values()), {})
 
     def renew(self, request: pb.RenewLeaseRequest, deadline: Deadline) -> list[pb.UpdateStatus]:
-        """Also names those that have failed in the open step, so that a sender stops waiting for them."""
+        """Renews the lease.
+
+        It also names the replicas that have failed in the open step, so no sender waits for them.
+        """
         statuses = self._ask_all(stubs.RenewLease, request, Deadline(deadline.left(_RENEW_SECONDS)))
         transaction = self._transactions.get((request.lease.update_id, request.lease.lease_id))
         return self._reply(request.lease, list(statuses.values()), transaction.failures() if transaction else {})
@@ -102,14 +108,20 @@ class Updates:
         return self._reply(pb.Lease(update_id=request.update_id), list(statuses.values()), {})
 
     def _before_commit(self, transaction: Transaction) -> list[pb.UpdateStatus]:
-        """Each entry has the fleet's next version. A replica's own count says nothing if it is the odd one out."""
+        """The reply to a prepare or a drain.
+
+        Each entry has the fleet's next version. A replica's own count says nothing if it is the odd one out.
+        """
         statuses = transaction.taking_part()
         for status in statuses:
             status.version = transaction.version
         return self._reply(transaction.lease, statuses, transaction.errors)
 
     def _transaction(self, lease: pb.Lease, deadline: Deadline) -> Transaction:
-        """After a restart of the gateway, the replicas that know the update are those that take part."""
+        """The transaction of `lease`, which is rebuilt if the gateway has restarted.
+
+        After a restart, the replicas that know the update are those that take part.
+        """
         if transaction := self._transactions.get((lease.update_id, lease.lease_id)):
             return transaction
         self._members.survey(deadline)
@@ -129,7 +141,7 @@ class Updates:
             self._transactions.pop(key, None)
 
     def _ask_all(self, method: Rpc[Request, Any], request: Request, deadline: Deadline) -> dict[Peer, pb.UpdateStatus]:
-        """The replies of those that know the update."""
+        """Calls every replica, and returns the statuses of those that know the update."""
         peers, silent = split(self._members.all or self._members.survey(deadline))
         replies, errors = call_each(peers, method, request, deadline)
         require_enough(len(replies), 1, [*errors.values(), *silent.values()])
@@ -151,7 +163,7 @@ class Updates:
 
 @contextlib.contextmanager
 def _aborting(transaction: Transaction, deadline: Deadline) -> Iterator[None]:
-    """A step that fails ends the update. A call that comes twice must not disturb the first."""
+    """Aborts the update if a step fails, but not on BUSY: a call that comes twice must not disturb the first."""
     try:
         yield
     except Error as error:

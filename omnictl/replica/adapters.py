@@ -26,6 +26,7 @@ class Adapters:
         self._machine, self._state, self._ranks = machine, machine.state, machine.ranks
 
     def load(self, attempt: Attempt, deadline: Deadline) -> None:
+        """Loads a staged adapter on every rank, under an id that no request uses yet."""
         load = work.Command(load_lora=work.LoadLora(key=attempt.key, id=attempt.adapter_id))
         outcomes = self._machine.on_engine("loading the adapter", lambda: self._ranks.run(load), deadline)
         raise_failures(outcomes)
@@ -36,7 +37,9 @@ class Adapters:
             )
 
     def describe(self, name: str, deadline: Deadline) -> Iterator[pb.DescribeWeightsResponse]:
-        def job() -> list[work.Outcome]:  # on the lane, where no name moves and nothing is unloaded meanwhile
+        """Lists an adapter's tensors, with their digests. One on which the ranks disagree is marked as corrupt."""
+
+        def job() -> list[work.Outcome]:  # On the control thread, no name moves and nothing is unloaded meanwhile.
             adapter_id = self._state.adapters.ids.get(name)
             return [] if adapter_id is None else self._ranks.run(work.Command(describe_lora=adapter_id))
 
@@ -54,17 +57,23 @@ class Adapters:
             yield pb.DescribeWeightsResponse(header=self._state.header, weights=page)
 
     def unload_retired(self) -> None:
+        """Starts to unload the adapters that no name and no request uses.
+
+        Earlier failures are tried again with them.
+        """
         with self._machine.changed:
             state = self._state
             if not state.adapters.retired or "weights" in state.asleep or state.falling_asleep:
                 return
             unused = state.adapters.retired - {ticket.adapter_id for ticket in self._machine.gate.running()}
+            if not unused:
+                return
             state.adapters.retired -= unused
-            for adapter_id in sorted(unused | state.stuck.keys()) if unused else ():
+            for adapter_id in sorted(unused | state.stuck.keys()):
                 self._machine.later(functools.partial(self._unload, adapter_id))
 
     def unload_now(self, deadline: Deadline) -> None:
-        """Raises if the engine fails to unload an adapter that no request uses."""
+        """Like `unload_retired`, but waits, and raises if the engine fails to unload an adapter."""
         known = set(self._state.stuck)
         self.unload_retired()
         stuck = self._machine.on_engine("the removal", lambda: dict(self._state.stuck), deadline)
@@ -72,7 +81,7 @@ class Adapters:
             raise Error(Reason.ENGINE_FAILED, f"the name is removed, but {causes[0]}")
 
     def _unload(self, adapter_id: int) -> None:
-        """On the lane. One that fails is tried again with the next."""
+        """Runs on the control thread. An adapter that fails to unload is noted in `State.stuck`."""
         try:
             raise_failures(self._ranks.run(work.Command(unload_lora=adapter_id)))
         except Error as error:

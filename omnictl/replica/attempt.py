@@ -13,12 +13,14 @@ from omnictl.v1 import weight_service_pb2 as pb
 from omnictl.v1.offer_pb2 import Offer
 from omnictl.v1.types_pb2 import Lora
 
-#: Of ids, labels and the names of adapters, which a replica remembers.
+#: The longest id, label or adapter name that a replica takes, since it remembers them.
 LONGEST_ID = 256
 
 
 class Removal(NamedTuple):
-    #: As the fleet's record had it.
+    """The removal of an adapter that came while an attempt was open."""
+
+    #: The adapter, as the fleet's record had it.
     lora: Lora
     #: How many replicas were told the same.
     width: int
@@ -35,8 +37,9 @@ class Attempt:
     expires: float
     #: The id under which an adapter is loaded.
     adapter_id: int = 0
-    #: Why it should end as soon as it can.
+    #: Why the attempt should end as soon as it can.
     stop: Error | None = None
+    #: When the gate closed for it, on the state's clock.
     closed_at: float | None = None
     #: Whether the writer keeps the fleet's record, and the serial of this replica's copy when the attempt began.
     keeps_record: bool = False
@@ -47,7 +50,7 @@ class Attempt:
     repeats: Attempt | None = None
     #: The leases under which it has been prepared again since it was applied.
     later_leases: set[str] = dataclasses.field(default_factory=set)
-    #: Of what the workers staged from files or of an adapter, and what the content must have if it is known.
+    #: The digest of the files or the adapter that the workers staged, and the one that the content must have, if known.
     staged_digest: int = 0
     expected_digest: int = 0
     #: Whether the replica itself has begun it, to load what the fleet has.
@@ -78,12 +81,13 @@ class Attempt:
 
     @property
     def lora(self) -> str | None:
+        """The name of the adapter that is updated, or None for the weights."""
         return self.update.lora.name if self.update.HasField("lora") else None
 
     def excludes(self, update: pb.Update) -> bool:
-        """Only updates of different adapters go on side by side."""
-        names = self.update.lora.name, update.lora.name
-        return not all(names) or names[0] == names[1] or self.update.update_id == update.update_id
+        """Whether `update` must wait for this attempt. Only updates of different adapters go on side by side."""
+        ours, theirs = self.update.lora.name, update.lora.name
+        return not (ours and theirs) or ours == theirs or self.update.update_id == update.update_id
 
     def rebase(self) -> None:
         """Builds on the updates of other adapters that this replica has applied since the writer took its record."""
@@ -100,7 +104,9 @@ class Attempt:
             )
 
     def less_removed(self, record: Record) -> Record:
-        """The writer may have taken its record before it heard of a removal that this replica has had.
+        """`record`, without the adapters that were removed while this attempt was open.
+
+        The writer may have taken its record before it heard of a removal that this replica has had.
 
         A removal from fewer replicas than the update has is not the fleet's.
         """
@@ -110,7 +116,10 @@ class Attempt:
         return record
 
     def forget_offer(self) -> None:
-        """Once it is staged. A replica remembers a thousand attempts, and an offer may list a million tensors."""
+        """Drops the update's offer once it is staged.
+
+        A replica remembers a thousand attempts, and an offer may list a million tensors.
+        """
         if self.update.HasField("offer"):
             self.update.offer.CopyFrom(Offer())
             # A message's memory is freed only as a whole.
@@ -118,5 +127,5 @@ class Attempt:
 
 
 def is_read_by_workers(update: pb.Update) -> bool:
-    """Whether its tensors have no sender, as those in files and in a generated client's offer have not."""
+    """Whether the workers read the tensors themselves, from files or from a generated client's offer."""
     return bool(update.path) or update.HasField("offer")

@@ -18,11 +18,13 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("omnictl")
 _FIRST_RETRY_SECONDS = 2.0
-#: What a peer says that may well serve in a moment.
-_PASSING = (Reason.BUSY, Reason.WRONG_STATE, Reason.UNREACHABLE)
+#: The errors of a peer that may well be able to serve in a moment.
+_TEMPORARY = (Reason.BUSY, Reason.WRONG_STATE, Reason.UNREACHABLE)
 
 
 class _Failure(NamedTuple):
+    """A load that has failed: how long the back-off is, when it ends, and the cause."""
+
     wait: float
     retry: Deadline
     why: str
@@ -31,13 +33,13 @@ class _Failure(NamedTuple):
 class CatchUp:
     def __init__(self, machine: Machine, updates: Updates) -> None:
         self._machine, self._updates = machine, updates
-        #: None where the replica is set to have none.
+        #: None if the replica was started with --no-peers.
         self.peers: Peers | None = None
-        #: By update id and path. The path is empty for peers.
+        #: The loads that have failed, by update id and path. The path is empty for peers.
         self._failures: dict[tuple[str, str], _Failure] = {}
 
     def run(self) -> None:
-        """Call it now and then, from a thread that can wait for a load."""
+        """Tries each load that is due. Call it now and then, from a thread that can wait for a load."""
         machine, state = self._machine, self._machine.state
         with machine.changed:
             due = {(update.update_id, update.path): update for update in self._due()}
@@ -60,25 +62,27 @@ class CatchUp:
                 self._note_failure(update, error)
 
     def _from_peers(self, update: Update) -> None:
-        """Tries each in turn. Of their failures it raises one that may pass, if there is one."""
+        """Tries each peer in turn. If all fail, it raises a temporary error rather than a lasting one."""
         assert self.peers is not None
         errors = []
         for address in self.peers.addresses:
             try:
-                with self.peers.offer_of(address, update, deadline := Deadline(DEFAULT_SECONDS)) as offer:
+                deadline = Deadline(DEFAULT_SECONDS)
+                with self.peers.offer_of(address, update, deadline) as offer:
                     self._updates.run(update, deadline, catching_up=True, peer=offer)
                 return
             except Error as error:
                 errors.append(located(error, address))
-        errors.sort(key=lambda error: error.reason not in _PASSING)
+        errors.sort(key=lambda error: error.reason not in _TEMPORARY)
         raise errors[0] if errors else Error(Reason.BUSY, "none is up to date")
 
     def _note_failure(self, update: Update, error: Error) -> None:
         key = update.update_id, update.path
-        earlier, wait = self._failures.get(key), _FIRST_RETRY_SECONDS
+        earlier = self._failures.get(key)
+        wait = _FIRST_RETRY_SECONDS
         if update.path and error.reason == Reason.DIGEST_MISMATCH:
             wait = math.inf
-        elif earlier and (update.path or error.reason not in _PASSING):
+        elif earlier and (update.path or error.reason not in _TEMPORARY):
             wait = min(2 * earlier.wait, DEFAULT_SECONDS)
         why = f"version {update.version} could not be loaded from {update.path or 'a peer'} ({error})"
         if earlier is None or earlier.why != why:
@@ -90,7 +94,10 @@ class CatchUp:
             )
 
     def _due(self) -> Iterator[Update]:
-        """Files come first, as they cost the other replicas nothing."""
+        """The updates that would bring what the replica lacks.
+
+        Files come first, as they cost other replicas nothing.
+        """
         state, record = self._machine.state, self._machine.state.record
         has_peers = self.peers is not None and bool(self.peers.addresses)
         if state.stale and len(record.parts) == 1 and record.parts[0].path:

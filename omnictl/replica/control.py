@@ -37,31 +37,26 @@ class Control:
         }
         with machine.changed:
             state = machine.state
-            refusal, source, unfit = state.not_ready(), state.source(), state.doubtful | state.stale
-            states = {
-                pb.REPLICA_STATE_ASLEEP: state.asleep,
-                pb.REPLICA_STATE_NOT_READY: refusal,
-                pb.REPLICA_STATE_PAUSED: state.paused,
-                pb.REPLICA_STATE_UPDATING: state.closed(),
-                pb.REPLICA_STATE_SERVING: True,
-            }
+            refusal = state.not_ready()
+            source = state.source()
+            unusable = state.doubtful | state.stale
             status = pb.ReplicaStatus(
                 header=state.header,
                 engine=engine.name,
                 engine_version=engine.version,
                 model=engine.model,
                 capabilities=[capability for capability, has in able.items() if has],
-                state=next(name for name, holds in states.items() if holds),
+                state=_replica_state(state, refusal),
                 ready=refusal is None,
                 not_ready=refusal.message if refusal else "",
                 paused=state.paused,
                 asleep=sorted(state.asleep),
                 sleep_tags=engine.sleep_tags,
-                doubtful=heapq.nsmallest(_DOUBTFUL_SHOWN, unfit),
-                doubtful_count=len(unfit),
+                doubtful=heapq.nsmallest(_DOUBTFUL_SHOWN, unusable),
+                doubtful_count=len(unusable),
                 loras=[state.loras[name] for name in sorted(state.loras)],
                 workers=machine.ranks.statuses(),
-                active_update_id=_most_telling(state),
+                active_update_id=_active_update_id(state),
                 running_requests=len(machine.gate.running()),
                 waiting_requests=machine.gate.waiting(),
                 path=source.path,
@@ -74,8 +69,8 @@ class Control:
                 warnings=state.stuck.values(),
                 record=state.record.SerializeToString() if with_record else None,
             )
-        for worker in status.workers[:1]:
-            worker.methods.extend(engine.requests)
+        if status.workers:
+            status.workers[0].methods.extend(engine.requests)
         return status
 
     def pause(self, in_flight: int, deadline: Deadline) -> None:
@@ -83,12 +78,13 @@ class Control:
         machine.require_workers()
         mode = machine.mode(in_flight)
         with machine.changing() as state:
-            was_paused, state.paused = state.paused, True
+            was_paused = state.paused
+            state.paused = True
 
         def undo(_error: Error) -> None:
             with machine.changing():
                 state.paused = state.paused and was_paused
-            machine.later(machine.settle)
+            machine.later(machine.resume_if_due)
 
         try:
             resumed = Error(Reason.ABORTED, "it was resumed while requests were still ending")
@@ -101,12 +97,14 @@ class Control:
     def resume(self, deadline: Deadline) -> None:
         with self._machine.changing() as state:
             state.paused = False
-        self._machine.later(self._machine.settle)  # due even if this call gives up before its turn
-        self._machine.on_engine("the resume", self._machine.settle, deadline)
+        self._machine.later(self._machine.resume_if_due)  # due even if this call gives up before its turn
+        self._machine.on_engine("the resume", self._machine.resume_if_due, deadline)
 
     def sleep(self, request: pb.SleepRequest, deadline: Deadline) -> None:
-        machine, level = self._machine, request.level or 1
-        asked, mode = self._tags(request.tags), machine.mode(request.in_flight)
+        machine = self._machine
+        level = request.level or 1
+        asked = self._tags(request.tags)
+        mode = machine.mode(request.in_flight)
         if level > 2 or mode == "keep":
             raise Error(Reason.INVALID_ARGUMENT, "sleep takes level 1 or 2, and in_flight drain or abort")
         with machine.changing() as state:
@@ -119,7 +117,7 @@ class Control:
         def finish(_error: Error | None = None) -> None:
             with machine.changing():
                 state.falling_asleep = False
-            machine.later(machine.settle)
+            machine.later(machine.resume_if_due)
 
         def job() -> None:
             tags = [tag for tag in asked if tag not in state.asleep]
@@ -145,7 +143,7 @@ class Control:
                 self._engine.wake(due)
                 with machine.changing() as state:
                     state.asleep -= set(due)
-                machine.settle()
+                machine.resume_if_due()
 
         machine.on_engine("the wake", job, deadline, writes=lambda: True)
 
@@ -157,7 +155,8 @@ class Control:
             if any(attempt.lora == request.name for attempt in state.active):
                 state.require_no_writer(update)
             state.remove_adapter(request.name, request.replicas or 1, request.update_ids)
-        machine.later(lambda: self._engine.adapters_changed(state.door().adapters))  # due even if this call gives up
+        # The engine must hear of it even if this call gives up.
+        machine.later(lambda: self._engine.adapters_changed(state.gate_state().adapters))
 
     def call(self, request: pb.CollectiveRpcRequest, deadline: Deadline) -> list[pb.RankResult]:
         machine = self._machine
@@ -194,7 +193,10 @@ class Control:
         ]
 
     def _free(self, level: int, tags: list[str]) -> None:
-        refused, state, discards = False, self._machine.state, level == 2 and "weights" in tags
+        """Puts the engine to sleep, and records what is asleep and what was discarded."""
+        state = self._machine.state
+        discards = level == 2 and "weights" in tags
+        refused = False
         with self._machine.changed:
             written = {name.partition(".")[0] for held in state.held for name in held.names}
         kept = self._engine.keep_through_sleep(written) if discards else ()
@@ -211,6 +213,7 @@ class Control:
                         state.discard_weights(kept)
 
     def _tags(self, asked: Sequence[str]) -> Sequence[str]:
+        """The sleep tags that a call means. None at all means every tag that the engine has."""
         self._machine.require_workers()
         known = self._engine.sleep_tags
         if not known:
@@ -222,6 +225,7 @@ class Control:
         return [tag for tag in known if tag in asked or not asked]
 
     def _chosen(self, request: pb.CollectiveRpcRequest) -> list[pb.WorkerStatus]:
+        """The workers that a collective RPC addresses."""
         workers = self._machine.ranks.statuses()
         chosen = [worker for worker in workers if values.addresses(request, worker.rank)]
         stages, ranks = {worker.rank.stage for worker in chosen}, {worker.rank.rank for worker in chosen}
@@ -236,7 +240,17 @@ class Control:
         return header
 
 
-def _most_telling(state: State) -> str:
-    """The id of an open update. A keeper must hear of the one that has made this replica's record."""
+def _replica_state(state: State, refusal: Error | None) -> pb.ReplicaState:
+    if state.asleep:
+        return pb.REPLICA_STATE_ASLEEP
+    if refusal:
+        return pb.REPLICA_STATE_NOT_READY
+    if state.paused:
+        return pb.REPLICA_STATE_PAUSED
+    return pb.REPLICA_STATE_UPDATING if state.closed() else pb.REPLICA_STATE_SERVING
+
+
+def _active_update_id(state: State) -> str:
+    """The id of an open update. If one has made this replica's record, it is that one, which a keeper must know."""
     ids = [attempt.update.update_id for attempt in state.active]
     return state.record.stamp.update_id if state.record.stamp.update_id in ids else next(iter(ids), "")

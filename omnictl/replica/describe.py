@@ -46,7 +46,8 @@ def describe_weights(
         info = _merged(infos)
         info.written = prefix + name not in unwritten
         page.weights.append(info)
-        if (size := size + info.ByteSize()) > _PAGE_BYTES:
+        size += info.ByteSize()
+        if size > _PAGE_BYTES:
             yield page
             page, size = pb.DescribeWeightsResponse(header=page.header), 0
     page.skipped.extend(sorted({name for rank in ranks for name in rank.skipped} - held.keys()))
@@ -54,6 +55,7 @@ def describe_weights(
 
 
 def _merged(infos: list[pb.WeightInfo]) -> pb.WeightInfo:
+    """One tensor's entry for the whole replica, from the ranks' entries."""
     first = infos[0]
     merged = pb.WeightInfo(
         spec=first.spec, aliases=first.aliases, ranks=[rank for info in infos for rank in info.ranks]

@@ -20,7 +20,10 @@ from omnictl.v1.types_pb2 import IN_FLIGHT_ABORT, IN_FLIGHT_KEEP, Header, InFlig
 
 
 class EngineWrite:
-    """Get one from `Replica.begin_write`, and end it with `commit` or `fail`. Any thread may call these."""
+    """A lease under which the engine writes its weights itself.
+
+    Get one from `Replica.begin_write`, and end it with `commit` or `fail`. Any thread may call its methods.
+    """
 
     def __init__(
         self, machine: Machine, leases: Leases, in_flight: InFlight, lease_seconds: float, deadline: Deadline
@@ -36,7 +39,8 @@ class EngineWrite:
                 if state.paused and "keep" in machine.engine.in_flight and in_flight != IN_FLIGHT_ABORT:
                     update.in_flight = IN_FLIGHT_KEEP
                 attempt, _ = state.begin(update, uuid.uuid4().hex, lease_seconds, keeps_record=False)
-                attempt.by_engine, attempt.status.state = True, pb.UPDATE_STATE_PREPARED
+                attempt.by_engine = True
+                attempt.status.state = pb.UPDATE_STATE_PREPARED
                 state.close_gate(attempt)
         except Error as error:
             leases.refused(update, error)
@@ -49,18 +53,19 @@ class EngineWrite:
             with machine.changing():
                 if attempt.stop:
                     raise attempt.stop
-                attempt.status.state, attempt.writing = pb.UPDATE_STATE_DRAINED, True
+                attempt.status.state = pb.UPDATE_STATE_DRAINED
+                attempt.writing = True
                 state.renew(attempt)
         except Error as error:
             raise leases.fail(attempt, error) from None
 
     @property
     def open(self) -> bool:
-        """False once it has been ended, or its lease has lapsed."""
+        """False once the write has been ended, or its lease has lapsed."""
         return self._attempt.status.state == pb.UPDATE_STATE_DRAINED
 
     def renew(self) -> None:
-        """Call it before each of the engine's calls. It raises if the write has ended, and the call must not run."""
+        """Extends the lease. Call it before each of the engine's calls, which must not run if this raises."""
         with self._machine.changing() as state:
             self._require_open()
             self._attempt.renewals += 1
@@ -69,7 +74,7 @@ class EngineWrite:
     def commit(self, label: str | None = None, *, timeout: float = DEFAULT_SECONDS) -> int:
         """Serves what the engine has written, unless the replica is paused. Returns the version.
 
-        That is the next one, or the label's number if it is a higher one.
+        The version is the next one, or the label's number if that is higher.
         """
         machine, attempt, deadline = self._machine, self._attempt, Deadline(timeout)
         with machine.changing() as state:
@@ -81,7 +86,7 @@ class EngineWrite:
         return attempt.status.version
 
     def fail(self, error: BaseException | str) -> bool:
-        """Returns whether the weights have changed. The replica is then not ready until all are written again."""
+        """Ends the write, and returns whether the weights have changed. If so, all must be written again."""
         cause = Error(Reason.WRITE_FAILED, error) if isinstance(error, str) else as_error(error, Reason.WRITE_FAILED)
         try:
             changed = self._fingerprint(Deadline(DEFAULT_SECONDS)) != self._before
@@ -93,6 +98,7 @@ class EngineWrite:
         return changed
 
     def _fingerprint(self, deadline: Deadline) -> list[bytes]:
+        """Each rank's digests of its parameters, by which `fail` tells whether any has changed."""
         job = functools.partial(self._machine.ranks.run, Command(fingerprint=True))
         outcomes = self._machine.on_engine("reading the weights", job, deadline)
         raise_failures(outcomes)
@@ -109,7 +115,7 @@ class EngineWrite:
         return self._leases.fail(self._attempt, error, self._machine.state.needed)
 
     def _adopt(self) -> None:
-        """On the lane."""
+        """Makes what the engine has written the new version. Runs on the control thread."""
         machine, attempt, version = self._machine, self._attempt, self._attempt.status.version
         try:
             raise_failures(machine.ranks.run(Command(adopt=Header(version=version, update_id=self.update_id))))
@@ -123,5 +129,5 @@ class EngineWrite:
 
 
 def _number(label: str) -> int:
-    """0 unless the label could be a version."""
+    """The label as a version, or 0 if it cannot be one."""
     return int(label) if label.isascii() and label.isdigit() and int(label) <= LAST_VERSION else 0

@@ -1,4 +1,4 @@
-"""The admission gate. Engines' own pauses leak, so every request passes here first."""
+"""The admission gate, which every request passes first. The engines' own pauses let some requests through."""
 
 from __future__ import annotations
 
@@ -23,21 +23,21 @@ Abort = Callable[[], None]
 CALL_DEADLINE: contextvars.ContextVar[Deadline | None] = contextvars.ContextVar("omnictl_deadline", default=None)
 
 
-class Made(NamedTuple):
+class WeightsVersion(NamedTuple):
     """A version of the weights, and the update that made it."""
 
     version: int = 0
     update_id: str = ""
 
 
-class Door(NamedTuple):
+class GateState(NamedTuple):
     """What the gate does with a request, as the replica's state decides it."""
 
     refusal: Error | None = None
     closed: bool = False
     #: Requests for these adapters wait, though the gate is open.
     held_adapters: Set[str] = frozenset()
-    weights: Made = Made()
+    weights: WeightsVersion = WeightsVersion()
     label: str = ""
     epoch: int = 0
     #: Each adapter's id, and the rest that is known of it, by name.
@@ -48,34 +48,36 @@ class Door(NamedTuple):
 class Ticket:
     """An admitted request. Close it when the request ends, however it ends."""
 
-    def __init__(self, gate: Gate, door: Door, adapter: str | None, abort: Abort | None) -> None:
-        #: Of the weights when the request was admitted. The id is empty until the first update.
-        self.version, self.update_id = door.weights
+    def __init__(self, gate: Gate, state: GateState, adapter: str | None, abort: Abort | None) -> None:
+        #: The weights' version and update id when the request was admitted. The id is empty until the first update.
+        self.version, self.update_id = state.weights
         #: What the caller of one of the engine's own routes has called those weights. Empty after any other update.
-        self.label = door.label
+        self.label = state.label
         #: Changes with every write, so it can salt a prefix cache.
-        self.epoch = door.epoch
+        self.epoch = state.epoch
         self.adapter = adapter
-        #: Never given to other values, and valid until the ticket is closed.
-        self.adapter_id = None if adapter is None else door.adapters[adapter]
-        lora = None if adapter is None else door.loras[adapter]
-        #: None without an adapter.
+        #: The adapter's id. It never stands for other values, and is valid until the ticket is closed.
+        self.adapter_id = None if adapter is None else state.adapters[adapter]
+        lora = None if adapter is None else state.loras[adapter]
+        #: The adapter's version and update id. Both are None without an adapter.
         self.adapter_version = lora.version if lora else None
         self.adapter_update_id = lora.update_id if lora else None
-        self._gate, self._abort = gate, abort
-        self._last: Made | None = None
+        self._gate = gate
+        self._abort = abort
+        #: The weights at the time when the ticket was closed.
+        self._last: WeightsVersion | None = None
 
     def also(self, adapter: str | None, abort: Abort | None = None) -> Ticket:
         """A second ticket for the same request, such as a batch that names several adapters. It never waits."""
         return self._gate._add(adapter, abort or self._abort)
 
-    def weights(self) -> list[Made]:
-        """Those that admitted it, and the latest that it has run on if an update has kept it."""
-        first = Made(self.version, self.update_id)
-        return list(dict.fromkeys([first, self._last or self._gate._door.weights]))
+    def weights(self) -> list[WeightsVersion]:
+        """The weights that the request was admitted on, and the latest that it has run on if an update has kept it."""
+        first = WeightsVersion(self.version, self.update_id)
+        return list(dict.fromkeys([first, self._last or self._gate._state.weights]))
 
     def close(self) -> None:
-        self._last = self._last or self._gate._door.weights
+        self._last = self._last or self._gate._state.weights
         self._gate._leave(self)
 
     def __enter__(self) -> Ticket:
@@ -91,8 +93,10 @@ class _Waiter(NamedTuple):
 
 
 class Gate:
-    def __init__(self, door: Door) -> None:
-        self._door = door
+    """Admits, holds or refuses each request, and knows which ones are running."""
+
+    def __init__(self, state: GateState) -> None:
+        self._state = state
         self._changed = threading.Condition()
         self._running: set[Ticket] = set()
         self._waiting: dict[Future[Ticket], _Waiter] = {}
@@ -121,32 +125,36 @@ class Gate:
             raise
 
     def refusal(self) -> Error | None:
-        return self._door.refusal
+        """Why requests are refused now, or None."""
+        return self._state.refusal
 
     @property
     def adapters(self) -> Mapping[str, int]:
         """The names that requests can use now, with their ids."""
-        return self._door.adapters
+        return self._state.adapters
 
     def knows(self, adapter: str) -> bool:
-        return adapter in self._door.adapters
+        return adapter in self._state.adapters
 
     def request(self, adapter: str | None = None, abort: Abort | None = None) -> Future[Ticket]:
+        """Like `enter`, but returns at once, with a future for the ticket."""
         future: Future[Ticket] = Future()
         with self._changed:
             if not self._answer(future, _Waiter(adapter, abort)):
                 self._waiting[future] = _Waiter(adapter, abort)
         return future
 
-    def set(self, door: Door) -> None:
+    def set(self, state: GateState) -> None:
+        """Takes a new state, and answers the waiting requests that need wait no longer."""
         with self._changed:
-            self._door = door
+            self._state = state
             self._waiting = {
                 future: waiter for future, waiter in self._waiting.items() if not self._answer(future, waiter)
             }
             self._changed.notify_all()
 
     def running(self, adapter: str | None = None) -> list[Ticket]:
+        """The tickets that are open: all of them, or those for `adapter`."""
         with self._changed:
             return [ticket for ticket in self._running if adapter in (None, ticket.adapter)]
 
@@ -166,29 +174,33 @@ class Gate:
             return self._changed.wait_for(lambda: not self.running(adapter), seconds)
 
     def _answer(self, future: Future[Ticket], waiter: _Waiter) -> bool:
-        door, adapter = self._door, waiter.adapter
-        error = door.refusal and Error(door.refusal.reason, door.refusal.message)
-        if error is None and (door.closed or adapter in door.held_adapters):
+        """Admits or refuses a request. Returns False if it must go on waiting."""
+        state, adapter = self._state, waiter.adapter
+        error = state.refusal and Error(state.refusal.reason, state.refusal.message)
+        if error is None and (state.closed or adapter in state.held_adapters):
             return False
-        if error is None and adapter is not None and adapter not in door.adapters:
-            error = unknown_adapter(adapter, door.adapters)
+        if error is None and adapter is not None and adapter not in state.adapters:
+            error = unknown_adapter(adapter, state.adapters)
         if not future.set_running_or_notify_cancel():
             return True
         if error is not None:
             future.set_exception(error)
         else:
-            self._running.add(ticket := Ticket(self, door, adapter, waiter.abort))
+            ticket = Ticket(self, state, adapter, waiter.abort)
+            self._running.add(ticket)
             future.set_result(ticket)
         return True
 
     def _add(self, adapter: str | None, abort: Abort | None) -> Ticket:
         with self._changed:
-            if adapter is not None and adapter not in self._door.adapters:
-                raise unknown_adapter(adapter, self._door.adapters)
-            self._running.add(ticket := Ticket(self, self._door, adapter, abort))
+            if adapter is not None and adapter not in self._state.adapters:
+                raise unknown_adapter(adapter, self._state.adapters)
+            ticket = Ticket(self, self._state, adapter, abort)
+            self._running.add(ticket)
             return ticket
 
     def _give_up(self, future: Future[Ticket]) -> None:
+        """Withdraws a waiting request, or closes its ticket if it has been admitted meanwhile."""
         with self._changed:
             if self._waiting.pop(future, None) is None and not future.cancelled() and future.exception() is None:
                 future.result().close()

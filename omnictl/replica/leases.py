@@ -18,12 +18,15 @@ _log = logging.getLogger("omnictl")
 
 
 class Leases:
-    def __init__(self, machine: Machine, account: history.History, adapters: Adapters) -> None:
+    """Drains for an attempt, and ends it."""
+
+    def __init__(self, machine: Machine, updates_history: history.History, adapters: Adapters) -> None:
         self._machine, self._state, self._ranks = machine, machine.state, machine.ranks
-        self._history, self._adapters = account, adapters
+        self._history = updates_history
+        self._adapters = adapters
 
     def refused(self, update: pb.Update, error: Error) -> None:
-        """For a write by the engine that did not get the lease."""
+        """Lists a write by the engine that did not get the lease."""
         entry = history.failure(update, "", error)
         entry.kind = pb.UPDATE_KIND_ENGINE
         self._history.failed(entry, writer_reports=False)
@@ -38,6 +41,7 @@ class Leases:
             raise self.fail(attempt, error) from None
 
     def take_turn(self, attempt: Attempt, deadline: Deadline) -> None:
+        """Waits until no other attempt has the turn to commit, and takes it. See DrainUpdateRequest.take_turn."""
         state = self._state
 
         def others() -> list[str]:
@@ -63,12 +67,12 @@ class Leases:
             )
 
     def release(self, attempt: Attempt) -> None:
-        """On the lane."""
+        """Ends an applied attempt, and lets the engine run again. Runs on the control thread."""
         with self._machine.changing() as state:
             if attempt not in state.active:
                 return
             state.end(attempt)
-        self._machine.settle()
+        self._machine.resume_if_due()
         state.time_pause(attempt)
         self._measure(attempt)
         if state.adapters.retired:
@@ -88,6 +92,7 @@ class Leases:
                 self._ranks.drop(attempt.key)
 
     def fail(self, attempt: Attempt, error: Error, doubtful: Set[str] = frozenset()) -> Error:
+        """Ends an attempt with `error`, and puts `doubtful` in doubt. Returns the error to raise."""
         if doubtful:
             consequence = f"The replica is not ready until {listing(sorted(doubtful), 2)} are written again"
             error = Error(error.reason, f"{error.message}. {consequence}")
@@ -96,12 +101,13 @@ class Leases:
             state.end(attempt, error, doubtful)
         self._ranks.drop(attempt.key)
         if ending and attempt.closed_at is not None:
-            self._machine.later(self._machine.settle)
+            self._machine.later(self._machine.resume_if_due)
         if ending:
             self._measure(attempt)
         return error
 
     def _measure(self, attempt: Attempt) -> None:
+        """Enters an attempt that has ended in the history, the metrics and the log."""
         status, replica = attempt.status, self._state.header.replica
         kind = "weights" if attempt.lora is None else "adapter"
         if attempt.closed_at is not None:

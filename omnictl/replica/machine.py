@@ -25,22 +25,26 @@ _POLL_SECONDS = 0.05
 
 
 class Machine:
-    def __init__(self, state: State, engine: Engine, ranks: Ranks, lane: Executor) -> None:
-        """`lane` runs one job at a time, and is the only caller of `engine`."""
+    """Guards the state, keeps the gate in step with it, and makes every call to the engine from the control thread."""
+
+    def __init__(self, state: State, engine: Engine, ranks: Ranks, control_thread: Executor) -> None:
+        """`control_thread` runs one job at a time, and is the only caller of `engine`."""
         self.state, self.engine, self.ranks = state, engine, ranks
-        self.gate = Gate(state.door())
+        self.gate = Gate(state.gate_state())
         self.changed = threading.Condition()
-        self._lane = lane
+        self._control_thread = control_thread
         self._engine_paused = False
+        #: The names of the workers that do not answer.
         self._lost: list[str] = []
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[State]:
+        """Locks the state for a change, and then passes the change on to the gate and to whoever waits."""
         with self.changed:
             try:
                 yield self.state
             finally:
-                self.gate.set(self.state.door())
+                self.gate.set(self.state.gate_state())
                 self.changed.notify_all()
 
     def watch_workers(self) -> None:
@@ -60,6 +64,7 @@ class Machine:
             raise lost(self._lost)
 
     def mode(self, in_flight: int) -> str:
+        """The name of an `InFlight` value. Raises if the engine does not support it."""
         if in_flight not in InFlight.values():
             raise Error(Reason.INVALID_ARGUMENT, f"in_flight has no value {in_flight}; use drain, abort or keep")
         mode = InFlight.Name(in_flight).removeprefix("IN_FLIGHT_").lower() if in_flight else "drain"
@@ -95,8 +100,9 @@ class Machine:
                 draining = False
                 if mode == "abort":
                     self.gate.abort(adapter)
-            elif draining and self._engine_paused:  # they came in before an earlier pause was lifted
-                self.on_engine("the resume", functools.partial(self.settle, draining=True), deadline)
+            # These requests were kept by an earlier pause, and can only end if the engine runs.
+            elif draining and self._engine_paused:
+                self.on_engine("the resume", functools.partial(self.resume_if_due, draining=True), deadline)
             way_out = "in_flight=abort ends them" if mode == "drain" else f"after a grace of {grace:g} s"
             deadline.check(f"{len(self.gate.running(adapter))} requests to end ({way_out})")
 
@@ -108,10 +114,10 @@ class Machine:
         give_up: Callable[[Error], object] | None = None,
         writes: Callable[[], bool] = lambda: False,
     ) -> T:
-        """Runs `job` on the lane, where nothing can interrupt it.
+        """Runs `job` on the control thread, where nothing can interrupt it, and waits for its result.
 
-        Past the deadline, a job that `writes` keeps the replica not ready until it returns. For any other, `give_up`
-        is called, under the lock.
+        Past the deadline, a job that `writes` keeps the replica not ready until it returns. For any other, `give_up` is
+        called, under the lock.
         """
         future = self.later(job)
         future.add_done_callback(functools.partial(self._returned, f"call {id(future)}"))
@@ -136,7 +142,10 @@ class Machine:
             raise as_error(exception, Reason.ENGINE_FAILED) from exception
 
     def wait_for_lease(self, deadline: Deadline, update: Update | None = None, lease_id: str | None = None) -> None:
-        """Under the lock. Waits for a lease whose writer may be dead, and not for one whose writer renews it."""
+        """Waits for a lease whose writer may be dead, but not for one whose writer renews it.
+
+        Call it under the lock.
+        """
         state = self.state
         while (holder := state.holder(update)) and holder.lease_id != lease_id and deadline.left():
             renewals = holder.renewals
@@ -150,32 +159,40 @@ class Machine:
 
     @contextlib.contextmanager
     def aligning(self) -> Iterator[State]:
-        """For a change of the fleet's record, which may remove adapters, strand kept requests or end a fault."""
+        """Like `changing`, for a new record of the fleet.
+
+        A new record may remove adapters, strand kept requests or end a fault.
+        """
         with self.changing() as state:
-            adapters, stale = state.door().adapters, bool(state.stale)
+            adapters, stale = state.gate_state().adapters, bool(state.stale)
             yield state
-            if state.door().adapters is not adapters:
-                self.later(lambda: self.engine.adapters_changed(state.door().adapters))
+            if state.gate_state().adapters is not adapters:
+                self.later(lambda: self.engine.adapters_changed(state.gate_state().adapters))
             if bool(state.stale) != stale:
-                self.later(self.settle)
+                self.later(self.resume_if_due)
 
     def later(self, job: Callable[[], T]) -> Future[T]:
-        return self._lane.submit(job)
+        """Queues `job` for the control thread, and does not wait."""
+        return self._control_thread.submit(job)
 
     def pause_engine(self) -> None:
-        """On the lane, before any write or sleep."""
+        """Pauses the engine before a write or a sleep. Runs on the control thread."""
         self.ranks.withdraw_weights()
         if not self._engine_paused:
             self._engine_paused = True  # if it fails half-way, a resume is still due
             self.engine.pause(bool(self.gate.running()))
 
-    def settle(self, draining: bool = False) -> None:
-        """On the lane: lets the engine step again if nothing stands against it. `draining` overlooks a closed gate."""
+    def resume_if_due(self, *, draining: bool = False) -> None:
+        """Lets the engine step again if nothing stands against it. Runs on the control thread.
+
+        With `draining`, a closed gate is no obstacle.
+        """
         with self.changed:
-            state, paused = self.state, self._engine_paused
-            unfit = bool(state.doubtful or state.stale)
-            stranded = paused and unfit and not state.paused
-            due = paused and (state.may_step() or (draining and not (state.paused or state.asleep or unfit)))
+            state = self.state
+            paused = self._engine_paused
+            unusable = bool(state.doubtful or state.stale)
+            stranded = paused and unusable and not state.paused
+            due = paused and (state.may_step() or (draining and not (state.paused or state.asleep or unusable)))
         if stranded:  # kept requests would wait for weights that may never come
             self.gate.abort()
         if not due:

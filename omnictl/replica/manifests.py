@@ -23,6 +23,8 @@ from omnictl.v1.types_pb2 import TensorSpec
 
 
 class Manifest:
+    """An update's tensors, with what each rank takes of them."""
+
     def __init__(
         self, tensors: Sequence[TensorSpec], component: str, shares: Sequence[tuple[int, work.Share]], needed: Set[str]
     ) -> None:
@@ -35,11 +37,12 @@ class Manifest:
         if beside := tuple({prefix for _, share in shares for prefix in share.beside}):
             self.missing = {name for name in self.missing if not name.startswith(beside)}
 
+        # A rank gives the dtype 0 for a tensor that it does not know. Where ranks disagree, the sender's dtype stands.
         wanted = np.array([list(share.dtypes) for _, share in shares]).reshape(len(shares), len(tensors))
         highest = wanted.max(axis=0)
         if not highest.all():
             raise manifests.unknown_tensors(
-                [prefix + tensors[i].name for i in np.flatnonzero(highest == 0).tolist()], needed
+                [prefix + tensors[index].name for index in np.flatnonzero(highest == 0).tolist()], needed
             )
         agreed = ((wanted == highest) | (wanted == 0)).all(axis=0)
         self.dtypes = np.where(agreed, highest, [spec.dtype for spec in tensors]).astype(int).tolist()
@@ -65,8 +68,9 @@ class Manifest:
             raise manifests.missing_tensors(self.missing)
 
     def check_digests(self, outcomes: Sequence[work.Outcome]) -> None:
-        """What the ranks read must add up to what the senders saw."""
-        if not outcomes[0].written.expected:  # files, which each rank has checked against its own first reading
+        """Raises unless what the ranks read adds up to what the senders saw."""
+        # The source is files, which each rank has checked against its own first reading.
+        if not outcomes[0].written.expected:
             return
         expected = _numbers([outcomes[0].written.expected])[0]
         wrong = np.zeros(len(self.tensors), bool)
@@ -74,7 +78,7 @@ class Manifest:
         for stage, (_, ranks) in zip(self._stages, by_stage, strict=True):
             wrong |= stage.differs(_numbers([rank.written.digests for rank in ranks]), expected)
         if wrong.any():
-            names = listing(self.tensors[i].name for i in np.flatnonzero(wrong).tolist())
+            names = listing(self.tensors[index].name for index in np.flatnonzero(wrong).tolist())
             raise Error(
                 Reason.DIGEST_MISMATCH,
                 f"{names} arrived with other values than were sent; send them again, and leave them unchanged "
@@ -82,7 +86,7 @@ class Manifest:
             )
 
     def digest(self, outcomes: Sequence[work.Outcome]) -> int:
-        """Of all that the ranks read, however they share it."""
+        """One digest of all that the ranks read, however they share it."""
         whole = np.zeros(len(self.tensors), np.uint64)
         by_stage = itertools.groupby(outcomes, key=lambda outcome: outcome.rank.stage)
         for stage, (_, ranks) in zip(self._stages, by_stage, strict=True):
@@ -182,16 +186,21 @@ def _shares_written(planned: Manifest | None, outcomes: Sequence[work.Outcome]) 
 
 
 class _Stage:
-    """Ranks may each hold a whole tensor, a part of it, or the same part as another rank."""
+    """Adds up the digests of one stage's ranks. Each may hold a whole tensor, a part, or the same part as another.
+
+    The arrays have a row for each rank, and a column for each tensor.
+    """
 
     def __init__(self, shares: Sequence[work.Share], sizes: np.ndarray) -> None:
         elements, parts = _numbers([share.elements for share in shares]), _numbers([share.parts for share in shares])
         self._whole = elements == sizes
         self._order = np.argsort(parts, axis=0)
         in_order = np.take_along_axis(parts, self._order, 0)
+        #: In the order of `_order`, whether a rank holds the same part as the one before it.
         self._repeats = in_order[1:] == in_order[:-1]
         first = np.ones(parts.shape, bool)
         np.put_along_axis(first, self._order[1:], ~self._repeats, 0)
+        #: Whether a rank is the first to hold its part, which is then counted towards the whole.
         self._counted = first & ~self._whole
         self._adds_up = (elements * self._counted).sum(axis=0) == sizes
 
@@ -201,6 +210,7 @@ class _Stage:
         return np.where(self._whole.any(axis=0), (digests * self._whole).max(axis=0), parts)
 
     def differs(self, digests: np.ndarray, expected: np.ndarray) -> np.ndarray:
+        """For each tensor, whether the ranks' digests contradict `expected` or each other."""
         wrong = (self._whole & (digests != expected)).any(axis=0)
         if len(digests) > 1:
             in_order = np.take_along_axis(digests, self._order, 0)

@@ -14,7 +14,7 @@ class Loaded(NamedTuple):
 
 
 class NamedAdapters:
-    """`loras` and `ids` are replaced and never changed, so that the gate can hold them."""
+    """A replica's adapters by name. `loras` and `ids` are replaced and never changed, so the gate can hold them."""
 
     def __init__(self) -> None:
         self.loras: dict[str, Lora] = {}
@@ -30,11 +30,13 @@ class NamedAdapters:
             raise Error(Reason.WRONG_STATE, f"it has kept no earlier adapter {name!r} to return to; {advice}")
         return self._previous[name]
 
-    def switch(self, adapter_id: int, lora: Lora, keep_previous: bool) -> None:
+    def switch(self, adapter_id: int, lora: Lora, *, keep_previous: bool) -> None:
+        """Points `lora.name` at `adapter_id`. The id that it led to before is kept for a rollback, or retired."""
         name = lora.name
         before = Loaded(self.ids[name], self.loras[name]) if name in self.ids else None
         self.remove(name)
-        self.loras, self.ids = self.loras | {name: lora}, self.ids | {name: adapter_id}
+        self.loras = self.loras | {name: lora}
+        self.ids = self.ids | {name: adapter_id}
         self.retired.discard(adapter_id)  # a rollback returns to the id that was kept
         if before and keep_previous:
             self._previous[name] = before

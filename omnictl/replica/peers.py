@@ -18,13 +18,14 @@ from omnictl.rpc.channel import Channel
 from omnictl.rpc.server import OnEnd
 from omnictl.v1.weight_service_pb2 import Update
 
-#: Those that are turned away ask again, and by then the first ones can serve them too.
+#: How many replicas this one serves at once. The others ask again, and by then the first ones can serve them too.
 _MOST_OFFERS = 2
 
 
 class Peers:
     def __init__(self, machine: Machine, connect: Callable[[str], Channel]) -> None:
-        self._machine, self._state, self._ranks, self._connect = machine, machine.state, machine.ranks, connect
+        self._machine, self._state, self._ranks = machine, machine.state, machine.ranks
+        self._connect = connect
         self._room = threading.Semaphore(_MOST_OFFERS)
         #: Whom to ask, as the keeper of the fleet's record last said.
         self.addresses: Sequence[str] = ()
@@ -33,7 +34,8 @@ class Peers:
     def offer_of(self, address: str, update: Update, deadline: Deadline) -> Iterator[pb.PeerOffer]:
         """A peer's offer of what `update` made."""
         with self._machine.changed:
-            record, wanted = self._state.record, () if update.HasField("lora") else sorted(self._state.lacking())
+            record = self._state.record
+            wanted = () if update.HasField("lora") else sorted(self._state.lacking())
         request = pb.OpenOfferRequest(update_id=update.update_id, run=record.stamp.run, lora=update.lora.name)
         request.parts.extend(records.serials(record.parts))
         with contextlib.closing(self._connect(address)) as channel:
@@ -52,7 +54,9 @@ class Peers:
         return pb.NamePeersResponse()
 
     def OpenOffer(self, request: pb.OpenOfferRequest, deadline: Deadline) -> Iterator[pb.OpenOfferResponse | OnEnd]:
-        machine, offer, ended = self._machine, pb.PeerOffer(id=secrets.token_hex(16)), threading.Event()
+        machine = self._machine
+        offer = pb.PeerOffer(id=secrets.token_hex(16))
+        ended = threading.Event()
         machine.require_workers()
         self._adapter_id(request)  # refuses without waiting for the engine
         if not self._room.acquire(blocking=False):
@@ -67,13 +71,13 @@ class Peers:
             self._room.release()
 
     def _open(self, request: pb.OpenOfferRequest, offer: pb.PeerOffer) -> None:
-        """On the lane, so that any later write or sleep finds the offer and withdraws it."""
+        """Runs on the control thread, so that any later write or sleep finds the offer and withdraws it."""
         self._ranks.offer(offer.id, self._adapter_id(request))
         offer.workers.extend(worker.address for worker in self._ranks.statuses())
         offer.label = self._state.label
 
     def _adapter_id(self, request: pb.OpenOfferRequest) -> int:
-        """0 for the weights. Raises unless the replica holds what is wanted, and may read it now."""
+        """The wanted adapter's id, or 0 for the weights. Raises unless the replica holds it, and may read it now."""
         with self._machine.changed:
             state, record = self._state, self._state.record
             if request.lora:

@@ -51,19 +51,22 @@ class _Rank:
 
 class Ranks:
     def __init__(self, engine: Engine, secret: str, connect: Callable[[str, str], Peer]) -> None:
-        self._engine, self._secret, self._connect = engine, secret, connect
+        self._engine = engine
+        self._secret = secret
+        self._connect = connect
         self._ranks: dict[tuple[int, int], _Rank] = {}
         self._needed: set[str] = set()
         self._infinite: set[str] = set()
         self._refusal: Error | None = None
         self._joined = threading.Condition()
         self._commands = itertools.count(1)
-        #: The ids of the offers to other replicas, and whether each is of the weights. Only the lane uses it.
+        #: The ids of the offers to other replicas, and whether each is of the weights. Only the control thread uses it.
         self._offers: dict[str, bool] = {}
 
     def start(self, start: pb.Start) -> set[str]:
         """Starts every worker's server. Returns the checkpoint tensors that they need."""
-        start.secret, start.replica = self._secret, addresses.for_other_hosts(start.replica)
+        start.secret = self._secret
+        start.replica = addresses.for_other_hosts(start.replica)
         advice = _ELSEWHERE if addresses.is_local(start.replica) else ""
         try:
             raise_failures(self._dispatch(pb.Command(start=start)))
@@ -101,7 +104,10 @@ class Ranks:
         return [rank.status for rank in self._ranks.values()]
 
     def run(self, command: pb.Command) -> list[pb.Outcome]:
-        """Each rank's outcome, in order. It waits for as long as the engine takes, unless a worker is lost."""
+        """Runs a command on every rank, and returns the outcomes in order.
+
+        It waits for as long as the engine takes, unless a worker is lost.
+        """
         outcomes = {(outcome.rank.stage, outcome.rank.rank): outcome for outcome in self._dispatch(command)}
         silent = {rank.peer: place for place, rank in self._ranks.items() if place not in outcomes}
         if silent:
@@ -128,7 +134,7 @@ class Ranks:
             del self._offers[offer_id]
 
     def withdraw_weights(self) -> None:
-        """Returns once no worker reads the weights for another replica."""
+        """Ends every offer of the weights, and returns once no worker reads them for another replica."""
         for offer_id in [offer_id for offer_id, of_weights in self._offers.items() if of_weights]:
             self.withdraw(offer_id)
 
@@ -141,11 +147,17 @@ class Ranks:
         return [reply.described for reply in self._call(self._peers(), stubs.ListWeights, request, deadline).values()]
 
     def drop(self, key: int) -> None:
-        """Does not wait: a worker that misses it drops the update when the next one is staged."""
+        """Has the workers drop a staged update, without waiting.
+
+        One that misses this drops it when the next is staged.
+        """
         Calls(self._peers(), stubs.Drop, pb.DropRequest(secret=self._secret, key=key), Deadline(10))
 
     def probe(self) -> list[str]:
-        """The workers that do not answer. A probe ends when its connection does, so a busy worker passes."""
+        """The names of the workers that do not answer.
+
+        A probe fails only with its connection, so a busy worker passes.
+        """
         for rank in self._ranks.values():
             if rank.probe is None or rank.probe.done():
                 if rank.probe is not None:
@@ -166,7 +178,9 @@ class Ranks:
         return [rank.peer for rank in self._ranks.values()]
 
     def _dispatch(self, command: pb.Command) -> list[pb.Outcome]:
-        command.id, command.traceparent = next(self._commands), telemetry.carried()
+        """Sends a command through the engine's own dispatch, and returns whichever outcomes that brings back."""
+        command.id = next(self._commands)
+        command.traceparent = telemetry.carried()
         try:
             outcomes = [pb.Outcome.FromString(reply) for reply in self._engine.run(command.SerializeToString())]
         except Exception as exception:

@@ -38,7 +38,10 @@ class Replica:
     """Serves omnictl.v1 for one engine. The shim passes every request through `gate`."""
 
     def __init__(self, engine: Engine, settings: Settings, *, wait: bool = True) -> None:
-        """Returns once the workers have started, or without `wait` at once, not ready until they have."""
+        """Returns once the workers have started.
+
+        With `wait=False` it returns at once, and is not ready until they have.
+        """
         if Settings.from_env():
             telemetry.show_log()
         if fleet := ray.fleet_name(settings.listen):
@@ -52,28 +55,27 @@ class Replica:
         ranks = Ranks(
             engine, secrets.token_hex(16), lambda address, name: Channel(address, settings.token, name, settings.tls)
         )
-        self._lane = DaemonPool(1, "omnictl-engine")
-        self._machine = Machine(state, engine, ranks, self._lane)
+        self._control_thread = DaemonPool(1, "omnictl-engine")
+        self._machine = Machine(state, engine, ranks, self._control_thread)
         self._closed = threading.Event()
         self.gate = self._machine.gate
 
-        service = self._service = Service(
-            self._machine, settings.roots if settings.roots or is_local(settings.listen) else None
-        )
-        roster = worker_pb2.DESCRIPTOR.services_by_name["RosterService"]
+        reads_files = bool(settings.roots) or is_local(settings.listen)
+        service = self._service = Service(self._machine, settings.roots if reads_files else None)
+        join = worker_pb2.DESCRIPTOR.services_by_name["JoinService"]
         member = member_pb2.DESCRIPTOR.services_by_name["MemberService"]
         self._server.add(upload_pb2.DESCRIPTOR.services_by_name["UploadService"], service)
         if settings.peers:
             peers = Peers(self._machine, lambda address: Channel(address, settings.token, tls=settings.tls))
             self._server.add(peer_pb2.DESCRIPTOR.services_by_name["PeerService"], peers)
             service.catch_up.peers = peers
-        self._server.start(service, [*PUBLIC_SERVICES, roster, member], self._healthy)
+        self._server.start(service, [*PUBLIC_SERVICES, join, member], self._healthy)
         if fleet:
             self._registration = ray.Registration(fleet, self.address)
         repeat("omnictl-watch", _TICK_SECONDS, service.tick, self._closed)
         repeat("omnictl-catch-up", _TICK_SECONDS, service.catch_up.run, self._closed)
         #: Done once the workers have started, or have failed to.
-        self.started = self._lane.submit(self._start_workers, settings)
+        self.started = self._control_thread.submit(self._start_workers, settings)
         if wait:
             try:
                 self.started.result()
@@ -87,7 +89,7 @@ class Replica:
         refusal = self.gate.refusal()
         return refusal.message if refusal else ""
 
-    # For the engine's own routes. Any thread may call these but the engine's own, and they block.
+    # The methods below are for the engine's own routes. They block, and any thread but the engine's own may call them.
 
     def status(self) -> ReplicaStatus:
         return self._service.control.status()
@@ -135,7 +137,7 @@ class Replica:
             self._registration.close()
         self._server.stop()
         self._machine.ranks.close()
-        self._lane.shutdown()
+        self._control_thread.shutdown()
         telemetry.forget(self.address, "version", "ready", "adapter_version", "adapter_lag")
         self._machine.engine.close()
 
@@ -165,4 +167,5 @@ class Replica:
         _log.info("omnictl listens on %s", self.address)
 
     def _healthy(self, aspect: str) -> bool:
+        """Readiness for an empty `aspect`, and otherwise liveness, which only a lost worker ends."""
         return "lost" not in self._machine.state.faults if aspect else not self.not_ready

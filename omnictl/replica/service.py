@@ -29,6 +29,7 @@ class Service(Updates):
         self.catch_up = CatchUp(machine, self)
 
     def tick(self) -> None:
+        """The periodic work: probes the workers, ends lapsed leases, unloads adapters and sets the gauges."""
         self._machine.watch_workers()
         self._leases.end_lapsed()
         self._adapters.unload_retired()
@@ -87,9 +88,9 @@ class Service(Updates):
         last = None
         while True:
             with self._machine.changed:
-                if self._settled() == last:
+                if self._status_without_counts() == last:
                     self._machine.changed.wait(0.25)
-                now, status = self._settled(), self.control.status()
+                now, status = self._status_without_counts(), self.control.status()
             yield engines.WatchStatusResponse(replicas=[status]) if now != last else None
             last = now
 
@@ -116,7 +117,7 @@ class Service(Updates):
         status = self.control.status()
         return loras.ReplicaLoras(header=status.header, loras=status.loras)
 
-    def _settled(self) -> engines.ReplicaStatus:
+    def _status_without_counts(self) -> engines.ReplicaStatus:
         """The status without its request counts, which change too often to report each time."""
         status = self.control.status()
         status.running_requests = status.waiting_requests = 0
@@ -124,7 +125,7 @@ class Service(Updates):
 
 
 def update_of(request: loras.AddLoraRequest | weights.RollbackRequest) -> weights.Update:
-    """These two calls are updates under another name."""
+    """The `Update` that an AddLora or a Rollback call stands for."""
     update = weights.Update(update_id=request.update_id, in_flight=request.in_flight)
     if request.HasField("grace_seconds"):
         update.grace_seconds = request.grace_seconds

@@ -15,7 +15,7 @@ from omnictl.errors import Error, Reason, from_failure, listing, to_failure
 from omnictl.internal.v1.member_pb2 import Part, Record, Stamp, Terms
 from omnictl.record import GATEWAY, Held
 from omnictl.replica.attempt import Attempt, Removal, is_read_by_workers
-from omnictl.replica.gate import Door, Made, unknown_adapter
+from omnictl.replica.gate import GateState, WeightsVersion, unknown_adapter
 from omnictl.replica.named import NamedAdapters
 from omnictl.transaction import APPLIED
 from omnictl.v1 import weight_service_pb2 as pb
@@ -24,14 +24,16 @@ from omnictl.v1.types_pb2 import Header, Lora
 _REMEMBERED = 1024
 
 
-class Kept(NamedTuple):
-    """What was true of the weights that the workers have kept."""
+class KeptWeights(NamedTuple):
+    """What the replica knew of the weights that the workers have kept for a rollback."""
 
     held: tuple[Held, ...]
     unwritten: set[str]
 
 
 class State:
+    """One replica's state. `Machine` holds the lock that guards it."""
+
     def __init__(
         self, address: str, incarnation: str, clock: Clock, serials: Iterator[int], wait_for_weights: bool = False
     ) -> None:
@@ -39,11 +41,11 @@ class State:
         self.header = Header(replica=address, incarnation=incarnation)
         #: What the caller of one of the engine's own routes has called the weights.
         self.label = ""
-        #: What it holds, and what it has been told that its fleet holds.
+        #: The weights and adapters that the replica holds, and the record of what its fleet holds.
         self.held: tuple[Held, ...] = ()
         self.adapters = NamedAdapters()
         self.record = Record(stamp=Stamp())
-        #: The difference between the two: tensors that have other values, and adapters that it lacks.
+        #: How the replica differs from the record: tensors that have other values, and adapters that it lacks.
         self.stale: Set[str] = frozenset()
         self.awaited: list[Lora] = []
         #: The checkpoint tensors that the engine needs, those that a failure has left in doubt, and those never sent.
@@ -51,7 +53,7 @@ class State:
         self.doubtful: set[str] = set()
         self.unwritten: set[str] = set()
         #: Set while the workers hold the weights from before the last update.
-        self.previous: Kept | None = None
+        self.previous: KeptWeights | None = None
         self.paused = False
         self.asleep: set[str] = set()
         self.falling_asleep = False
@@ -65,11 +67,13 @@ class State:
         self.stuck: dict[int, str] = {}
         self._clock = clock
         self._awaits_weights = wait_for_weights
-        #: Why it could not load what it lacks from the fleet's files or from a peer.
+        #: Why the replica could not load what it lacks, from the fleet's files or from a peer.
         self.obstacle = ""
+        #: Why tensors are in doubt.
         self._doubt = ""
         self._epoch = 0
         self._serial = serials
+        #: The attempts that have ended, by update id.
         self._history: dict[str, Attempt] = {}
         self._spent_leases: dict[str, None] = {}
 
@@ -80,6 +84,7 @@ class State:
         return self.adapters.loras
 
     def not_ready(self) -> Error | None:
+        """The error with which requests are refused, or None if the replica is ready."""
         if self.asleep:
             return Error(Reason.ASLEEP, f"it is asleep ({', '.join(sorted(self.asleep))}); wake it")
         causes = list(self.faults.values())
@@ -94,21 +99,23 @@ class State:
         return None
 
     def behind(self) -> str:
-        """What it lacks of the fleet's weights and adapters, and the way out."""
+        """What the replica lacks of the fleet's weights and adapters, and the way out. Empty if nothing."""
         causes = [f"it lacks version {lora.version} of adapter {lora.name!r}; add that again" for lora in self.awaited]
         if self.stale:
-            names = listing(heapq.nsmallest(5, self.stale)) + " and more" * (len(self.stale) > 5)
+            names = listing(heapq.nsmallest(5, self.stale)) + (" and more" if len(self.stale) > 5 else "")
             causes.insert(
                 0, f"it does not hold its fleet's version {self.record.version} of the weights; send {names} again"
             )
-        return "; ".join([*causes, self.obstacle] if causes and self.obstacle else causes)
+        if causes and self.obstacle:
+            causes.append(self.obstacle)
+        return "; ".join(causes)
 
     def lacking(self) -> Set[str]:
-        """The tensors that it needs before it can serve its fleet's weights."""
+        """The tensors that the replica needs before it can serve its fleet's weights."""
         return self.needed if self._awaits_weights else self.stale | self.doubtful
 
     def source(self) -> Part:
-        """The files that hold all of its weights, if any do."""
+        """The part whose files hold all of the replica's weights. It is empty if no files do."""
         whole = len(self.held) == 1 and not self.doubtful
         return self.held[0].part if whole and self.held[0].part.path else Part()
 
@@ -140,18 +147,22 @@ class State:
         return [attempt for attempt in self.active if attempt.status.state in closing]
 
     def closed(self) -> bool:
+        """Whether the gate holds all new requests back."""
         return self.paused or self.falling_asleep or any(attempt.lora is None for attempt in self.switching())
 
     def may_step(self) -> bool:
-        """Whether the engine itself should run. Kept requests make this more than the gate's being closed."""
+        """Whether the engine itself should run.
+
+        A closed gate is not the only obstacle, since kept requests are past it.
+        """
         return not (self.closed() or self.asleep or self.doubtful or self.stale)
 
-    def door(self) -> Door:
-        return Door(
+    def gate_state(self) -> GateState:
+        return GateState(
             refusal=self.not_ready(),
             closed=self.closed(),
             held_adapters={attempt.lora for attempt in self.switching() if attempt.lora},
-            weights=Made(self.header.version, self.header.update_id),
+            weights=WeightsVersion(self.header.version, self.header.update_id),
             label=self.label,
             epoch=self._epoch,
             adapters=self.adapters.ids,
@@ -180,7 +191,10 @@ class State:
         return next((attempt for attempt in self.active if update is None or attempt.excludes(update)), None)
 
     def leased(self, lease: pb.Lease) -> Attempt:
-        """Another writer may have applied other content under the same id, so the id alone proves nothing."""
+        """The attempt that `lease` belongs to. Raises if another attempt has replaced it.
+
+        Another writer may have applied other content under the same id, so the id alone proves nothing.
+        """
         attempt = self.find(lease.update_id)
         if attempt.lease_id != lease.lease_id and lease.lease_id not in attempt.later_leases:
             raise Error(Reason.ABORTED, f"another attempt at update {lease.update_id!r} has replaced this one")
@@ -200,13 +214,16 @@ class State:
     # An update's steps
 
     def begin(self, update: pb.Update, lease_id: str, lease_seconds: float, keeps_record: bool) -> tuple[Attempt, bool]:
-        """Gives the lease to a new attempt, or returns the one that this call repeats. The flag says which."""
+        """Gives the lease to a new attempt, or finds the one that this call repeats.
+
+        Returns it, and whether it is new.
+        """
         for active in self.active:
             if (active.update.update_id, active.lease_id) == (update.update_id, lease_id):
                 return active, False
         earlier = self._applied_before(update)
         if earlier:
-            earlier.keeps_record = earlier.keeps_record or keeps_record
+            earlier.keeps_record |= keeps_record
             compares = not update.previous and (is_read_by_workers(update) or update.HasField("lora"))
             if earlier.lease_id == lease_id != "" or not compares:
                 earlier.later_leases.add(lease_id)
@@ -222,7 +239,9 @@ class State:
         status = pb.UpdateStatus(update_id=update.update_id, state=pb.UPDATE_STATE_PREPARING)
         attempt = Attempt(update, lease_id, serial, status, lease_seconds, self._clock() + lease_seconds)
         attempt.began = self._clock()
-        attempt.keeps_record, attempt.serial_before, attempt.repeats = keeps_record, self.record.stamp.serial, earlier
+        attempt.keeps_record = keeps_record
+        attempt.serial_before = self.record.stamp.serial
+        attempt.repeats = earlier
         if not earlier:
             asked = update.version if update.HasField("version") else None
             status.version = asked if keeps_record and asked is not None else self._version_for(update, asked)
@@ -236,7 +255,10 @@ class State:
         return attempt, True
 
     def prepared(self, attempt: Attempt) -> Attempt:
-        """Returns the attempt to report on: for a repeat, the one that it repeats."""
+        """Marks a staged attempt as prepared.
+
+        Returns the attempt to report on, which for a repeat is the earlier one.
+        """
         if attempt.stop:
             raise attempt.stop
         if earlier := attempt.repeats:
@@ -258,7 +280,7 @@ class State:
         return [attempt for attempt in self.active if not attempt.stop and self._clock() > attempt.expires]
 
     def close_gate(self, attempt: Attempt) -> bool:
-        """False if the update is drained or applied already."""
+        """Closes the gate for a prepared attempt. Returns False if it is drained or applied already."""
         status = attempt.status
         if status.state in APPLIED or status.state == pb.UPDATE_STATE_DRAINED:
             return False
@@ -266,28 +288,34 @@ class State:
             raise from_failure(status.failure)
         if status.state != pb.UPDATE_STATE_PREPARED:
             raise Error(Reason.BUSY, f"update {status.update_id!r} is in another call; follow it with GetUpdate")
-        status.state, attempt.closed_at = pb.UPDATE_STATE_COMMITTING, self._clock()
+        status.state = pb.UPDATE_STATE_COMMITTING
+        attempt.closed_at = self._clock()
         return True
 
     def commit(self, attempt: Attempt, version: int | None, terms: Terms | None) -> bool:
-        """Settles the update's version and its place in the record, and closes the gate. False if it is applied."""
+        """Settles the update's version and its place in the record, and closes the gate.
+
+        Returns False if the update is applied already.
+        """
         update, status = attempt.update, attempt.status
         if status.state in APPLIED:
             if terms and terms.stamp.serial > self.record.stamp.serial and not self.superseded(attempt):
                 self._adopt_applied(attempt, terms)
             return False
         if status.state not in (pb.UPDATE_STATE_PREPARED, pb.UPDATE_STATE_DRAINED):
-            self.close_gate(attempt)  # raises
+            self.close_gate(attempt)  # In any of these states, this raises.
         if attempt.catching_up and records.current(self.record, update).update_id != update.update_id:
             raise Error(Reason.ABORTED, "the fleet has gone on to another update")
         if terms is None:
             status.version = self._version_for(update, status.version if version is None else version)
-            attempt.base, attempt.stamp = self.record, records.next_stamp(self.record, update.update_id, 1)
+            attempt.base = self.record
+            attempt.stamp = records.next_stamp(self.record, update.update_id, 1)
         elif self.record.stamp.serial > max(attempt.serial_before, terms.base.stamp.serial):
             raise Error(Reason.ABORTED, "another writer has updated the fleet since the prepare; send it again")
         else:
             self._expect(attempt, terms.digest)
-            status.version = status.version if version is None else version
+            if version is not None:
+                status.version = version
             attempt.base, attempt.stamp = terms.base, terms.stamp
             attempt.rebase()
             self.align(attempt.less_removed(attempt.base))
@@ -298,55 +326,67 @@ class State:
         return True
 
     def applied_weights(self, attempt: Attempt, part: Part, written: Set[str], missing: Set[str]) -> None:
-        """`missing` is what a partial update left out of its component."""
+        """Records that `written` has been applied. `missing` is what a partial update left out of its component."""
         update = attempt.update
-        self.previous = Kept(self.held, set(self.unwritten)) if self.keeps(update) else None
+        self.previous = KeptWeights(self.held, set(self.unwritten)) if self.keeps(update) else None
         base = attempt.base or self.record
         on_record = base.update_id == update.update_id and base.parts
         part.serial = base.parts[-1].serial if on_record else attempt.stamp.serial
-        attempt.part, attempt.status.digest = part, part.digest
+        attempt.part = part
+        attempt.status.digest = part.digest
         self.held = records.overwritten(self.held, Held(update.update_id, part, written, written))
         if self._awaits_weights:
             self._awaits_weights = False
             self.doubt(missing, "its first update was partial")
-        for names in (self.doubtful, self.unwritten):
-            if names:
-                names -= written
+        # Subtracting from an empty set would still walk all of `written`.
+        if self.doubtful:
+            self.doubtful -= written
+        if self.unwritten:
+            self.unwritten -= written
         self._applied(attempt)
 
     def caught_up(self, attempt: Attempt, written: Set[str]) -> None:
-        """A peer has given it all that it lacked, so it holds what the record says."""
+        """Records that a peer has given the replica all that it lacked, so that it holds what the record says."""
         assert attempt.peer is not None
-        self.held, self.previous, self._awaits_weights = records.as_held(self.record, self.needed), None, False
+        self.held = records.as_held(self.record, self.needed)
+        self.previous = None
+        self._awaits_weights = False
         self.doubtful -= written
         self.unwritten -= written
-        attempt.label, attempt.status.digest = attempt.peer.label, records.digest_of(self.record, attempt.update)
+        attempt.label = attempt.peer.label
+        attempt.status.digest = records.digest_of(self.record, attempt.update)
         self._applied(attempt)
 
     def keeps(self, update: pb.Update) -> bool:
         """Whether the weights that `update` replaces are to be kept, and are worth keeping."""
         return update.keep_previous and not (update.previous or self.doubtful or self.stale or self._awaits_weights)
 
-    def rolled_back(self, attempt: Attempt, kept: Kept) -> None:
-        self.held, self.unwritten, self.previous = kept.held, kept.unwritten, None
+    def rolled_back(self, attempt: Attempt, kept: KeptWeights) -> None:
+        self.held, self.unwritten = kept
+        self.previous = None
         self._applied(attempt)
 
     def applied_adapter(self, attempt: Attempt) -> None:
+        """Points the adapter's name at the id that was loaded, or for a rollback at the one that was kept."""
         update, name, lora = attempt.update, attempt.update.lora.name, Lora()
         if update.previous:
             adapter_id, kept = self.adapters.previous(name)
             lora.CopyFrom(kept)
         else:
-            adapter_id, lora.name, lora.component = attempt.adapter_id, name, update.component
+            adapter_id = attempt.adapter_id
+            lora.name, lora.component = name, update.component
         if update.path:
             lora.path, lora.peft_config, lora.adapter = update.path, update.lora.peft_config, update.lora.adapter
         lora.version, lora.update_id = attempt.status.version, update.update_id
         lora.digest = attempt.status.digest = attempt.staged_digest
         has_the_fleets = all(awaited.name != name for awaited in self.awaited)
-        self.adapters.switch(adapter_id, lora, update.keep_previous and has_the_fleets and not update.previous)
+        keep_previous = update.keep_previous and has_the_fleets and not update.previous
+        self.adapters.switch(adapter_id, lora, keep_previous=keep_previous)
         attempt.rebase()
         self._applied(attempt)
-        for other in self.active if self.record.stamp.update_id == update.update_id else ():
+        if self.record.stamp.update_id != update.update_id:
+            return
+        for other in self.active:  # The open updates of other adapters must build on this one.
             if other is not attempt:
                 other.beside[self.record.stamp.width] = self.record
                 other.serial_before = max(other.serial_before, self.record.stamp.serial)
@@ -367,8 +407,10 @@ class State:
             if attempt.adapter_id:
                 self.adapters.retired.add(attempt.adapter_id)
         self.active.remove(attempt)
-        attempt.stop, attempt.beside = None, {}
+        attempt.stop = None
+        attempt.beside = {}
         earlier = self._history.pop(status.update_id, None)
+        # A failed repeat does not replace the success that it repeated.
         stands = earlier and earlier.status.state == pb.UPDATE_STATE_COMMITTED and status.HasField("failure")
         self._history[status.update_id] = earlier if earlier and stands and attempt.repeats else attempt
         _trim(self._history)
@@ -401,14 +443,16 @@ class State:
         self._compare(record)
 
     def told(self, record: Record) -> None:
-        """Takes the record of an update that it was left out of, unless it has heard of a later one."""
+        """Takes the record of an update that the replica was left out of, unless it has heard of a later one."""
         if records.order(record.stamp) >= records.order(self.record.stamp):
             self.align(record)
 
     def _compare(self, record: Record) -> None:
+        """Stores `record`, and works out what the replica lacks of it."""
         if record.stamp.serial != self.record.stamp.serial:
             self.obstacle = ""
-        self.record, self.awaited = record, records.awaited_adapters(self.loras, record)
+        self.record = record
+        self.awaited = records.awaited_adapters(self.loras, record)
         self.stale = records.stale_tensors(self.held, record, self.needed)
         if self.stale:
             self.previous = None
@@ -416,6 +460,7 @@ class State:
             self.adapters.forget_previous(lora.name)
 
     def _applied(self, attempt: Attempt) -> None:
+        """Moves an attempt to HELD, and enters it in the record."""
         if attempt.lora is None:
             self.header.version, self.header.update_id = attempt.status.version, attempt.update.update_id
             self.label = attempt.label
@@ -427,7 +472,7 @@ class State:
         self.align(self.record if on_record or overtaken else self._record_after(attempt, base))
 
     def _adopt_applied(self, attempt: Attempt, terms: Terms) -> None:
-        """An update that only this replica had becomes the fleet's."""
+        """Enters in the fleet's record an update that only this replica had applied."""
         if records.current(terms.base, attempt.update).update_id == attempt.update.update_id:
             self.align(terms.base)
         elif attempt.status.version > records.current(terms.base, attempt.update).version or attempt.update.rewind:
@@ -442,7 +487,10 @@ class State:
         return attempt.less_removed(record)
 
     def _applied_before(self, update: pb.Update) -> Attempt | None:
-        """The attempt that `update` repeats. None too where it is due again, as the fleet has it and this has not."""
+        """The applied attempt that `update` repeats, or None.
+
+        It is None too if the update must be applied again, because the fleet holds it and this replica no longer does.
+        """
         earlier = self._history.get(update.update_id)
         if earlier is None or earlier.status.state != pb.UPDATE_STATE_COMMITTED:
             return None
@@ -461,6 +509,7 @@ class State:
 
     @staticmethod
     def _expect(attempt: Attempt, digest: int) -> None:
+        """Sets the digest that the attempt's content must have. A staged adapter is checked at once."""
         attempt.expected_digest = digest
         if attempt.lora is not None and digest and attempt.staged_digest not in (0, digest):
             raise manifests.reused_id(attempt.update.update_id, "with other tensors or values")
@@ -474,9 +523,11 @@ class State:
         self._compare(self.record)
 
     def doubt(self, names: Set[str], cause: str) -> None:
+        """Puts tensors in doubt. The replica is not ready until they are written again."""
         if names:
             self.doubtful |= names
-            self._doubt, self.previous = cause, None
+            self._doubt = cause
+            self.previous = None
             self._epoch += 1
 
     def discard_weights(self, kept_components: Collection[str]) -> None:
@@ -485,7 +536,10 @@ class State:
         self.unwritten |= lost
 
     def remove_adapter(self, name: str, width: int, update_ids: Sequence[str]) -> None:
-        """`width` is the number of replicas that are told the same. With `update_ids`, only what they made goes."""
+        """Removes an adapter's name. With `update_ids`, it does so only if one of those updates made the adapter.
+
+        `width` is the number of replicas that get the same call.
+        """
         on_record = [lora for lora in self.record.loras if lora.name == name]
         known = [*on_record, *([self.loras[name]] if name in self.loras else [])]
         if not known:
@@ -517,6 +571,7 @@ def _is_on_record(attempt: Attempt, record: Record) -> bool:
 
 
 def _target(update: pb.Update) -> str:
+    """What an update changes and from where, in words. A repeat must have the same."""
     what = f"adapter {update.lora.name!r}" if update.HasField("lora") else "the weights"
     if update.previous:
         return f"a rollback of {what}"

@@ -36,13 +36,14 @@ class Updates:
     """Answers the calls of an update's steps. `Service` adds the replica's other calls."""
 
     def __init__(self, machine: Machine, roots: Sequence[str] | None) -> None:
-        """`roots` holds the paths that may be read: empty for all, and None for none."""
+        """`roots` has the folders that paths may lie in. Empty allows any path, and None allows none."""
         self._machine, self._state, self._ranks = machine, machine.state, machine.ranks
         self._roots = roots
-        self._manifests, self._adapters = Manifests(machine), Adapters(machine)
+        self._manifests = Manifests(machine)
+        self._adapters = Adapters(machine)
         self._history = history.History(machine.state)
         self._leases = Leases(machine, self._history, self._adapters)
-        #: The active attempt's. None for an adapter, and for a stream that names its tensors as they come.
+        #: The active attempt's manifest. None for an adapter, and for a stream that names its tensors as they come.
         self._manifest: Manifest | None = None
 
     def PlanUpdate(self, request: pb.PlanUpdateRequest, deadline: Deadline) -> pb.PlanUpdateResponse:
@@ -53,7 +54,7 @@ class Updates:
         seconds = request.lease_seconds or _DEFAULT_LEASE
         if not 0 < seconds <= _LONGEST_LEASE:
             raise Error(Reason.INVALID_ARGUMENT, f"lease_seconds must be above 0 and at most {_LONGEST_LEASE:.0f}")
-        attempt = self._prepare(request.update, request.lease_id, seconds, deadline, request.keeps_record)
+        attempt = self._prepare(request.update, request.lease_id, seconds, deadline, keeps_record=request.keeps_record)
         return pb.PrepareUpdateResponse(replicas=[self._report(attempt)])
 
     def DrainUpdate(self, request: pb.DrainUpdateRequest, deadline: Deadline) -> pb.DrainUpdateResponse:
@@ -63,7 +64,8 @@ class Updates:
             due = state.close_gate(attempt)
         if due:
             attempt.traceparent = telemetry.carried()
-            self._leases.drain(attempt, deadline := _before_the_write(deadline))
+            deadline = _before_the_write(deadline)
+            self._leases.drain(attempt, deadline)
             # The engine may be in a long step, or busy with another call. The commit must not have to wait for that.
             job = machine.pause_engine if attempt.lora is None else lambda: None
             try:
@@ -92,7 +94,7 @@ class Updates:
         return pb.CommitUpdateResponse(replicas=[self._report(attempt)])
 
     def run(
-        self, update: pb.Update, deadline: Deadline, catching_up: bool = False, peer: PeerOffer | None = None
+        self, update: pb.Update, deadline: Deadline, *, catching_up: bool = False, peer: PeerOffer | None = None
     ) -> pb.UpdateStatus:
         """Prepares and commits, under a lease that lasts as long as the call."""
         attempt = self._prepare(update, uuid.uuid4().hex, math.inf, deadline, peer=peer)
@@ -127,7 +129,7 @@ class Updates:
                 state.told(records.after_missed(state.record, request.missed, 1, self._names(request.missed)))
             try:
                 attempt = state.leased(request.lease)
-            except Error:  # it never arrived, and now never will
+            except Error:  # The prepare never arrived, and now it would be refused.
                 update_id = request.lease.update_id
                 status = pb.UpdateStatus(header=state.header, update_id=update_id, state=pb.UPDATE_STATE_ABORTED)
                 return pb.AbortUpdateResponse(replicas=[status])
@@ -171,9 +173,11 @@ class Updates:
         lease_id: str,
         lease_seconds: float,
         deadline: Deadline,
+        *,
         keeps_record: bool = False,
         peer: PeerOffer | None = None,
     ) -> Attempt:
+        """Checks the update, takes the lease and stages it. Returns the attempt to report on."""
         update.update_id = update.update_id or uuid.uuid4().hex
         try:
             _check_ids(update.update_id, update.lora.name, update.transfer.transfer_id)
@@ -203,8 +207,9 @@ class Updates:
         return reported
 
     def _stage(self, attempt: Attempt, deadline: Deadline) -> None:
+        """Has the workers take in and check the update's tensors. An adapter is loaded too."""
         update, status = attempt.update, attempt.status
-        if update.previous and attempt.lora is not None:  # the engine holds it still
+        if update.previous and attempt.lora is not None:  # The engine still holds the adapter to return to.
             return
         request = work.StageRequest(key=attempt.key, update=update, roots=self._roots, peer=attempt.peer)
         manifest, base = None, update.transfer.base_update_id
@@ -238,7 +243,10 @@ class Updates:
         self._machine.on_engine("the commit", job, deadline, give_up, writes=lambda: attempt.writing)
 
     def _begin_writing(self, attempt: Attempt) -> None:
-        """Under the lock. Until here, the call that waits for the lane can still give the update up."""
+        """Call it under the lock.
+
+        Until here, the call that waits for the control thread can still give the update up.
+        """
         if attempt not in self._state.active:
             raise Error(Reason.ABORTED, "the update was given up while the engine was busy")
         if attempt.stop:
@@ -246,14 +254,21 @@ class Updates:
         attempt.writing = True
 
     def _write(self, attempt: Attempt, deadline: Deadline) -> None:
-        """On the lane, behind the closed gate."""
-        machine, update, status, manifest = self._machine, attempt.update, attempt.status, self._manifest
-        touched, departed, kept = False, False, None
+        """Writes the weights on every rank, and checks the result.
+
+        Runs on the control thread, behind the closed gate.
+        """
+        machine, update, status = self._machine, attempt.update, attempt.status
+        manifest = self._manifest
+        # Whether any weight was changed, and whether a stream brought other tensors than were planned.
+        touched = departed = False
+        kept = None
         try:
             machine.pause_engine()
             with machine.changed:
                 self._begin_writing(attempt)
-                kept, self._state.previous = self._state.previous, None
+                kept = self._state.previous
+                self._state.previous = None
             if update.previous and kept is None:
                 raise Error(Reason.WRONG_STATE, "the kept weights were lost after the prepare; send an update")
             touched = departed = True  # unless every rank says otherwise
@@ -274,13 +289,14 @@ class Updates:
         except Exception as exception:
             error = as_error(exception, Reason.ENGINE_FAILED)
             if touched and self._undo(attempt):
-                touched, error = False, Error(error.reason, f"{error.message}. The previous weights are back")
+                touched = False
+                error = Error(error.reason, f"{error.message}. The previous weights are back")
             # A stream may have departed from the manifest that it was prepared with.
             known = manifest.written if manifest and not departed else self._names(update)
             error = self._leases.fail(attempt, error, known if touched else set())
             if touched:
                 machine.gate.abort()  # kept requests must not go on with a mixed model
-            machine.settle()
+            machine.resume_if_due()
             raise error from exception
         with machine.changing() as state:
             if manifest is None:
@@ -294,7 +310,7 @@ class Updates:
             state.applied_weights(attempt, part, manifest.written, manifest.missing)
 
     def _undo(self, attempt: Attempt) -> bool:
-        """On the lane. True if every rank has put back what the failed write replaced."""
+        """Puts back what a failed write replaced, and returns whether every rank has. Runs on the control thread."""
         if not self._state.keeps(attempt.update):
             return False
         try:
@@ -308,7 +324,7 @@ class Updates:
         return True
 
     def _switch_adapter(self, attempt: Attempt) -> None:
-        """On the lane. The adapter is loaded already; only its name moves."""
+        """Moves the name to the adapter, which is loaded already. Runs on the control thread."""
         with self._machine.changing() as state:
             try:
                 self._begin_writing(attempt)
@@ -316,12 +332,13 @@ class Updates:
             except Error as error:
                 raise self._leases.fail(attempt, error) from None
         try:
-            self._machine.engine.adapters_changed(state.door().adapters)
+            self._machine.engine.adapters_changed(state.gate_state().adapters)
         except Exception:
             self._leases.release(attempt)
             raise
 
     def _names(self, update: pb.Update) -> set[str]:
+        """The tensors that the engine needs of the update's component."""
         prefix = manifests.prefix(update.component)
         return {name for name in self._state.needed if name.startswith(prefix)}
 
@@ -331,12 +348,13 @@ class Updates:
 
 
 def _before_the_write(deadline: Deadline) -> Deadline:
+    """The deadline for a drain, which leaves some of the call's time to the write."""
     left = deadline.left()
     return Deadline(left - min(left / 10, _WRITE_SECONDS))
 
 
 def _check_ids(*ids: str) -> None:
-    """A replica remembers these."""
+    """Refuses long ids and names, since a replica remembers them."""
     if max(map(len, ids)) > LONGEST_ID:
         raise Error(Reason.LIMIT_EXCEEDED, f"ids and adapter names have at most {LONGEST_ID} characters")
 

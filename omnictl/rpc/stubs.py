@@ -76,7 +76,7 @@ Relay: Rpc[remote_pb2.RelayRequest, remote_pb2.RelayResponse] = Rpc("Relay")
 # UploadService
 PutChunk: Rpc[upload_pb2.PutChunkRequest, upload_pb2.PutChunkResponse] = Rpc("PutChunk")
 
-# RosterService
+# JoinService
 Join: Rpc[worker_pb2.JoinRequest, worker_pb2.JoinResponse] = Rpc("Join")
 
 # WorkerService

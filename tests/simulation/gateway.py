@@ -4,8 +4,8 @@ import threading
 
 from omnictl.deadline import DEFAULT_SECONDS, Deadline
 from omnictl.gateway.service import Service
+from omnictl.ledger import Ledger
 from omnictl.members import SURVEY_SECONDS, Members
-from omnictl.record import Ledger
 from tests.simulation.kernel import Process, repeat
 from tests.simulation.network import Peer
 

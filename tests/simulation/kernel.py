@@ -13,7 +13,7 @@ from unittest import mock
 
 import greenlet
 
-from omnictl import fanout, record, transaction
+from omnictl import fanout, ledger, record, transaction
 from omnictl.client import connections
 from omnictl.deadline import Deadline
 from omnictl.gateway import service
@@ -290,7 +290,7 @@ def installed():
         *((module, "threading", threading) for module in (gate, machine, ranks)),
         (fanout, "queue", types.SimpleNamespace(SimpleQueue=Queue, Empty=queue.Empty)),
         (record, "time", types.SimpleNamespace(time_ns=lambda: int((Condition.kernel.now + 1000) * 1e9))),
-        *((module, "uuid", uuid) for module in (record, transaction, updates, service)),
+        *((module, "uuid", uuid) for module in (ledger, record, transaction, updates, service)),
         (machine, "_POLL_SECONDS", 0.7),
         (connections, "repeat", repeat),
         (connections, "_open", lambda address, *_: Condition.kernel.connect(address)),

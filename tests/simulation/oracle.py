@@ -82,7 +82,7 @@ class Oracle:
 
     def check(self, replica):
         """Once a keeper has reached it."""
-        held = dict.fromkeys(ADAPTERS) | replica.holdings()
+        held = dict.fromkeys(ADAPTERS) | replica.contents()
         right = all(held[name] in contents for name, contents in self.allowed.items())
         if replica.ready:
             require(right, "a ready replica holds what the fleet was sent", replica.address, held, self.allowed)

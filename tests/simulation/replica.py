@@ -51,19 +51,19 @@ class Replica(Engine):
         self.asleep = set()
         self._update = self._content = None
         self._commands = 0
-        self._undoing = self._was_unfit = False
+        self._undoing = self._was_in_doubt = False
         self._label = 0
         self._waiters = []
         self._answers_for_all = self.kernel.chance(0.5)
 
         self.state = State(address, incarnation, self.kernel.clock, itertools.count(1))
-        roster = Ranks(self, "", lambda to, name: WorkerPeer(world.network, self.process, to, name))
+        workers = Ranks(self, "", lambda to, name: WorkerPeer(world.network, self.process, to, name))
         self._lane = Lane(self.kernel, self.process)
-        self.machine = Machine(self.state, self, roster, self._lane)
+        self.machine = Machine(self.state, self, workers, self._lane)
         self.service = Service(self.machine, ())
         self.state.lapsed = functools.partial(self._note_lapse, self.state.lapsed)
         for worker in self.ranks:
-            roster.join(worker_pb2.JoinRequest(worker=worker.status))
+            workers.join(worker_pb2.JoinRequest(worker=worker.status))
         self.kernel.spawn(self.process, self._started, delay=start_seconds) if start_seconds else self._started()
         for server in (self, *self.ranks):
             world.network.servers[server.process.name] = server
@@ -77,7 +77,7 @@ class Replica(Engine):
     def busy(self):
         return self._lane.busy or self._commands
 
-    def holdings(self):
+    def contents(self):
         """What requests would meet: each tensor's content, and each adapter's."""
         rank = self.ranks[0]
         return rank.weights | {name: rank.adapters.get(number) for name, number in self.machine.gate.adapters.items()}
@@ -129,7 +129,7 @@ class Replica(Engine):
         for name in content.names:
             values = {worker.weights[name] for worker in self.ranks}
             require(values == {content.number}, "1: success means applied on every rank", self.address, values)
-        if not (self._was_unfit or state.stale or self.world.confused):
+        if not (self._was_in_doubt or state.stale or self.world.confused):
             require(content.number not in self.applied, "6: an update id applies once", self.address, update.update_id)
             rises = version > self._label or self.latest == START or update.rewind
             require(rises or self.world.meddled, "6: versions rise", self.address, self._label, version)
@@ -157,8 +157,8 @@ class Replica(Engine):
     # What the ranks report
 
     def writing(self, update, content):
-        self._update, self._content, self._was_unfit = update, content, bool(self.state.doubtful)
-        self.harmed |= self._was_unfit
+        self._update, self._content, self._was_in_doubt = update, content, bool(self.state.doubtful)
+        self.harmed |= self._was_in_doubt
         require(self.paused and "weights" not in self.asleep, "3: writes need a paused, awake engine", self.address)
 
     def changed(self):

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from omnictl import record, transaction
-from omnictl.record import Ledger
+from omnictl.ledger import Ledger
 from omnictl.replica.adapters import Adapters
 from omnictl.replica.attempt import Attempt
 from omnictl.replica.machine import Machine
@@ -151,6 +151,8 @@ BUGS = {
 #: The bugs that random schedules hardly ever reach, with the scenario that does.
 SCENARIO_FOR = {
     "a connection forgets its fleet": "fleet_restarts",
+    "an adapter forgets the one beside it": "racing_adapters",
+    "a delta lands on any base": "overwritten_base",
     "adapters commit in any order": "racing_adapters",
     "a late removal takes a later adapter": "late_removal",
 }

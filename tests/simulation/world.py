@@ -27,7 +27,7 @@ FAULTS = ("kill", "freeze", "cut")
 #: A seed that is a multiple of this has a long schedule. The others have one or two calls, and at most one fault.
 LONG = 10
 #: Stories that a random schedule would hardly ever tell.
-SCENARIOS = ("late_removal", "racing_adapters", "fleet_restarts")
+SCENARIOS = ("late_removal", "racing_adapters", "fleet_restarts", "overwritten_base")
 
 
 class World:
@@ -205,6 +205,12 @@ class World:
         for adapter in ADAPTERS:
             writer = self._new_writer(adapter=adapter)
             writer.start(writer.train_in_order, ["lora", "lora"], 2)
+        self._play_out()
+
+    def _overwritten_base(self):
+        """A partial update overwrites some of the base that the next update's delta may have."""
+        writer = self._new_writer()
+        writer.start(writer.train_in_order, [NAMES, NAMES[:1], NAMES])
         self._play_out()
 
     def _fleet_restarts(self):
@@ -455,7 +461,7 @@ class World:
             self.seen.update(pb.UpdateState.Name(attempt.status.state) for attempt in replica.state._history.values())
             self.seen["lapse"] += len(replica.lapsed)
         if kept and not self.confused:
-            held = [replica.holdings() for replica in self.replicas.values() if replica.ready]
+            held = [replica.contents() for replica in self.replicas.values() if replica.ready]
             require(all(one == held[0] for one in held), "ready replicas hold the same", held)
 
     def _converge(self):
@@ -487,7 +493,7 @@ class World:
             if not (left := [thing for replica in replicas for thing in _leftovers(replica)]):
                 break
         require(not left, "5: everything is released", *left)
-        states = {(replica.state.header.version, replica.ready, str(replica.holdings())) for replica in replicas}
+        states = {(replica.state.header.version, replica.ready, str(replica.contents())) for replica in replicas}
         require(len(states) == 1 and all(it.ready for it in replicas), "the survivors converge", *map(_why, replicas))
 
 

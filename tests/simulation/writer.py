@@ -114,7 +114,7 @@ class Writer:
         for _ in range(updates):
             self.kernel.block(random.random() * 0.3)
             settled = not any(replica.state.active or replica.busy for replica in replicas) and len(world.writers) == 1
-            before = [(replica.ready, replica.holdings()) for replica in replicas]
+            before = [(replica.ready, replica.contents()) for replica in replicas]
             if settled and self.kernel.chance(0.2):
                 self._verify_hastily(replicas[0])
             update, content = self.describe(random.choice([NAMES, NAMES, NAMES[:1], "lora"]), files=False)
@@ -126,7 +126,7 @@ class Writer:
                 require(pause < 15, "4: a request that does not end holds the others only for the grace", pause)
             if not statuses:
                 require(self.error.reason != Reason.BUSY, "5: a writer waits for a dead writer's lease", self.error)
-                after = [(replica.ready, replica.holdings()) for replica in replicas]
+                after = [(replica.ready, replica.contents()) for replica in replicas]
                 require(not settled or after == before, "4: a failed drain leaves every replica as it was", after)
                 world.seen["failed drain"] += 1
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import omnictl
-from omnictl import record
+from omnictl import ledger
 from omnictl.gateway.server import Gateway
 from omnictl.replica import state
 from omnictl.settings import Settings
@@ -35,7 +35,7 @@ def usage():
 
 def long_run():
     """In a process of its own, so that nothing else moves the figures."""
-    state._REMEMBERED = record._REMEMBERED = 64  # so that these histories are full before the first reading
+    state._REMEMBERED = ledger._REMEMBERED = 64  # so that these histories are full before the first reading
     model = torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH), torch.nn.Linear(WIDTH, WIDTH))
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     with (

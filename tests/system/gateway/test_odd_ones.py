@@ -2,8 +2,8 @@
 
 import pytest
 
+from omnictl.ledger import Ledger
 from omnictl.members import Members
-from omnictl.record import Ledger
 from omnictl.v1.lora_service_pb2 import RemoveLoraRequest
 from tests.conformance.base import refusal
 from tests.system.gateway.site import (
