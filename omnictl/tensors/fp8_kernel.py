@@ -38,21 +38,25 @@ class Table:
         variant = self._variant
         aligned = self._regular and not (sources.pointers[self._sources] % 16).any()
         aligned = aligned and not (variant.stores and (targets.pointers[self._targets] % 16).any())
+        # Triton 3.6 gives wrong digests from a launch that also stores 16 bytes at a time, so that takes two.
+        both = variant.stores and variant.digests
+        launches = [(True, False), (False, True)] if both else [(variant.stores, variant.digests)]
         with torch.cuda.device(self._matrices.get_device()):
-            _boxes[(len(self._matrix_of),)](
-                self._matrix_of,
-                self._matrices,
-                sources.table(variant.device, stream),
-                targets.table(variant.device, stream),
-                sums,
-                FLOATS[variant.source],
-                FLOATS[variant.arithmetic],
-                variant.stores,
-                variant.digests,
-                _VECTOR if aligned else 1,
-                BLOCK,
-                num_warps=_WARPS,
-            )
+            for stores, digests in launches:
+                _boxes[(len(self._matrix_of),)](
+                    self._matrix_of,
+                    self._matrices,
+                    sources.table(variant.device, stream),
+                    targets.table(variant.device, stream),
+                    sums,
+                    FLOATS[variant.source],
+                    FLOATS[variant.arithmetic],
+                    stores,
+                    digests,
+                    _VECTOR if aligned else 1,
+                    BLOCK,
+                    num_warps=_WARPS,
+                )
 
 
 def quantise(weight: torch.Tensor, values: torch.Tensor, scales: torch.Tensor, arithmetic: torch.dtype) -> None:
