@@ -58,7 +58,7 @@ def test_a_worker_in_a_ray_actor(tmp_path, transport):
 
 
 def test_qwen3_omnis_thinker(tmp_path):
-    options = {"dtype": "bfloat16", "gpu_memory_utilization": 0.02, "mm_encoder_attn_backend": "TORCH_SDPA"}
+    options = {"dtype": "bfloat16", "gpu_memory_utilization": 0.02}
     with attached_thinker(tmp_path, **options) as subject, omnictl.connect(subject.address) as client:
         subject.tolerance = 0.4  # For bf16 against fp32.
         subject.assert_follows(Fleet(client, "thinker"), "cuda")

@@ -42,6 +42,7 @@ class DiffusionStage:
         self.root = worker.model_runner.pipeline
         self.adapters = Adapters(self.root, worker.lora_manager)
         self._offloaders = compat.layerwise_offloaders(self.root)
+        self._on_host = contextlib.ExitStack()
         self._projections = [
             member
             for module in self.root.modules()
@@ -72,12 +73,28 @@ class DiffusionStage:
             trainable=trainable,
         )
 
-    def weights_in_place(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def weights_in_place(self) -> Iterator[None]:
         """A context in which every parameter has its values.
 
         With layerwise offloading, a block's parameters are empty between its forward passes.
         """
-        return compat.on_host(self._offloaders) if self._offloaders else contextlib.nullcontext()
+        with self._on_host:
+            self._show_host_copies()
+            yield
+
+    @contextlib.contextmanager
+    def weights_offloaded(self) -> Iterator[None]:
+        """Interrupts `weights_in_place`. Omni puts a layer's adapter slots on the device that its weight is on."""
+        self._on_host.close()
+        try:
+            yield
+        finally:
+            self._show_host_copies()
+
+    def _show_host_copies(self) -> None:
+        if self._offloaders:
+            self._on_host.enter_context(compat.on_host(self._offloaders))
 
     def clear_caches(self) -> None:
         """Drops what was computed with the old weights.
@@ -143,7 +160,9 @@ class _Component(Model):
         self._stage.clear_caches()
 
     def add_adapter(self, adapter_id: int, pairs: Mapping[str, LoraPair]) -> None:
-        self._stage.adapters.add(adapter_id, self._prefix, pairs, self.catalog(), self._destinations)
+        catalog = self.catalog()
+        with self._stage.weights_offloaded():
+            self._stage.adapters.add(adapter_id, self._prefix, pairs, catalog, self._destinations)
 
     def remove_adapter(self, adapter_id: int) -> None:
         self._stage.adapters.remove(adapter_id)
