@@ -15,6 +15,7 @@ from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, listing
 from omnictl.internal.v1 import worker_pb2 as work
 from omnictl.internal.v1.member_pb2 import Part
+from omnictl.recent import Recent
 from omnictl.replica.attempt import Attempt, is_read_by_workers
 from omnictl.replica.machine import Machine
 from omnictl.replica.ranks import raise_failures
@@ -101,7 +102,7 @@ class Manifests:
 
     def __init__(self, machine: Machine) -> None:
         self._machine, self._state, self._ranks = machine, machine.state, machine.ranks
-        self._manifests: dict[bytes, Manifest] = {}
+        self._manifests: Recent[bytes, Manifest] = Recent(manifests.REMEMBERED)
 
     def plan(self, request: pb.PlanUpdateRequest, deadline: Deadline) -> pb.UpdatePlan:
         self._machine.require_workers()
@@ -114,10 +115,7 @@ class Manifests:
         plan = work.Plan(fingerprint=fingerprint, tensors=request.tensors, component=request.component)
         manifest = self._plan(plan, deadline)
         with self._machine.changed:
-            self._manifests.pop(fingerprint, None)
             self._manifests[fingerprint] = manifest
-            if len(self._manifests) > manifests.REMEMBERED:
-                del self._manifests[next(iter(self._manifests))]
         manifest.require_whole(request.partial)
         return pb.UpdatePlan(
             header=self._state.header,

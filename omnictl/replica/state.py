@@ -13,6 +13,7 @@ from omnictl import record as records
 from omnictl.deadline import Clock
 from omnictl.errors import Error, Reason, from_failure, listing, to_failure
 from omnictl.internal.v1.member_pb2 import Part, Record, Stamp, Terms
+from omnictl.recent import Recent
 from omnictl.record import GATEWAY, Held
 from omnictl.replica.attempt import Attempt, Removal, is_read_by_workers
 from omnictl.replica.gate import GateState, WeightsVersion, unknown_adapter
@@ -74,8 +75,8 @@ class State:
         self._epoch = 0
         self._serial = serials
         #: The attempts that have ended, by update id.
-        self._history: dict[str, Attempt] = {}
-        self._spent_leases: dict[str, None] = {}
+        self._history: Recent[str, Attempt] = Recent(_REMEMBERED)
+        self._spent_leases: Recent[str, None] = Recent(_REMEMBERED)
 
     # What follows from the state
 
@@ -413,7 +414,6 @@ class State:
         # A failed repeat does not replace the success that it repeated.
         stands = earlier and earlier.status.state == pb.UPDATE_STATE_COMMITTED and status.HasField("failure")
         self._history[status.update_id] = earlier if earlier and stands and attempt.repeats else attempt
-        _trim(self._history)
         self.spend(attempt.lease_id)
 
     def time_pause(self, attempt: Attempt) -> None:
@@ -424,7 +424,6 @@ class State:
         """Keeps a late or repeated PrepareUpdate from taking the lease for a writer that has gone."""
         if lease_id:
             self._spent_leases[lease_id] = None
-            _trim(self._spent_leases)
 
     def is_spent(self, lease_id: str) -> bool:
         return lease_id in self._spent_leases
@@ -435,7 +434,9 @@ class State:
         """Takes a keeper's word for what the fleet holds, and drops the adapters that the fleet does not have."""
         if record.stamp.run != self.record.stamp.run and self.record.stamp.run:
             # Another run may use the same update ids for other contents.
-            self._history = {name: known for name, known in self._history.items() if _is_on_record(known, record)}
+            for update_id, known in list(self._history.items()):
+                if not _is_on_record(known, record):
+                    del self._history[update_id]
         if record.stamp.width == GATEWAY:
             self.faults.pop("gateway", None)
         for name in self.loras.keys() - {lora.name for lora in record.loras} - set(record.local_loras):
@@ -577,8 +578,3 @@ def _target(update: pb.Update) -> str:
         return f"a rollback of {what}"
     where = f" of {update.component!r}" if update.component else ""
     return f"an update of {what}{where} from {'files on the engine' if update.path else 'a trainer'}"
-
-
-def _trim(oldest_first: dict[str, Attempt] | dict[str, None]) -> None:
-    if len(oldest_first) > _REMEMBERED:
-        del oldest_first[next(iter(oldest_first))]
