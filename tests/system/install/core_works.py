@@ -8,7 +8,6 @@ import tempfile
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 
 import omnictl
 
@@ -17,6 +16,17 @@ assert Path(omnictl.__file__).is_relative_to(sys.prefix), omnictl.__file__
 
 def build():
     return torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.LayerNorm(64), torch.nn.Linear(64, 2, bias=False))
+
+
+def save_file(tensors, path):
+    """Writes fp32 tensors as safetensors, whose library omnictl does not install."""
+    header, data = {}, b""
+    for name, tensor in tensors.items():
+        offsets = [len(data), len(data) + tensor.nbytes]
+        header[name] = {"dtype": "F32", "shape": list(tensor.shape), "data_offsets": offsets}
+        data += tensor.numpy().tobytes()
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
 
 
 def holds(trainer):
