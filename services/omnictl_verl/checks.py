@@ -14,7 +14,10 @@ _SWITCH = f"set {_ENGINE}.backend={BACKEND} and {_MODULE}"
 
 
 def starts_blank(config: Any) -> bool:
-    """For fp8, verl has the engine take an unquantised checkpoint for a quantised one, which leaves it no scales."""
+    """Whether the engine starts without usable weights.
+
+    For fp8, verl has the engine take an unquantised checkpoint for a quantised one, which leaves it no scales.
+    """
     return "dummy" in config.load_format or config.quantization == "fp8"
 
 
@@ -38,7 +41,10 @@ def check_rollout(config: Any) -> None:
 
 
 def check_standalone(config: Any, model_config: Any, sends_adapters: bool) -> None:
-    """A rollout that loads its own weights and takes none, such as a teacher, needs no backend."""
+    """Refuses a standalone rollout that would miss weights.
+
+    One that loads its own and takes none, such as a teacher, needs no backend.
+    """
     if config.checkpoint_engine.backend != BACKEND:
         if starts_blank(config):
             raise Error(Reason.INVALID_ARGUMENT, f"no weights would reach this standalone rollout; {_SWITCH}")

@@ -27,7 +27,7 @@ class Rollout(BaseRollout):
         ranks = self.config.tensor_model_parallel_size * self.config.data_parallel_size
         colocated_with, self.rollout_rank = divmod(int(os.environ["RANK"]), ranks)
         self.replica_rank = colocated_with if replica_rank == -1 else replica_rank
-        #: The ranks on this replica's GPUs. Without them, the first sends to all of its workers.
+        #: The ranks on this replica's GPUs. If there is no such group, the first rank sends to all of its workers.
         self._group = device_mesh["infer_tp"].get_group() if device_mesh is not None and ranks > 1 else None
         self.server_handle: Any = None
         self._fleet: omnictl.Fleet | None = None
@@ -70,7 +70,10 @@ class Rollout(BaseRollout):
             fleet.update_weights(pairs, max_staging_bytes=budget)
 
     def _ensure_server_handle(self) -> bool:
-        """Returns whether this is the replica's first rank. The servers start after the workers, so this looks late."""
+        """Looks up the server's actor, and returns whether this is the replica's first rank.
+
+        The lookup cannot be made earlier, since the servers start after the workers.
+        """
         if self.server_handle is None and (self.rollout_rank == 0 or self._group is not None):
             prefix = "sglang" if self.config.name == SGLANG_ROLLOUT else self.config.name
             self.server_handle = ray.get_actor(f"{prefix}_server_{self.replica_rank}_0")

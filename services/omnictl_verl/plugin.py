@@ -1,4 +1,4 @@
-"""The `verl.plugins` entry. Every verl process imports it, so it registers names and loads nothing behind them."""
+"""The `verl.plugins` entry point. Every verl process imports it, so it only registers names, and loads no engine."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What goes in front of verl's classes for any engine: its handle on a replica, and the actor that holds the engine."""
+"""Mixins for verl's classes of any engine: the driver's handle on a replica, and the actor that holds the engine."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from omnictl_verl import BACKEND
 from omnictl_verl.checks import check_rollout, check_standalone, starts_blank
 from omnictl_verl.sending import Endpoint
 
-#: One for all the replicas that this process starts, so that one connection reaches them all.
+#: All the replicas that this process starts share a token, so that one connection reaches them all.
 _TOKEN = os.environ.get(TOKEN_VARIABLE) or secrets.token_hex(16)
 
 
-class Attaching(RolloutReplica):
+class ReplicaMixin(RolloutReplica):
     """The driver's handle on one engine. Its first server has an `attach(token)`."""
 
     #: Whether the trainer sends adapters to a standalone rollout.
@@ -42,7 +42,7 @@ class Attaching(RolloutReplica):
         await self.servers[0].attach.remote(_TOKEN)
 
 
-class Attached:
+class ServerMixin:
     """The Ray actor that holds the engine."""
 
     #: The name by which verl's requests ask for the policy's adapter.

@@ -16,6 +16,8 @@ _LARGEST_BUFFER = 960 << 20
 
 @dataclasses.dataclass(frozen=True)
 class Endpoint:
+    """Where a replica listens."""
+
     address: str
     token: str = dataclasses.field(repr=False)
     #: Whether the trainer's model can be sent as it is.
@@ -32,7 +34,10 @@ def staging_bytes(bucket_bytes: int) -> int:
 
 @contextlib.contextmanager
 def run_to_the_end(weights: Iterable[Any]) -> Iterator[Iterator[Any]]:
-    """verl's generators run collectives, so a rank must finish its own even if it sends nothing, or is refused."""
+    """Exhausts `weights` when the block ends.
+
+    verl's generators run collectives, so a rank must finish its own even if it sends nothing, or is refused.
+    """
     pairs = iter(weights)
     try:
         # Closing a generator that delegates with `yield from` would close verl's too.

@@ -22,13 +22,14 @@ from verl.workers.rollout.sglang_rollout.async_sglang_server import SGLangHttpSe
 
 from omnictl.rpc.address import join
 from omnictl_verl.checks import refuse
-from omnictl_verl.replica import Attached, Attaching
+from omnictl_verl.replica import ReplicaMixin, ServerMixin
 
-_ALL, _CACHE = ("weights", "kv_cache"), ("kv_cache",)
+_ALL = ("weights", "kv_cache")
+_CACHE = ("kv_cache",)
 _HTTP_START_SECONDS = 300
 
 
-class Replica(Attaching, SGLangReplica):
+class Replica(ReplicaMixin, SGLangReplica):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         config = self.config
@@ -43,11 +44,11 @@ class Replica(Attaching, SGLangReplica):
         self.server_class = ray.remote(Server)
 
 
-class Server(Attached, SGLangHttpServer):
+class Server(ServerMixin, SGLangHttpServer):
     adapter = utils.SGLANG_LORA_NAME
 
     async def launch_server(self, master_address: str | None = None, master_port: int | None = None) -> None:
-        """verl's own takes SGLang's `ServerArgs` for a dataclass, and fails on the versions that omnictl supports."""
+        """Replaces verl's method, which takes `ServerArgs` for a dataclass and so fails on today's SGLang."""
         self._server_port, socket = get_free_port(self._server_address, with_alive_sock=True)
         arguments = self._arguments() | {"host": self._server_address, "port": self._server_port}
         if master_address and master_port:
@@ -130,11 +131,12 @@ class Server(Attached, SGLangHttpServer):
         return arguments | dict(rollout.engine_kwargs.get("sglang") or {})
 
     async def _serve_http(self, socket: Any) -> None:
-        """SGLang's routes, over the engine's tokenizer manager. verl hands this address to metrics and to agents."""
+        """Serves SGLang's routes over the engine's tokenizer manager. verl hands this address to metrics and agents."""
         engine, app = self._engine, http_server.app
         about = engine._scheduler_init_result.scheduler_infos[0]
         http_server.set_global_state(http_server._GlobalState(engine.tokenizer_manager, engine.template_manager, about))
-        app.is_single_tokenizer_mode, app.server_args = True, engine.server_args
+        app.is_single_tokenizer_mode = True
+        app.server_args = engine.server_args
         app.warmup_thread_kwargs = {"server_args": engine.server_args}
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
         self._server_task = asyncio.create_task(server.serve([socket]))

@@ -9,23 +9,29 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from verl.workers.engine import BaseEngine
+#: The module and the name of the method that calls a checkpoint engine's `send_weights`.
+_WORKER_METHOD = ("verl.workers.engine_workers", "update_weights")
 
 
-def calling_engine() -> Any:
-    """The training engine of the worker that has called, if any. verl hands it only to its own delta backend."""
+def engine_behind(weights: object) -> Any:
+    """Returns the training engine whose tensors `weights` yields, or None unless that is certain.
+
+    verl passes the engine only to the backend that is named "delta_sharded", so this looks in the frame of verl's
+    worker. The engine counts only if that frame holds this very generator, and verl's own code has made it: a subclass
+    of the worker or the engine may send other weights than the module's. With None, the caller sends the generator.
+    """
     frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "update_weights":
-            engine = getattr(getattr(frame.f_locals.get("self"), "actor", None), "engine", None)
-            if isinstance(engine, BaseEngine):
-                return engine
+    while frame is not None and (frame.f_globals.get("__name__"), frame.f_code.co_name) != _WORKER_METHOD:
         frame = frame.f_back
-    return None
+    if frame is None or frame.f_locals.get("per_tensor_param") is not weights:
+        return None
+    engine = getattr(getattr(frame.f_locals.get("self"), "actor", None), "engine", None)
+    exported_by = getattr(getattr(engine, "get_per_tensor_param", None), "__module__", "")
+    return engine if str(exported_by).startswith("verl.workers.engine.") else None
 
 
 def own_shards(engine: Any) -> Any:
-    """This rank's source, or None on every rank if verl has to convert the weights while it gathers them."""
+    """Returns this rank's source, or None on every rank if verl has to convert the weights while it gathers them."""
     if engine is None or getattr(engine, "_qat_enabled", False):
         return None
     strategy = engine.engine_config.strategy

@@ -18,23 +18,27 @@ import omnictl
 from omnictl.errors import Error, Reason
 from omnictl_verl import BACKEND, ROLLOUT, SGLANG_ROLLOUT
 from omnictl_verl.sending import Endpoint, run_to_the_end, staging_bytes
-from omnictl_verl.shards import calling_engine, own_shards
+from omnictl_verl.shards import engine_behind, own_shards
 
 #: Each replica, with the actor that holds it.
 Servers = dict[Endpoint, Any]
 
 
 @CheckpointEngineRegistry.register(BACKEND)
-class Direct(CheckpointEngine):
+class DirectCheckpointEngine(CheckpointEngine):
+    """The checkpoint engine in each trainer rank, which sends, and in each relay worker, which names its replica."""
+
     wire_format = BACKEND
 
     def __init__(self, bucket_size: int, is_master: bool = False) -> None:
-        self._budget, self._leads = staging_bytes(bucket_size), is_master
+        self._budget = staging_bytes(bucket_size)
+        self._leads = is_master
         self._own: Servers = {}
         self._servers: Servers = {}
         self._fleet: omnictl.Fleet | None = None
 
     def stand_for(self, endpoint: Endpoint, server: Any) -> None:
+        """Tells a relay worker which replica it stands for."""
         self._own = {endpoint: server}
 
     def prepare(self) -> dict[str, Servers]:
@@ -58,14 +62,15 @@ class Direct(CheckpointEngine):
         if servers.keys() != self._servers.keys():
             if self._fleet is not None:
                 self._fleet.close()
-            self._servers, self._fleet = servers, None
+            self._servers = servers
+            self._fleet = None
 
     def finalize(self) -> None:
         pass
 
     async def send_weights(self, weights: Iterable[tuple[str, torch.Tensor]], global_steps: int | None = None) -> None:
         endpoint = next(iter(self._servers))
-        shards = own_shards(calling_engine()) if endpoint.takes_shards else None
+        shards = own_shards(engine_behind(weights)) if endpoint.takes_shards else None
         if shards is not None:  # verl's generator has not begun, so it gathers nothing
             self._connection(dist.group.WORLD).update_weights(shards, max_staging_bytes=self._budget)
         else:
@@ -80,6 +85,7 @@ class Direct(CheckpointEngine):
 
     def _connection(self, group: Any) -> omnictl.Fleet:
         if self._fleet is None:
-            addresses, token = [endpoint.address for endpoint in self._servers], next(iter(self._servers)).token
+            addresses = [endpoint.address for endpoint in self._servers]
+            token = next(iter(self._servers)).token
             self._fleet = omnictl.connect(*addresses, token=token, process_group=group)
         return self._fleet

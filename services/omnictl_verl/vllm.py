@@ -12,11 +12,11 @@ from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer, 
 
 import omnictl
 from omnictl_verl import ROLLOUT
-from omnictl_verl.replica import Attached, Attaching
+from omnictl_verl.replica import ReplicaMixin, ServerMixin
 from omnictl_vllm.extension import beside
 
 
-class Replica(Attaching, vLLMReplica):
+class Replica(ReplicaMixin, vLLMReplica):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.server_class = ray.remote(Server)
@@ -25,7 +25,7 @@ class Replica(Attaching, vLLMReplica):
         return f"{ROLLOUT}_"
 
 
-class Server(Attached, vLLMHttpServer):
+class Server(ServerMixin, vLLMHttpServer):
     adapter = VLLM_LORA_NAME
     engine: Any
 
@@ -34,7 +34,10 @@ class Server(Attached, vLLMHttpServer):
         self.engine = ThroughReplica(self.engine, self._replica, self._fleet)
 
     async def release_kv_cache(self) -> None:
-        """verl's own discards the weights too, so a refused update would leave nothing to serve."""
+        """Frees only the cache.
+
+        verl's method discards the weights too, so a refused update would leave nothing to serve.
+        """
         if self.node_rank == 0 and self.config.free_cache_engine and self.rollout_mode != RolloutMode.COLOCATED:
             await asyncio.to_thread(self._fleet.sleep, tags=["kv_cache"], in_flight="abort")
 
@@ -46,7 +49,9 @@ class ThroughReplica:
     """The `AsyncLLM` as verl's server sees it. verl still decides when to pause and how deeply to sleep."""
 
     def __init__(self, llm: Any, replica: Any, fleet: omnictl.Fleet) -> None:
-        self._llm, self._replica, self._fleet = llm, replica, fleet
+        self._llm = llm
+        self._replica = replica
+        self._fleet = fleet
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._llm, name)
@@ -58,7 +63,7 @@ class ThroughReplica:
         await asyncio.to_thread(self._fleet.wake, tags)
 
     async def pause_generation(self, wait_for_inflight_requests: bool, clear_cache: bool) -> None:
-        """The caches hold until the weights change, and an update retires them itself."""
+        """Ignores `clear_cache`: the caches are valid until the weights change, and an update clears them itself."""
         await asyncio.to_thread(self._fleet.pause, in_flight="drain" if wait_for_inflight_requests else "abort")
 
     async def resume_generation(self) -> None:

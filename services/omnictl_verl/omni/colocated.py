@@ -1,7 +1,7 @@
 """The rollout object in each of verl-omni's workers.
 
 Once the base is in place, the worker sends adapters past `update_weights`: it has `_execute_method` start a receiver,
-and then writes them to the socket at `zmq_handle`. Both are ours to choose, so that socket ends in this process.
+and then writes them to the socket at `zmq_handle`. This class provides both, so that socket ends in this process.
 """
 
 from __future__ import annotations
@@ -39,12 +39,16 @@ class Rollout(colocated.Rollout):
         pipeline.send(await self._connection(), pairs, budget, partial=bool(peft_config))
 
     async def _execute_method(self, method: str, non_block: bool, kwargs: dict[str, Any]) -> Awaitable[None]:
-        """The worker awaits the result after it has sent everything. Only then does the replica hear of it."""
+        """Starts a receiver for an adapter.
+
+        The worker awaits the result after it has sent everything, and only then does the replica hear of the adapter.
+        """
         if method != "update_weights_from_ipc" or not non_block:
             message = f"this verl-omni calls {method} in a way that omnictl does not know; see docs/verl-omni.md"
             raise Error(Reason.UNIMPLEMENTED, message)
         # The worker has read the handle by now. ZeroMQ frees a name some time after its socket is closed.
-        receiver, self.zmq_handle = _Receiver(self.zmq_handle, torch.device("cpu"), use_shm=True), _new_handle()
+        receiver = _Receiver(self.zmq_handle, torch.device("cpu"), use_shm=True)
+        self.zmq_handle = _new_handle()
         # Not `to_thread`, which starts only when the loop next runs, and the sender blocks the loop.
         received = asyncio.get_running_loop().run_in_executor(None, receiver.tensors, self.rollout_rank == 0)
 
@@ -74,7 +78,7 @@ class _Receiver(BucketedWeightReceiver):
         self.socket.setsockopt(zmq.RCVTIMEO, _PATIENCE_MS)
 
     def _cleanup(self) -> None:
-        """The sender waits for ever for each answer, so it is heard out even after a failure here."""
+        """Answers the sender to its end even after a failure here, since it waits for each answer without a timeout."""
         self.buffer = None
         with self.socket:
             while self.socket.poll(0, zmq.POLLOUT):

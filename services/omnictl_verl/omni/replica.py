@@ -15,10 +15,10 @@ from vllm_omni.entrypoints.async_omni import AsyncOmni
 from vllm_omni.entrypoints.openai.api_server import omni_init_app_state
 
 from omnictl_verl.checks import starts_blank
-from omnictl_verl.omni.server import Controlled, is_autoregressive
-from omnictl_verl.replica import Attaching
+from omnictl_verl.omni.server import OmniServerMixin, is_autoregressive
+from omnictl_verl.replica import ReplicaMixin
 
-#: Of the arguments that verl makes from its settings, those that any stage takes, and an autoregressive one.
+#: Which of the arguments that verl makes from its settings any stage takes, and which an autoregressive one takes.
 _FOR_ANY_STAGE = (
     *("model", "trust_remote_code", "dtype", "enforce_eager", "enable_sleep_mode", "max_num_seqs"),
     *("distributed_executor_backend", "tensor_parallel_size", "data_parallel_size", "enable_expert_parallel"),
@@ -27,11 +27,11 @@ _FOR_AUTOREGRESSIVE = (
     *("deploy_config", "hf_overrides", "seed", "logprobs_mode", "gpu_memory_utilization", "limit_mm_per_prompt"),
     *("max_model_len", "max_num_batched_tokens", "enable_chunked_prefill", "enable_prefix_caching"),
 )
-#: Those of `engine_kwargs.vllm_omni` that verl-omni reads itself.
+#: The keys of `engine_kwargs.vllm_omni` that verl-omni reads itself.
 _NOT_FOR_THE_ENGINE = ("output_mode", "pipeline_name", "pipeline_mode", "custom_pipeline")
 
 
-class Replica(Attaching, vLLMOmniReplica):
+class Replica(ReplicaMixin, vLLMOmniReplica):
     standalone_adapters = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -45,9 +45,9 @@ class Replica(Attaching, vLLMOmniReplica):
         return f"{self.config.name}_"
 
 
-class Server(Controlled, vLLMOmniHttpServer):
+class Server(OmniServerMixin, vLLMOmniHttpServer):
     async def run_server(self, args: argparse.Namespace) -> None:
-        """verl-omni's own passes on all of vLLM's arguments, and vLLM-Omni now refuses those that it has no use for."""
+        """Replaces verl-omni's method, which passes on arguments of vLLM's that vLLM-Omni now refuses."""
         arguments = {name: getattr(args, name) for name in _FOR_ANY_STAGE}
         for name, value in (self.config.engine_kwargs.get("vllm_omni") or {}).items():
             if value is not None and name not in _NOT_FOR_THE_ENGINE:

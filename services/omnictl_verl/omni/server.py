@@ -1,4 +1,4 @@
-"""What goes in front of verl-omni's server: every call that changes the engine's state goes to the replica."""
+"""A mixin for verl-omni's server, which sends every call that changes the engine's state to the replica."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from vllm_omni.lora.request import LoRARequest
 
 from omnictl.errors import Error, Reason
 from omnictl_verl.omni.sending import Pipeline
-from omnictl_verl.replica import Attached
+from omnictl_verl.replica import ServerMixin
 from omnictl_vllm.admission import BY_NAME
 
 
@@ -20,7 +20,7 @@ def is_autoregressive(config: Any) -> bool:
     return (config.engine_kwargs.get("vllm_omni") or {}).get("output_mode") == "ar"
 
 
-class Controlled(Attached):
+class OmniServerMixin(ServerMixin):
     adapter = "policy"
     engine: Any
     lora_as_adapter: bool
@@ -38,7 +38,7 @@ class Controlled(Attached):
         return await self.endpoint_for(None)
 
     async def endpoint_for(self, peft_config: dict[str, Any] | None) -> Pipeline:
-        """Where to send an adapter with this config, or with None the weights."""
+        """Returns where to send an adapter with this config, or with None where to send the weights."""
         if peft_config and not self.lora_as_adapter:
             raise Error(
                 Reason.INVALID_ARGUMENT,
@@ -51,8 +51,9 @@ class Controlled(Attached):
         self, method: Any, timeout: float | None = None, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> None:
         if method == "set_pending_lora_peft_config":
-            # So verl-omni announces a standalone update. The trainer learns of it when it asks where to send.
-            endpoint, actor = await self.endpoint_for(kwargs["peft_config"]), ray.get_runtime_context().current_actor
+            # This call is how verl-omni announces a standalone update. The trainer learns of it from the endpoint.
+            endpoint = await self.endpoint_for(kwargs["peft_config"])
+            actor = ray.get_runtime_context().current_actor
             await self.workers[0].execute_checkpoint_engine.remote("stand_for", endpoint, actor)
         else:
             await self.engine.collective_rpc(method=method, timeout=timeout, args=args, kwargs=kwargs)
@@ -69,13 +70,13 @@ class Controlled(Attached):
             await asyncio.to_thread(self._fleet.wake)
 
     async def release_kv_cache(self) -> None:
-        """verl's own would discard every component's weights. A diffusion stage has no KV cache anyway."""
+        """Does nothing. verl's method would discard all weights, and a diffusion stage has no KV cache."""
 
     async def resume_kv_cache(self) -> None:
         pass
 
     async def abort_all_requests(self, reset_prefix_cache: bool = True, reject_request: bool = False) -> dict[str, Any]:
-        """Lets them finish, as verl-omni does, since half an image cannot be resumed. New ones wait."""
+        """Lets running requests finish, as verl-omni does, since half an image cannot be resumed. New requests wait."""
         await asyncio.to_thread(self._fleet.pause, in_flight="drain")
         return {"aborted_count": 0, "request_ids": []}
 
@@ -86,5 +87,7 @@ class Controlled(Attached):
         await self.resume_engine_generation()
 
     async def _resolve_lora_request(self) -> LoRARequest | None:
-        """By name, so that a request that waits at the gate gets the adapter that is live when it passes."""
+        """Asks for the adapter by name, so that a request that waits at the gate gets the one that is live when it
+        passes.
+        """
         return LoRARequest(self.adapter, 1, BY_NAME) if self._replica.gate.knows(self.adapter) else None

@@ -20,7 +20,7 @@ from verl.workers.rollout.replica import RolloutMode
 from verl.workers.rollout.vllm_rollout.bucketed_weight_transfer import BucketedWeightSender
 
 import omnictl
-from omnictl_verl.omni.server import Controlled
+from omnictl_verl.omni.server import OmniServerMixin
 from tests.engines.vllm_omni import checkpoints, host
 from tests.trainers.verl.omni import policies
 
@@ -33,7 +33,7 @@ CONFIG = RolloutConfig(
 )
 
 
-class Server(Controlled):
+class Server(OmniServerMixin):
     config, replica_rank, rollout_mode, lora_as_adapter = CONFIG, 0, RolloutMode.HYBRID, True
 
     def __init__(self, model, relay):
