@@ -21,7 +21,8 @@ class Shard:
 
     def __init__(self, tensor: torch.Tensor, shape: Sequence[int], offset: Sequence[int] | None = None) -> None:
         """`tensor` is the box that starts at `offset` in a whole tensor of `shape`."""
-        self.tensor, self.shape = _checked(tensor), _sizes(shape, "shape")
+        self.tensor = _checked(tensor)
+        self.shape = _sizes(shape, "shape")
         self.offset = (0,) * len(self.shape) if offset is None else _sizes(offset, "offset")
         #: For a flat range, the index of its first element in the flattened whole. None for a box.
         self.start: int | None = None
@@ -40,7 +41,9 @@ class Shard:
         if _checked(tensor).ndim != 1:
             raise Error(Reason.INVALID_ARGUMENT, f"a flat shard has one dimension, not the shape {list(tensor.shape)}")
         shard = cls.__new__(cls)
-        shard.tensor, shard.shape, shard.offset = tensor, _sizes(shape, "shape"), ()
+        shard.tensor = tensor
+        shard.shape = _sizes(shape, "shape")
+        shard.offset = ()
         (shard.start,) = _sizes([start], "start")
         return shard
 
@@ -50,7 +53,7 @@ class Shard:
 
 
 def boxes_in(shard: Shard) -> list[tuple[Box, torch.Tensor]]:
-    """The boxes of the whole tensor that a shard holds, each with its values. There is at least one, perhaps empty."""
+    """Returns the boxes that a shard holds, each with its values. There is at least one, which may be empty."""
     tensor, shape, start = shard.tensor, shard.shape, shard.start
     if start is None:
         return [(Box(shard.offset, tuple(tensor.shape)), tensor)]
@@ -67,14 +70,14 @@ def boxes_in(shard: Shard) -> list[tuple[Box, torch.Tensor]]:
 
 
 def shards_in(value: Any) -> Sequence[Shard]:
-    """The shards that a source's value consists of. Empty for any other value."""
+    """Returns the shards that a source's value consists of, or nothing for any other value."""
     if isinstance(value, Shard):
         return [value]
     return value if isinstance(value, (list, tuple)) and all(isinstance(item, Shard) for item in value) else ()
 
 
 def with_values(shard: Shard, tensor: torch.Tensor) -> Shard:
-    """The same part of the whole, in other memory."""
+    """Returns a shard of the same part of the whole, with its values in `tensor`."""
     twin = copy.copy(shard)
     twin.tensor = tensor
     return twin

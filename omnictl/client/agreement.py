@@ -16,7 +16,7 @@ from omnictl.client.ranks import Ranks, other_tensors
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason
 from omnictl.fanout import Peer
-from omnictl.owner.base import Terms
+from omnictl.owner.base import Requirements
 from omnictl.owner.snapshot import Snapshot, snapshot
 from omnictl.sources.source import TensorMap, TensorStream
 from omnictl.transaction import Transaction
@@ -25,16 +25,18 @@ from omnictl.transport.link import Destination
 from omnictl.v1 import weight_service_pb2 as pb
 from omnictl.v1.engine_service_pb2 import ReplicaStatus
 
-#: What a rank has: nothing, a mapping, an iterator, or an iterator for the workers on its own GPU.
+#: The kinds of source that a rank may have. OWN_STREAM is an iterator that goes to the workers on the rank's own GPU.
 NOTHING, MAPPING, STREAM, OWN_STREAM = "nothing", "a mapping", "a stream", "its own stream"
-#: How much longer than the leader the others wait, so that they get its error and not one of their own.
+#: How much longer than the leader the other ranks wait, so that they get its error and not a timeout of their own.
 GRACE_SECONDS = 15.0
+#: Stands in place of a rank for a worker that every rank with shards sends to.
+_EVERY_SENDER = -1
 
 
 def copy_in_step(ranks: Ranks, source: TensorMap | TensorStream | None) -> TensorMap | TensorStream | None:
-    """Each rank copies what it holds. Of a stream the leader keeps all, and the others only keep up with it.
+    """Has each rank copy what it holds. The leader copies all of a stream, and the other ranks only iterate along.
 
-    If the leader has no room for a stream, the others keep theirs too, and all send the rest of it together.
+    If the leader has no room for a stream, the other ranks keep their iterators, and all send the rest together.
     """
     streams = isinstance(source, TensorStream)
     reports = ranks.gather("streams", streams)
@@ -51,8 +53,16 @@ def copy_in_step(ranks: Ranks, source: TensorMap | TensorStream | None) -> Tenso
 
 
 def compare_calls(ranks: Ranks, update: pb.Update, role: str) -> tuple[bool, list[str]]:
-    """Refuses unlike calls. Returns whether the ranks send mappings, and on the leader each one's adapter config."""
-    call = "rollback" if update.previous else f"adapter {update.lora.name!r}" if update.HasField("lora") else "weights"
+    """Refuses ranks that made different calls.
+
+    Returns whether the ranks send mappings and, on the leader, each rank's adapter config.
+    """
+    if update.previous:
+        call = "rollback"
+    elif update.HasField("lora"):
+        call = f"adapter {update.lora.name!r}"
+    else:
+        call = "weights"
     reports = ranks.gather("call", [call, role, update.lora.peft_config])
     for rank, (their_call, their_role, _) in enumerate(reports):
         if their_call != call:
@@ -60,26 +70,27 @@ def compare_calls(ranks: Ranks, update: pb.Update, role: str) -> tuple[bool, lis
                 Reason.INVALID_ARGUMENT, f"rank {rank} sends {their_call} and rank 0 {call}; make the same call"
             )
         idle = their_role == NOTHING and role != OWN_STREAM
-        if not (their_role == role or idle or ((their_role, role) == (MAPPING, NOTHING) and not update.path)):
+        leader_has_no_part = their_role == MAPPING and role == NOTHING and not update.path
+        if not (their_role == role or idle or leader_has_no_part):
             cause = f"rank {rank} has {their_role} and rank 0 has {role}"
             raise Error(Reason.INVALID_ARGUMENT, f"{cause}; pass the same kind of source on every rank")
     mappings = ranks.broadcast("mappings", any(their_role == MAPPING for _, their_role, _ in reports))
     return mappings, [config for _, _, config in reports]
 
 
-def divide(
+def assign_workers(
     ranks: Ranks, update: pb.Update, role: str, senders: Sequence[int], destinations: Sequence[Destination]
 ) -> list[Destination]:
     """Settles the transfer's id, and returns the workers that this rank sends to.
 
-    The leader gives all the workers. `senders` are the ranks that have a part of a mapping to send.
+    Only the leader passes `destinations`. `senders` are the ranks that have a part of a mapping to send.
     """
     place = f"{socket.gethostname()}/{cuda.gpu_uuid(torch.device('cuda')) if torch.cuda.is_initialized() else ''}"
     if reports := ranks.gather("role", [role, place]):
         roles, places = zip(*reports, strict=True)
         if len(senders) > 1:
             update.transfer.senders = len(senders)
-            owners = [-1] * len(destinations)
+            owners = [_EVERY_SENDER] * len(destinations)
         else:
             owners = _nearest(destinations, places) if role == OWN_STREAM else [0] * len(destinations)
         streaming = [rank for rank in range(1, ranks.size) if roles[rank] in (STREAM, OWN_STREAM)]
@@ -91,42 +102,51 @@ def divide(
         paced = [rank for rank in streaming if rank not in owners]
         ranks.post("division", [_text(update.transfer), shared, streaming, paced])
         ranks.streaming, ranks.paced = streaming, paced
-        return [destination for owner, destination in zip(owners, destinations, strict=True) if owner <= 0]
+        return [
+            destination for owner, destination in zip(owners, destinations, strict=True) if owner in (0, _EVERY_SENDER)
+        ]
     transfer, shared, ranks.streaming, ranks.paced = ranks.wait("division")
     if transfer:
         update.transfer.ParseFromString(base64.b64decode(transfer))
-    taken = (-1, ranks.rank) if ranks.rank in senders else (ranks.rank,)
+    taken = (_EVERY_SENDER, ranks.rank) if ranks.rank in senders else (ranks.rank,)
     own = (ReplicaStatus.FromString(base64.b64decode(text)) for owner, text in shared if owner in taken)
     return [Destination(status.header, status.workers[0]) for status in own]
 
 
 def all_unreached(ranks: Ranks, unreached: Mapping[str, Error]) -> dict[str, Error]:
-    """On the leader, the replicas that any rank cannot reach."""
+    """Returns, on the leader, the replicas that any rank cannot reach."""
     causes = {replica: [error.reason.name, error.message] for replica, error in unreached.items()}
     reports = ranks.gather("unreached", causes)
-    return {replica: Error(Reason[why[0]], why[1]) for report in reports for replica, why in report.items()}
+    return {
+        replica: Error(Reason[reason], message) for report in reports for replica, (reason, message) in report.items()
+    }
 
 
-def share_terms(ranks: Ranks, update: pb.Update, terms: Terms, casts: bool) -> tuple[Terms, bool]:
+def share_requirements(
+    ranks: Ranks, update: pb.Update, requirements: Requirements, casts: bool
+) -> tuple[Requirements, bool]:
     """Gives every rank the leader's update, and what the replicas have said about its manifest."""
     if not ranks.rank:
-        rows = [bytes(row).hex() for row in (terms.patchable, *terms.wanted)]
-        ranks.post("terms", [_text(update), terms.fingerprint.hex(), rows, casts])
-        return terms, casts
-    text, fingerprint, (patchable, *wanted), casts = ranks.wait("terms")
+        rows = [bytes(row).hex() for row in (requirements.patchable, *requirements.wanted)]
+        ranks.post("requirements", [_text(update), requirements.fingerprint.hex(), rows, casts])
+        return requirements, casts
+    text, fingerprint, (patchable, *wanted), casts = ranks.wait("requirements")
     update.ParseFromString(base64.b64decode(text))
     rows_wanted = tuple(tuple(bytes.fromhex(row)) for row in wanted)
-    return Terms(bytes.fromhex(fingerprint), rows_wanted, list(map(bool, bytes.fromhex(patchable)))), casts
+    return Requirements(bytes.fromhex(fingerprint), rows_wanted, list(map(bool, bytes.fromhex(patchable)))), casts
 
 
 class SharedTransaction:
     """The steps of a `Transaction` that all ranks take together. Only the leader has the transaction itself."""
 
     def __init__(self, ranks: Ranks, update: pb.Update, transaction: Transaction | None) -> None:
-        self._ranks, self._update, self._transaction = ranks, update, transaction
+        self._ranks = ranks
+        self._update = update
+        self._transaction = transaction
         self._awaited: set[str] | None = None
 
     def awaiting(self, replicas: Mapping[Peer, Sequence[str]]) -> set[str]:
+        """Returns the incarnations of the replicas that still want tensors. The leader tells the other ranks."""
         ranks = self._ranks
         if self._transaction is None:
             failed = ranks.peek("failed")
@@ -149,7 +169,7 @@ class SharedTransaction:
         self._ranks.gather("staged", True)
 
     def proceed(self, step: str) -> None:
-        """The others wait until the leader has come as far."""
+        """Makes the other ranks wait until the leader has reached `step`."""
         if self._transaction is None:
             self._ranks.wait(step)
         else:
@@ -163,7 +183,7 @@ class SharedTransaction:
         return self._transaction.repeats
 
     def whole_digests(self, own: bytes) -> bytes:
-        """On the leader, the sum of the digests of every rank's shards."""
+        """Returns, on the leader, the sum of the digests of every rank's shards."""
         texts = self._ranks.gather("digests", base64.b64encode(own).decode())
         return np.sum([np.frombuffer(base64.b64decode(text), "<u8") for text in texts if text], 0, "<u8").tobytes()
 
@@ -175,7 +195,7 @@ class SharedTransaction:
         self.proceed("committing")
 
     def committed(self, replicas: Mapping[Peer, Sequence[str]]) -> tuple[list[pb.UpdateStatus], dict[str, Error]]:
-        """Returns the statuses of the replicas that applied it, and why each of the others did not."""
+        """Returns the statuses of the replicas that applied the update, and why each other replica did not."""
         if self._transaction is None:
             text, causes = self._ranks.wait("committed")
             dropped = {name: Error(Reason[reason], message) for name, (reason, message) in causes.items()}
@@ -187,7 +207,7 @@ class SharedTransaction:
         return statuses, dropped
 
     def _watch(self, replicas: Mapping[Peer, Sequence[str]]) -> None:
-        """While the replicas work, another rank may fail, or may need to hear that a replica has."""
+        """Waits for the replicas, and meanwhile raises a rank's failure and tells the ranks of a replica's."""
         if self._transaction:
             for _ in self._ranks.polling("the replicas"):
                 if not self.awaiting(replicas) or not self._ranks.deadline.left():
@@ -195,7 +215,7 @@ class SharedTransaction:
 
 
 def _nearest(destinations: Sequence[Destination], places: Sequence[str]) -> list[int]:
-    """For each worker, a rank on its GPU, or on its host where there is no GPU. The rest are the leader's."""
+    """Picks for each worker a rank on its GPU, or on its host where there is no GPU, or else the leader."""
     by_place = collections.defaultdict(list)
     for rank, place in enumerate(places):
         by_place[place].append(rank)

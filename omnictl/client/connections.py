@@ -26,13 +26,17 @@ from omnictl.v1.weight_service_pb2 import AbortUpdateRequest, Update
 
 
 class Connections:
-    """From its first update on, it keeps the record of the replicas that it calls directly. A gateway has its own."""
+    """A client's channels to its replicas and gateways.
+
+    From its first update on, it keeps the record of what the replicas that it calls directly hold. A gateway keeps its
+    own record.
+    """
 
     def __init__(self, addresses: Sequence[str], token: str | None, tls: Tls | None) -> None:
         self.token, self.tls = token, tls
         checked = [address if ray.fleet_name(address) else check(address) for address in addresses]
         self._channels = [_open(address, token, tls) for address in dict.fromkeys(checked)]
-        #: As of the last `refresh`. Clear `replicas` when it may be out of date.
+        #: What the peers said at the last `refresh`. Clear `replicas` when that may be out of date.
         self.replicas: dict[Peer, list[ReplicaStatus]] = {}
         self.absent: dict[Peer, Error] = {}
         #: The update whose lease is being renewed.
@@ -49,22 +53,27 @@ class Connections:
         self._surveying = threading.Lock()
 
     def sibling(self) -> Connections:
-        """For an update beside this one's. It shares the channels and the record."""
+        """Returns a copy for an update that runs beside this object's. The two share the channels and the record."""
         twin = copy.copy(self)
-        twin.replicas, twin.absent, twin.active, twin._last, twin._renewing = {}, {}, None, (None, ""), False
+        twin.replicas = {}
+        twin.absent = {}
+        twin.active = None
+        twin._last = None, ""
+        twin._renewing = False
         return twin
 
     @property
     def gateway(self) -> bool:
-        """Whether any of them is a gateway."""
+        """Whether any of the peers is a gateway."""
         return bool(self._gateways)
 
     def channels(self) -> list[Channel]:
-        for channel in self._channels[:1]:
-            channel.check_usable()
+        if self._channels:
+            self._channels[0].check_usable()
         return self._channels
 
     def refresh(self, deadline: Deadline) -> None:
+        """Asks every peer for its status, and sorts the peers into `replicas` and `absent`."""
         untold = self._tell_gateways(deadline)
         replies, silent = self._statuses([peer for peer in self.channels() if peer not in untold], deadline)
         absent = untold | silent
@@ -75,11 +84,13 @@ class Connections:
             if statuses and not any(status.started for status in statuses):
                 absent[peer] = Error(Reason.NOT_READY, f"{peer.name}: {statuses[0].not_ready}; call wait_ready() first")
                 del replicas[peer]
-        self.absent, self.replicas = absent, {}
+        self.absent = absent
+        self.replicas = {}
         seen: dict[str, Peer] = {}
         for peer, statuses in replicas.items():
             for incarnation in filter(None, (status.header.incarnation for status in statuses)):
-                if (first := seen.setdefault(incarnation, peer)) is not peer:
+                first = seen.setdefault(incarnation, peer)
+                if first is not peer:
                     raise Error(Reason.INVALID_ARGUMENT, f"{first.name} and {peer.name} are one replica; give it once")
         self.replicas = replicas
 
@@ -87,18 +98,20 @@ class Connections:
         return bool(self.absent or self._missed) or self.replicas.keys() != set(self._channels)
 
     def survey(self, deadline: Deadline) -> None:
-        """Makes each replica that is not as this connection left it know that it is behind."""
+        """Tells each replica that does not hold what this connection last sent that it is behind."""
         if self.ledger.in_charge:
             self._members.survey(deadline)
 
     def begin(self, transaction: Transaction) -> None:
+        """Starts renewing a transaction's lease. An earlier transaction that never ended is aborted."""
         if interrupted := self.active:
             interrupted.abort()
-        self.active, self._last = transaction, (transaction.update, transaction.lease.lease_id)
+        self.active = transaction
+        self._last = transaction.update, transaction.lease.lease_id
         if not self._renewing:
             self._renewing = True
             repeat("omnictl-lease", LEASE_SECONDS / 5, self._renew, self._closed)
-        if self._surveying.acquire(blocking=False):  # for good, by the first of the siblings
+        if self._surveying.acquire(blocking=False):  # never released, so only the first sibling starts the thread
             repeat("omnictl-survey", SURVEY_SECONDS, self._keep_up, self._closed)
 
     def end(self, transaction: Transaction) -> None:
@@ -110,7 +123,7 @@ class Connections:
                 self._missed[peer, request.missed.lora.name, request.missed.component] = request
 
     def report_failure(self, update: Update, error: Error, seconds: float) -> None:
-        """The replicas may have seen only an abort, or nothing at all."""
+        """Adds a failed update to the replicas' history, since they may have seen only an abort, or nothing."""
         update.update_id = update.update_id or uuid.uuid4().hex
         lease_id = self._last[1] if self._last[0] is update else uuid.uuid4().hex
         history.report(self._channels, history.failure(update, lease_id, error, seconds))
@@ -136,7 +149,10 @@ class Connections:
 
     @staticmethod
     def _statuses(peers: Sequence[Peer], deadline: Deadline) -> tuple[dict[Peer, GetStatusResponse], dict[Peer, Error]]:
-        """A frozen replica gets part of the time, which leaves the rest for an update without it."""
+        """Asks for each peer's status.
+
+        A frozen replica gets only part of the time, which leaves the rest for an update without it.
+        """
         calls = Calls(peers, stubs.GetStatus, GetStatusRequest(), deadline)
         calls.wait(enough=lambda: bool(calls.outcomes(seconds=0)[0]))
         replies, errors = calls.outcomes(seconds=deadline.left() * 0.6)
@@ -152,18 +168,20 @@ class Connections:
 
     def _keep_up(self) -> None:
         if not self.active:
-            with contextlib.suppress(Error):  # it has been closed
+            with contextlib.suppress(Error):  # the connection has been closed
                 if self.ledger.in_charge:
                     self._members.name_peers(self._members.survey(Deadline(DEFAULT_SECONDS)))
                 self._tell_gateways(Deadline(ANSWER_SECONDS))
 
     def _tell_gateways(self, deadline: Deadline) -> dict[Peer, Error]:
+        """Tells gateways of the updates that they missed. Returns the errors of the gateways that did not answer."""
         errors = {}
         for key, request in list(self._missed.items()):
+            gateway = key[0]
             try:
-                key[0].call(stubs.AbortUpdate, request, deadline.left(ANSWER_SECONDS))
+                gateway.call(stubs.AbortUpdate, request, deadline.left(ANSWER_SECONDS))
             except Error as error:
-                errors[key[0]] = error
+                errors[gateway] = error
             else:
                 if self._missed.get(key) is request:
                     self._missed.pop(key, None)

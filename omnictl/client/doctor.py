@@ -21,30 +21,32 @@ from omnictl.transport.trial import PROOF_SECONDS, prove, speeds
 from omnictl.v1.engine_service_pb2 import ReplicaStatus
 
 _LITTLE_MEMORY = 256 << 20
-#: These name one host's own devices or files, or only log.
+#: These settings name one host's own devices or files, or only affect logging.
 _MAY_DIFFER = ("NCCL_HOSTID", "NCCL_SOCKET_IFNAME", "NCCL_IB_HCA", "NCCL_DEBUG", "NCCL_TOPO_", "NCCL_VERSION")
 
 
 @dataclasses.dataclass
 class WorkerRoute:
+    """How an update would reach one worker."""
+
     replica: str
     stage: int
     rank: int
     host: str
     device: str
-    #: Empty if there is none.
+    #: Empty if no transport reaches the worker.
     transport: str = ""
     why: str = ""
-    #: The largest update that it takes while its engine generates, by default.
+    #: The largest update that the worker takes by default while its engine generates.
     staging_bytes: int = 0
-    #: From this process to the worker alone. 0 if it was not measured.
+    #: The speed from this process to this worker alone, or 0 if it was not measured.
     bytes_per_second: float = 0.0
 
 
 @dataclasses.dataclass
 class Diagnosis:
     workers: list[WorkerRoute] = dataclasses.field(default_factory=list)
-    #: What would fail an update, and what would slow it or might fail it.
+    #: Problems would fail an update. Warnings would slow it, or might fail it.
     problems: list[str] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
 
@@ -57,29 +59,32 @@ def diagnose(
     tls: Tls | None,
     deadline: Deadline,
 ) -> Diagnosis:
-    """`device` is where the trainer's tensors would be."""
-    found, chooser = Diagnosis(), Chooser(token, tls)
+    """Tries the route to every worker. `device` is where the trainer's tensors would be."""
+    found = Diagnosis()
+    chooser = Chooser(token, tls)
     destinations = [Destination(replica.header, worker) for replica in replicas for worker in replica.workers]
-    own, surveys = survey(device, details=True), _surveys(destinations, token, tls, deadline)
+    own = survey(device, details=True)
+    surveys = _surveys(destinations, token, tls, deadline)
     try:
         chosen = chooser.choose(destinations, transport, device, deadline)
         found.problems += [error.message for error in chooser.unreached.values()]
-        ways = {link.destination.worker.incarnation: way for way in chosen for link in way.links}
+        transports = {link.destination.worker.incarnation: picked for picked in chosen for link in picked.links}
         routes = {}
         for destination in destinations:
             worker, rank = destination.worker, destination.worker.rank
             route = WorkerRoute(destination.replica.replica, rank.stage, rank.rank, worker.host, worker.device)
             routes[worker.incarnation] = route
             found.workers.append(route)
-            if way := ways.get(worker.incarnation):
-                route.transport, route.why = way.name, chooser.reasons[worker.incarnation]
-                route.staging_bytes = way.budget(0, device)
+            if picked := transports.get(worker.incarnation):
+                route.transport = picked.name
+                route.why = chooser.reasons[worker.incarnation]
+                route.staging_bytes = picked.budget(0, device)
             if theirs := surveys.get(worker.incarnation):
                 found.warnings += [
                     f"{destination.name}: {difference}" for difference in _differences(own, theirs, route)
                 ]
-        for way in chosen:
-            _try(way, routes, found, deadline)
+        for picked in chosen:
+            _try(picked, routes, found, deadline)
     finally:
         chooser.close()
     found.warnings += _about_replicas(replicas)
@@ -88,28 +93,29 @@ def diagnose(
     return found
 
 
-def _try(way: Transport, routes: Mapping[str, WorkerRoute], found: Diagnosis, deadline: Deadline) -> None:
-    """Sends along the chains of relays, and then times the way to each worker."""
-    failures = prove(way, deadline)
-    for link in way.links:
+def _try(transport: Transport, routes: Mapping[str, WorkerRoute], found: Diagnosis, deadline: Deadline) -> None:
+    """Sends a probe along the chains of relays, and then times the transfer to each worker."""
+    failures = prove(transport, deadline)
+    for link in transport.links:
         if isinstance(link, RemoteLink) and link not in failures:
             found.warnings += [
                 f"{link.destination.name}: {relay} cannot relay to it, so the trainer sends it a copy of its own "
                 f"({cause}); let workers reach each other on any port"
                 for relay, cause in link.failed_relays.items()
             ]
-    for link, speed in () if failures else speeds(way, Deadline(deadline.left() / 2)):
-        if isinstance(speed, Error):
-            failures[link] = speed
-        else:
-            routes[link.destination.worker.incarnation].bytes_per_second = speed
+    if not failures:
+        for link, speed in speeds(transport, Deadline(deadline.left() / 2)):
+            if isinstance(speed, Error):
+                failures[link] = speed
+            else:
+                routes[link.destination.worker.incarnation].bytes_per_second = speed
     found.problems += [located(error, link.destination.name).message for link, error in failures.items()]
 
 
 def _surveys(
     destinations: Sequence[Destination], token: str | None, tls: Tls | None, deadline: Deadline
 ) -> dict[str, SurveyResponse]:
-    """Of those that answer. Choosing their transports explains the others."""
+    """Returns the surveys of the workers that answer. The choice of transports reports why the others do not."""
     calls = {}
     for destination in destinations:
         try:
@@ -124,8 +130,10 @@ def _surveys(
 
 
 def _differences(own: SurveyResponse, theirs: SurveyResponse, route: WorkerRoute) -> Iterator[str]:
-    for package in ("omnictl", "torch") if route.transport == "gloo" else ("omnictl",):
-        if (here := own.versions[package]) != (there := theirs.versions[package]):
+    packages = ("omnictl", "torch") if route.transport == "gloo" else ("omnictl",)
+    for package in packages:
+        here, there = own.versions[package], theirs.versions[package]
+        if here != there:
             yield f"it has {package} {there} and this process {here}; if an update fails, install the same in both"
     if route.transport in PAIRS:
         yield from _nccl_differences(own, theirs, route.transport)
@@ -140,7 +148,9 @@ def _nccl_differences(own: SurveyResponse, theirs: SurveyResponse, transport: st
         here, there = own.settings.get(name, "unset"), theirs.settings.get(name, "unset")
         if name.startswith("NCCL_") and not name.startswith(_MAY_DIFFER) and here != there:
             yield f"{name} is {there} there and {here} here; NCCL can hang unless both ends agree"
-    for where, found in (("here", own), ("there", theirs)) if transport == "nccl" else ():
+    if transport != "nccl":
+        return
+    for where, found in (("here", own), ("there", theirs)):
         if found.settings.get("NCCL_SOCKET_IFNAME", "").lstrip("=") == "lo":
             yield f"NCCL_SOCKET_IFNAME is lo {where}, which no other host can reach"
         if found.shm_free < _LITTLE_MEMORY:

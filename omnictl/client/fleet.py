@@ -1,4 +1,4 @@
-"""The client's public face."""
+"""`connect`, and the `Fleet` that it returns."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from omnictl import history, values
 from omnictl.client import requests, status
 from omnictl.client.connections import Connections
 from omnictl.client.pending import PendingUpdate
-from omnictl.client.requests import Order
+from omnictl.client.pool import UpdaterPool
+from omnictl.client.requests import UpdateArguments
 from omnictl.client.results import CallResult, OnEngine, PastUpdate, Report, Status, Verdict
 from omnictl.client.updater import PreparedUpdate, Updater
-from omnictl.client.updaters import Updaters
 from omnictl.credentials import Tls, with_defaults
 from omnictl.deadline import DEFAULT_SECONDS, Deadline
 from omnictl.errors import Error, Reason, from_failure, located
@@ -29,7 +29,7 @@ from omnictl.v1 import engine_service_pb2 as engines
 from omnictl.v1 import weight_service_pb2 as weights
 from omnictl.v1.lora_service_pb2 import RemoveLoraRequest
 
-_Arguments = ParamSpec("_Arguments")
+_Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
 
@@ -49,19 +49,25 @@ def connect(
     """
     if not addresses:
         raise Error(Reason.INVALID_ARGUMENT, 'give at least one address, such as "127.0.0.1:7700"')
-    Deadline(timeout)
+    Deadline(timeout)  # refuses a bad timeout now
     connections = Connections(addresses, *with_defaults(token, tls))
     return Fleet(connections, Updater(connections, resident, process_group), timeout)
 
 
 def _with_arguments_of(
-    build: Callable[Concatenate[Fleet, _Arguments], Order],
-) -> Callable[[Callable[[Fleet, Order], _Result]], Callable[Concatenate[Fleet, _Arguments], _Result]]:
-    """Turns a method that takes an `Order` into one that takes the arguments from which `build` makes it."""
+    build: Callable[Concatenate[Fleet, _Parameters], UpdateArguments],
+) -> Callable[[Callable[[Fleet, UpdateArguments], _Result]], Callable[Concatenate[Fleet, _Parameters], _Result]]:
+    """Gives a method the signature of `build`, and passes it what `build` returns.
 
-    def decorate(method: Callable[[Fleet, Order], _Result]) -> Callable[Concatenate[Fleet, _Arguments], _Result]:
+    So `update_weights`, `start_update` and `prepare` share one list of arguments, as do `add_lora` and
+    `start_add_lora`.
+    """
+
+    def decorate(
+        method: Callable[[Fleet, UpdateArguments], _Result],
+    ) -> Callable[Concatenate[Fleet, _Parameters], _Result]:
         @functools.wraps(method)
-        def public(self: Fleet, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        def public(self: Fleet, /, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
             return method(self, build(self, *args, **kwargs))
 
         returned = inspect.signature(method).return_annotation
@@ -72,15 +78,20 @@ def _with_arguments_of(
 
 
 class Fleet:
-    """Get one from `omnictl.connect`. Any thread may call it. Every failure is an `omnictl.Error`."""
+    """The replicas that are updated together, as `omnictl.connect` returns them.
+
+    Any thread may call a fleet. Every failure is an `omnictl.Error`.
+    """
 
     def __init__(self, connections: Connections, updater: Updater, timeout: float) -> None:
-        self._connections, self._updater, self._timeout = connections, updater, timeout
-        self._updaters = Updaters(updater)
-        self._close = weakref.finalize(self, _close, connections, self._updaters, os.getpid())
+        self._connections = connections
+        self._updater = updater
+        self._timeout = timeout
+        self._pool = UpdaterPool(updater)
+        self._close = weakref.finalize(self, _close, connections, self._pool, os.getpid())
         self._close.atexit = False
 
-    def _weights(
+    def _weights_arguments(
         self,
         source: Any,
         *,
@@ -101,7 +112,7 @@ class Fleet:
         engine_options: Mapping[str, bool | int | str] | None = None,
         progress: Callable[[int, int | None], None] | None = None,
         timeout: float | None = None,
-    ) -> Order:
+    ) -> UpdateArguments:
         update = requests.update(
             source,
             in_flight,
@@ -114,24 +125,34 @@ class Fleet:
             keep_previous=keep_previous,
             grace=grace,
         )
-        seconds, enough = self._seconds(timeout), min_replicas or 0
-        return Order(update, source, merge, transport, delta, enough, max_staging_bytes, progress, ignore, seconds)
+        return UpdateArguments(
+            update,
+            source,
+            merge=merge,
+            transport=transport,
+            delta=delta,
+            min_replicas=min_replicas or 0,
+            max_staging_bytes=max_staging_bytes,
+            progress=progress,
+            ignore=ignore,
+            seconds=self._seconds(timeout),
+        )
 
-    @_with_arguments_of(_weights)
-    def update_weights(self, order: Order) -> Report:
+    @_with_arguments_of(_weights_arguments)
+    def update_weights(self, arguments: UpdateArguments) -> Report:
         """Sends every replica a module, a mapping, (name, tensor) pairs, a checkpoint's path or `OnEngine(path)`."""
-        return self._updaters.run(order)
+        return self._pool.run(arguments)
 
-    @_with_arguments_of(_weights)
-    def start_update(self, order: Order) -> PendingUpdate:
-        """`update_weights` in the background. It copies the source, and returns once that may change again."""
-        return self._updaters.start(order, self)
+    @_with_arguments_of(_weights_arguments)
+    def start_update(self, arguments: UpdateArguments) -> PendingUpdate:
+        """Runs `update_weights` in the background. It copies the source, and returns once that may change again."""
+        return self._pool.start(arguments, self)
 
-    @_with_arguments_of(_weights)
+    @_with_arguments_of(_weights_arguments)
     @contextlib.contextmanager
-    def prepare(self, order: Order) -> Iterator[PreparedUpdate]:
-        """`update_weights` in two steps, for a `with` block. The update is aborted unless the block commits it."""
-        with self._updaters.prepare(order) as update:
+    def prepare(self, arguments: UpdateArguments) -> Iterator[PreparedUpdate]:
+        """Runs `update_weights` in two steps, for a `with` block. The update is aborted unless the block commits it."""
+        with self._pool.prepare(arguments) as update:
             yield update
 
     def rollback(
@@ -151,9 +172,9 @@ class Fleet:
         if lora is not None:
             with requests.checked("lora"):
                 update.lora.name = lora
-        return self._updaters.run(Order(update, seconds=self._seconds(timeout)))
+        return self._pool.run(UpdateArguments(update, seconds=self._seconds(timeout)))
 
-    def _adapter(
+    def _adapter_arguments(
         self,
         name: str,
         source: Any,
@@ -171,7 +192,7 @@ class Fleet:
         transport: str = "auto",
         min_replicas: int | None = None,
         timeout: float | None = None,
-    ) -> Order:
+    ) -> UpdateArguments:
         with requests.checked("name or adapter"):
             target = weights.LoraTarget(name=name, adapter=adapter if isinstance(source, OnEngine) else None)
         update = requests.update(
@@ -195,21 +216,26 @@ class Fleet:
             source = functools.partial(
                 read_adapter, source, config=config, adapter=adapter, component=update.component, ignore=ignore
             )
-        seconds, enough = self._seconds(timeout), min_replicas or 0
-        return Order(update, source, transport=transport, min_replicas=enough, ignore=ignore, seconds=seconds)
+        seconds = self._seconds(timeout)
+        return UpdateArguments(
+            update, source, transport=transport, min_replicas=min_replicas or 0, ignore=ignore, seconds=seconds
+        )
 
-    @_with_arguments_of(_adapter)
-    def add_lora(self, order: Order) -> Report:
+    @_with_arguments_of(_adapter_arguments)
+    def add_lora(self, arguments: UpdateArguments) -> Report:
         """Adds a PEFT model's adapter, a saved one, or tensors with a `config`. It replaces one of that name."""
-        return self._updaters.run(order)
+        return self._pool.run(arguments)
 
-    @_with_arguments_of(_adapter)
-    def start_add_lora(self, order: Order) -> PendingUpdate:
-        """`add_lora` in the background. It copies the adapter, and returns once that may change again."""
-        return self._updaters.start(order, self)
+    @_with_arguments_of(_adapter_arguments)
+    def start_add_lora(self, arguments: UpdateArguments) -> PendingUpdate:
+        """Runs `add_lora` in the background. It copies the adapter, and returns once that may change again."""
+        return self._pool.start(arguments, self)
 
     def remove_lora(self, name: str, *, timeout: float | None = None) -> None:
-        """Requests that have begun finish with it. It is an error only if no replica has it."""
+        """Removes an adapter, with which running requests still finish.
+
+        It is an error only if no replica has the adapter.
+        """
         with requests.checked("name"):
             RemoveLoraRequest(name=name)
         self._connections.remove_adapter(name, self._in_turn(timeout, name))
@@ -237,48 +263,53 @@ class Fleet:
             if not lora or merge is not None:
                 raise Error(Reason.INVALID_ARGUMENT, "`lora` is an adapter's name, and goes without `merge`")
             ours = read_adapter(source, config=config, adapter=adapter, component=component or "", ignore=ignore)
-            return verify_adapter(lora, *ours, self._described(component, True, timeout, lora))
+            return verify_adapter(lora, *ours, self._described(component, timeout, digests=True, lora=lora))
         if config is not None or adapter is not None:
             raise Error(Reason.INVALID_ARGUMENT, "`config` and `adapter` are for an adapter; name it with `lora`")
         from omnictl.client.verify import verify
         from omnictl.sources.source import Selection
 
-        selection, held = Selection(component or "", merge, ignore), self._described(component, True, timeout)
+        selection = Selection(component or "", merge, ignore)
+        held = self._described(component, timeout, digests=True)
         return verify(source, selection, held, self._updater.group, self._deadline(timeout))
 
     def describe(
         self, *, component: str | None = None, digests: bool = False, timeout: float | None = None
     ) -> dict[str, list[weights.WeightInfo]]:
-        """The tensors that each replica holds, by its address."""
-        described = self._described(component, digests, timeout)
+        """Lists the tensors that each replica holds, by the replica's address."""
+        described = self._described(component, timeout, digests=digests)
         return {replica: list(listed.weights) for replica, listed in described.items()}
 
     def _described(
-        self, component: str | None, digests: bool, timeout: float | None, lora: str = ""
+        self, component: str | None, timeout: float | None, *, digests: bool, lora: str = ""
     ) -> dict[str, weights.DescribeWeightsResponse]:
         with requests.checked("component or lora"):
             request = weights.DescribeWeightsRequest(component=component, digests=digests, lora=lora)
         seconds = self._in_turn(timeout, lora).left()
         streams = [channel.stream(stubs.DescribeWeights, request, seconds) for channel in self._connections.channels()]
         held: dict[str, weights.DescribeWeightsResponse] = {}
-        for page in (page for stream in streams for page in stream):
-            held.setdefault(page.header.replica, weights.DescribeWeightsResponse()).MergeFrom(page)
+        for stream in streams:
+            for page in stream:
+                held.setdefault(page.header.replica, weights.DescribeWeightsResponse()).MergeFrom(page)
         return held
 
     def status(self, *, timeout: float | None = None) -> Status:
-        """A replica that does not answer is listed as unreachable. It is an error only if none does."""
+        """Returns each replica's status.
+
+        A replica that does not answer is listed as unreachable, and it is an error only if none answers.
+        """
         return status.status(self._connections.channels(), self._deadline(timeout))
 
     def history(self, *, timeout: float | None = None) -> list[PastUpdate]:
-        """What became of the latest updates, oldest first, as the replicas that answer remember it."""
+        """Lists the outcomes of the latest updates, oldest first, as the replicas that answer remember them."""
         return list(map(PastUpdate._of, history.of_fleet(self._connections.channels(), self._deadline(timeout))))
 
     def watch(self, *, timeout: float | None = None) -> Iterator[Status]:
-        """The status now, and again at each change. `timeout` is for the first."""
+        """Yields the status now, and again at each change. `timeout` limits only the wait for the first."""
         return self._watched(self._connections.channels(), self._deadline(timeout))
 
     def _watched(self, channels: Sequence[Channel], deadline: Deadline) -> Iterator[Status]:
-        """It holds `self`, so that a connection which the caller has not named stays open meanwhile."""
+        """This generator holds `self`, so that a fleet which the caller keeps no reference to stays open."""
         yield from status.watch(channels, deadline)
 
     def wait_ready(self, *, serving: bool = True, timeout: float | None = None) -> None:
@@ -324,6 +355,7 @@ class Fleet:
         self._call(stubs.Pause, engines.PauseRequest(in_flight=values.in_flight(in_flight)), timeout)
 
     def resume(self, *, timeout: float | None = None) -> None:
+        """Ends a `pause`, so that the waiting requests run."""
         self._call(stubs.Resume, engines.ResumeRequest(), timeout)
 
     def sleep(
@@ -342,19 +374,21 @@ class Fleet:
                 level=level, tags=requests.listed(tags, "tags"), in_flight=values.in_flight(in_flight)
             )
         calls = Calls(self._connections.channels(), stubs.Sleep, request, self._in_turn(timeout))
-        self._updaters.release_staging()
-        if errors := calls.outcomes()[1]:
+        self._pool.release_staging()
+        _, errors = calls.outcomes()
+        if errors:
             raise combined(errors.values())
 
     def wake(self, tags: Sequence[str] | None = None, *, timeout: float | None = None) -> None:
+        """Takes back the device memory that `sleep` freed, or only the parts that `tags` names."""
         with requests.checked("tags"):
             request = engines.WakeRequest(tags=requests.listed(tags, "tags"))
         self._call(stubs.Wake, request, timeout)
 
     def close(self) -> None:
-        """Lets a started update end. Then it frees the staging memory, and has the workers unmap the trainer's."""
+        """Waits for background updates, frees the staging memory, and has the workers unmap the trainer's memory."""
         try:
-            self._updaters.wait_for_background(None)
+            self._pool.wait_for_background(None)
         finally:
             self._close()
 
@@ -374,15 +408,15 @@ class Fleet:
         return Deadline(self._seconds(timeout))
 
     def _in_turn(self, timeout: float | None, adapter: str = "") -> Deadline:
-        """The deadline of a call that must come after an update which was started before it."""
+        """Waits for the background updates that a call must follow, and returns the call's deadline."""
         deadline = self._deadline(timeout)
-        self._updaters.wait_for_background(deadline, adapter)
+        self._pool.wait_for_background(deadline, adapter)
         return deadline
 
 
-def _close(connections: Connections, updaters: Updaters, pid: int) -> None:
+def _close(connections: Connections, pool: UpdaterPool, pid: int) -> None:
     if os.getpid() == pid:
-        updaters.close()
+        pool.close()
         connections.close()
 
 

@@ -9,28 +9,31 @@ from omnictl.deadline import Deadline
 from omnictl.errors import Error
 from omnictl.fanout import Peer, call_enough, combined
 from omnictl.manifest import REMEMBERED
+from omnictl.recent import Recent
 from omnictl.rpc import stubs
 from omnictl.transaction import share_of
 from omnictl.v1 import weight_service_pb2 as pb
 
 if TYPE_CHECKING:
-    from omnictl.owner.base import Manifest, Terms
+    from omnictl.owner.base import Manifest, Requirements
     from omnictl.sources.formats import Listing
 
 
 class Manifests:
+    """What one connection's replicas have said about manifests, and about the tensors that they hold."""
+
     def __init__(self, connections: Connections) -> None:
         self._connections = connections
         #: By fingerprint: the incarnations of the replicas that have accepted it, and what they said.
-        self.accepted: dict[bytes, tuple[frozenset[str], Terms]] = {}
+        self.accepted: Recent[bytes, tuple[frozenset[str], Requirements]] = Recent(REMEMBERED)
         #: By component: the tensors that the engines hold.
         self.names: dict[str, Listing] = {}
 
     def plan(
         self, manifest: Manifest, update: pb.Update, peers: list[Peer], min_replicas: int, deadline: Deadline
-    ) -> tuple[Terms, dict[Peer, Error]]:
-        """Also returns the peers that refuse it."""
-        from omnictl.owner.base import Terms
+    ) -> tuple[Requirements, dict[Peer, Error]]:
+        """Returns what the replicas require of a manifest's tensors, and the errors of the peers that refuse it."""
+        from omnictl.owner.base import Requirements
 
         request = pb.PlanUpdateRequest(
             tensors=manifest.specs,
@@ -43,19 +46,20 @@ class Manifests:
         plans = [plan for reply in replies.values() for plan in reply.replicas if plan.dtypes]
         answers = (plan.patchable or [False] * len(manifest.specs) for plan in plans)
         wanted = tuple(dict.fromkeys(tuple(plan.dtypes) for plan in plans))
-        terms = Terms(manifest.fingerprint, wanted, list(map(all, zip(*answers, strict=True))))
+        requirements = Requirements(manifest.fingerprint, wanted, list(map(all, zip(*answers, strict=True))))
         if manifest.whole:
-            self.accepted.pop(manifest.fingerprint, None)
-            self.accepted[manifest.fingerprint] = frozenset(plan.header.incarnation for plan in plans), terms
-            if len(self.accepted) > REMEMBERED:
-                del self.accepted[next(iter(self.accepted))]
-        return terms, errors
+            self.accepted[manifest.fingerprint] = frozenset(plan.header.incarnation for plan in plans), requirements
+        return requirements, errors
 
     def list_names(self, component: str, deadline: Deadline) -> Listing:
-        """As the first engine to answer lists them. One that is frozen would use up the caller's time."""
+        """Lists the tensors of the first engine that answers.
+
+        Silent peers are asked last, since a frozen one would use up the caller's time.
+        """
         from omnictl.sources.formats import Listing
 
-        connections, errors = self._connections, []
+        connections = self._connections
+        errors = []
         if len(connections.channels()) > 1:
             connections.refresh(deadline)
         request = pb.DescribeWeightsRequest(component=component, any_replica=True)
@@ -69,4 +73,5 @@ class Manifests:
         raise combined(errors)
 
     def forget(self) -> None:
-        self.accepted, self.names = {}, {}
+        self.accepted = Recent(REMEMBERED)
+        self.names = {}

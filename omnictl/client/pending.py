@@ -20,7 +20,7 @@ _log = logging.getLogger("omnictl")
 
 
 class PendingUpdate:
-    """Call `result`, or await it, for the update's `Report` or its `Error`."""
+    """An update in the background. Call `result`, or await the object, for its `Report` or its `Error`."""
 
     def __init__(self, finish: Callable[[], Report], copied_bytes: dict[str, int] | None) -> None:
         """Without `copied_bytes` there is no copy of the source, and the update ends before this returns."""
@@ -36,7 +36,7 @@ class PendingUpdate:
             return
         torch = sys.modules.get("torch")
         gpu = torch.cuda.current_device() if torch and torch.cuda.is_initialized() else None
-        # No daemon: a trainer that ends would leave its replicas half written.
+        # The thread is no daemon, or a trainer that exits would leave its replicas half written.
         run = contextvars.copy_context().run
         threading.Thread(target=run, args=(self._run, finish, gpu), name="omnictl-update", daemon=False).start()
 
@@ -44,7 +44,10 @@ class PendingUpdate:
         return self._future.done()
 
     def result(self, timeout: float | None = None) -> Report:
-        """The update ends by its own timeout. A shorter one here raises TIMEOUT, and the update goes on."""
+        """Waits for the report.
+
+        If `timeout` ends before the update's own, this raises TIMEOUT and the update goes on.
+        """
         if timeout is not None:
             self._wait(Deadline(timeout))
         return self._future.result()
@@ -72,7 +75,7 @@ class PendingUpdate:
 
 @contextlib.contextmanager
 def _own_stream(gpu: int | None) -> Iterator[None]:
-    """On the trainer's stream, each bucket would wait for the training step."""
+    """Runs a block on a new CUDA stream. On the trainer's, each bucket would wait for the training step."""
     if gpu is None:
         yield
         return

@@ -22,12 +22,13 @@ from omnictl.errors import Error, Reason, as_error, listing, located
 
 Pairs = Iterator[tuple[str, Any]]
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.01
+_FIRST_PAUSE = 0.0001
+_LONGEST_PAUSE = 0.01
 _LEAVING_SECONDS = 2.0
 
 
 class Ranks:
-    """Every rank makes one for an update, and takes the same steps. Rank 0 leads.
+    """One rank's end of the messages of one update. Every rank takes the same steps, and rank 0 leads.
 
     The leader numbers the update, and the others join the one that is open. So a rank that has missed a call is in step
     again at the next.
@@ -45,14 +46,15 @@ class Ranks:
         self._root = f"omnictl/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/"
         self._keys: set[str] = set()
         self._streams: list[_Stream] = []
-        self._try, self._left = 0, False
+        self._try = 0
+        self._left = False
         if self.rank:
             self._join()
             return
         self._number = self._store.add(self._root + "update", 1)
         self._store.set(self._root + "open", str(self._number))
         try:
-            try:  # a rank that fails at once does not end this wait, or one that comes later would not hear of it
+            try:  # one rank's early failure does not end this wait, or a rank that joins later would not hear of it
                 for rank in range(1, self.size):
                     for _ in self.polling(f"trainer rank {rank}, which must make the same call"):
                         if self.peek(f"joined/{rank}"):
@@ -64,11 +66,11 @@ class Ranks:
             raise
 
     def try_again(self) -> None:
-        """After a failure that every rank has raised."""
+        """Starts a new attempt, after a failure that every rank has raised."""
         self._try += 1
 
     def gather(self, step: str, value: Any) -> list[Any]:
-        """The leader waits for every rank's value. The others go on, with an empty list."""
+        """Returns every rank's value on the leader. The other ranks do not wait, and get an empty list."""
         self.post(f"{step}/{self.rank}", value)
         return [] if self.rank else [self.wait(f"{step}/{rank}", rank) for rank in range(self.size)]
 
@@ -91,6 +93,7 @@ class Ranks:
         self._store.set(self._key(key), json.dumps(value))
 
     def peek(self, key: str) -> Any:
+        """Returns what has been posted under `key`, or None."""
         key = self._key(key)
         return json.loads(self._store.get(key)) if self._store.check([key]) else None
 
@@ -105,31 +108,34 @@ class Ranks:
                 raise Error(Reason[failure[0]], failure[1])
 
     def polling(self, waiting_for: str) -> Iterator[None]:
-        """Pauses ever longer between its items, and keeps up with the leader's iterators meanwhile.
+        """Yields until the deadline, with ever longer pauses, and keeps up with the leader's iterators meanwhile.
 
         A store cannot wait for one of several keys, and a wait in it would block the trainer's other threads.
         """
         pause = _FIRST_PAUSE
         while True:
             yield
-            for stream in self._streams if self.rank else ():
-                if stream.keep_up():
-                    pause = _FIRST_PAUSE
+            if self.rank:
+                for stream in self._streams:
+                    if stream.keep_up():
+                        pause = _FIRST_PAUSE
             self.deadline.check(waiting_for)
             time.sleep(pause)
             pause = min(pause * 1.1, _LONGEST_PAUSE)
 
     def check(self) -> None:
+        """Raises the update's failure, if any rank has posted one."""
         if failure := self.peek("failed"):
             raise Error(Reason[failure[0]], failure[1])
 
     def in_step(self, pairs: Pairs) -> Pairs:
-        """The iterator for a rank that sends. One that does not goes through it while it waits."""
-        self._streams.append(stream := _Stream(self, f"stream/{len(self._streams)}", pairs))
+        """Wraps the iterator of a rank that sends. A rank that does not send goes through `pairs` while it waits."""
+        stream = _Stream(self, f"stream/{len(self._streams)}", pairs)
+        self._streams.append(stream)
         return stream.sent()
 
     def fail(self, exception: BaseException) -> Error:
-        """Tells the others. Returns the update's first failure, so that all ranks raise the same."""
+        """Tells the other ranks of a failure. Returns the update's first one, so that all ranks raise the same."""
         error = located(as_error(exception, Reason.ABORTED), f"trainer rank {self.rank}")
         if self._left:
             return error
@@ -140,22 +146,30 @@ class Ranks:
         return error
 
     def leave(self) -> None:
-        """The leader, which may host the store, gives the others a moment to read the outcome."""
+        """Ends this rank's part.
+
+        The leader, which may host the store, gives the others a moment to read the outcome.
+        """
         if self._left:
             return
         self.fail(Error(Reason.ABORTED, "it has left the update without committing it"))
-        self._left, self._streams, deadline = True, [], Deadline(_LEAVING_SECONDS)
-        self._keys.add(left := f"{self._root}{self._number}/left")
+        self._left = True
+        self._streams = []
+        deadline = Deadline(_LEAVING_SECONDS)
+        left = f"{self._root}{self._number}/left"
+        self._keys.add(left)
         with contextlib.suppress(RuntimeError):
             count = self._store.add(left, 1)
             while not self.rank and count < self.size and deadline.left():
                 time.sleep(_FIRST_PAUSE)
                 count = self._store.add(left, 0)
-            for key in self._keys if not self.rank and count == self.size else ():
-                self._store.delete_key(key)
+            if not self.rank and count == self.size:
+                for key in self._keys:
+                    self._store.delete_key(key)
 
     def _key(self, name: str) -> str:
-        self._keys.add(key := f"{self._root}{self._number}/{self._try}/{name}")
+        key = f"{self._root}{self._number}/{self._try}/{name}"
+        self._keys.add(key)
         return key
 
     def _join(self) -> None:
@@ -171,11 +185,15 @@ class _Stream:
     """An iterator that every rank has. It may run collectives, so no rank may get ahead of one that has stopped."""
 
     def __init__(self, ranks: Ranks, key: str, pairs: Pairs) -> None:
-        self._ranks, self._key, self._pairs = ranks, key, pairs
+        self._ranks = ranks
+        self._key = key
+        self._pairs = pairs
         self._names: list[str] = []
-        self._pulls, self._reported = 0, False
+        self._pulls = 0
+        self._reported = False
 
     def sent(self) -> Pairs:
+        """Yields the pairs. At their end, the leader checks that the other ranks have yielded the same names."""
         ranks = self._ranks
         paces = not ranks.rank and bool(ranks.paced)
         for count in itertools.count(1):
@@ -193,15 +211,17 @@ class _Stream:
             return
         ranks.post(f"{self._key}/ended", True)
         agreeing = (self._summary(), "")
-        if others := [str(rank) for rank in ranks.streaming if ranks.wait(f"{self._key}/{rank}", rank) not in agreeing]:
+        others = [str(rank) for rank in ranks.streaming if ranks.wait(f"{self._key}/{rank}", rank) not in agreeing]
+        if others:
             raise other_tensors(others)
 
     def keep_up(self) -> bool:
-        """On the other ranks. Returns whether there was anything to pull."""
+        """Pulls as many pairs as the leader has, on another rank. Returns whether there were any to pull."""
         ranks = self._ranks
         if self._reported:
             return False
-        ended, due = ranks.peek(f"{self._key}/ended"), 0
+        ended = ranks.peek(f"{self._key}/ended")
+        due = 0
         if ranks.rank in ranks.paced:
             due = (ranks.peek(f"{self._key}/pulls") or self._pulls) - self._pulls
             self._names += [name for name, _ in itertools.islice(self._pairs, due)]
@@ -216,7 +236,7 @@ class _Stream:
         self._reported = True
 
     def _summary(self) -> str:
-        """Empty for a rank that yields nothing, and only takes part in the collectives."""
+        """Hashes the names so far. The result is empty for a rank that only takes part in the collectives."""
         return hashlib.sha256("\0".join(self._names).encode()).hexdigest() if self._names else ""
 
 

@@ -1,4 +1,4 @@
-"""Turns the caller's arguments into messages, and refuses those that cannot be."""
+"""Turns the caller's arguments into messages, and refuses invalid ones."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _OPTION_FIELDS = {bool: "flag", int: "number", str: "text"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Order:
+class UpdateArguments:
     """One update as the caller asked for it: what the replicas are told, and how the tensors are to travel."""
 
     update: pb.Update
@@ -35,7 +35,7 @@ class Order:
     progress: Callable[[int, int | None], None] | None = None
     ignore: Sequence[str] = ()
     seconds: float = DEFAULT_SECONDS
-    given: float = dataclasses.field(default_factory=time.monotonic)
+    called_at: float = dataclasses.field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
         if not isinstance(self.min_replicas, int) or not 0 <= self.min_replicas < 1 << 32:
@@ -52,6 +52,7 @@ def update(
     grace: float | None = None,
     **fields: Any,
 ) -> pb.Update:
+    """Builds an update's message. `mode` is the caller's `in_flight`, and `fields` are the message's own."""
     message = pb.Update(in_flight=in_flight(mode))
     if grace is not None:
         if isinstance(grace, bool) or not isinstance(grace, (int, float)) or not grace >= 0:
@@ -88,6 +89,7 @@ def listed(values: Any, name: str) -> list[Any]:
 
 @contextlib.contextmanager
 def checked(what: str) -> Iterator[None]:
+    """Reports a value that protobuf refuses within the block as the caller's invalid argument `what`."""
     try:
         yield
     except (AttributeError, KeyError, TypeError, ValueError) as cause:

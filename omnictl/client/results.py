@@ -22,6 +22,8 @@ class OnEngine:
 
 @dataclasses.dataclass(frozen=True)
 class Report:
+    """The outcome of an update that was applied."""
+
     version: int
     update_id: str
     #: How many tensors the update had, and their size as the caller gave them.
@@ -37,14 +39,16 @@ class Report:
     #: Bytes written by the replayed plan and by the engine's own loader, summed over all ranks.
     replayed_bytes: int
     reloaded_bytes: int
-    #: The replicas that applied it.
+    #: The replicas that applied the update.
     replicas: list[str]
-    #: With `min_replicas`, why each of the others did not.
+    #: With `min_replicas`, why each other replica did not apply it.
     dropped: Mapping[str, str]
 
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
+    """How a source compares with what the engines hold."""
+
     #: Tensors that some replica holds with other values, or does not hold at all.
     mismatched: list[str]
     #: Tensors that a replica holds, and that no update has written.
@@ -57,6 +61,8 @@ class Verdict:
 
 @dataclasses.dataclass(frozen=True)
 class ReplicaInfo:
+    """One replica's status."""
+
     address: str
     engine: str
     ready: bool
@@ -65,7 +71,7 @@ class ReplicaInfo:
     #: "serving", "updating", "paused", "asleep", "not-ready" or "unreachable".
     state: str
     not_ready: str
-    #: All that it reported.
+    #: The whole message that the replica sent.
     message: ReplicaStatus = dataclasses.field(repr=False)
 
     @property
@@ -100,19 +106,21 @@ class Status:
 
 @dataclasses.dataclass(frozen=True)
 class PastUpdate:
+    """An entry of the fleet's history."""
+
     update_id: str
-    #: The version that it made. None if it was not applied.
+    #: The version that the update made, or None if it was not applied.
     version: int | None
     #: "weights", "adapter", "rollback" or "engine" (its own routes), and the adapter's name if it is about one.
     kind: str
     adapter: str
-    #: When it began, as `time.time()` gives it, and how long it took.
+    #: When the update began, as `time.time()` gives it, and how long it took.
     time: float
     seconds: float
     #: "applied", or else the error's reason, with its message.
     outcome: str
     message: str
-    #: The replicas on which it had this outcome.
+    #: The replicas on which the update had this outcome.
     replicas: list[str]
     #: What the caller of one of the engine's own routes has called the weights.
     label: str
@@ -136,6 +144,8 @@ class PastUpdate:
 
 @dataclasses.dataclass(frozen=True)
 class CallResult:
+    """What a worker method returned or raised on one rank."""
+
     replica: str
     stage: int
     rank: int

@@ -22,7 +22,7 @@ _log = logging.getLogger("omnictl")
 _POLL_SECONDS = 0.1
 #: A wait that is longer says once what it is for, since a wrong port looks like an engine that is still starting.
 _SILENT_SECONDS = 10.0
-_PASSING = (Reason.UNREACHABLE, Reason.TIMEOUT)
+_TRANSIENT = (Reason.UNREACHABLE, Reason.TIMEOUT)
 
 
 def status(peers: Sequence[Peer], deadline: Deadline) -> Status:
@@ -34,11 +34,10 @@ def status(peers: Sequence[Peer], deadline: Deadline) -> Status:
 
 
 def shortfall(peers: Sequence[Peer], serving: bool, deadline: Deadline) -> list[Error]:
-    """Why the fleet is not ready. Raises for a cause that waiting cannot end."""
+    """Returns why the fleet is not ready. Raises for a cause that waiting cannot end."""
     replies, errors = call_each(peers, stubs.GetStatus, pb.GetStatusRequest(), deadline)
-    if lasting := [
-        error for error in errors.values() if error.reason not in _PASSING or isinstance(error, WrongServer)
-    ]:
+    lasting = [error for error in errors.values() if error.reason not in _TRANSIENT or isinstance(error, WrongServer)]
+    if lasting:
         raise combined(lasting)
     statuses = [status for reply in replies.values() for status in reply.replicas]
     waiting = [(status.header.replica, _obstacle(status)) for status in statuses if serving or not status.started]
@@ -47,7 +46,7 @@ def shortfall(peers: Sequence[Peer], serving: bool, deadline: Deadline) -> list[
 
 
 def _obstacle(status: pb.ReplicaStatus) -> str:
-    """Why a request would not be answered now."""
+    """Returns why a request would not be answered now, or "" if it would be."""
     if not status.ready:
         return status.not_ready or "it is not ready"
     if status.paused:
@@ -62,7 +61,8 @@ def wait_for(shortfall: Callable[[], list[Error]], deadline: Deadline) -> None:
     known: list[Error] = []
     silence: Deadline | None = Deadline(_SILENT_SECONDS)
     while causes := shortfall():
-        known = causes if deadline.left() or not known else known
+        if deadline.left() or not known:
+            known = causes
         if silence and not silence.left():
             silence = None
             _log.warning("omnictl will wait %.0f s more for %s", deadline.left(), combined(known).message)
@@ -73,7 +73,7 @@ def wait_for(shortfall: Callable[[], list[Error]], deadline: Deadline) -> None:
 
 
 def watch(channels: Sequence[Channel], deadline: Deadline) -> Iterator[Status]:
-    """A replica that goes away shows as unreachable, and is picked up again when it returns."""
+    """Yields the status at each change. A replica that goes away shows as unreachable until it returns."""
     status(channels, deadline)
     news: queue.SimpleQueue[tuple[Channel, list[pb.ReplicaStatus]]] = queue.SimpleQueue()
     streams: dict[Channel, Stream] = {}
@@ -83,7 +83,9 @@ def watch(channels: Sequence[Channel], deadline: Deadline) -> Iterator[Status]:
         while not stop.is_set():
             try:
                 streams[channel] = channel.stream(stubs.WatchStatus, pb.WatchStatusRequest(), LONGEST_SECONDS)
-                for reply in () if stop.is_set() else streams[channel]:
+                if stop.is_set():
+                    return
+                for reply in streams[channel]:
                     news.put((channel, list(reply.replicas)))
             except Error as error:
                 news.put((channel, [_unreachable(channel, error)]))
@@ -96,8 +98,9 @@ def watch(channels: Sequence[Channel], deadline: Deadline) -> Iterator[Status]:
         while True:
             channel, statuses = news.get()
             channel.check_usable()
-            before, latest[channel] = latest.get(channel), statuses
-            still_gone = before and statuses and not before[0].header.incarnation + statuses[0].header.incarnation
+            before = latest.get(channel)
+            latest[channel] = statuses
+            still_gone = before and statuses and not (before[0].header.incarnation or statuses[0].header.incarnation)
             if before != statuses and not still_gone and len(latest) == len(channels):
                 yield Status([ReplicaInfo._of(status) for channel in channels for status in latest[channel]])
     finally:

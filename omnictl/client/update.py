@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from omnictl import telemetry
-from omnictl.client.requests import Order
+from omnictl.client.requests import UpdateArguments
 from omnictl.client.results import Report
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, as_error
@@ -23,10 +23,10 @@ from omnictl.v1 import weight_service_pb2 as pb
 
 if TYPE_CHECKING:
     from omnictl.client.agreement import SharedTransaction
+    from omnictl.client.divider import OwnPart
     from omnictl.client.ranks import Ranks
-    from omnictl.client.sharing import Shared
     from omnictl.client.updater import Updater
-    from omnictl.owner.base import Manifest, Terms, Transfer
+    from omnictl.owner.base import Manifest, Requirements, Transfer
     from omnictl.sources.formats import Listing
     from omnictl.sources.source import TensorMap, TensorStream
     from omnictl.transport.link import Destination
@@ -35,16 +35,19 @@ _log = logging.getLogger("omnictl")
 
 
 class Update:
-    """Call `prepare`, then `commit`, and `close` whatever happens.
+    """One update. Call `prepare`, then `commit`, and `close` whatever happens.
 
     In a trainer of several ranks, every rank takes these steps. Rank 0 leads: it alone calls the replicas.
     """
 
-    def __init__(self, updater: Updater, order: Order, group: Any) -> None:
-        self._updater, self._connections, self._group = updater, updater.connections, group
-        self._order: Order | None = order
-        self.message, self.transport, self.given = order.update, order.transport, order.given
-        self._min_replicas = order.min_replicas
+    def __init__(self, updater: Updater, arguments: UpdateArguments, group: Any) -> None:
+        self._updater = updater
+        self._connections = updater.connections
+        self._group = group
+        self._order: UpdateArguments | None = arguments
+        self.message = arguments.update
+        self.called_at = arguments.called_at
+        self._min_replicas = arguments.min_replicas
         self.report: Report | None = None
         self.leads = True
         #: Whether the id has been applied before, and the tensors have yet to be compared with that update's.
@@ -54,15 +57,15 @@ class Update:
         self._source: TensorMap | TensorStream | None = None
         #: Whether `copy_source` has been called, so that `_source` may be this update's own copy.
         self._copied = False
-        #: This process's part of a mapping, unless it sends the mapping as it is.
-        self._part: Shared | None = None
+        #: This process's part of a mapping, or None if the process sends the mapping as it is.
+        self._part: OwnPart | None = None
         self._transfer: Transfer | None = None
         self._transaction: Transaction | None = None
         self._shared: SharedTransaction | None = None
         #: The workers that this process sends to, and the replicas that any rank cannot reach.
         self._destinations: list[Destination] = []
         self._unreached: dict[str, Error] = {}
-        #: The replicas that had started when the transfer did. None before that.
+        #: The replicas that had started when the transfer began, or None before the transfer.
         self._started: list[str] | None = None
         #: The incarnations of the replicas behind each peer.
         self._replicas: dict[Peer, list[str]] = {}
@@ -72,7 +75,7 @@ class Update:
         return self._order is not None
 
     def copy_source(self, deadline: Deadline) -> dict[str, int] | None:
-        """Call it before `prepare`, to let the caller change the source while the update goes on.
+        """Copies the source before `prepare`, so that the caller may change it while the update goes on.
 
         Returns the copy's bytes by device, or None if there is no room for one and the caller must wait for the update.
         """
@@ -99,7 +102,7 @@ class Update:
             else:
                 self._begin(deadline)
             with self._as_errors():
-                self._take_part(deadline)
+                self._divide_source(deadline)
             try:
                 self._try_twice(self._order, deadline)
             except Error as error:
@@ -107,11 +110,14 @@ class Update:
                     raise
                 self._transfer = None
                 with self._as_errors():
-                    self._take_part(deadline)
+                    self._divide_source(deadline)
                 self._try_twice(self._order, deadline)
 
     def commit(self, deadline: Deadline, *, recheck: bool) -> Report:
-        """`recheck` is for a caller whose own code has run since `prepare`, and may have changed the tensors."""
+        """Applies the update.
+
+        `recheck` is for a caller whose own code has run since `prepare`, and may have changed the tensors.
+        """
         transaction, shared, transfer = self._transaction, self._shared, self._transfer
         self._set_deadline(deadline)
         try:
@@ -134,7 +140,8 @@ class Update:
             if transfer:
                 transfer.applied(self.message.update_id)
             staging = self._updater.owner.staging if transfer else None
-            wire_bytes, ways = (staging.wire_bytes, staging.transports) if staging else (0, [])
+            wire_bytes = staging.wire_bytes if staging else 0
+            transports = staging.transports if staging else []
         finally:
             self.close()
         for status in statuses:
@@ -146,8 +153,8 @@ class Update:
             tensors=statuses[0].tensors,
             bytes=statuses[0].bytes,
             wire_bytes=wire_bytes,
-            transport="+".join(sorted({way.name for way in ways})),
-            seconds=time.monotonic() - self.given,
+            transport="+".join(sorted({transport.name for transport in transports})),
+            seconds=time.monotonic() - self.called_at,
             pause_seconds=max(status.pause_seconds for status in statuses),
             replayed_bytes=sum(status.replayed_bytes for status in statuses),
             reloaded_bytes=sum(status.reloaded_bytes for status in statuses),
@@ -171,35 +178,39 @@ class Update:
         with self._as_errors():
             self._source = None if self.message.WhichOneof("source") else self._open(self._order, deadline)
 
-    def _open(self, order: Order, deadline: Deadline) -> TensorMap | TensorStream:
+    def _open(self, arguments: UpdateArguments, deadline: Deadline) -> TensorMap | TensorStream:
+        """Reads the caller's source as a mapping or a stream, and joins the other ranks if it is sharded."""
         from omnictl.sources.source import Selection, TensorMap, TensorStream, adapter_map, opened
 
-        message, source = self.message, order.source
+        message, source = self.message, arguments.source
         if message.HasField("lora"):
             message.lora.peft_config, source = source()
             adapter = adapter_map(source)
             self._join(_world() if adapter.collective else None, deadline)
             return adapter
-        if order.merge:
+        if arguments.merge:
             self._join(_group_of(source), deadline)
         if not self.leads and (source is None or isinstance(source, (str, os.PathLike))):
             return TensorMap({})
 
-        known = functools.partial(self._listing, deadline)
-        selection = Selection(message.component, order.merge, order.ignore)
+        list_tensors = functools.partial(self._listing, deadline)
+        selection = Selection(message.component, arguments.merge, arguments.ignore)
         try:
-            tensors = self._closing.enter_context(opened(source, selection, known, self._ranks is not None))
-        except Error:  # the other ranks' shards may be in order, and they must hear of this
+            tensors = self._closing.enter_context(
+                opened(source, selection, list_tensors, together=self._ranks is not None)
+            )
+        except Error:  # the other ranks' shards may be valid, and those ranks must hear of this failure
             self._join(_group_of(source), deadline)
             raise
         if isinstance(tensors, TensorMap):
             self._join(_world() if tensors.collective else None, deadline)
             return tensors
-        known()  # an engine cannot list its tensors in the middle of a write
+        list_tensors()  # an engine cannot list its tensors in the middle of a write
         if not self._ranks:
             return tensors
         again = None
-        if tensors.again:  # every rank makes each pass known now. A copy that finds no room has used up one.
+        # Every rank registers each pass over the source now. A copy that finds no room uses up one pass.
+        if tensors.again:
             passes = [self._ranks.in_step(tensors.again()) for _ in range(2 if self._copied else 1)]
             again = functools.partial(passes.pop, 0)
         return TensorStream(self._ranks.in_step(tensors.tensors), again)
@@ -208,7 +219,7 @@ class Update:
         manifests, component = self._updater.manifests, self.message.component
         return manifests.names.get(component) or manifests.list_names(component, deadline)
 
-    def _take_part(self, deadline: Deadline) -> None:
+    def _divide_source(self, deadline: Deadline) -> None:
         """Divides a mapping among the ranks, and fits it to the engines' vocabulary and quantisation."""
         message, source, ranks = self.message, self._source, self._ranks
         tensors: Any = source.tensors if source and source.repeatable else {}
@@ -224,14 +235,17 @@ class Update:
         if divides and self.leads and not is_adapter:
             engine = self._listing(deadline)
         if divides or (engine and not ranks and engine.converts(tensors)):
-            self._part = self._updater.sharing.share(tensors, ranks, engine)
+            self._part = self._updater.divider.own_part(tensors, ranks, engine)
         if self._part and len(set(configs)) > 1:
             from omnictl.sources.adapter import joint_config
 
             message.lora.peft_config = joint_config(configs, self._part.names, message.component)
 
     def _needs_converting(self, error: Error, deadline: Deadline) -> bool:
-        """The engines' tensors are listed for a plain mapping only once they have refused it as it is."""
+        """Whether a refused mapping would fit once it is quantised or unpadded.
+
+        For a plain mapping, the engines' tensors are listed only now, once they have refused it as it is.
+        """
         source = self._source
         if error.reason not in (Reason.DTYPE_MISMATCH, Reason.SHAPE_MISMATCH) or self.message.HasField("lora"):
             return False
@@ -241,11 +255,12 @@ class Update:
         listing = self._updater.manifests.list_names(self.message.component, deadline)
         return listing.converts(source.tensors)  # type: ignore[arg-type]
 
-    def _try_twice(self, order: Order, deadline: Deadline) -> None:
+    def _try_twice(self, arguments: UpdateArguments, deadline: Deadline) -> None:
+        """Makes a second attempt if the first finds that a replica has changed. An update without a source gets one."""
         for last in (self._source is None, True):
             try:
                 with self._as_errors():
-                    return self._try(order, deadline, last)
+                    return self._try(arguments, deadline, last)
             except Error as error:
                 self._end_try()
                 self._connections.replicas = {}
@@ -255,33 +270,35 @@ class Update:
             if self._ranks:
                 self._ranks.try_again()
 
-    def _try(self, order: Order, deadline: Deadline, last: bool) -> None:
+    def _try(self, arguments: UpdateArguments, deadline: Deadline, last: bool) -> None:
+        """Makes one attempt: reaches the workers, has the manifest planned, and stages while the replicas prepare."""
         connections, message = self._connections, self.message
         absent: dict[Peer, Error] = {}
         if self.leads:
-            if connections.stale() or self._needs_news():
+            if connections.stale() or self._needs_refresh():
                 connections.refresh(deadline)
             absent = dict(connections.absent)
             self._replicas = {
                 peer: [status.header.incarnation for status in statuses]
                 for peer, statuses in connections.replicas.items()
             }
-        manifest = self._reach(order, absent, deadline) if self._source or self._ranks else None
+        manifest = self._reach(arguments, absent, deadline) if self._source or self._ranks else None
         if last and message.transfer.base_update_id:  # a replica that has changed may not hold the base of a delta
             message.transfer.base_update_id = ""
-        terms = self._plan(manifest, absent, deadline) if manifest and self.leads else None
+        requirements = self._plan(manifest, absent, deadline) if manifest and self.leads else None
 
-        transaction = transfer = None
+        transaction = None
         if self.leads:
             transaction = Transaction(connections.channels(), message, self._min_replicas, absent, connections.ledger)
             self._transaction = transaction
             connections.begin(transaction)
             transaction.start_prepare(deadline)
         if self._ranks:
-            terms = self._share(self._ranks, terms)
-        if terms and (transfer := self._transfer):
+            requirements = self._share(self._ranks, requirements)
+        transfer = self._transfer if requirements else None
+        if requirements and transfer:
             with telemetry.span("transfer"):
-                transfer.stage(terms)
+                transfer.stage(requirements)
                 if message.HasField("lora"):  # an adapter is loaded in full before the commit
                     transfer.finish()
         if self._source and self._source.originals:
@@ -301,20 +318,27 @@ class Update:
             self._shared.whole_digests(b"")
 
     def _check_repeat(self, transfer: Transfer, *, read_on: bool) -> None:
-        """An id that was applied before must bring the same tensors. A long stream shows that only at its end."""
+        """Checks that an id which was applied before brings the same tensors.
+
+        A long stream shows that only at its end.
+        """
         if content := transfer.content(read_on=read_on):
-            (specs, digests), self._repeats = content, False
+            specs, digests = content
+            self._repeats = False
             if self._shared and self.message.transfer.senders > 1:
                 digests = self._shared.whole_digests(digests)
             if self._transaction:
                 self._transaction.check_repeat(specs, digests)
 
-    def _needs_news(self) -> bool:
-        """A stream cannot be sent twice, so it has to know beforehand of a replica that has joined or restarted."""
+    def _needs_refresh(self) -> bool:
+        """Whether to ask for the replicas' status first.
+
+        A stream cannot be sent twice, so the client has to know beforehand of a replica that has joined or restarted.
+        """
         streams = self._source is not None and not self._source.repeatable
         return streams and (self._connections.gateway or self._updater.owner.staging.lost_a_worker())
 
-    def _reach(self, order: Order, absent: dict[Peer, Error], deadline: Deadline) -> Manifest | None:
+    def _reach(self, arguments: UpdateArguments, absent: dict[Peer, Error], deadline: Deadline) -> Manifest | None:
         """Links to the workers, and starts the transfer. Replicas that cannot be reached are added to `absent`."""
         message, source, ranks = self.message, self._source, self._ranks
         # The buckets that a stream staged in its first try are still where its workers can read them.
@@ -326,25 +350,25 @@ class Update:
             from omnictl.client import agreement
 
             senders = self._part.senders if self._part else ()
-            destinations = agreement.divide(ranks, message, self._role(), senders, destinations)
+            destinations = agreement.assign_workers(ranks, message, self._role(), senders, destinations)
         manifest, unreached = None, {}
         if source and (self.leads or destinations or resumes):
             owner = self._updater.owner
             if self._transfer is None:
-                owner.staging.configure(order.max_staging_bytes, order.progress, self._awaiting, deadline)
+                owner.staging.configure(arguments.max_staging_bytes, arguments.progress, self._awaiting, deadline)
                 self._closing.callback(owner.staging.end_update, release=self._updater.colocated)
                 self._transfer = owner.transfer(
                     self._part.shards if self._part else source,
                     message,
-                    delta=order.delta,
+                    delta=arguments.delta,
                     side_by_side=self._updater.colocated,
                     resident=self._updater.resident and not self._copied,
                 )
                 self._closing.callback(self._transfer.close)
             if not resumes:
-                self._destinations, device = destinations, self._transfer.device
+                self._destinations = destinations
                 self._unreached = owner.staging.reach(
-                    destinations, order.transport, device, message.transfer.senders or 1
+                    destinations, arguments.transport, self._transfer.device, message.transfer.senders or 1
                 )
             unreached = self._unreached
             self._leave_out(unreached, absent)
@@ -368,6 +392,7 @@ class Update:
         return [Destination(status.header, worker) for status in statuses for worker in status.workers]
 
     def _leave_out(self, unreached: Mapping[str, Error], absent: dict[Peer, Error]) -> None:
+        """Adds to `absent` the peers whose replicas cannot be reached, and raises if too few are left."""
         if not (unreached and self.leads):
             return
         for peer, replicas in self._replicas.items():
@@ -376,28 +401,31 @@ class Update:
                 absent[peer] = errors[0]
         self._require_enough(absent)
 
-    def _plan(self, manifest: Manifest, absent: dict[Peer, Error], deadline: Deadline) -> Terms:
-        """Replicas that refuse the manifest are added to `absent`. An adapter's tensors are named as they arrive."""
-        from omnictl.owner.base import Terms
+    def _plan(self, manifest: Manifest, absent: dict[Peer, Error], deadline: Deadline) -> Requirements:
+        """Asks what the replicas require, and adds those that refuse the manifest to `absent`.
+
+        An adapter is not planned, since its tensors are named as they arrive.
+        """
+        from omnictl.owner.base import Requirements
 
         manifests, message = self._updater.manifests, self.message
         if message.HasField("lora"):
-            return Terms()
-        accepted, terms = manifests.accepted.get(manifest.fingerprint, (frozenset(), None))
-        if terms is None or not accepted.issuperset(message.transfer.incarnations):
+            return Requirements()
+        accepted, requirements = manifests.accepted.get(manifest.fingerprint, (frozenset(), None))
+        if requirements is None or not accepted.issuperset(message.transfer.incarnations):
             peers = [peer for peer in self._replicas if peer not in absent]
-            terms, refusals = manifests.plan(manifest, message, peers, self._min_replicas, deadline)
+            requirements, refusals = manifests.plan(manifest, message, peers, self._min_replicas, deadline)
             absent |= refusals
             self._require_enough(absent)
-        message.transfer.manifest_fingerprint = terms.fingerprint
-        return terms
+        message.transfer.manifest_fingerprint = requirements.fingerprint
+        return requirements
 
     def _require_enough(self, absent: Mapping[Peer, Error]) -> None:
         count = sum(len(replicas) for peer, replicas in self._replicas.items() if peer not in absent)
         require_enough(count, self._min_replicas, list(absent.values()))
 
     def _awaiting(self) -> set[str]:
-        """The replicas that still want tensors. Before the transaction has begun, that is all of them."""
+        """Returns the replicas that still want tensors. Before the transaction has begun, that is all of them."""
         if transaction := self._shared or self._transaction:
             return transaction.awaiting(self._replicas)
         if self._ranks:
@@ -405,7 +433,8 @@ class Update:
         return {destination.replica.incarnation for destination in self._destinations}
 
     def _end_try(self) -> None:
-        transaction, self._shared = self._transaction, None
+        transaction = self._transaction
+        self._shared = None
         try:
             if self._transfer:
                 self._updater.owner.staging.end()
@@ -419,12 +448,13 @@ class Update:
 
     @contextlib.contextmanager
     def _as_errors(self) -> Iterator[None]:
-        """Every failure leaves as an `Error`, and as the same one on every rank of a trainer."""
+        """Turns every failure into an `Error`, and into the same one on every rank of a trainer."""
         try:
             yield
         except BaseException as exception:
             error = as_error(exception, Reason.TRANSFER_FAILED)
-            error = self._ranks.fail(error) if self._ranks else error
+            if self._ranks:
+                error = self._ranks.fail(error)
             if error is exception or not isinstance(exception, Exception):
                 raise
             raise error from exception
@@ -458,20 +488,22 @@ class Update:
             return agreement.OWN_STREAM if self._updater.colocated else agreement.STREAM
         return agreement.MAPPING
 
-    def _share(self, ranks: Ranks, terms: Terms | None) -> Terms:
+    def _share(self, ranks: Ranks, requirements: Requirements | None) -> Requirements:
         from omnictl.client import agreement
-        from omnictl.owner.base import Terms
+        from omnictl.owner.base import Requirements
 
         transfer = self._transfer
-        terms, casts = agreement.share_terms(ranks, self.message, terms or Terms(), bool(transfer and transfer.casts))
+        requirements, casts = agreement.share_requirements(
+            ranks, self.message, requirements or Requirements(), bool(transfer and transfer.casts)
+        )
         if transfer:
             transfer.casts = casts
         self._shared = agreement.SharedTransaction(ranks, self.message, self._transaction)
-        return terms
+        return requirements
 
 
 def _group_of(source: Any) -> Any:
-    """A sharded model can only be sent by all ranks together, so it needs no `process_group` to say so."""
+    """Returns the default group for a sharded source, which only all ranks together can send, and else None."""
     from omnictl.sources.source import is_collective
 
     return _world() if is_collective(source) else None

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from omnictl.client.divider import Divider
 from omnictl.client.ranks import Ranks
 from omnictl.client.results import Verdict
-from omnictl.client.sharing import Sharing
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason
 from omnictl.owner.base import check_tensor
@@ -32,26 +32,33 @@ _Expected = dict[tuple[int, torch.dtype], set[int]]
 def verify(
     source: Any, selection: Selection, held: Mapping[str, pb.DescribeWeightsResponse], group: Any, deadline: Deadline
 ) -> Verdict:
-    """`held` has each replica's tensors, with digests. All of `group` must ask about a source that has shards."""
+    """Compares a source with `held`, which has each replica's tensors with their digests.
+
+    If the source has shards, every rank of `group` must call this.
+    """
     replicas = [
-        {name: info for info in one.weights for name in (info.spec.name, *info.aliases)} for one in held.values()
+        {name: info for info in reply.weights for name in (info.spec.name, *info.aliases)} for reply in held.values()
     ]
-    comparison = _Comparison(replicas, {name for one in held.values() for name in one.skipped})
-    engine = Listing.of(info for one in held.values() for info in one.weights)
-    with opened(source, selection, lambda: engine, True) as tensors:
+    comparison = _Comparison(replicas, {name for reply in held.values() for name in reply.skipped})
+    infos = [info for reply in held.values() for info in reply.weights]
+    engine = Listing.of(infos)
+    with opened(source, selection, lambda: engine, together=True) as tensors:
         if not isinstance(tensors, TensorMap):
             for pair in tensors.tensors:
                 comparison.add_whole([pair])
         elif tensors.sharded or engine.converts(tensors.tensors):
             with _joined(tensors, group, deadline) as ranks:
-                comparison.add_shards(Sharing().share(tensors.tensors, ranks, engine).shards, ranks)
+                comparison.add_shards(Divider().own_part(tensors.tensors, ranks, engine).shards, ranks)
         else:
             comparison.add_whole(list(tensors.tensors.items()))
     if not comparison.count or not replicas:
         raise Error(Reason.INVALID_ARGUMENT, "there is nothing to compare: the source or the fleet is empty")
-    unwritten = {info.spec.name for one in held.values() for info in one.weights if not info.written}
-    mismatched, blind = sorted(comparison.mismatched), comparison.blind
-    return Verdict(mismatched, sorted(unwritten), sorted(comparison.indirect | blind), not (mismatched or blind))
+    return Verdict(
+        mismatched=sorted(comparison.mismatched),
+        unwritten=sorted({info.spec.name for info in infos if not info.written}),
+        unverified=sorted(comparison.indirect | comparison.uncompared),
+        ok=not (comparison.mismatched or comparison.uncompared),
+    )
 
 
 @contextlib.contextmanager
@@ -71,13 +78,16 @@ def _joined(source: TensorMap, group: Any, deadline: Deadline) -> Iterator[Ranks
 
 
 class _Comparison:
+    """Collects the names of the tensors that differ from the replicas', or that cannot be compared."""
+
     def __init__(self, replicas: Sequence[Mapping[str, pb.WeightInfo]], skipped: set[str]) -> None:
-        self._replicas, self._skipped = replicas, skipped
+        self._replicas = replicas
+        self._skipped = skipped
         self.count = 0
         self.mismatched: set[str] = set()
-        #: Compared with what was last sent, and not compared at all.
+        #: The tensors that were compared with what was last sent, and those that were not compared at all.
         self.indirect: set[str] = set()
-        self.blind: set[str] = set()
+        self.uncompared: set[str] = set()
 
     def add_whole(self, pairs: Sequence[tuple[str, torch.Tensor]]) -> None:
         for name, tensor in pairs:
@@ -87,8 +97,9 @@ class _Comparison:
         self._compare([name for name, _ in pairs], expected, digests.tolist())
 
     def add_shards(self, shards: OwnShards, ranks: Ranks | None) -> None:
-        """Each rank digests its own, and the digests add up."""
-        layout, memory = Layout(shards.tensors, (), shards.placement, ""), Memory(shards.tensors)
+        """Compares a sharded source. Each rank digests its own shards, and the digests add up."""
+        layout = Layout(shards.tensors, (), shards.placement, "")
+        memory = Memory(shards.tensors)
         expected = self._expected(list(zip(layout.names, layout.shapes, layout.dtypes, strict=True)))
         sums = Sums(len(expected), flags=False)
         layout.reader([(slot, *key) for slot, key in enumerate(expected)], memory).run(memory, None, sums)
@@ -102,16 +113,18 @@ class _Comparison:
         expected: _Expected = {}
         self.count += len(tensors)
         for index, (name, shape, sent) in enumerate(tensors):
-            for info in (replica.get(name) for replica in self._replicas):
+            for replica in self._replicas:
+                info = replica.get(name)
                 if info is None:
-                    self.mismatched.update(() if name in self._skipped or name.endswith(DERIVED) else [name])
+                    if name not in self._skipped and not name.endswith(DERIVED):
+                        self.mismatched.add(name)
                     continue
                 dtype = from_wire(info.spec.dtype, name)
                 alike = tuple(info.spec.shape) == shape and fits(sent, dtype)
                 if not alike or info.evidence == pb.EVIDENCE_CORRUPT:
                     self.mismatched.add(name)
                 elif info.evidence not in (pb.EVIDENCE_LIVE, pb.EVIDENCE_LAST_COMMIT):
-                    self.blind.add(name)
+                    self.uncompared.add(name)
                 else:
                     expected.setdefault((index, dtype), set()).add(info.digest)
                     if info.evidence == pb.EVIDENCE_LAST_COMMIT:

@@ -18,7 +18,10 @@ from omnictl.v1 import weight_service_pb2 as pb
 def verify_adapter(
     name: str, config: str, tensors: Mapping[str, torch.Tensor], held: Mapping[str, pb.DescribeWeightsResponse]
 ) -> Verdict:
-    """`held` has each replica's account of the adapter. A sharded source is gathered, by all of its ranks."""
+    """Compares an adapter with each replica's description in `held`.
+
+    All ranks of a sharded source must call this, since it is gathered.
+    """
     if not any(theirs.weights for theirs in held.values()):
         raise Error(Reason.UNKNOWN_ADAPTER, f"no replica has an adapter named {name!r}; `omnictl lora list` shows them")
     whole = {key: getattr(tensor, "full_tensor", tensor.detach)() for key, tensor in tensors.items()}
@@ -26,11 +29,11 @@ def verify_adapter(
         (theirs.peft_config, *(info.SerializeToString() for info in theirs.weights)): theirs for theirs in held.values()
     }
     mismatched = {key for theirs in distinct.values() for key in _mismatched(config, whole, theirs)}
-    return Verdict(sorted(mismatched), [], sorted(whole.keys() - mismatched), not mismatched)
+    return Verdict(sorted(mismatched), unwritten=[], unverified=sorted(whole.keys() - mismatched), ok=not mismatched)
 
 
 def _mismatched(config: str, tensors: Mapping[str, torch.Tensor], theirs: pb.DescribeWeightsResponse) -> set[str]:
-    """A pair that only the engine has changes its answers too, and so does another scale."""
+    """Returns the keys that differ. A pair that only the engine has counts too, and so does another scale."""
     infos = {info.spec.name: info for info in theirs.weights}
     dtypes = {key: from_wire(info.spec.dtype, key) for key, info in infos.items()}
     alike = [

@@ -14,10 +14,10 @@ from omnictl.v1.types_pb2 import TensorSpec
 
 
 @dataclasses.dataclass
-class Terms:
-    """What the replicas have said about a manifest."""
+class Requirements:
+    """What the replicas require of a manifest's tensors."""
 
-    #: Empty unless they have planned the whole manifest.
+    #: Empty unless the replicas have planned the whole manifest.
     fingerprint: bytes = b""
     #: The wire dtypes that the engines expect: a row for each distinct answer.
     wanted: tuple[tuple[int, ...], ...] = ()
@@ -29,8 +29,9 @@ class Manifest:
     """A source's names, dtypes and shapes."""
 
     def __init__(self, specs: Sequence[TensorSpec], component: str, *, whole: bool = True) -> None:
-        """Unless `whole`, these are only the first tensors of a stream."""
-        self.specs, self.whole = specs, whole
+        """Without `whole`, `specs` has only the first tensors of a stream."""
+        self.specs = specs
+        self.whole = whole
         self.fingerprint = manifests.fingerprint(specs, component) if whole else b""
 
 
@@ -49,7 +50,7 @@ class Transfer(abc.ABC):
         """Returns the manifest to plan. A stream stages its first buckets to find out."""
 
     @abc.abstractmethod
-    def stage(self, terms: Terms) -> None:
+    def stage(self, requirements: Requirements) -> None:
         """Checks the values, and offers as many as the budget holds, while the engines still generate."""
 
     def check_unchanged(self, *, thoroughly: bool) -> None:  # noqa: B027
@@ -61,24 +62,32 @@ class Transfer(abc.ABC):
 
     @abc.abstractmethod
     def digests(self) -> bytes:
-        """The digests that seal the transfer. A stream that no worker listens to is read to its end for them."""
+        """Returns the digests that seal the transfer.
+
+        A stream that no worker listens to is read to its end for them.
+        """
 
     @abc.abstractmethod
     def content(self, *, read_on: bool) -> tuple[Sequence[TensorSpec], bytes] | None:
-        """The whole manifest with its digests. None for a stream that has not ended, unless it is to `read_on`."""
+        """Returns the whole manifest with its digests.
+
+        For a stream that has not ended it returns None, or with `read_on` reads the rest.
+        """
 
     def applied(self, update_id: str) -> None:  # noqa: B027
-        """Called once the update has succeeded."""
+        """Notes that the update has succeeded."""
 
     def close(self) -> None:  # noqa: B027
         """Lets go of the source and the staging memory at once, and not when the garbage is next collected."""
 
 
 def device_of(tensor: torch.Tensor) -> torch.device:
+    """Returns a tensor's device, or for pinned host memory the current GPU, which can read it."""
     return torch.device("cuda", torch.cuda.current_device()) if tensor.is_cpu and tensor.is_pinned() else tensor.device
 
 
 def check_tensor(name: str, tensor: object) -> None:
+    """Refuses anything but a dense tensor that has its values in memory."""
     if not isinstance(tensor, torch.Tensor):
         raise Error(Reason.INVALID_ARGUMENT, f"{name} is a {type(tensor).__name__}, not a tensor; leave it out")
     wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

@@ -16,12 +16,12 @@ from omnictl.tensors.boxes import Box, Shape
 from omnictl.tensors.dtypes import from_wire, to_wire
 from omnictl.v1.types_pb2 import DTYPE_FLOAT8_E4M3FN, DTYPE_FLOAT32
 
-#: Each rank of DDP keeps its own, and takes rank 0's at the next forward pass.
+#: Each rank of DDP keeps its own batch statistics, and takes rank 0's at the next forward pass.
 _BATCH_STATISTICS = (".running_mean", ".running_var", ".num_batches_tracked")
 
 
 class Piece(NamedTuple):
-    """A box of a tensor that a rank holds. Dtypes here are the wire's."""
+    """A box of a tensor that a rank holds. Dtypes in this module are the protocol's numbers."""
 
     name: str
     shape: Shape
@@ -29,7 +29,7 @@ class Piece(NamedTuple):
     box: Box
 
 
-class Entry(NamedTuple):
+class ManifestEntry(NamedTuple):
     """A tensor of the manifest."""
 
     name: str
@@ -49,7 +49,7 @@ class Part(NamedTuple):
 
 
 @dataclasses.dataclass
-class Duty:
+class Workload:
     """What one rank does with its pieces."""
 
     sends: list[Part] = dataclasses.field(default_factory=list)
@@ -60,18 +60,20 @@ class Duty:
 
 
 class Division(NamedTuple):
-    manifest: list[Entry]
-    duties: list[Duty]
+    """The update's manifest, and each rank's workload."""
+
+    manifest: list[ManifestEntry]
+    workloads: list[Workload]
     #: The name of the tensor that each overlap lies in.
     overlaps: list[str]
 
 
 class _Tiling(NamedTuple):
-    """Boxes are named by their position in the list that was tiled."""
+    """How a list of boxes covers a tensor. Each box is named by its position in that list."""
 
     #: Boxes without overlap, each with the box that it is a part of.
     cells: list[tuple[Box, int]]
-    #: Where two boxes overlap, with both.
+    #: Each overlap, with the two boxes that share it.
     overlaps: list[tuple[Box, int, int]]
 
 
@@ -80,22 +82,27 @@ _Holder = tuple[int, int]
 
 
 def divide(held: Sequence[Sequence[Piece]], engine: Listing | None) -> Division:
-    """`held` has each rank's pieces. Raises unless they cover every tensor that they name."""
-    division = Division([], [Duty() for _ in held], [])
-    # Data parallelism leaves all to rank 0, which spares the others their links to the workers.
-    balance, loads, holes = any(pieces and pieces != held[0] for pieces in held), [0] * len(held), []
+    """Divides `held`, which has each rank's pieces. Raises unless they cover every tensor that they name."""
+    division = Division([], [Workload() for _ in held], [])
+    # With plain data parallelism rank 0 sends everything, which spares the other ranks their links to the workers.
+    balance = any(pieces and pieces != held[0] for pieces in held)
+    loads = [0] * len(held)
+    holes = []
     for holders in _by_tensor(held):
         name, whole, dtype, _ = _agreed(held, holders)
-        shape, index = engine.unpadded(name, whole) if engine else whole, len(division.manifest)
+        shape = engine.unpadded(name, whole) if engine else whole
+        index = len(division.manifest)
         boxes: dict[Box, list[_Holder]] = {}
         for rank, piece in holders:
             box = held[rank][piece].box
-            if inside := box.size and box.overlap(Box.whole(shape)):
+            inside = box.overlap(Box.whole(shape)) if box.size else None
+            if inside:
                 boxes.setdefault(inside, []).append((rank, piece))
             if shape != whole and not is_padded(whole[0], shape[0]):
                 extra = box.without(inside) if inside else [box]
-                division.duties[rank].zeros += [Part(index, piece, part) for part in extra if part.size]
-        tiling, copies = _tile(tuple(boxes)), list(boxes.values())
+                division.workloads[rank].zeros += [Part(index, piece, part) for part in extra if part.size]
+        tiling = _tile(tuple(boxes))
+        copies = list(boxes.values())
         if sum(cell.size for cell, _ in tiling.cells) != math.prod(shape):
             holes.append(name)
         statistics = name.endswith(_BATCH_STATISTICS)
@@ -103,12 +110,12 @@ def divide(held: Sequence[Sequence[Piece]], engine: Listing | None) -> Division:
             candidates = copies[source] if balance and not statistics else copies[source][:1]
             rank, piece = min(candidates, key=lambda holder: loads[holder[0]])
             loads[rank] += cell.size
-            division.duties[rank].sends.append(Part(index, piece, cell))
+            division.workloads[rank].sends.append(Part(index, piece, cell))
         shared = [(box, same) for box, same in boxes.items() if len(same) > 1 and not statistics]
         shared += [(box, [copies[first][0], copies[second][0]]) for box, first, second in tiling.overlaps]
         for box, sharers in shared:
             for rank, piece in sharers:
-                division.duties[rank].overlaps.append(Part(len(division.overlaps), piece, box))
+                division.workloads[rank].overlaps.append(Part(len(division.overlaps), piece, box))
             division.overlaps.append(name)
         division.manifest.extend(_entries(name, shape, dtype, engine))
     if holes:
@@ -118,7 +125,7 @@ def divide(held: Sequence[Sequence[Piece]], engine: Listing | None) -> Division:
 
 
 def _by_tensor(held: Sequence[Sequence[Piece]]) -> list[list[_Holder]]:
-    """The holders of each tensor, in the order in which the tensors arrive if all ranks send at one pace.
+    """Lists the holders of each tensor, in the order in which the tensors arrive if all ranks send at one pace.
 
     An engine takes the layers that it repacks in the manifest's order, so others would pile up in its memory.
     """
@@ -126,7 +133,8 @@ def _by_tensor(held: Sequence[Sequence[Piece]]) -> list[list[_Holder]]:
     progress: dict[str, float] = {}
     for rank, pieces in enumerate(held):
         sizes = [piece.box.size for piece in pieces]
-        total, done = sum(sizes) or 1, 0
+        total = sum(sizes) or 1
+        done = 0
         for index, (piece, size) in enumerate(zip(pieces, sizes, strict=True)):
             holders.setdefault(piece.name, []).append((rank, index))
             done += size
@@ -136,7 +144,9 @@ def _by_tensor(held: Sequence[Sequence[Piece]]) -> list[list[_Holder]]:
 
 
 def _agreed(held: Sequence[Sequence[Piece]], holders: Sequence[_Holder]) -> Piece:
-    first_rank, first = holders[0][0], held[holders[0][0]][holders[0][1]]
+    """Returns a tensor's first piece. Raises unless all its pieces agree on the whole shape and the dtype."""
+    first_rank, first_index = holders[0]
+    first = held[first_rank][first_index]
     for rank, index in holders:
         other = held[rank][index]
         if (other.shape, other.dtype) != (first.shape, first.dtype):
@@ -149,12 +159,13 @@ def _agreed(held: Sequence[Sequence[Piece]], holders: Sequence[_Holder]) -> Piec
     return first
 
 
-def _entries(name: str, shape: Shape, dtype: int, engine: Listing | None) -> list[Entry]:
+def _entries(name: str, shape: Shape, dtype: int, engine: Listing | None) -> list[ManifestEntry]:
+    """Returns a tensor's entry in the manifest, followed by its scales' entry if it is to be quantised."""
     scales = engine.scales_for(name, shape, from_wire(dtype)) if engine else None
     if not (engine and scales):
-        return [Entry(name, shape, dtype)]
-    weight = Entry(name, shape, DTYPE_FLOAT8_E4M3FN, to_wire(scales.dtype))
-    return [weight, Entry(scales.name, tuple(engine[scales.name]), DTYPE_FLOAT32)]
+        return [ManifestEntry(name, shape, dtype)]
+    weight = ManifestEntry(name, shape, DTYPE_FLOAT8_E4M3FN, to_wire(scales.dtype))
+    return [weight, ManifestEntry(scales.name, tuple(engine[scales.name]), DTYPE_FLOAT32)]
 
 
 # A model has thousands of tensors, and a trainer cuts them in a dozen ways.
@@ -164,8 +175,9 @@ def _tile(boxes: tuple[Box, ...]) -> _Tiling:
     starts = np.array([box.origin for box in boxes], np.int64)
     ends = starts + np.array([box.extent for box in boxes], np.int64)
     for number, box in enumerate(boxes):
-        meets, rest = ((starts[:number] < ends[number]) & (ends[:number] > starts[number])).all(axis=1), [box]
-        for earlier in np.flatnonzero(meets).tolist():
+        intersects = ((starts[:number] < ends[number]) & (ends[:number] > starts[number])).all(axis=1)
+        rest = [box]
+        for earlier in np.flatnonzero(intersects).tolist():
             if overlap := box.overlap(boxes[earlier]):
                 tiling.overlaps.append((overlap, earlier, number))
                 rest = [part for cell in rest for part in cell.without(overlap)]

@@ -1,4 +1,4 @@
-"""All that there is to know about a mapping's tensors but their addresses and values, and what is compiled for them.
+"""The names, shapes, strides and devices of a mapping's tensors, and the copies that are compiled for them.
 
 A trainer sends tensors that look the same at every update, so a layout is made once and then only recognised.
 """
@@ -30,11 +30,14 @@ from omnictl.v1.types_pb2 import TensorSpec
 Dtypes = tuple[torch.dtype, ...]
 
 _CPU = torch.device("cpu")
-_SHAPE, _DTYPE = operator.attrgetter("shape"), operator.attrgetter("dtype")
+_SHAPE = operator.attrgetter("shape")
+_DTYPE = operator.attrgetter("dtype")
 
 
 @dataclasses.dataclass
 class Bucket:
+    """What is compiled for one bucket: its offer, and the copy that packs it."""
+
     offer: Offer
     size: int
     packer: Copier | Quantiser
@@ -44,11 +47,13 @@ class Bucket:
 
 @dataclasses.dataclass
 class Packing:
+    """All the buckets of a mapping, and the ring that they go through."""
+
     ring: Ring
     buckets: list[Bucket]
-    #: Of all the buckets.
+    #: The bytes of all the buckets.
     size: int
-    #: How many of them the ring holds.
+    #: How many buckets the ring holds at once.
     staged: int
 
 
@@ -62,21 +67,21 @@ class Loan:
     offer: Offer | None
 
 
-class Form:
+class WireFormat:
     """A layout's tensors in the dtypes that they are sent in."""
 
     def __init__(self, layout: Layout, dtypes: Dtypes, memory: Memory) -> None:
         self.dtypes = dtypes
-        #: The room that they take in a buffer.
+        #: The bytes that the tensors take in a buffer.
         self.size = sum(aligned(box.size * dtypes[index].itemsize) for index, box in layout.boxes)
         #: Digests and checks every tensor.
         self.reader = layout.reader([(index, index, dtypes[index]) for index in range(len(dtypes))], memory)
-        #: The last that was used, with the ring and the packing device that it was asked for.
+        #: The last packing that was used, with the ring, the device and the transports that it was made for.
         self.packing: tuple[object, Packing] | None = None
 
 
 class Layout:
-    """It keeps no tensor alive."""
+    """Describes a mapping's tensors, without their addresses and values. It keeps no tensor alive."""
 
     def __init__(
         self, values: list[torch.Tensor], names: tuple[str, ...], placement: Placement | None, component: str
@@ -84,19 +89,24 @@ class Layout:
         """Either `names` has one for each whole tensor, or `placement` says what the tensors are parts of."""
         for name, tensor in zip(names, values, strict=False):
             check_tensor(name, tensor)
-        self.placement, self.component = placement, component
-        self._sizes, self._dtypes = list(map(_SHAPE, values)), list(map(_DTYPE, values))
+        self.placement = placement
+        self.component = component
+        self._sizes = list(map(_SHAPE, values))
+        self._dtypes = list(map(_DTYPE, values))
         self.strides = list(map(torch.Tensor.stride, values))
         self._ordinals = list(map(torch.Tensor.get_device, values))
         self.devices = {tensor.device for tensor in values if tensor.numel()}
         self.scales = placement.scales if placement else None
-        #: The manifest's.
-        self.names, self.shapes, self.dtypes = names, list(map(tuple, self._sizes)), tuple(self._dtypes)
+        #: The names, shapes and dtypes of the manifest's tensors.
+        self.names = names
+        self.shapes = list(map(tuple, self._sizes))
+        self.dtypes = tuple(self._dtypes)
         places: Sequence[tuple[int, Box] | None] = list(enumerate(map(Box.whole, self.shapes)))
         if placement:
             self.names = tuple(entry.name for entry in placement.manifest)
             self.shapes = [entry.shape for entry in placement.manifest]
-            self.dtypes, places = tuple(from_wire(entry.dtype) for entry in placement.manifest), placement.places
+            self.dtypes = tuple(from_wire(entry.dtype) for entry in placement.manifest)
+            places = placement.places
         #: A name for each tensor in memory.
         self.labels = [self.names[place[0]] if place else "the fp8 scales" for place in places]
         #: For each tensor of the manifest, the boxes that this owner has, each with its position in memory.
@@ -104,7 +114,7 @@ class Layout:
         for base, place in enumerate(places):
             if place:
                 self._held[place[0]].append((base, place[1]))
-        #: What it offers, in order: an index into the manifest, and a box. A tensor with no elements has one too.
+        #: What is offered, in order: an index into the manifest, and a box. A tensor with no elements has one too.
         self.boxes: list[tuple[int, Box]] = []
         for index, (shape, held) in enumerate(zip(self.shapes, self._held, strict=True)):
             self.boxes += [(index, Box.whole(shape))] if 0 in shape else [(index, box) for _, box in held]
@@ -115,18 +125,18 @@ class Layout:
         manifests.check(specs)
         self.manifest = Manifest(specs, component)
         largest = max(values, key=torch.Tensor.numel, default=None)
-        #: Where the tensors are, and that or the GPU which reads them if they are pinned.
+        #: `home` is where the tensors are. `device` is the same, or the GPU that reads them if they are pinned.
         self.home = largest.device if largest is not None else _CPU
         self.device = device_of(largest) if largest is not None else _CPU
         #: torch.compile's own test of types, shapes, strides and devices takes a quarter of the time of `alike`.
         self.guard = _guard(values)
-        self.forms: dict[tuple[tuple[int, ...], ...], Form] = {}
+        self.wire_formats: dict[tuple[tuple[int, ...], ...], WireFormat] = {}
         self.loan: Loan | None = None
-        #: Whether the last tensors had one, as a mask does.
+        #: Whether the last update's tensors had an infinity, as a mask does.
         self.has_infinity = False
 
     def alike(self, tensors: list[torch.Tensor]) -> bool:
-        """The test for tensors that fail the guard, which also compares what does not matter here."""
+        """Whether the tensors fit though they failed the guard, which also compares what does not matter here."""
         same = (
             list(map(_SHAPE, tensors)) == self._sizes
             and list(map(torch.Tensor.stride, tensors)) == self.strides
@@ -139,18 +149,21 @@ class Layout:
             self.guard = _guard(tensors)
         return same
 
-    def add_form(self, wanted: tuple[tuple[int, ...], ...], memory: Memory) -> Form:
-        """Casts a tensor where that saves bytes and every engine would make the same cast."""
+    def add_wire_format(self, wanted: tuple[tuple[int, ...], ...], memory: Memory) -> WireFormat:
+        """Picks the dtypes to send.
+
+        A tensor is cast where that saves bytes and every engine would make the same cast.
+        """
         dtypes = []
         for dtype, *answers in zip(self.dtypes, *wanted, strict=True):
             agreed = from_wire(answers[0]) if len(set(answers)) == 1 else dtype
             dtypes.append(agreed if agreed.itemsize < dtype.itemsize else dtype)
-        same = (form for form in self.forms.values() if form.dtypes == tuple(dtypes))
-        self.forms[wanted] = next(same, None) or Form(self, tuple(dtypes), memory)
-        return self.forms[wanted]
+        same = (wire_format for wire_format in self.wire_formats.values() if wire_format.dtypes == tuple(dtypes))
+        self.wire_formats[wanted] = next(same, None) or WireFormat(self, tuple(dtypes), memory)
+        return self.wire_formats[wanted]
 
     def cut(self, dtypes: Dtypes, slot: int, chosen: Sequence[bool] | None = None) -> list[list[Cut]]:
-        """The cuts of each bucket."""
+        """Returns the cuts of each bucket of `slot` bytes, for all tensors or for the `chosen` ones."""
         cutter = Cutter(slot)
         cuts: list[Cut] = []
         for index, box in self.boxes:
@@ -161,16 +174,19 @@ class Layout:
     def packer(
         self, cuts: Sequence[Cut], start: int | None, memory: Memory, target: Memory | None, *, digests: bool = True
     ) -> Copier | Quantiser:
-        """What packs a bucket at `start` in `target`, or with None only digests it."""
+        """Compiles the copy that packs a bucket at `start` in `target`, or with None only digests the bucket."""
         moves = []
         for cut in cuts:
             if cut.box.size:
-                source, packed = self._region(cut.tensor, cut.box), None if start is None else cut.region(start)
+                source = self._region(cut.tensor, cut.box)
+                packed = None if start is None else cut.region(start)
                 moves.append(Move(cut.tensor if digests else -1, cut.shape, *cut.box, source, packed, cut.dtype))
         return self._compile(moves, memory, target)
 
     def reader(self, wanted: Sequence[tuple[int, int, torch.dtype]], memory: Memory) -> Copier | Quantiser:
-        """What digests this owner's part of each `wanted` tensor, given by a slot, a manifest index and a dtype."""
+        """Compiles what digests this owner's part of each `wanted` tensor, which is given by a slot, a manifest index
+        and a dtype.
+        """
         moves = [
             Move(slot, self.shapes[index], *box, Region(base, 0, self.strides[base], self._dtypes[base]), None, dtype)
             for slot, index, dtype in wanted
@@ -178,9 +194,9 @@ class Layout:
         ]
         return self._compile(moves, memory, None)
 
-    def pack(self, form: Form, ring: Ring, budget: int, memory: Memory, staging: Staging) -> Packing:
-        """Compiles the buckets of a form, and has `staging` hold their ring."""
-        all_cuts = self.cut(form.dtypes, ring.slot) or [[]]
+    def pack(self, wire_format: WireFormat, ring: Ring, budget: int, memory: Memory, staging: Staging) -> Packing:
+        """Compiles the buckets of a wire format, and has `staging` hold their ring."""
+        all_cuts = self.cut(wire_format.dtypes, ring.slot) or [[]]
         sizes = [aligned(cuts[-1].end) if cuts else 0 for cuts in all_cuts]
         staged = ring.slots == ENDLESS
         if staged:
@@ -194,12 +210,13 @@ class Layout:
         return Packing(ring, buckets, sum(sizes), min(ring.slots, len(buckets)))
 
     def lend(self, memory: Memory, staging: Staging) -> Offer | None:
-        """An offer of the tensors where they lie. None if the transport cannot show them."""
+        """Returns an offer of the tensors where they lie, or None if the transport cannot show them to the workers."""
         held = [base for boxes in self._held for base, box in boxes if box.size]
         places = None if self.scales else staging.transports[0].lend(memory.pointers[held].tolist())
         if not places:
             return None
-        message, by_base = pb.Offer(), dict(zip(held, places, strict=True))
+        message = pb.Offer()
+        by_base = dict(zip(held, places, strict=True))
         buffers: list[Buffer] = list(dict.fromkeys(buffer for buffer, _ in places))
         for index, box in self.boxes:
             shape, dtype = self.shapes[index], self.dtypes[index]
@@ -209,11 +226,11 @@ class Layout:
                 add_shard(message, index, shape, box, dtype, buffer.id, offset).strides.extend(self.strides[base])
             else:
                 add_shard(message, index, shape, box, dtype, buffers[0].id, 0)
-        earlier = self.loan and self.loan.offer
+        earlier = self.loan.offer if self.loan else None
         return earlier if earlier and earlier.message == message else Offer(message, buffers)
 
     def _region(self, index: int, inner: Box) -> Region:
-        """Where a box of one of the manifest's tensors starts in memory."""
+        """Finds where a box of one of the manifest's tensors starts in memory."""
         base, box = next((base, box) for base, box in self._held[index] if box.overlap(inner))
         strides, dtype = self.strides[base], self._dtypes[base]
         return Region(base, 0 if inner is box else box.offset(inner, strides) * dtype.itemsize, strides, dtype)
@@ -225,7 +242,7 @@ class Layout:
 
 
 def _guard(tensors: Sequence[torch.Tensor]) -> Any:
-    """The class is private to torch, so a release may lack it."""
+    """Returns torch.compile's guard for the tensors, or None if this release of torch lacks that private class."""
     try:
         return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     except (AttributeError, TypeError, RuntimeError):

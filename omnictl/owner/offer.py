@@ -1,4 +1,4 @@
-"""Offers tensors that are all at hand: where they lie, staged whole, or a few buckets at a time.
+"""Offers the tensors of a mapping: where they lie, staged whole, or a few buckets at a time.
 
 Every value is read twice, and all first readings end before a second begins. If the two digests agree, the workers
 have the source as it was at one moment.
@@ -15,40 +15,44 @@ import torch
 
 from omnictl.errors import Error, Reason
 from omnictl.internal.v1 import link_pb2 as pb
-from omnictl.owner.base import Manifest, Terms, Transfer, changed, check_tensor
-from omnictl.owner.layout import Form, Layout, Loan, Packing
+from omnictl.owner.base import Manifest, Requirements, Transfer, changed, check_tensor
+from omnictl.owner.layout import Layout, Loan, Packing, WireFormat
 from omnictl.owner.pieces import OwnShards
 from omnictl.owner.staging import Staging
+from omnictl.recent import Recent
 from omnictl.tensors.copy import INFINITE, Memory, Sums
 from omnictl.tensors.inspect import check_flags
 from omnictl.transport.base import Offer
 from omnictl.v1.types_pb2 import TensorSpec
 
-_KEPT_LAYOUTS = 4
 #: A tensor whose storage has been freed has its offset for an address.
 _LOWEST_SURE_ADDRESS = 1 << 40
 _VERSION = operator.attrgetter("_version")
 
 
 class MappingTransfer(Transfer):
+    """The transfer of tensors that all exist at once, and can be read again."""
+
     def __init__(
         self,
         source: Mapping[str, torch.Tensor] | OwnShards,
         component: str,
-        recent: list[Layout],
+        recent: Recent[int, Layout],
         staging: Staging,
         resident: bool = False,
     ) -> None:
         """`recent` has the layouts of the connection's last updates. `resident` tensors stay allocated."""
         self._layout, self._memory = _recognise(source, component, recent)
-        self._staging, self._resident = staging, resident
+        self._staging = staging
+        self._resident = resident
         self.device = self._layout.device
         self._versions = _versions(self._memory.tensors)
         self._digests = np.zeros(0, np.uint64)
         self._infinite: list[int] = []
         self._packing: Packing | None = None
         self._loaned: Offer | None = None
-        self._posted, self._tried = 0, False
+        self._posted = 0
+        self._tried = False
         self._unused_sums = Sums(0, flags=False)
 
     def start(self) -> Manifest:
@@ -56,17 +60,19 @@ class MappingTransfer(Transfer):
         self.casts = not self._loan() and (self._layout.home == self._staging.device)
         return self._layout.manifest
 
-    def stage(self, terms: Terms) -> None:
-        staging, self._posted = self._staging, 0
-        self._form = form = self._form_for(terms.wanted if self.casts else ())
-        self._unplanned = () if terms.fingerprint else self._layout.manifest.specs
+    def stage(self, requirements: Requirements) -> None:
+        staging = self._staging
+        self._posted = 0
+        self._wire_format = wire_format = self._wire_format_for(requirements.wanted if self.casts else ())
+        self._unplanned = () if requirements.fingerprint else self._layout.manifest.specs
         self._loaned = None if self.casts else self._loan()
-        self._packing = packing = None if self._loaned else self._pack(form)
+        self._packing = packing = None if self._loaned else self._pack(wire_format)
         # Workers read nothing of a planned update before its seal, so they can be prepared while it is being checked.
-        # That takes for granted that it has no infinity, which they must know of, and is not tried twice.
-        early = bool(terms.fingerprint) and not (staging.carries or self._tried or self._layout.has_infinity)
-        self._tried, self._infinite = True, []
-        read = None if packing and packing.buckets[0].reader else self._read(form).fetch()
+        # Posting early assumes that there is no infinity, which the workers must know of, so only a first try does it.
+        early = bool(requirements.fingerprint) and not (staging.carries or self._tried or self._layout.has_infinity)
+        self._tried = True
+        self._infinite = []
+        read = None if packing and packing.buckets[0].reader else self._read(wire_format).fetch()
         if early:
             self._post_staged()
         if packing and read is None:
@@ -75,9 +81,9 @@ class MappingTransfer(Transfer):
             for number in range(packing.staged):
                 self._pack_bucket(packing, number, in_background=early and staging.device.type != "cpu")
         else:
-            staging.report(form.size, form.size)
+            staging.report(wire_format.size, wire_format.size)
         assert read is not None
-        self._accept(*read(), terms)
+        self._accept(*read(), requirements)
         if early and self._infinite:
             raise Error(Reason.MANIFEST_UNKNOWN, "the workers have to be told of the source's infinities")
         staging.seal(self.digests())
@@ -86,13 +92,15 @@ class MappingTransfer(Transfer):
             staging.flush()
 
     def check_unchanged(self, *, thoroughly: bool) -> None:
-        """The version counters show a step of the optimizer that has paused between the two readings."""
+        """The quick check reads torch's version counters, which show an optimizer step that has paused between the two
+        readings.
+        """
         if not thoroughly:
             return self._compare(_versions(self._memory.tensors), self._versions, self._layout.labels)
         if self._packing is None or self._posted < len(self._packing.buckets):
             pointers = list(map(torch.Tensor.data_ptr, self._memory.tensors))
             self._compare(pointers, self._memory.pointers.tolist(), self._layout.labels)
-            self._compare(self._read(self._form).read()[0].tolist(), self._digests.tolist())
+            self._compare(self._read(self._wire_format).read()[0].tolist(), self._digests.tolist())
             if self._layout.scales:
                 self._layout.scales.confirm()
 
@@ -109,11 +117,14 @@ class MappingTransfer(Transfer):
     def content(self, *, read_on: bool) -> tuple[Sequence[TensorSpec], bytes]:
         return self._layout.manifest.specs, self.digests()
 
-    def _form_for(self, wanted: tuple[tuple[int, ...], ...]) -> Form:
-        return self._layout.forms.get(wanted) or self._layout.add_form(wanted, self._memory)
+    def _wire_format_for(self, wanted: tuple[tuple[int, ...], ...]) -> WireFormat:
+        return self._layout.wire_formats.get(wanted) or self._layout.add_wire_format(wanted, self._memory)
 
     def _loan(self) -> Offer | None:
-        """Mapping a trainer's memory costs more than copying it, so it is lent only where it can stay mapped."""
+        """Offers the trainer's own memory, or returns None.
+
+        Mapping that memory costs more than copying it, so it is lent only where it can stay mapped.
+        """
         layout, staging, pointers = self._layout, self._staging, self._memory.pointers
         if not (self._resident and len(staging.transports) == 1 and layout.devices == {staging.device}):
             layout.loan = None
@@ -125,27 +136,30 @@ class MappingTransfer(Transfer):
                 layout.loan = Loan(staging.transports[0], pointers, frees, layout.lend(self._memory, staging))
         return layout.loan.offer if layout.loan else None
 
-    def _pack(self, form: Form) -> Packing:
+    def _pack(self, wire_format: WireFormat) -> Packing:
         staging = self._staging
-        budget = staging.budget(form.size, self._layout.home)
-        ring = staging.ring_for(form.size, budget)
-        key = ring, staging.device, [way.name for way in staging.transports]
-        if form.packing is None or form.packing[0] != key:
-            form.packing = key, self._layout.pack(form, ring, budget, self._memory, staging)
+        budget = staging.budget(wire_format.size, self._layout.home)
+        ring = staging.ring_for(wire_format.size, budget)
+        key = ring, staging.device, [transport.name for transport in staging.transports]
+        if wire_format.packing is None or wire_format.packing[0] != key:
+            wire_format.packing = key, self._layout.pack(wire_format, ring, budget, self._memory, staging)
         else:
-            staging.hold(form.packing[1].ring, budget)
-        return form.packing[1]
+            staging.hold(wire_format.packing[1].ring, budget)
+        return wire_format.packing[1]
 
-    def _read(self, form: Form) -> Sums:
-        sums = Sums(len(form.dtypes))
-        form.reader.run(self._memory, None, sums)
+    def _read(self, wire_format: WireFormat) -> Sums:
+        sums = Sums(len(wire_format.dtypes))
+        wire_format.reader.run(self._memory, None, sums)
         return sums
 
     def _stage_whole(self, packing: Packing) -> Sums:
         """Packs one half while it reads the other, and then the reverse, so that a copy engine and the CPU overlap."""
-        staging, buckets, count = self._staging, packing.buckets, len(self._layout.names)
-        packed, read = Sums(count), Sums(count, flags=False)
-        front, back = range(len(buckets) // 2), range(len(buckets) // 2, len(buckets))
+        staging = self._staging
+        buckets = packing.buckets
+        packed = Sums(len(self._layout.names))
+        read = Sums(len(self._layout.names), flags=False)
+        front = range(len(buckets) // 2)
+        back = range(len(buckets) // 2, len(buckets))
         for to_pack, to_read in (front, back), (back, front):
             for number in to_pack:
                 bucket = buckets[number]
@@ -154,7 +168,7 @@ class MappingTransfer(Transfer):
                 if staging.carries:
                     staging.carry(number, bucket.offer, self._layout.manifest.specs, bucket.size, bucket.packer.wait)
                 staging.report(bucket.size, packing.size)
-            readers = [reader for number in to_read if (reader := buckets[number].reader)]
+            readers = list(filter(None, (buckets[number].reader for number in to_read)))
             for reader in readers:
                 reader.run(self._memory, None, read)
             for copier in (*readers, *(buckets[number].packer for number in to_pack)):
@@ -162,10 +176,10 @@ class MappingTransfer(Transfer):
         self._compare(packed.read()[0].tolist(), read.read()[0].tolist())
         return packed
 
-    def _accept(self, digests: np.ndarray, flags: np.ndarray, terms: Terms) -> None:
-        """Refuses values that no engine should get."""
+    def _accept(self, digests: np.ndarray, flags: np.ndarray, requirements: Requirements) -> None:
+        """Keeps the digests, and refuses values that no engine should get."""
         self._digests = digests
-        for dtypes in terms.wanted or [()]:
+        for dtypes in requirements.wanted or [()]:
             check_flags(flags, self._layout.names, dtypes)
         if self._layout.scales:
             self._layout.scales.confirm()
@@ -182,12 +196,13 @@ class MappingTransfer(Transfer):
 
     def _post_staged(self) -> None:
         if self._loaned:
-            self._staging.post(self._loaned, self._form.size, functools.partial(self._frame, 0, 1, 1))
+            self._staging.post(self._loaned, self._wire_format.size, functools.partial(self._frame, 0, 1, 1))
         while self._packing and self._posted < self._packing.staged:
             self._post_next(self._packing)
 
     def _post_next(self, packing: Packing) -> None:
-        number, self._posted = self._posted, self._posted + 1
+        number = self._posted
+        self._posted += 1
         frame = functools.partial(self._frame, number, packing.staged, len(packing.buckets))
         self._staging.post(packing.buckets[number].offer, packing.buckets[number].size, frame)
 
@@ -199,31 +214,36 @@ class MappingTransfer(Transfer):
         return frame
 
     def _compare(self, now: Sequence[int], before: Sequence[int], names: Sequence[str] = ()) -> None:
-        """`names` defaults to the manifest's."""
+        """Raises SOURCE_CHANGED for the tensors whose numbers differ. `names` defaults to the manifest's."""
         if now != before:
-            raise changed([name for name, a, b in zip(names or self._layout.names, now, before, strict=True) if a != b])
+            readings = zip(names or self._layout.names, now, before, strict=True)
+            raise changed([name for name, new, old in readings if new != old])
 
 
 def _recognise(
-    source: Mapping[str, torch.Tensor] | OwnShards, component: str, recent: list[Layout]
+    source: Mapping[str, torch.Tensor] | OwnShards, component: str, recent: Recent[int, Layout]
 ) -> tuple[Layout, Memory]:
+    """Finds the source's layout among the recent ones, or makes it. Returns it with the tensors' addresses."""
     if isinstance(source, OwnShards):
         names: tuple[str, ...] = ()
-        values, placement = source.tensors, source.placement
+        values = source.tensors
+        placement = source.placement
     else:
-        names, values, placement = tuple(source), list(source.values()), None
+        names = tuple(source)
+        values = list(source.values())
+        placement = None
     found = None
     try:
-        for layout in recent:
+        for layout in reversed(recent.values()):
             same_names = (component, placement) == (layout.component, layout.placement) and names in ((), layout.names)
             same_names = same_names and len(values) == len(layout.labels)
             if same_names and ((layout.guard and layout.guard.check(*values)) or layout.alike(values)):
                 found = layout
                 break
-    except (AttributeError, TypeError, RuntimeError):  # one is no dense tensor, which a new layout names
+    except (AttributeError, TypeError, RuntimeError):  # a value is no dense tensor, and a new layout says which
         pass
     found = found or Layout(values, names, placement, component)
-    recent[:] = [found, *(layout for layout in recent if layout is not found)][:_KEPT_LAYOUTS]
+    recent[id(found)] = found
     memory = Memory(values, list(map(torch.Tensor.data_ptr, values)))
     for index in np.flatnonzero(memory.pointers < _LOWEST_SURE_ADDRESS).tolist():
         check_tensor(found.labels[index], values[index])

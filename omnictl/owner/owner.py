@@ -9,24 +9,30 @@ import torch
 from omnictl import manifest as manifests
 from omnictl.credentials import Tls
 from omnictl.owner.base import Transfer
-from omnictl.owner.delta import Base, DeltaTransfer
+from omnictl.owner.delta import DeltaBase, DeltaTransfer
 from omnictl.owner.layout import Layout
 from omnictl.owner.offer import MappingTransfer
 from omnictl.owner.pieces import OwnShards
 from omnictl.owner.ring import Ring
 from omnictl.owner.staging import Staging
 from omnictl.owner.stream import Series, StreamTransfer
+from omnictl.recent import Recent
 from omnictl.sources.source import TensorMap, TensorStream
 from omnictl.tensors.inspect import digests_of
 from omnictl.v1.weight_service_pb2 import Update
 
+#: How many layouts of mappings, and how many series of streams, an owner remembers.
+_REMEMBERED = 4
+
 
 class Owner:
+    """The sending side of one connection in one process."""
+
     def __init__(self, token: str | None, tls: Tls | None) -> None:
         self.staging = Staging(token, tls)
-        self._layouts: list[Layout] = []
-        self._series: list[Series] = []
-        self._bases: dict[bytes, Base] = {}
+        self._layouts: Recent[int, Layout] = Recent(_REMEMBERED)
+        self._series: Recent[tuple, Series] = Recent(_REMEMBERED)
+        self._bases: dict[bytes, DeltaBase] = {}
 
     def transfer(
         self,
@@ -37,8 +43,10 @@ class Owner:
         side_by_side: bool,
         resident: bool,
     ) -> Transfer:
-        """`side_by_side` says that other ranks send the same stream to other workers, and `resident` that
-        the tensors stay allocated.
+        """Makes the transfer for a source.
+
+        `side_by_side` says that other ranks send the same stream to other workers. `resident` says that the tensors
+        stay allocated.
         """
         is_adapter = update.HasField("lora")
         # Every rank gets all of an adapter, and an engine's options may send whole tensors through its loader.
@@ -53,11 +61,15 @@ class Owner:
         return DeltaTransfer(self._bases, update, *arguments) if delta else MappingTransfer(*arguments)
 
     def load_kernel(self) -> None:
-        """Loads it for the calling thread's GPU, unless the trainer does not use that one or has filled it."""
+        """Loads the copy kernel for the calling thread's GPU, unless the trainer does not use that GPU or has filled
+        it.
+        """
         if torch.cuda.memory_allocated():
             with contextlib.suppress(torch.OutOfMemoryError):
                 digests_of([torch.zeros(16, 16, dtype=torch.bfloat16, device="cuda")])
 
     def close(self) -> None:
         self.staging.close()
-        self._layouts, self._series, self._bases = [], [], {}
+        self._layouts = Recent(_REMEMBERED)
+        self._series = Recent(_REMEMBERED)
+        self._bases = {}

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from omnictl.owner.base import check_tensor
-from omnictl.owner.division import Duty, Entry, Part, Piece
-from omnictl.owner.scales import Highest, Scales
+from omnictl.owner.division import ManifestEntry, Part, Piece, Workload
+from omnictl.owner.scales import Fp8Scales, Highest
 from omnictl.shard import boxes_in, shards_in
 from omnictl.sources.formats import require_zeros
 from omnictl.tensors.boxes import Box
@@ -21,12 +21,12 @@ from omnictl.tensors.dtypes import to_wire
 
 @dataclasses.dataclass(eq=False)
 class Placement:
-    """Where an owner's tensors lie in the manifest's. The same object serves for as long as that holds."""
+    """Where an owner's tensors lie within the manifest's tensors. The same object is used until that changes."""
 
-    manifest: Sequence[Entry]
+    manifest: Sequence[ManifestEntry]
     #: For each tensor in memory: its index in the manifest and its box. None for one that is not sent itself.
     places: Sequence[tuple[int, Box] | None]
-    scales: Scales | None
+    scales: Fp8Scales | None
 
 
 @dataclasses.dataclass
@@ -54,6 +54,7 @@ class Pieces:
                     self._add(name, tuple(shard.shape), box, tensor)
 
     def view(self, part: Part) -> torch.Tensor:
+        """Returns the values of a part of one of the pieces."""
         tensor, box = self._tensors[part.piece], self.described[part.piece].box
         if part.box == box:
             return tensor
@@ -66,38 +67,42 @@ class Pieces:
 
 
 class Assignment:
-    """One rank's duty, with what has been compiled for it. It keeps none of the source's tensors."""
+    """One rank's workload, with what has been compiled for it. It keeps none of the source's tensors."""
 
-    def __init__(self, manifest: Sequence[Entry], duty: Duty) -> None:
-        self.manifest, self.duty = manifest, duty
-        self._places = [(part.number, part.box) for part in duty.sends]
+    def __init__(self, manifest: Sequence[ManifestEntry], workload: Workload) -> None:
+        self.manifest = manifest
+        self.workload = workload
+        self._places = [(part.number, part.box) for part in workload.sends]
         self._quantises = any(entry.arithmetic for entry in manifest)
-        #: Each with the form of the tensors that it was compiled for.
+        #: Each of these two comes with the strides and devices of the tensors that it was compiled for.
         self._placement: tuple[object, Placement] | None = None
         self._reader: tuple[object, Copier] | None = None
 
     def overlap_digests(self, pieces: Pieces) -> np.ndarray:
-        views, sums = list(map(pieces.view, self.duty.overlaps)), Sums(len(self.duty.overlaps), flags=False)
-        memory, form = Memory(views), _form(views)
-        if self._reader is None or self._reader[0] != form:
+        """Digests the boxes that other pieces hold too."""
+        views = list(map(pieces.view, self.workload.overlaps))
+        sums = Sums(len(views), flags=False)
+        memory = Memory(views)
+        geometry = _geometry(views)
+        if self._reader is None or self._reader[0] != geometry:
             moves = []
-            for slot, (view, (_, piece, box)) in enumerate(zip(views, self.duty.overlaps, strict=True)):
+            for slot, (view, (_, piece, box)) in enumerate(zip(views, self.workload.overlaps, strict=True)):
                 source = Region(slot, 0, view.stride(), view.dtype)
                 moves.append(Move(slot, pieces.described[piece].shape, *box, source, None, view.dtype))
-            self._reader = form, Copier(moves, memory)
+            self._reader = geometry, Copier(moves, memory)
         self._reader[1].run(memory, None, sums)
         return sums.read()[0]
 
     def own(self, pieces: Pieces, highest: Highest) -> OwnShards:
-        """If the manifest has weights to quantise, it calls `highest` once."""
-        for part in self.duty.zeros:
+        """Returns the shards that this rank sends. If the manifest has weights to quantise, it calls `highest` once."""
+        for part in self.workload.zeros:
             require_zeros(self.manifest[part.number].name, pieces.view(part))
-        views = list(map(pieces.view, self.duty.sends))
-        form = _form(views) if self._quantises else None
-        if self._placement is None or self._placement[0] != form:
-            scales = Scales(self.manifest, self._places, Memory(views)) if self._quantises else None
+        views = list(map(pieces.view, self.workload.sends))
+        geometry = _geometry(views) if self._quantises else None
+        if self._placement is None or self._placement[0] != geometry:
+            scales = Fp8Scales(self.manifest, self._places, Memory(views)) if self._quantises else None
             places = [*self._places, *[None] * len(scales.states), *scales.places] if scales else self._places
-            self._placement = form, Placement(self.manifest, places, scales)
+            self._placement = geometry, Placement(self.manifest, places, scales)
         placement = self._placement[1]
         if scales := placement.scales:
             scales.measure(views, highest)
@@ -105,5 +110,5 @@ class Assignment:
         return OwnShards(views, placement)
 
 
-def _form(tensors: Sequence[torch.Tensor]) -> object:
+def _geometry(tensors: Sequence[torch.Tensor]) -> object:
     return list(map(torch.Tensor.stride, tensors)), list(map(torch.Tensor.get_device, tensors))

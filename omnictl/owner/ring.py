@@ -1,4 +1,4 @@
-"""Cuts shards into buckets. Bucket k lies in slot k of a ring of staging memory, counted round and round."""
+"""Cuts shards into buckets. Bucket k lies in slot k of a ring of staging memory, modulo the number of slots."""
 
 from __future__ import annotations
 
@@ -17,9 +17,11 @@ ALIGNMENT = 16
 
 
 class Ring(NamedTuple):
+    """Staging memory of `slots` slots, each of `slot` bytes."""
+
     slot: int
     slots: int
-    #: The bytes that it takes. The last slot may be short.
+    #: The bytes of the whole ring. The last slot may be short.
     size: int
 
     @classmethod
@@ -44,26 +46,31 @@ class Cut(NamedTuple):
     dtype: torch.dtype
 
     def region(self, start: int) -> Region:
-        """Where it lies in a buffer in which its bucket begins at `start`."""
+        """Returns where the cut lies in a buffer in which its bucket begins at `start`."""
         return Region(0, start + self.offset, self.strides, self.dtype)
 
 
 class Cutter:
-    """Fills each bucket to the brim, and splits a tensor between its rows where it can."""
+    """Fills each bucket completely, and splits a tensor between its rows where it can."""
 
     def __init__(self, slot: int, after: Cut | None = None) -> None:
         self._slot = slot
         self._bucket, self._used = (after.bucket, aligned(after.end)) if after else (0, 0)
 
     def cut(self, tensor: int, shape: Shape, box: Box, dtype: torch.dtype) -> Iterator[Cut]:
-        """`box` is the part of the tensor that this owner has."""
-        steps, done, size = row_major(box.extent), 0, box.size
+        """Yields the cuts of `box`, which is the part of the tensor that this owner has."""
+        steps = row_major(box.extent)
+        size = box.size
+        done = 0
         if 0 in shape:
             yield Cut(self._bucket, self._used, self._used, tensor, shape, Box.whole(shape), row_major(shape), dtype)
         while done < size:
-            room, full = (self._slot - self._used) // dtype.itemsize, self._slot // dtype.itemsize
+            room = (self._slot - self._used) // dtype.itemsize
+            full = self._slot // dtype.itemsize
             if room < size - done and room < next(step for step in (*steps, 1) if step <= full):
-                self._bucket, self._used, room = self._bucket + 1, 0, full
+                self._bucket += 1
+                self._used = 0
+                room = full
             if not done and size <= room:
                 part, strides, count = box, steps, size
             else:
@@ -71,7 +78,8 @@ class Cutter:
                 strides, count = row_major(part.extent), part.size
             end = self._used + count * dtype.itemsize
             yield Cut(self._bucket, self._used, end, tensor, shape, part, strides, dtype)
-            self._used, done = aligned(end), done + count
+            self._used = aligned(end)
+            done += count
 
 
 def aligned(size: int) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from omnictl.owner.base import changed
-from omnictl.owner.division import Entry
+from omnictl.owner.division import ManifestEntry
 from omnictl.tensors import fp8
 from omnictl.tensors.boxes import Box, row_major
 from omnictl.tensors.copy import Memory, Move, Region, Sums
@@ -19,19 +19,23 @@ from omnictl.tensors.dtypes import from_wire
 Highest = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-class Scales:
-    """It is kept from one update to the next, and holds none of the source's tensors."""
+class Fp8Scales:
+    """Measures and holds an owner's scales.
 
-    def __init__(self, manifest: Sequence[Entry], places: Sequence[tuple[int, Box]], shards: Memory) -> None:
+    It is kept from one update to the next, and holds none of the source's tensors.
+    """
+
+    def __init__(self, manifest: Sequence[ManifestEntry], places: Sequence[tuple[int, Box]], shards: Memory) -> None:
         """`places` has the index into the manifest and the box of each tensor in `shards`."""
-        self._manifest, self._shard_places = manifest, places
+        self._manifest = manifest
+        self._shard_places = places
         quantised = [number for number, (index, _) in enumerate(places) if manifest[index].arithmetic]
         groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
         for number in quantised:
             arithmetic = from_wire(manifest[places[number][0]].arithmetic)
             groups.setdefault((shards.devices[number], arithmetic), []).append(number)
 
-        #: By shard. The states that they refer to follow the shards in memory.
+        #: The blocks of each quantised shard. In memory, the states that they refer to follow the shards.
         self.blocks: dict[int, fp8.Blocks] = {}
         #: For each device and arithmetic, a row of scales and a row of peaks.
         self.states: list[torch.Tensor] = []
@@ -53,7 +57,8 @@ class Scales:
         peaks = [state.data[1].zero_() for state in self.states]
         self._finder.run(Memory([*shards, *self.states]), None, Sums(0))
         self._measured = [own.clone() for own in peaks]
-        numbers, bits = [np.zeros(0, np.int64)], [np.zeros(0, np.int32)]
+        numbers = [np.zeros(0, np.int64)]
+        bits = [np.zeros(0, np.int32)]
         for own, (columns, shared) in zip(peaks, self._shared, strict=True):
             if len(shared):
                 numbers.append(shared)
@@ -67,10 +72,10 @@ class Scales:
             own.zero_()
 
     def confirm(self) -> None:
-        """Call it once all the shards have been digested. Raises if their peaks were no longer those measured."""
+        """Raises if the shards' peaks are no longer those measured. Call it once all the shards have been digested."""
         differing = {}
         for base, (state, measured) in enumerate(zip(self.states, self._measured, strict=True)):
-            # A NaN has several spellings, and is refused in any.
+            # NaNs have several bit patterns, so they count as equal here. The update is refused for any of them.
             same = torch.isclose(state.data[1], measured, rtol=0, atol=0, equal_nan=True)
             state.data[1].zero_()
             if not same.all():
@@ -92,16 +97,22 @@ class Scales:
         )
 
     def _add_state(self, device: torch.device, arithmetic: torch.dtype, numbers: Sequence[int]) -> None:
-        base, size = len(self._shard_places) + len(self.states), 0
+        """Allocates the scales and peaks of the shards `numbers`, and notes the blocks that other shards touch."""
+        base = len(self._shard_places) + len(self.states)
+        size = 0
         for number in numbers:
             touched = _in_blocks(self._shard_places[number][1], math.floor, math.ceil)
             self.blocks[number] = fp8.Blocks(base, size, touched, arithmetic)
             size += -(-touched.size // 4) * 4  # so that each shard's scales start at a multiple of 16 bytes
-        self.states.append(state := torch.zeros(2, size, dtype=torch.float32, device=device))
-        columns, shared = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        state = torch.zeros(2, size, dtype=torch.float32, device=device)
+        self.states.append(state)
+        columns = [np.zeros(0, np.int64)]
+        shared = [np.zeros(0, np.int64)]
         for number in numbers:
-            (index, box), (_, first, touched, _) = self._shard_places[number], self.blocks[number]
-            own, steps = _in_blocks(box, math.ceil, math.ceil), row_major(touched.extent)
+            index, box = self._shard_places[number]
+            _, first, touched, _ = self.blocks[number]
+            own = _in_blocks(box, math.ceil, math.ceil)
+            steps = row_major(touched.extent)
             if own.size:
                 self.sent.append(state.as_strided(own.extent, steps, first + touched.offset(own, steps)))
                 self.places.append((index + 1, own))
@@ -114,7 +125,7 @@ class Scales:
 
 
 def highest_peaks(numbers: np.ndarray, bits: np.ndarray) -> np.ndarray:
-    """The `Highest` of a single process. Peaks are in the order of their bits, with NaN above all."""
+    """Returns for each entry the highest peak of its block. Peaks are ordered by their bits, with NaN above all."""
     blocks, positions = np.unique(numbers, return_inverse=True)
     highest = np.zeros(len(blocks), np.uint32)
     np.maximum.at(highest, positions, bits.view(np.uint32))
@@ -122,7 +133,7 @@ def highest_peaks(numbers: np.ndarray, bits: np.ndarray) -> np.ndarray:
 
 
 def _in_blocks(box: Box, round_start: Callable[[float], int], round_end: Callable[[float], int]) -> Box:
-    """A weight's box as one of its grid of blocks."""
+    """Converts a box of a weight to a box of the weight's grid of blocks."""
     starts = [round_start(part.start / fp8.BLOCK) for part in box.slices()[-2:]]
     ends = [round_end(part.stop / fp8.BLOCK) for part in box.slices()[-2:]]
     sizes = (max(0, end - start) for start, end in zip(starts, ends, strict=True))
@@ -130,7 +141,7 @@ def _in_blocks(box: Box, round_start: Callable[[float], int], round_end: Callabl
 
 
 def _edges(box: Box, touched: Box, shape: Sequence[int]) -> list[Box]:
-    """The blocks that a box touches and does not fill. The last of a weight may be short."""
+    """Returns the blocks that a box touches and does not fill. A weight's last block may be short."""
     sizes = (
         size + fp8.BLOCK - 1 if start + size == end else size for start, size, end in zip(*box, shape, strict=True)
     )

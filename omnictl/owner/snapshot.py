@@ -27,27 +27,29 @@ _cached: collections.Counter[torch.device] = collections.Counter()
 
 @dataclasses.dataclass
 class Snapshot(TensorMap):
-    #: The memory that it takes, by device.
+    #: The memory that the copy takes, by device.
     bytes: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
 def snapshot(source: TensorMap | TensorStream) -> TensorMap | TensorStream:
-    """Gives a `Snapshot` once the source is no longer being read. Raises SOURCE_CHANGED rather than mix two steps.
+    """Returns a `Snapshot` once the source is no longer being read. Raises SOURCE_CHANGED rather than mix two steps.
 
-    Where there is no room for one, it gives a source that must be sent before the trainer goes on.
+    Where there is no room for a copy, it returns a source that must be sent before the trainer goes on.
     """
     with torch.no_grad():
         return _of_mapping(source) if isinstance(source, TensorMap) else _of_stream(source)
 
 
 def _of_mapping(source: TensorMap) -> TensorMap:
-    room, watch, tensors = _Room(), steps.Watch(), source.tensors
+    allocator = _CopyAllocator()
+    watcher = steps.StepWatcher()
+    tensors = source.tensors
     parts = [(name, local_part(part)) for name, value in tensors.items() for part in shards_in(value) or [value]]
     originals = Originals(parts)
     distinct = {_view(part): part for _, part in parts}  # tied names share a copy
     if not _fits((part.device, part.nbytes) for part in distinct.values()):
         return source
-    by_view = {view: room.copy(part) for view, part in distinct.items()}
+    by_view = {view: allocator.copy(part) for view, part in distinct.items()}
     if any(copy is None for copy in by_view.values()):  # something else has taken the memory meanwhile
         return source
 
@@ -58,22 +60,26 @@ def _of_mapping(source: TensorMap) -> TensorMap:
         name: [with_values(shard, copy_of(shard.tensor)) for shard in shards_in(value)] or copy_of(value)
         for name, value in tensors.items()
     }
-    room.wait()
+    allocator.wait()
     originals.check()
     if source.originals:
         source.originals.check()
-    _require_one_step(watch, [(name, part.untyped_storage().data_ptr()) for name, part in parts])
-    return Snapshot(copies, source.sharded, bytes=room.taken())
+    _require_one_step(watcher, [(name, part.untyped_storage().data_ptr()) for name, part in parts])
+    return Snapshot(copies, source.sharded, bytes=allocator.taken())
 
 
 def _of_stream(stream: TensorStream) -> Snapshot | TensorStream:
-    watch, before, sizes = steps.Watch(), {}, []
-    for name, tensor in stream.again() if stream.again else ():
-        before[name] = _digest(name, tensor)
-        sizes.append((tensor.device, tensor.nbytes))
+    watcher = steps.StepWatcher()
+    before = {}
+    sizes = []
+    if stream.again:
+        for name, tensor in stream.again():
+            before[name] = _digest(name, tensor)
+            sizes.append((tensor.device, tensor.nbytes))
     if not _fits(sizes):
         return stream
-    room, addresses = _Room(), []
+    allocator = _CopyAllocator()
+    addresses = []
     copies: dict[str, torch.Tensor] = {}
     for name, tensor in stream.tensors:
         check_tensor(name, tensor)
@@ -82,19 +88,19 @@ def _of_stream(stream: TensorStream) -> Snapshot | TensorStream:
         if stream.again and before.get(name) != _digest(name, tensor):
             raise changed([name])
         addresses.append((name, tensor.untyped_storage().data_ptr()))
-        copy = room.copy(tensor)
+        copy = allocator.copy(tensor)
         if copy is None:
-            room.wait()
-            _require_one_step(watch, addresses)
+            allocator.wait()
+            _require_one_step(watcher, addresses)
             return TensorStream(itertools.chain(_emptying(copies | {name: tensor}), stream.tensors))
         copies[name] = copy
-    room.wait()
-    _require_one_step(watch, addresses)
-    return Snapshot(copies, bytes=room.taken())
+    allocator.wait()
+    _require_one_step(watcher, addresses)
+    return Snapshot(copies, bytes=allocator.taken())
 
 
 def _emptying(tensors: dict[str, torch.Tensor]) -> Pairs:
-    """Each copy is freed once it has been sent."""
+    """Yields the tensors and drops them, so that each copy is freed once it has been sent."""
     for name in list(tensors):
         yield name, tensors.pop(name)
 
@@ -103,9 +109,12 @@ def _view(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
-def _require_one_step(watch: steps.Watch, addresses: list[tuple[str, int]]) -> None:
-    """`addresses` has the name and the storage's address of each tensor that was read."""
-    if stepped := watch.stepped([address for _, address in addresses]):
+def _require_one_step(watcher: steps.StepWatcher, addresses: list[tuple[str, int]]) -> None:
+    """Raises if an optimizer has stepped a tensor that was read.
+
+    `addresses` has each one's name and storage address.
+    """
+    if stepped := watcher.stepped([address for _, address in addresses]):
         raise changed([addresses[index][0] for index in stepped])
 
 
@@ -115,11 +124,11 @@ def _digest(name: str, tensor: torch.Tensor) -> int:
 
 
 def _fits(sizes: Iterable[tuple[torch.device, int]]) -> bool:
-    room = _Room()
-    return all(room.place(device, size) is not None for device, size in sizes)
+    allocator = _CopyAllocator()
+    return all(allocator.place(device, size) is not None for device, size in sizes)
 
 
-class _Room:
+class _CopyAllocator:
     """Places copies beside their tensors while that takes at most half of what is free, and then in host memory."""
 
     def __init__(self) -> None:
@@ -156,7 +165,7 @@ class _Room:
 
 
 def _spare(device: torch.device) -> int:
-    """Half of what would be free if no earlier copy had been made, and no more than is free."""
+    """Returns half of what would be free if no earlier copy had been made, and no more than is free."""
     if device == _CPU:
         free = host_memory.available()
     elif device.type == "cuda":

@@ -7,10 +7,7 @@ thread of their own, while the next bucket is packed.
 
 from __future__ import annotations
 
-import contextlib
 import math
-import queue
-import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 
@@ -19,11 +16,12 @@ import torch
 
 from omnictl.credentials import Tls
 from omnictl.deadline import Deadline
-from omnictl.errors import Error, Reason, as_error
+from omnictl.errors import Error, Reason
 from omnictl.internal.v1 import link_pb2 as pb
+from omnictl.owner.background import Background
 from omnictl.owner.ring import ALIGNMENT, Cut, Ring
 from omnictl.tensors.copy import Memory
-from omnictl.transport.base import Buffer, Offer, Packed, Transport, allocate, use_device
+from omnictl.transport.base import Buffer, Offer, Packed, Transport, allocate
 from omnictl.transport.choose import Chooser
 from omnictl.transport.link import Destination, Link, LocalLink
 from omnictl.v1.types_pb2 import TensorSpec
@@ -33,7 +31,7 @@ Awaiting = Callable[[], Collection[str]]
 #: Told the bytes sent so far, and the total if it is known.
 Progress = Callable[[int, int | None], None]
 
-#: A ring with this many slots is never gone round.
+#: The number of slots that stands for a ring with a slot for every bucket.
 ENDLESS = 1 << 30
 #: Enough for packing, carrying and reading to overlap, with one to spare.
 _STREAMING_SLOTS = 4
@@ -46,16 +44,20 @@ _CPU = torch.device("cpu")
 
 
 class Staging:
-    """It lasts as long as its connection, since mapping new memory costs more than a copy."""
+    """An owner's links and buffers.
+
+    They last as long as the connection, since mapping new memory costs more than a copy.
+    """
 
     def __init__(self, token: str | None, tls: Tls | None) -> None:
         self.transports: list[Transport] = []
         self.links: list[Link] = []
         #: Where buckets are packed, and the memory that they are packed into.
-        self.device, self.memory = _CPU, Memory([])
+        self.device = _CPU
+        self.memory = Memory([])
         #: The slots of `memory`: those of the workers' ring, or the private ones.
         self.packing = self._ring = Ring.of(ALIGNMENT, 1)
-        #: Views of `memory` that streams keep for their tensors. They go when it does.
+        #: Views of `memory` that streams keep for their tensors. They are dropped with the memory.
         self.views: dict[object, list] = {}
         #: Whether any transport has to take the buckets from `memory` to its workers.
         self.carries = False
@@ -67,18 +69,21 @@ class Staging:
         self._in_place: Transport | None = None
         self._typed: dict[torch.dtype, torch.Tensor] = {}
         self._budgets: dict[tuple[int | None, torch.device], int] = {}
-        self._background: _Background | None = None
+        self._background: Background | None = None
         self.configure(None, None, tuple, Deadline(0))
 
     def configure(
         self, max_bytes: int | None, progress: Progress | None, awaiting: Awaiting, deadline: Deadline
     ) -> None:
         """Sets what one update has asked for."""
-        self.max_bytes, self._progress, self._awaiting, self.deadline = max_bytes, progress, awaiting, deadline
+        self.max_bytes = max_bytes
+        self._progress = progress
+        self._awaiting = awaiting
+        self.deadline = deadline
 
     @property
     def wire_bytes(self) -> int:
-        return sum(way.wire_bytes for way in self.transports)
+        return sum(transport.wire_bytes for transport in self.transports)
 
     # Reaching the workers
 
@@ -88,19 +93,24 @@ class Staging:
         return any(link.broken for link in self.links)
 
     def reach(
-        self, destinations: Sequence[Destination], transport: str, device: torch.device, owners: int
+        self, destinations: Sequence[Destination], requested: str, device: torch.device, owners: int
     ) -> dict[str, Error]:
-        """Links to the workers. Returns why a replica cannot be reached, by its incarnation."""
-        choice = [destination.worker.incarnation for destination in destinations], transport, device
+        """Links to the workers by the `requested` transport.
+
+        Returns why a replica cannot be reached, by incarnation.
+        """
+        choice = [destination.worker.incarnation for destination in destinations], requested, device
         if choice == self._choice and not self.lost_a_worker():
             return {}
         self._choice = None
-        transports = self._chooser.choose(destinations, transport, device, self.deadline, owners, self.prefix)
-        packs_on = next((place for place in (*(way.device for way in transports), device) if place != _CPU), _CPU)
+        transports = self._chooser.choose(destinations, requested, device, self.deadline, owners, self.prefix)
+        places = [*(transport.device for transport in transports), device]
+        packs_on = next((place for place in places if place != _CPU), _CPU)
         if (transports, packs_on) != (self.transports, self.device):
             self.release()
-        self.transports, self.device = transports, packs_on
-        self.links = [link for way in transports for link in way.links]
+        self.transports = transports
+        self.device = packs_on
+        self.links = [link for transport in transports for link in transport.links]
         # Workers elsewhere are asked each time, since the budget follows their free memory.
         if not self._chooser.unreached and all(isinstance(link, LocalLink) for link in self.links):
             self._choice = choice
@@ -111,8 +121,8 @@ class Staging:
     def begin(self, transfer_id: str) -> None:
         self._carried = self._posted = self._reported = 0
         self._polled = time.monotonic()
-        for way in self.transports:
-            way.wire_bytes = 0
+        for transport in self.transports:
+            transport.wire_bytes = 0
         for link in self.links:
             link.begin(transfer_id)
 
@@ -123,22 +133,22 @@ class Staging:
     # The memory
 
     def budget(self, size: int | None, source: torch.device) -> int:
-        """The most that each transport may stage."""
+        """Returns the most bytes that each transport may stage."""
         if self.max_bytes is not None:
             return max(2 * ALIGNMENT, self.max_bytes // max(1, len(self.transports)))
         if (size, source) not in self._budgets:
-            held = {way: buffer.size for way, buffer in self._buffers.items()}
-            rooms = (max(way.budget(size, source), held.get(way, 0)) for way in self.transports)
+            held = {transport: buffer.size for transport, buffer in self._buffers.items()}
+            rooms = (max(transport.budget(size, source), held.get(transport, 0)) for transport in self.transports)
             self._budgets[size, source] = max(2 * ALIGNMENT, min(rooms, default=0))
         return self._budgets[size, source]
 
     def ring_for(self, size: int | None, budget: int) -> Ring:
-        """The ring for a source of `size` bytes, or for a stream. It is `ENDLESS` for a source that fits."""
-        largest = min((way.bucket_for(size) for way in self.transports), default=budget)
+        """Returns the ring for a source of `size` bytes, or for a stream. A source that fits gets `ENDLESS` slots."""
+        largest = min((transport.bucket_for(size) for transport in self.transports), default=budget)
         largest = max(largest, min(budget, size or budget) // _MOST_STAGED_BUCKETS)
         if size is not None and size <= budget:
             return Ring.of(min(largest, size), ENDLESS)
-        in_flight = max((way.in_flight for way in self.transports), default=0)
+        in_flight = max((transport.in_flight for transport in self.transports), default=0)
         slot = Ring.of(min(largest, budget // (2 + in_flight)), 1).slot
         return Ring.of(slot, budget // slot if size is None else min(budget // slot, _STREAMING_SLOTS + in_flight))
 
@@ -147,12 +157,14 @@ class Staging:
         if not (self._buffers and all(ring.size <= held.size <= max(ring.size, budget) for held in self._held())):
             budgets = self._budgets
             self.release()
-            self._buffers = {way: way.allocate(ring.size, lazily=lazily) for way in self.transports}
+            self._buffers = {transport: transport.allocate(ring.size, lazily=lazily) for transport in self.transports}
             self._budgets = budgets
-        tensors = {way: held.tensor for way, held in self._buffers.items() if held.tensor is not None}
-        self._in_place = next((way for way, tensor in tensors.items() if tensor.device == self.device), None)
+        tensors = {transport: held.tensor for transport, held in self._buffers.items() if held.tensor is not None}
+        self._in_place = next(
+            (transport for transport, tensor in tensors.items() if tensor.device == self.device), None
+        )
         self._ring = self.packing = ring
-        self.carries = any(way is not self._in_place for way in self.transports)
+        self.carries = any(transport is not self._in_place for transport in self.transports)
         if self._in_place:
             self._buffers[self._in_place].reserve(0 if lazily else ring.size)
             if not self.memory.tensors:
@@ -164,7 +176,7 @@ class Staging:
                 self._pack_into([allocate(self.packing.size, self.device)])
 
     def view(self, cut: Cut) -> torch.Tensor:
-        """Where a cut is to be packed."""
+        """Returns the memory that a cut is to be packed into."""
         start = cut.bucket % self.packing.slots * self.packing.slot
         if self._in_place:
             self._buffers[self._in_place].reserve(start + cut.end)
@@ -176,11 +188,14 @@ class Staging:
 
     def release(self) -> None:
         """Gives the staging memory back, at both ends. What has been compiled for it is kept."""
-        buffers, self._buffers, self._in_place, self._budgets = self._buffers, {}, None, {}
+        buffers = self._buffers
+        self._buffers = {}
+        self._in_place = None
+        self._budgets = {}
         self.carries = False
         self._pack_into([])
-        for way, buffer in buffers.items():
-            way.hide(buffer)
+        for transport, buffer in buffers.items():
+            transport.hide(buffer)
 
     # The flow of buckets
 
@@ -202,21 +217,25 @@ class Staging:
         in_background: bool = False,
     ) -> None:
         """Has every transport take a bucket of `size` bytes, once `packed` has returned. `specs` names its shards."""
-        others = [(way, buffer) for way, buffer in self._buffers.items() if way is not self._in_place]
-        memory, start, offset = self.memory.tensors[0], self.packing.start(bucket), self._ring.start(bucket)
+        others = [(transport, buffer) for transport, buffer in self._buffers.items() if transport is not self._in_place]
+        memory = self.memory.tensors[0]
+        start = self.packing.start(bucket)
+        offset = self._ring.start(bucket)
 
         slot = bucket % self._ring.slots
 
         def job() -> None:
             packed()
-            for way, buffer in others:
-                if any(not link.failure for link in way.links):
-                    way.carry(Packed(memory[start : start + size], offer, specs, slot, offset), buffer, self.deadline)
+            for transport, buffer in others:
+                if any(not link.failure for link in transport.links):
+                    transport.carry(
+                        Packed(memory[start : start + size], offer, specs, slot, offset), buffer, self.deadline
+                    )
             self._carried = bucket + 1
 
         if others:
             self._wait_for_receipts(bucket + 1 - self._ring.slots)
-        self._run(job, in_background or bool(others))
+        self._run(job, in_background=in_background or bool(others))
 
     def post(self, offer: Offer, size: int, bucket: Callable[[], pb.Bucket]) -> None:
         """Tells the workers of an offer of `size` bytes, after all that came before. `bucket` makes the frame then."""
@@ -226,34 +245,39 @@ class Staging:
 
         def job() -> None:
             frame = bucket()
-            frame.size, frame.skips_receipt = size, skips_receipt
-            for way in self.transports:
-                way.post(offer, buffers.get(way), frame)
+            frame.size = size
+            frame.skips_receipt = skips_receipt
+            for transport in self.transports:
+                transport.post(offer, buffers.get(transport), frame)
 
         self._run(job)
 
     def seal(self, digests: bytes) -> None:
-        seal, numbers = pb.Seal(digests=digests), np.frombuffer(digests, "<u8")
-        if len(own := np.flatnonzero(numbers)) < len(numbers) // 2:
+        """Sends the workers the digests, or only those that are not zero if that is less than half of them."""
+        seal = pb.Seal(digests=digests)
+        numbers = np.frombuffer(digests, "<u8")
+        own = np.flatnonzero(numbers)
+        if len(own) < len(numbers) // 2:
             seal = pb.Seal(digests=numbers[own].tobytes(), tensors=len(numbers), indices=own.astype("<u4").tobytes())
 
         def job() -> None:
-            for way in self.transports:
-                way.seal(seal)
+            for transport in self.transports:
+                transport.seal(seal)
 
         self._run(job)
 
     def report(self, more: int, total: int | None) -> None:
+        """Tells the caller's `progress` that `more` bytes have been sent."""
         self._reported += more
         if self._progress:
             self._progress(self._reported, total)
 
     def flush(self) -> None:
-        """Waits for the background's work, and raises its failure."""
+        """Waits for the background thread and the transports, and raises their failure."""
         if background := self._background:
             self._wait(background, background.idle)
-        for way in self.transports:
-            while not way.settle(_POLL_SECONDS):
+        for transport in self.transports:
+            while not transport.settle(_POLL_SECONDS):
                 self._poll("the workers to take the tensors")
 
     def end(self) -> None:
@@ -265,51 +289,59 @@ class Staging:
             link.end()
         deadline = Deadline(_STOP_SECONDS)
         while not self._at_rest():
-            if not deadline.left():  # it must not go on in the next transfer
+            if not deadline.left():  # a transport that is stuck must not go on into the next transfer
                 return self.close()
-            for way in self.transports:
-                way.interrupt()
-                way.settle(_POLL_SECONDS)
+            for transport in self.transports:
+                transport.interrupt()
+                transport.settle(_POLL_SECONDS)
             if background and not background.idle():
                 background.wait(_POLL_SECONDS)
         if background:
             background.failure = None
 
     def end_update(self, *, release: bool) -> None:
+        """Drops the update's callbacks, and the memory if it is temporary or `release` is set."""
         self.configure(self.max_bytes, None, tuple, Deadline(0))
         if release or (self.max_bytes is None and any(buffer.temporary for buffer in self._held())):
             self.release()
 
     def close(self) -> None:
         """Drops the links and the memory. The next update starts afresh."""
-        background, self._background, self._choice = self._background, None, None
+        background = self._background
+        self._background = None
+        self._choice = None
         if background:
             background.stop()
         self._chooser.close()
-        self.transports, self.links = [], []
+        self.transports = []
+        self.links = []
         self.release()
 
     def _at_rest(self) -> bool:
-        return (not self._background or self._background.idle()) and all(way.settle(0) for way in self.transports)
+        return (not self._background or self._background.idle()) and all(
+            transport.settle(0) for transport in self.transports
+        )
 
     def _held(self) -> Collection[Buffer]:
         return self._buffers.values()
 
     def _pack_into(self, tensors: list[torch.Tensor]) -> None:
-        self.memory, self.views, self._typed = Memory(tensors), {}, {}
+        self.memory = Memory(tensors)
+        self.views = {}
+        self._typed = {}
 
-    def _run(self, job: Callable[[], None], in_background: bool = False) -> None:
-        """Jobs run in order, so one follows the others into the background unless they are done."""
+    def _run(self, job: Callable[[], None], *, in_background: bool = False) -> None:
+        """Runs jobs in order, so a job follows earlier ones into the background unless they are done."""
         background = self._background
         if background and background.failure:
             raise background.failure
         if not in_background and (background is None or (background.idle() and not background.failure)):
             return job()
         if background is None:
-            background = self._background = _Background()
+            background = self._background = Background()
         background.submit(self.device, job)
 
-    def _wait(self, background: _Background, done: Callable[[], bool]) -> None:
+    def _wait(self, background: Background, done: Callable[[], bool]) -> None:
         while not done():
             self._poll("the workers to take the tensors")
             background.wait(_POLL_SECONDS)
@@ -331,50 +363,10 @@ class Staging:
         if self._background and self._background.failure:
             raise self._background.failure
         if time.monotonic() - self._polled >= _POLL_SECONDS or not self.deadline.left():
-            self._polled, awaited = time.monotonic(), self._awaiting()
+            self._polled = time.monotonic()
+            awaited = self._awaiting()
             for link in self.links:
                 if ends_links and link.destination.replica.incarnation not in awaited:
                     link.end()
             if self.listening():
                 self.deadline.check(waiting_for)
-
-
-class _Background:
-    """A thread that runs jobs in order, and skips them after a failure. Ctrl-C cannot leave its queues locked."""
-
-    def __init__(self) -> None:
-        self.failure: Error | None = None
-        self._submitted = self._finished = 0
-        self._jobs: queue.SimpleQueue[tuple[torch.device, Callable[[], None]] | None] = queue.SimpleQueue()
-        self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
-        threading.Thread(target=self._work, name="omnictl-send", daemon=True).start()
-
-    def submit(self, device: torch.device, job: Callable[[], None]) -> None:
-        self._submitted += 1
-        self._jobs.put((device, job))
-
-    def idle(self) -> bool:
-        return self._finished == self._submitted
-
-    def wait(self, seconds: float) -> None:
-        """Returns when a job has ended since the last call, or after `seconds`."""
-        with contextlib.suppress(queue.Empty):
-            self._news.get(timeout=seconds)
-
-    def stop(self) -> None:
-        self.failure = Error(Reason.ABORTED, "the connection is closed")
-        self._jobs.put(None)
-
-    def _work(self) -> None:
-        while queued := self._jobs.get():
-            try:
-                if not self.failure:
-                    use_device(queued[0])
-                    queued[1]()
-            except Exception as exception:
-                error = as_error(exception, Reason.TRANSFER_FAILED)
-                self.failure = Error(error.reason, error.message)  # a traceback would keep the memory
-            del queued
-            self._finished += 1
-            if self._news.empty():
-                self._news.put(None)

@@ -14,19 +14,19 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-_watches: list[weakref.ref[Watch]] = []
+_watchers: list[weakref.ref[StepWatcher]] = []
 
 
-class Watch:
-    """It watches from when it is made until it is dropped."""
+class StepWatcher:
+    """Records the optimizers that other threads step, from when it is made until it is dropped."""
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()
         self.optimizers: set[torch.optim.Optimizer] = set()
-        _watches.append(weakref.ref(self, _watches.remove))
+        _watchers.append(weakref.ref(self, _watchers.remove))
 
     def stepped(self, addresses: Sequence[int]) -> list[int]:
-        """The indices of those storages that hold a parameter of an optimizer which has stepped meanwhile."""
+        """Returns the indices of the storages that hold a parameter of an optimizer which has stepped meanwhile."""
         storages: set[int] = set()
         for optimizer in list(self.optimizers):
             for group in optimizer.param_groups:
@@ -36,10 +36,10 @@ class Watch:
 
 
 def _note_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    for reference in list(_watches):
-        watch = reference()
-        if watch and watch.thread != threading.get_ident():
-            watch.optimizers.add(optimizer)
+    for reference in list(_watchers):
+        watcher = reference()
+        if watcher and watcher.thread != threading.get_ident():
+            watcher.optimizers.add(optimizer)
 
 
 # These stay registered: removing a hook while another thread runs it would raise in that thread's step.

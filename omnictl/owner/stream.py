@@ -19,9 +19,10 @@ import torch
 from omnictl import manifest as manifests
 from omnictl.internal.v1 import link_pb2 as pb
 from omnictl.owner import steps
-from omnictl.owner.base import Manifest, Terms, Transfer, changed, check_tensor, device_of
+from omnictl.owner.base import Manifest, Requirements, Transfer, changed, check_tensor, device_of
 from omnictl.owner.ring import Cut, Cutter, Ring, aligned, offer_of
 from omnictl.owner.staging import Staging
+from omnictl.recent import Recent
 from omnictl.sources.source import Pairs
 from omnictl.tensors.boxes import Box
 from omnictl.tensors.copy import INFINITE, Copier, Memory, Move, Sums
@@ -32,7 +33,6 @@ from omnictl.transport.base import Offer
 from omnictl.v1.types_pb2 import TensorSpec
 from omnictl.v1.weight_service_pb2 import Update
 
-_KEPT_SERIES = 4
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _CPU = torch.device("cpu")
 
@@ -42,7 +42,7 @@ _Sums = tuple[np.ndarray, np.ndarray]
 class _Bucket(NamedTuple):
     offer: Offer
     size: int
-    #: The tensors that it has a part of, and what digests those parts in the staging memory.
+    #: The tensors that the bucket has a part of, and what digests those parts in the staging memory.
     tensors: range
     reader: Copier
 
@@ -61,11 +61,13 @@ class Series:
     buckets: list[_Bucket] = dataclasses.field(default_factory=list)
     #: Set once the stream has ended.
     manifest: Manifest | None = None
-    #: Whether the engines have taken it as a whole model or component.
+    #: Whether the engines have taken the stream as a whole model or component.
     applied: bool = False
 
 
 class StreamTransfer(Transfer):
+    """The transfer of tensors that can be read only once, in their order."""
+
     repeatable = False
 
     def __init__(
@@ -73,16 +75,19 @@ class StreamTransfer(Transfer):
         pairs: Pairs,
         again: Callable[[], Pairs] | None,
         update: Update,
-        recent: list[Series],
+        recent: Recent[tuple, Series],
         staging: Staging,
         ring: Ring | None = None,
     ) -> None:
         """`again` makes the same tensors anew, where that is possible. `recent` has the series of the connection's last
         streams. Ranks that stream side by side give the same `ring`, so that all pause at the same tensor.
         """
-        self._component, self._partial = update.component, update.partial
-        self._recent, self._staging, self._ring = recent, staging, ring
-        self._steps = steps.Watch()
+        self._component = update.component
+        self._partial = update.partial
+        self._recent = recent
+        self._staging = staging
+        self._ring = ring
+        self._steps = steps.StepWatcher()
         #: The manifest, digests and flags of a first pass over all the tensors.
         self._checked = _check_ahead(again(), update.component) if again else None
         first = list(itertools.islice(pairs, 1))
@@ -94,7 +99,8 @@ class StreamTransfer(Transfer):
         self._buckets: Iterator[bool] | None = None
         #: The digests and flags of each bucket that has been packed.
         self._sums: list[_Sums] = []
-        self._packed, self._ended = 0, False
+        self._packed = 0
+        self._ended = False
         #: The first tensor that differs from the series, and the address of each tensor's storage.
         self._departure: int | None = None
         self._addresses: list[Any] = []
@@ -117,15 +123,15 @@ class StreamTransfer(Transfer):
             self._manifest = Manifest(series.specs[: series.buckets[self._packed - 1].tensors.stop], "", whole=False)
         return self._manifest
 
-    def stage(self, terms: Terms) -> None:
-        """A stream that has ended is an update like a mapping's. Any other is sealed after its last bucket."""
-        planned = bool(terms.fingerprint) and terms.fingerprint == self._manifest.fingerprint
+    def stage(self, requirements: Requirements) -> None:
+        """A stream that has ended is sealed now, as a mapping is. Any other is sealed after its last bucket."""
+        planned = bool(requirements.fingerprint) and requirements.fingerprint == self._manifest.fingerprint
         self._streamed = not self._ended
         #: How many tensors the workers have been told of, and where they have to forget the planned ones.
         self._named = len(self._manifest.specs) if planned else 0
-        self._departure = 0 if terms.fingerprint and not planned else None
+        self._departure = 0 if requirements.fingerprint and not planned else None
         self._follows_plan = planned
-        self._wanted = terms.wanted if planned or not terms.fingerprint else ()
+        self._wanted = requirements.wanted if planned or not requirements.fingerprint else ()
         if self._checked:
             self._check(range(len(self._manifest.specs)), self._checked[2])
         for bucket, (_, flags) in zip(self._series.buckets, self._sums, strict=False):
@@ -165,14 +171,16 @@ class StreamTransfer(Transfer):
         self._buckets = None
 
     def _find_series(self) -> Series:
+        """Makes room for the stream's ring, and returns the remembered series that fits it, or a new one."""
         staging = self._staging
         budget = self._ring.size if self._ring else staging.budget(None, self.device)
         ring = self._ring or staging.ring_for(None, budget)
         staging.hold(ring, budget, lazily=True)
-        self._slots, key = ring.slots, (self._component, self._first_name, ring, staging.packing, staging.device)
-        series = next((series for series in self._recent if series.key == key), None) or Series(key)
-        self._recent[:] = [series, *(other for other in self._recent if other is not series)][:_KEPT_SERIES]
-        staging.views = {kept: views for kept, views in staging.views.items() if kept in self._recent}
+        self._slots = ring.slots
+        key = self._component, self._first_name, ring, staging.packing, staging.device
+        series = self._recent.get(key) or Series(key)
+        self._recent[key] = series
+        staging.views = {kept: views for kept, views in staging.views.items() if kept in self._recent.values()}
         return series
 
     def _pack_next(self) -> None:
@@ -202,14 +210,15 @@ class StreamTransfer(Transfer):
         staging.report(bucket.size, total)
 
     def _pack(self) -> Iterator[bool]:
-        """Copies the tensors, and yields whether they have ended each time that a bucket is full."""
+        """Copies the tensors. Each time that a bucket is full, it yields whether the stream has ended."""
         series, staging, addresses = self._series, self._staging, self._addresses
         signatures, views = series.signatures, staging.views.setdefault(series, [])
         gpu = staging.device.index if staging.device.type == "cuda" else None
         # The driver queues a copy in two thirds of the time that torch takes, which is most of what a tensor costs.
         driver_copy = cuda.driver().cuMemcpyDtoDAsync if cuda.usable(staging.device) else None
         self._stream: Any = None
-        index, bucket, raw_stream = 0, 0, None
+        index = bucket = 0
+        raw_stream = None
         for name, tensor in self._pairs:
             try:
                 pointer, signature = tensor.data_ptr(), (name, tensor.shape, tensor.dtype)
@@ -248,7 +257,10 @@ class StreamTransfer(Transfer):
         yield True
 
     def _follow_stream(self) -> int:
-        """An iterator may yield inside a `torch.cuda.stream` block. The copies are kept in order all the same."""
+        """Keeps the copies in order though an iterator yields inside a `torch.cuda.stream` block.
+
+        Returns the current stream's handle.
+        """
         stream = torch.get_device_module(self._staging.device).current_stream(self._staging.device)
         if self._stream is not None and stream != self._stream:
             stream.wait_stream(self._stream)
@@ -256,6 +268,7 @@ class StreamTransfer(Transfer):
         return getattr(stream, "cuda_stream", 0)
 
     def _learn(self, index: int, bucket: int, name: str, tensor: torch.Tensor) -> None:
+        """Adds a tensor that the series does not have at `index`, in place of all that the series has from there on."""
         series = self._series
         check_tensor(name, tensor)
         if index < len(series.signatures) or series.manifest:
@@ -273,19 +286,23 @@ class StreamTransfer(Transfer):
     def _depart(self, index: int, bucket: int) -> None:
         """Forgets the series from this tensor on."""
         series = self._series
-        self._staging.flush()  # the checks that are queued are of the old one
+        self._staging.flush()  # the checks that are queued refer to the old series
         if self._follows_plan and not self._checked:
-            self._departure, self._named, self._follows_plan, self._wanted = index, index, False, ()
-        series.manifest, series.applied = None, False
+            self._departure = self._named = index
+            self._follows_plan = False
+            self._wanted = ()
+        series.manifest = None
+        series.applied = False
         del series.signatures[index:], series.specs[index:], series.cuts[index:], series.buckets[bucket:]
         del self._staging.views[series][index:]
         series.names = {spec.name for spec in series.specs}
 
     def _views(self, cuts: list[Cut]) -> list[tuple[int, torch.Tensor, Any, int, int]]:
-        """For each cut: its bucket, its view, its slices of the tensor, and the view's address and size."""
+        """Returns for each cut its bucket, its view, its slices of the tensor, and the view's address and size."""
         views = []
         for cut in cuts:
-            view, part = self._staging.view(cut), None if len(cuts) == 1 else cut.box.slices()
+            view = self._staging.view(cut)
+            part = None if len(cuts) == 1 else cut.box.slices()
             views.append((cut.bucket, view, part, view.data_ptr(), cut.end - cut.offset))
         return views
 
@@ -298,7 +315,8 @@ class StreamTransfer(Transfer):
         moves = [
             Move(cut.tensor - tensors.start, cut.shape, *cut.box, cut.region(start), None, cut.dtype) for cut in cuts
         ]
-        offer = Offer(offer_of(cuts, series.key[2].start(number)))
+        _, _, ring, _, _ = series.key
+        offer = Offer(offer_of(cuts, ring.start(number)))
         return _Bucket(offer, aligned(cuts[-1].end) if cuts else 0, tensors, Copier(moves, staging.memory))
 
     def _check(self, tensors: range, flags: np.ndarray) -> None:
@@ -332,7 +350,8 @@ class StreamTransfer(Transfer):
             departs_at=self._departure,
             tensors=self._series.specs[self._named : bucket.tensors.stop],
         )
-        self._named, self._departure = max(self._named, bucket.tensors.stop), None
+        self._named = max(self._named, bucket.tensors.stop)
+        self._departure = None
 
         def with_flags() -> pb.Bucket:
             first, flags = bucket.tensors.start, self._sums[number][1]
@@ -345,7 +364,7 @@ class StreamTransfer(Transfer):
 
 
 def _emptying(items: list[tuple[str, torch.Tensor]]) -> Pairs:
-    """Keeps no tensor alive once it has been taken."""
+    """Yields the pairs, and keeps no tensor alive once it has been taken."""
     while items:
         yield items.pop()
 
@@ -362,7 +381,8 @@ def _check_ahead(pairs: Pairs, component: str) -> tuple[Manifest, np.ndarray, np
     for name, tensor in pairs:
         check_tensor(name, tensor)
         specs.append(TensorSpec(name=name, dtype=to_wire(tensor.dtype, name), shape=tensor.shape))
-        memory, kind = Memory([tensor]), (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+        memory = Memory([tensor])
+        kind = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
         if kind not in readers:
             readers[kind] = reader([tensor], memory)
         digest, flag = _read(readers[kind], memory, Sums(1))

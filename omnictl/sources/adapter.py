@@ -17,7 +17,7 @@ from omnictl.sources.adapter_files import read_saved
 from omnictl.sources.community import as_diffusers
 from omnictl.sources.files import Disk, StrPath
 from omnictl.sources.generators import of_one_step
-from omnictl.sources.layout import Layout, Scan, layout_of
+from omnictl.sources.layout import ModuleLayout, Scan, layout_of
 from omnictl.sources.lora_config import MERGE, Scale, Scales, as_config, targeted_parameters, with_scales
 from omnictl.sources.merge import active_adapters, parameter_of
 from omnictl.sources.names import PEFT_PREFIX, Patterns, is_ignored, patterns_of, strip_torch_wrappers, strip_wrappers
@@ -45,7 +45,7 @@ def read_adapter(
     on_engine: bool = False,
     roots: Iterable[StrPath] = (),
 ) -> tuple[str, Tensors]:
-    """The config as JSON text, and tensors keyed "MODULE.lora_A.weight" or "MODULE.lora_embedding_A", and so for B.
+    """Returns the config as JSON, and tensors keyed "MODULE.lora_A.weight" or "MODULE.lora_embedding_A", likewise B.
 
     `source` is a model with PEFT layers, a PEFT or diffusers folder or file, or tensors with a `config`. Modules
     come without `component`'s prefix, and the config gives them the same scales with it. Keys that are not halves
@@ -74,7 +74,7 @@ def read_adapter(
 
 
 def joint_config(configs: Sequence[str], keys: Sequence[Sequence[str]], component: str) -> str:
-    """One config for the ranks of a trainer, each of which has its own config for the `keys` that it holds."""
+    """Merges the configs of a trainer's ranks, each of which has its own config for the `keys` that it holds."""
     scales: dict[str, Scale] = {}
     for config, own in zip(configs, keys, strict=True):
         rules = Scales(json.loads(config))
@@ -97,7 +97,7 @@ def _from_model(model: nn.Module, adapter: str | None, ignore: Patterns) -> Adap
     if adapter not in configs:
         raise Error(Reason.UNKNOWN_ADAPTER, f"the model has no adapter {adapter!r}; it has {listing(configs)}")
     config = _without_copies(as_config(configs[adapter]), ignore)
-    Scales(config)
+    Scales(config)  # refuses a config that is not plain LoRA
     _check_frozen(layout, scan, ignore)
     tensors, scales = {}, {}
     # Looking an attribute up on a module is slow, so this reads the tables behind them.
@@ -111,12 +111,14 @@ def _from_model(model: nn.Module, adapter: str | None, ignore: Patterns) -> Adap
         for layer in (vars(scan.modules[position]) for position in positions):
             if adapter not in layer.get("scaling", ()):
                 continue
-            module, children = _module_of(layout, prefix, layer.get("parameter_name", "weight")), layer["_modules"]
+            module = _module_of(layout, prefix, layer.get("parameter_name", "weight"))
+            children = layer["_modules"]
             if ignore and is_ignored(ignore, f"{module}.lora_A.weight"):
                 continue
             scales[module] = Scale(layer["r"][adapter], float(layer["scaling"][adapter]))
             for half in ("A", "B"):
-                if (linear := children[f"lora_{half}"]._modules.get(adapter)) is not None:
+                linear = children[f"lora_{half}"]._modules.get(adapter)
+                if linear is not None:
                     tensors[f"{module}.lora_{half}.weight"] = parameter_of(scan, linear, "weight").detach()
                 else:
                     halves = children[f"lora_embedding_{half}"]
@@ -124,8 +126,8 @@ def _from_model(model: nn.Module, adapter: str | None, ignore: Patterns) -> Adap
     return config, tensors, scales
 
 
-def _module_of(layout: Layout, prefix: str, parameter: str) -> str:
-    """The name that a pair goes under. For packed experts, it is the parameter's."""
+def _module_of(layout: ModuleLayout, prefix: str, parameter: str) -> str:
+    """Returns the name that a pair goes under. For packed experts, that is the parameter's name."""
     if parameter != "weight" and PACKED.fullmatch(prefix + parameter):
         return prefix + parameter
     weight = layout.renamed.get(prefix + parameter, "")
@@ -134,8 +136,8 @@ def _module_of(layout: Layout, prefix: str, parameter: str) -> str:
     return weight.removesuffix(".weight")
 
 
-def _check_frozen(layout: Layout, scan: Scan, ignore: Patterns) -> None:
-    """An adapter stands for the model only while the rest of the model is not being trained."""
+def _check_frozen(layout: ModuleLayout, scan: Scan, ignore: Patterns) -> None:
+    """Refuses a model whose base is being trained too, since the adapter alone would not stand for it."""
     trained = [
         layout.renamed.get(name, name) for name, slot in layout.slots.items() if scan.tensors[slot].requires_grad
     ]
@@ -147,7 +149,7 @@ def _check_frozen(layout: Layout, scan: Scan, ignore: Patterns) -> None:
 
 
 def _without_copies(config: dict[str, Any], ignore: Patterns) -> dict[str, Any]:
-    """With `ignore`, the tensors alone tell whether a module that is trained whole is left."""
+    """With `ignore`, drops `modules_to_save`: the tensors alone then tell whether a module is still trained whole."""
     return {**config, "modules_to_save": None} if ignore and config.get("modules_to_save") else config
 
 
@@ -196,7 +198,10 @@ def _collect(source: Any) -> Tensors:
 
 
 def _canonical(tensors: Tensors, adapter: str | None, ignore: Patterns) -> Tensors:
-    """Keys as on the wire, for one adapter. `base_layer` stays: without it, two packed experts' keys would collide."""
+    """Returns one adapter's tensors under the protocol's keys.
+
+    `base_layer` stays in a key, or the keys of two packed experts would collide.
+    """
     ddp = all(strip_torch_wrappers(key).startswith("module.") for key in tensors)
     parsed = [_parse(strip_torch_wrappers(key).removeprefix("module." if ddp else "")) for key in tensors]
     owners = list(dict.fromkeys(owner for _, owner in parsed if owner))
@@ -222,7 +227,7 @@ def _canonical(tensors: Tensors, adapter: str | None, ignore: Patterns) -> Tenso
 
 
 def _parse(key: str) -> tuple[str, str | None]:
-    """A key without PEFT's prefix and the adapter's name, and that name."""
+    """Returns a key without PEFT's prefix and the adapter's name, and that name if the key has one."""
     key = key.removeprefix(PEFT_PREFIX)
     if match := _HALF.fullmatch(key):
         return f"{match[1]}.lora_{match[2] or ('A' if match[3] == 'down' else 'B')}.weight", match[4]
@@ -232,7 +237,10 @@ def _parse(key: str) -> tuple[str, str | None]:
 
 
 def _with_experts_named(tensors: Tensors, config: Mapping[str, Any]) -> Tensors:
-    """PEFT's keys tell two packed tensors apart only by how deeply their wrappers are nested."""
+    """Names the packed tensor that each pair is for.
+
+    PEFT's keys tell two of them apart only by how deeply their wrappers are nested.
+    """
     halves = {key: match for key in tensors if (match := _EXPERTS_HALF.fullmatch(key))}
     depths: dict[str, int] = {}
     for match in halves.values():
@@ -243,28 +251,36 @@ def _with_experts_named(tensors: Tensors, config: Mapping[str, Any]) -> Tensors:
             f"the config's target_parameters do not tell which packed tensors of {listing(unknown, 1)} the pairs are "
             "for; pass the config as PEFT has completed it, which is model.peft_config[NAME]"
         )
-    names = {key: f"{m[1]}.{parameters[m[1]][-1 - m[2].count('.')]}{m[3]}" for key, m in halves.items()}
+    names = {}
+    for key, match in halves.items():
+        module, wrappers, half = match.groups()
+        parameter = parameters[module][-1 - wrappers.count(".")]
+        names[key] = f"{module}.{parameter}{half}"
     return {names.get(key, key): tensor for key, tensor in tensors.items()}
 
 
 def _ranks(tensors: Tensors) -> dict[str, int]:
-    return {
-        key.removesuffix(half): max((*(shards_in(value) or [value])[0].shape, 1)[0], 1)
-        for key, value in tensors.items()
-        for half in _FIRST_HALVES
-        if key.endswith(half)
-    }
+    """Returns each module's rank, which is the first dimension of its A, and at least 1."""
+    ranks = {}
+    for key, value in tensors.items():
+        for half in _FIRST_HALVES:
+            if key.endswith(half):
+                shape = (shards_in(value) or [value])[0].shape
+                ranks[key.removesuffix(half)] = max(shape[0], 1) if shape else 1
+    return ranks
 
 
 def _scaled(tensors: Tensors, configs: dict[str, dict[str, Any]], ignore: Patterns) -> Adapter:
-    """Each module's scale: by its `.alpha` tensor, else by its component's config, else 1, as diffusers has it."""
+    """Finds each module's scale: from its `.alpha` tensor, else its component's config, else 1, as diffusers does."""
     configs = {prefix: _without_copies(config, ignore) for prefix, config in configs.items()}
     rules = {prefix: Scales(config) for prefix, config in configs.items()}
     first = next(iter(configs.values()), {"peft_type": "LORA"})
-    tensors, scales = _with_experts_named(tensors, first), {}
+    tensors = _with_experts_named(tensors, first)
+    scales = {}
     for module, rank in _ranks(tensors).items():
         prefix = next((prefix for prefix in rules if module.startswith(prefix)), None)
-        if (alpha := tensors.pop(f"{module}.alpha", None)) is not None:
+        alpha = tensors.pop(f"{module}.alpha", None)
+        if alpha is not None:
             if alpha.numel() != 1 or not alpha.float().isfinite():
                 raise _bad(f"{module}.alpha must be one finite number")
             scales[module] = Scale(rank, float(alpha) / rank)

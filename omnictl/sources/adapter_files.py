@@ -23,7 +23,7 @@ _NAMES = [f"{stem}.{suffix}" for suffix in ("safetensors", "bin") for stem in _S
 class SavedAdapter(NamedTuple):
     path: Path
     tensors: dict[str, torch.Tensor]
-    #: By the prefix of the keys that each covers: "" for a whole model, "COMPONENT." in a diffusers pipeline.
+    #: The configs, by the prefix of the keys that each covers: "" for a model, "COMPONENT." in a diffusers pipeline.
     configs: dict[str, dict[str, Any]]
 
 
@@ -36,7 +36,9 @@ def read_saved(disk: Disk, given: StrPath, adapter: str | None) -> SavedAdapter:
 
 
 def _configs(disk: Disk, file: TensorFile) -> dict[str, dict[str, Any]]:
-    path, metadata = file.path, file.metadata.get("lora_adapter_metadata")
+    """Reads the configs from the file's metadata, as diffusers saves them, or else from PEFT's file beside it."""
+    path = file.path
+    metadata = file.metadata.get("lora_adapter_metadata")
     if isinstance(metadata, str):
         configs: dict[str, dict[str, Any]] = defaultdict(dict)
         for key, value in parse_object(metadata, f"the LoRA metadata of {path}", disk.reason).items():
@@ -48,6 +50,7 @@ def _configs(disk: Disk, file: TensorFile) -> dict[str, dict[str, Any]]:
 
 
 def _find(disk: Disk, path: Path, adapter: str | None) -> Path:
+    """Returns the adapter's file, given that file, its config or a folder."""
     if path.name == _CONFIG:
         path = path.parent
     if not path.is_dir():
@@ -59,7 +62,7 @@ def _find(disk: Disk, path: Path, adapter: str | None) -> Path:
     if adapter in inner:
         return _find(disk, folder / adapter, None)
     if adapter not in (None, "default", folder.name):
-        held = ["default"] * (_CONFIG in names) + inner
+        held = ["default", *inner] if _CONFIG in names else inner
         raise Error(
             Reason.UNKNOWN_ADAPTER, f"{folder} has no adapter {adapter!r}; it has {disk.listing(held) or 'none'}"
         )

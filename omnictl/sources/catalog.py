@@ -19,7 +19,7 @@ from omnictl.tensors.fp8 import BLOCK
 
 
 def catalog_of(path_or_hub_id: StrPath, config: Any = None) -> dict[str, torch.Tensor]:
-    """A checkpoint's tensors on the meta device. It never uses the network.
+    """Returns a checkpoint's tensors on the meta device. It never uses the network.
 
     They come from the safetensors headers, on disk or in the local hub cache. Failing that, they are those of a
     transformers model built from `config`, or from the folder's config.json. Raises BAD_CHECKPOINT if neither works.
@@ -39,7 +39,7 @@ def catalog_of(path_or_hub_id: StrPath, config: Any = None) -> dict[str, torch.T
 
 
 def saved_catalog(path_or_hub_id: str) -> dict[str, torch.Tensor]:
-    """As `catalog_of`, from the safetensors headers alone."""
+    """Returns what `catalog_of` does, from the safetensors headers alone."""
     with read_checkpoint(_local(path_or_hub_id), merge=False, on_engine=True, names_only=True) as checkpoint:
         return _on_meta(checkpoint.entries)
 
@@ -49,7 +49,9 @@ def _on_meta(tensors: Mapping[str, torch.Tensor | Entry]) -> dict[str, torch.Ten
 
 
 def _local(name: str) -> str:
-    if os.path.exists(path := os.path.expanduser(name)):
+    """Returns the path itself, or the folder that the local hub cache has for a hub id."""
+    path = os.path.expanduser(name)
+    if os.path.exists(path):
         return path
     try:
         from huggingface_hub.constants import HF_HUB_CACHE

@@ -13,11 +13,12 @@ import numpy as np
 import torch
 
 from omnictl.errors import Error, Reason, listing
+from omnictl.recent import Recent
 from omnictl.sources.files import Disk, StrPath
-from omnictl.sources.folders import Shard, adapter_beside, find_shards, per_rank_shards
+from omnictl.sources.folders import WeightFile, adapter_beside, find_shards, per_rank_shards
 from omnictl.sources.names import Patterns, names_of
 from omnictl.sources.tensor_file import Entry, SafetensorsFile, TensorFile, open_tensors, stamp
-from omnictl.sources.unsent import Unsent
+from omnictl.sources.unsent import UnsentAdapter
 from omnictl.tensors.boxes import Box
 
 #: How long a folder must have been still, if the times of its files could be those of a save that is under way.
@@ -32,7 +33,7 @@ _WAY_OUT = (
 )
 _REMEMBERED_SAVES = 64
 #: The stamps that each set of shards had when this process last opened it.
-_saves: dict[tuple[Path, ...], list[tuple[int, int, int]]] = {}
+_saves: Recent[tuple[Path, ...], list[tuple[int, int, int]]] = Recent(_REMEMBERED_SAVES)
 
 
 class Checkpoint:
@@ -56,7 +57,7 @@ class Checkpoint:
         self.end_reading()
 
     def read_box(self, name: str, box: Box, into: np.ndarray) -> None:
-        """For safetensors only. Call `check_unchanged` before trusting the bytes."""
+        """Reads a box of a tensor from a safetensors file. Call `check_unchanged` before trusting the bytes."""
         file, saved_as = self._places[name]
         assert isinstance(file, SafetensorsFile)
         file.read_box(saved_as, box, into)
@@ -82,9 +83,10 @@ class Checkpoint:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _open(self, disk: Disk, shards: list[Shard]) -> None:
+    def _open(self, disk: Disk, shards: list[WeightFile]) -> None:
         for shard in shards:
-            self._files.append(file := open_tensors(disk, shard.path))
+            file = open_tensors(disk, shard.path)
+            self._files.append(file)
             if absent := [name for name in shard.promised if name not in file.entries]:
                 raise disk.fault(f"{shard.path} lacks {listing(absent)}, which the index puts there; save it again")
             for name, entry in file.entries.items():
@@ -99,6 +101,7 @@ class Checkpoint:
                 self.entries[shard.prefix + name] = entry
 
     def _choose(self, merge: bool | None, ignore: Patterns) -> None:
+        """Drops the tensors that are not sent, and gives the rest their checkpoint names."""
         names = names_of(tuple(self.entries), ignore)
         if merge is None:
             _check_untrained([self._places[name] for name in names.audited])
@@ -153,7 +156,7 @@ def read_checkpoint(
             raise disk.fault(f"{path}: {error}") from None
         if component and shards[0].path.parent.name != component:
             checkpoint._select(f"{component}.")
-            checkpoint._choose(False, ignore)
+            checkpoint._choose(merge=False, ignore=ignore)
     except BaseException:
         checkpoint.close()
         raise
@@ -161,7 +164,7 @@ def read_checkpoint(
 
 
 def _check_untrained(places: Sequence[tuple[TensorFile, str]]) -> None:
-    unsent = Unsent(_WAY_OUT)
+    unsent = UnsentAdapter(_WAY_OUT)
     for file, name in places:
         unsent.add(name, file.tensor(name))
     unsent.finish()
@@ -175,7 +178,8 @@ def _check_one_save(files: Sequence[TensorFile], index: Path | None) -> None:
     """
     if len(files) < 2 or files[0].path.is_symlink():  # a hub snapshot's links never change
         return
-    paths, stamps = tuple(file.path for file in files), [stamp(file.status) for file in files]
+    paths = tuple(file.path for file in files)
+    stamps = [stamp(file.status) for file in files]
     before = _saves.get(paths)
     stale = [file for file, old in zip(files, before or (), strict=False) if stamp(file.status) == old]
     if index and not stale:
@@ -189,14 +193,14 @@ def _check_one_save(files: Sequence[TensorFile], index: Path | None) -> None:
         )
     for file in files:
         file.check_current()
-    _saves.pop(paths, None)
     _saves[paths] = stamps
-    for oldest in list(_saves)[:-_REMEMBERED_SAVES]:
-        _saves.pop(oldest, None)
 
 
 def _left_behind(files: Sequence[TensorFile], index: os.stat_result) -> list[TensorFile]:
-    """A save writes its shards in order and then the index, so one under way has its first shards newer than that."""
+    """Returns the shards that a save under way has not reached.
+
+    A save writes its shards in order and then the index, so until it ends its first shards are newer than the index.
+    """
     first, last = files[0].status, files[-1].status
     if last.st_mtime <= index.st_mtime < first.st_mtime and first.st_ctime - index.st_ctime > _SAME_TIME_SECONDS:
         return [file for file in files if file.status.st_mtime <= index.st_mtime]

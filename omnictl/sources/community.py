@@ -23,7 +23,7 @@ _WAY_OUT = "load the file with diffusers' load_lora_weights, then send the pipel
 
 
 def as_diffusers(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor] | None:
-    """The pairs under diffusers' names, with a scale of 1. None unless they are of a family that it converts."""
+    """Returns the pairs under diffusers' names with a scale of 1, or None unless diffusers converts their family."""
     inner = [key.removeprefix(_KOHYA).removeprefix(_COMFY) for key in tensors if key.startswith((_KOHYA, _COMFY))]
     family = next((name for name, start in _FAMILIES.items() if any(map(start.match, inner))), None)
     if family is None:
@@ -33,9 +33,9 @@ def as_diffusers(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor] | 
     pairs = _pairs(tensors)
     given: dict[str, torch.Tensor] = {}
     for module, (a, b) in pairs.items():
-        if family == "FluxLoraLoaderMixin" and module.startswith(_COMFY):  # it knows only kohya's spelling
+        if family == "FluxLoraLoaderMixin" and module.startswith(_COMFY):  # Flux's converter needs kohya's names
             module = _KOHYA + module.removeprefix(_COMFY).replace(".", "_")
-        elif match := _FLAT_WAN.fullmatch(module):  # and its converter for kohya's needs every module of a block
+        elif match := _FLAT_WAN.fullmatch(module):  # Wan's converter for kohya's names needs every module of a block
             module = f"{_COMFY}blocks.{'.'.join(match.groups())}"
         alpha = torch.tensor(float(len(a)))
         given |= {f"{module}.lora_down.weight": a, f"{module}.lora_up.weight": b, f"{module}.alpha": alpha}
@@ -45,18 +45,19 @@ def as_diffusers(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor] | 
         converted = getattr(diffusers.loaders, family).lora_state_dict(given)
     except Exception as error:  # diffusers is optional, and its converters raise whatever they meet
         raise _bad(f"diffusers cannot convert this adapter ({error!r:.200}); {_WAY_OUT}") from error
-    # Its converters pass over the modules that they do not know.
+    # diffusers' converters pass over the modules that they do not know.
     if not math.isclose(_size(_pairs(converted)), _size(pairs), rel_tol=1e-9):
         raise _bad("diffusers' converter leaves some of this adapter's modules out; remove those with `ignore`")
     return dict(converted)
 
 
 def _pairs(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-    """Each module's matrices in fp32, with its alpha folded in."""
+    """Returns each module's two matrices in fp32, with its alpha folded in."""
     modules: dict[str, dict[str, torch.Tensor]] = {}
     for key, tensor in tensors.items():
         if match := _KEY.fullmatch(key):
-            modules.setdefault(match[1], {})["a" if match["a"] else "b" if match["b"] else "alpha"] = tensor.float()
+            part = match.lastgroup or "alpha"
+            modules.setdefault(match[1], {})[part] = tensor.float()
     pairs = {}
     for module, parts in modules.items():
         a, b, alpha = parts.get("a"), parts.get("b"), parts.get("alpha")
@@ -69,7 +70,7 @@ def _pairs(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[torch.Tensor,
 
 
 def _size(pairs: Mapping[str, tuple[torch.Tensor, torch.Tensor]]) -> float:
-    """The sum of the squares of all changes, which stays the same when a fused module is split."""
+    """Returns the sum of the squares of all changes, which stays the same when a fused module is split."""
     doubles = ((a.double(), b.double()) for a, b in pairs.values())
     return sum(float(((a @ a.T) * (b.T @ b)).sum()) for a, b in doubles)
 

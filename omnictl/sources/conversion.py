@@ -77,6 +77,7 @@ class Conversion:
                 self.computed.append(name)
 
     def revert(self, model: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Runs transformers' own reversal, which returns the tensors as the checkpoint has them."""
         try:
             from transformers.core_model_loading import revert_weight_conversion
         except ImportError:  # before version 5, transformers fused nothing
@@ -99,7 +100,7 @@ def geometry_of(tensor: torch.Tensor) -> Geometry:
 
 
 def _plain(module: Any) -> Any:
-    """The tree as transformers built it: conversions look up classes and parameters, which FSDP and PEFT hide."""
+    """Returns the tree as transformers built it: FSDP and PEFT hide classes and parameters that conversions need."""
     while (inner := wrapped(module)) is not None:
         module = inner
     children = {name: None if child is None else _plain(child) for name, child in module._modules.items()}
@@ -112,6 +113,8 @@ def _plain(module: Any) -> Any:
 
 
 class _KeepViews(torch.overrides.TorchFunctionMode):
+    """Makes `contiguous` do nothing, so that a view stays a view."""
+
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         return args[0] if func is torch.Tensor.contiguous else func(*args, **kwargs or {})
 
@@ -119,7 +122,8 @@ class _KeepViews(torch.overrides.TorchFunctionMode):
 def _runs(parts: list[tuple[str, torch.Tensor]]) -> list[_Run]:
     runs: list[_Run] = []
     for name, part in sorted(parts, key=lambda item: item[1].storage_offset()):
-        geometry, offset = geometry_of(part), int(part.storage_offset())
+        geometry = geometry_of(part)
+        offset = int(part.storage_offset())
         last = runs[-1] if runs and runs[-1].geometry == geometry else None
         if last and len(last.names) == 1:
             last.step = offset - last.offset

@@ -29,11 +29,11 @@ class Disk:
         return Error(self.reason, message)
 
     def listing(self, names: Sequence[str]) -> str:
-        """A folder's files, for a message. Whoever calls an engine may have no right to list its folders."""
+        """Lists a folder's files for a message, but not on an engine, whose caller may have no right to list them."""
         return f"{len(names)}, which an engine does not list" if self.on_engine and names else listing(names)
 
     def find(self, given: StrPath) -> Path:
-        """The absolute path of something that exists and may be read."""
+        """Returns the absolute path. Raises unless it exists and may be read."""
         text = os.fspath(given)
         if not text or "\0" in text:
             raise self.fault(f"{text!r} is not a path")
@@ -47,14 +47,14 @@ class Disk:
         return path
 
     def names(self, folder: Path) -> list[str]:
-        """What a folder holds, less hidden files, such as the `._*` that macOS adds to archives."""
+        """Lists a folder without its hidden files, such as the `._*` that macOS adds to archives."""
         try:
             return sorted(name for name in os.listdir(self._allowed(folder)) if not name.startswith("."))
         except OSError as error:
             raise self._unreadable(folder, error) from None
 
     def open(self, path: Path) -> int:
-        """A descriptor for a regular file, which the caller closes."""
+        """Opens a regular file, and returns a descriptor that the caller closes."""
         real = self._allowed(path)
         try:
             # Opening a device can have effects of its own. O_NONBLOCK covers a FIFO that is swapped in afterwards.
@@ -90,6 +90,7 @@ class Disk:
         return self.fault(f"{path} does not exist" + (" on the engine's disk" if self.on_engine else ""))
 
     def _allowed(self, path: Path) -> Path:
+        """Returns the real path. Raises if that lies outside the roots."""
         real = _real(path)
         link = _real(path.parent) / path.name
         if not self._roots or self._inside(real) or (path.name != ".." and self._inside(link) and _is_blob(link, real)):
@@ -106,7 +107,10 @@ class Disk:
 
 
 def parse_object(text: str | bytes, what: str, reason: Reason) -> dict[str, Any]:
-    """A JSON object, in any encoding that JSON allows, with its key order kept and no key given twice."""
+    """Parses a JSON object in any encoding that JSON allows.
+
+    It keeps the keys' order, and refuses a key with two values.
+    """
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}

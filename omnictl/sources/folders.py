@@ -23,22 +23,24 @@ _RANK_SHARD = re.compile(r"shard-(\d+)-.*\.safetensors")
 _PIPELINE_INDEXES = ("model_index.json", "modular_model_index.json")
 
 
-class Shard(NamedTuple):
+class WeightFile(NamedTuple):
+    """One of the files of a checkpoint."""
+
     path: Path
-    #: What an index says that it holds.
+    #: The tensors that an index says the file holds.
     promised: tuple[str, ...] = ()
-    #: "COMPONENT." in a pipeline.
+    #: What goes before each tensor's name: "COMPONENT." in a pipeline.
     prefix: str = ""
-    #: The index that lists it.
+    #: The index that lists the file.
     listed_in: Path | None = None
 
 
-def find_shards(disk: Disk, given: StrPath, component: str = "") -> list[Shard]:
+def find_shards(disk: Disk, given: StrPath, component: str = "") -> list[WeightFile]:
     path = disk.find(given)
     if not path.is_dir():
         if path.name in (*_PIPELINE_INDEXES, "config.json", "adapter_config.json"):
             raise disk.fault(f"{path} holds no weights; give its folder")
-        return _indexed(disk, path) if path.suffix == ".json" else [Shard(path)]
+        return _indexed(disk, path) if path.suffix == ".json" else [WeightFile(path)]
     folder = snapshot_of(disk, path)
     names = disk.names(folder)
     if index := next((name for name in _PIPELINE_INDEXES if name in names), None):
@@ -52,7 +54,7 @@ def find_shards(disk: Disk, given: StrPath, component: str = "") -> list[Shard]:
 
 
 def adapter_beside(disk: Disk, path: Path) -> Path | None:
-    """An adapter in a model's folder, which transformers would load on top of it, or where verl's merger puts one."""
+    """Finds an adapter in a model's folder, where transformers would load it too, or where verl's merger puts one."""
     if not path.is_dir():
         return None
     folder = snapshot_of(disk, path)
@@ -69,7 +71,7 @@ def per_rank_shards(disk: Disk, folder: Path) -> Error:
 
 
 def snapshot_of(disk: Disk, folder: Path) -> Path:
-    """The current snapshot of a hub cache's `models--ORG--NAME` folder. Any other folder is itself."""
+    """Returns the current snapshot of a hub cache's `models--ORG--NAME` folder, and any other folder as it is."""
     if not (
         os.path.isdir(folder / "snapshots") and (folder.name.startswith("models--") or os.path.isdir(folder / "refs"))
     ):
@@ -88,19 +90,19 @@ def snapshot_of(disk: Disk, folder: Path) -> Path:
 
 
 def latest_step(names: list[str]) -> str | None:
-    """The newest of a trainer's `checkpoint-N` folders."""
+    """Returns the newest of a trainer's `checkpoint-N` folders."""
     steps = {int(match[1]): name for name in names if (match := _STEP.fullmatch(name))}
     return steps[max(steps)] if steps else None
 
 
-def _pipeline(disk: Disk, index: Path, component: str) -> list[Shard]:
+def _pipeline(disk: Disk, index: Path, component: str) -> list[WeightFile]:
     folder = index.parent
     present = disk.names(folder)
     listed = [name for name, kind in disk.read_json(index).items() if isinstance(kind, list) and any(kind[:2])]
     parts = [name for name in listed if name in present and os.path.isdir(folder / name)]
     if component and component not in parts:
         raise disk.fault(f"the pipeline in {folder} has no component {component}; it has {listing(parts) or 'none'}")
-    shards: list[Shard] = []
+    shards: list[WeightFile] = []
     for part in [component] if component else parts:
         found = _model(disk, folder / part)
         # Models have a config.json; tokenizers and schedulers have neither that nor weights.
@@ -112,12 +114,11 @@ def _pipeline(disk: Disk, index: Path, component: str) -> list[Shard]:
     return shards
 
 
-def _model(disk: Disk, folder: Path) -> list[Shard]:
-    """One model's files. As in transformers, safetensors win over `.bin`, and plain names over variants."""
+def _model(disk: Disk, folder: Path) -> list[WeightFile]:
+    """Finds one model's files. As in transformers, safetensors win over `.bin`, and plain names over variants."""
     names = disk.names(folder)
-    if len({match[1] for name in names if (match := _RANK_SHARD.fullmatch(name))}) > 1 and not any(
-        map(_WEIGHTS.fullmatch, names)
-    ):
+    ranks = {match[1] for match in map(_RANK_SHARD.fullmatch, names) if match}
+    if len(ranks) > 1 and not any(map(_WEIGHTS.fullmatch, names)):
         raise per_rank_shards(disk, folder)
     sets: dict[str, dict[str, list[str]]] = {"safetensors": defaultdict(list), "bin": defaultdict(list)}
     for name in names:
@@ -126,7 +127,10 @@ def _model(disk: Disk, folder: Path) -> list[Shard]:
         elif match := _WEIGHTS.fullmatch(name):
             sets[match[3]][match[1] or match[2] or ""].append(name)
     # Hub downloads often bring the index of a format or variant without its files.
-    usable = [{v: files for v, files in kind.items() if any(map(_WEIGHTS.fullmatch, files))} for kind in sets.values()]
+    usable = [
+        {variant: files for variant, files in kind.items() if any(map(_WEIGHTS.fullmatch, files))}
+        for kind in sets.values()
+    ]
     variants = next(filter(None, (*usable, *sets.values())), None)
     if not variants:
         others = [name for name in names if name.endswith(".safetensors") and not _NOT_WEIGHTS.match(name)]
@@ -136,7 +140,8 @@ def _model(disk: Disk, folder: Path) -> list[Shard]:
     return _one_set(disk, folder, variants.get("") or next(iter(variants.values())))
 
 
-def _one_set(disk: Disk, folder: Path, names: list[str]) -> list[Shard]:
+def _one_set(disk: Disk, folder: Path, names: list[str]) -> list[WeightFile]:
+    """Picks among the files of one format and variant: a single file, or the shards of an index."""
     indexes = [name for name in names if name.endswith(".json")]
     singles = [name for name in names if name not in indexes and not _SHARD.fullmatch(name)]
     if len(indexes) > 1 or len(singles) > 1:
@@ -146,13 +151,13 @@ def _one_set(disk: Disk, folder: Path, names: list[str]) -> list[Shard]:
     if not singles:
         return _indexed(disk, folder / indexes[0])
     if len(names) == 2:  # saving one file over shards deletes the shards and leaves their index
-        return [Shard(folder / singles[0])]
+        return [WeightFile(folder / singles[0])]
     raise disk.fault(
         f"{folder} holds both {singles[0]} and the shards of {indexes[0]}, and one is stale; give the one that you mean"
     )
 
 
-def _indexed(disk: Disk, index: Path) -> list[Shard]:
+def _indexed(disk: Disk, index: Path) -> list[WeightFile]:
     weight_map = disk.read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise disk.fault(f"{index} is not a checkpoint's index: it has no weight_map")
@@ -174,17 +179,18 @@ def _indexed(disk: Disk, index: Path) -> list[Shard]:
             missing.append(os.path.relpath(path, index.parent))
     if missing:
         raise disk.fault(f"{index} lists shards that are missing: {listing(missing)}; is it still being saved?")
-    return [Shard(path, tuple(names), listed_in=index) for path, names in sorted(shards.items())]
+    return [WeightFile(path, tuple(names), listed_in=index) for path, names in sorted(shards.items())]
 
 
-def _unindexed(disk: Disk, folder: Path, names: list[str]) -> list[Shard]:
+def _unindexed(disk: Disk, folder: Path, names: list[str]) -> list[WeightFile]:
     numbers = [(int(match[1]), int(match[2])) for name in names if (match := _SHARD.fullmatch(name))]
     totals = {total for _, total in numbers}
     if len(totals) > 1:
         raise disk.fault(f"{folder} holds the shards of several saves, and no index to tell which is current")
-    if totals and len(numbers) < (total := totals.pop()):
+    total = max(totals, default=0)
+    if len(numbers) < total:
         raise disk.fault(f"{folder} holds only {len(numbers)} of {total} shards; is it still being saved?")
-    return [Shard(folder / name) for name in names]
+    return [WeightFile(folder / name) for name in names]
 
 
 def _no_weights(disk: Disk, folder: Path) -> Error:
@@ -197,10 +203,8 @@ def _no_weights(disk: Disk, folder: Path) -> Error:
         return per_rank_shards(disk, folder)
     elif inner := next((name for name in ("model", "actor") if name in names and os.path.isdir(folder / name)), None):
         advice = f"it looks like a trainer's checkpoint; try {folder / inner}"
+    elif names:
+        advice = f"it has no safetensors file and no pytorch_model.bin, only: {disk.listing(names)}"
     else:
-        advice = (
-            f"it has no safetensors file and no pytorch_model.bin, only: {disk.listing(names)}"
-            if names
-            else "it is empty"
-        )
+        advice = "it is empty"
     return disk.fault(f"{folder} holds no model weights: {advice}")

@@ -45,7 +45,7 @@ class Listing(dict[str, Sequence[int]]):
     """The shape of each tensor that an engine holds, by name."""
 
     def __init__(self, shapes: Mapping[str, Sequence[int]], scales: Mapping[str, BlockScales]) -> None:
-        """`scales` has those of each block-fp8 weight."""
+        """`scales` describes the scales of each block-fp8 weight."""
         super().__init__(shapes)
         self.scales = scales
         self.vocabularies = {name: tuple(shape) for name, shape in shapes.items() if _VOCABULARY.search(name)}
@@ -64,16 +64,18 @@ class Listing(dict[str, Sequence[int]]):
 
     @functools.cached_property
     def digest(self) -> int:
-        """Equal for listings that ask the same of a source."""
+        """A number that is equal for listings that ask the same of a source."""
         return manifests.summary((repr(item), 0) for item in (*self.scales.items(), *self.vocabularies.items()))
 
     def unpadded(self, name: str, shape: Sequence[int]) -> tuple[int, ...]:
-        """The engine's shape for a vocabulary that has further rows, and otherwise `shape`."""
-        own, shape = self.vocabularies.get(name, ()), tuple(shape)
-        return own if len(own) == len(shape) > 0 and own[1:] == shape[1:] and own[0] < shape[0] else shape
+        """Returns the engine's shape for a vocabulary that has further rows, and otherwise `shape`."""
+        shape = tuple(shape)
+        own = self.vocabularies.get(name, ())
+        has_further_rows = len(own) == len(shape) > 0 and own[1:] == shape[1:] and own[0] < shape[0]
+        return own if has_further_rows else shape
 
     def scales_for(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> BlockScales | None:
-        """None unless this tensor has to be quantised."""
+        """Returns the tensor's scales if it has to be quantised, and otherwise None."""
         scales = self.scales.get(name)
         return scales if scales and dtype in CASTABLE and tuple(shape) == tuple(self[name]) else None
 
@@ -88,14 +90,15 @@ class Listing(dict[str, Sequence[int]]):
         return False
 
     def converting(self, pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-        """A stream's tensors as the engine takes them."""
+        """Yields a stream's tensors as the engine takes them."""
         from omnictl.owner.base import check_tensor
 
         special = self.vocabularies.keys() | self.scales.keys()
         for name, tensor in pairs:
             if name in special:
                 check_tensor(name, tensor)
-                if (shape := self.unpadded(name, tensor.shape)) != tensor.shape:
+                shape = self.unpadded(name, tensor.shape)
+                if shape != tensor.shape:
                     if not is_padded(len(tensor), shape[0]):
                         require_zeros(name, tensor[shape[0] :])
                     tensor = tensor[: shape[0]]
@@ -125,7 +128,11 @@ def require_zeros(name: str, extra_rows: torch.Tensor) -> None:
 
 
 def block_scales_of(name: str, catalog: Mapping[str, torch.Tensor]) -> BlockScales | None:
-    """DeepSeek and Qwen call them `weight_scale_inv`, and compressed-tensors `weight_scale`. Both multiply."""
+    """Finds a block-fp8 weight's scales.
+
+    DeepSeek and Qwen call them `weight_scale_inv`, and compressed-tensors `weight_scale`. Both are multiplied with the
+    weight.
+    """
     weight = catalog.get(name)
     if weight is None or weight.dtype != fp8.DTYPE or weight.ndim < 2:
         return None
@@ -137,7 +144,7 @@ def block_scales_of(name: str, catalog: Mapping[str, torch.Tensor]) -> BlockScal
 
 
 def format_of(name: str, catalog: Mapping[str, torch.Tensor]) -> str | None:
-    """The format in which a checkpoint has the weight that a trainer calls `name`. None if it is not quantised."""
+    """Names the format in which a checkpoint has the weight that a trainer calls `name`, or None if unquantised."""
     weight = catalog.get(name)
     if weight is not None and weight.dtype in CASTABLE:
         return None

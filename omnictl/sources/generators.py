@@ -13,25 +13,26 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from omnictl.errors import Error, Reason
-from omnictl.owner.steps import Watch
+from omnictl.owner.steps import StepWatcher
 from omnictl.sources.layout import is_dtensor, unwrapped
 
 _END = object()
 
 
 def of_one_step(items: Iterable[Any]) -> Iterator[Any]:
-    """The same items. A step that the generator itself makes does not count."""
-    iterator, watch = iter(items), Watch()
-    reader = watch.thread
+    """Yields the same items, or raises SOURCE_CHANGED. A step that the generator itself makes does not count."""
+    iterator = iter(items)
+    watcher = StepWatcher()
+    reader = watcher.thread
     for item in iterator:
-        watch.thread = 0
+        watcher.thread = 0  # while the consumer runs, a step in any thread counts
         yield item
-        watch.thread = reader
-        if watch.optimizers:
+        watcher.thread = reader
+        if watcher.optimizers:
             break
     else:
         return
-    reads = _Reads(watch)
+    reads = _Reads(watcher)
     while True:
         with reads:
             item = next(iterator, _END)
@@ -47,15 +48,19 @@ def of_one_step(items: Iterable[Any]) -> Iterator[Any]:
 
 
 class _Reads(torch.overrides.TorchFunctionMode):
-    def __init__(self, watch: Watch) -> None:
+    """Notices a torch call that reads a parameter of an optimizer which has stepped."""
+
+    def __init__(self, watcher: StepWatcher) -> None:
         super().__init__()
         self.found = False
-        self._watch, self._optimizers = watch, 0
+        self._watcher = watcher
+        self._optimizers = 0
         self._storages: set[int] = set()
 
     def stepped(self, values: Any) -> bool:
         """Whether any tensor among `values` lies in a parameter of an optimizer that has stepped."""
-        if len(optimizers := list(self._watch.optimizers)) != self._optimizers:
+        optimizers = list(self._watcher.optimizers)
+        if len(optimizers) != self._optimizers:
             groups = (group for optimizer in optimizers for group in optimizer.param_groups)
             self._storages = {_storage(parameter) for group in groups for parameter in group["params"]} - {0}
             self._optimizers = len(optimizers)

@@ -26,11 +26,11 @@ from omnictl.sources.tree import Node, is_a, is_adapter_layer, is_trained_copy, 
 
 _MAX_DEPTH = 100
 _CHILDREN, _PARAMETERS, _BUFFERS = map(attrgetter, ("_modules", "_parameters", "_buffers"))
-_layouts: weakref.WeakKeyDictionary[nn.Module, Layout] = weakref.WeakKeyDictionary()
+_layouts: weakref.WeakKeyDictionary[nn.Module, ModuleLayout] = weakref.WeakKeyDictionary()
 
 
 class Scan:
-    """A tree's modules and tensors as they are now, gathered with next to no Python for each."""
+    """A tree's modules and tensors as they are now. They are gathered with next to no Python work for each."""
 
     def __init__(self, root: nn.Module) -> None:
         self.modules: list[nn.Module] = []
@@ -64,12 +64,15 @@ class Scan:
         )
 
     def parameters_of(self, module: nn.Module) -> dict[str, Any]:
-        """The module's own, with a `Partition` for each that FSDP1 or ZeRO-3 has flattened."""
+        """Returns the module's own parameters, with a `Partition` for each that FSDP1 or ZeRO-3 has flattened."""
         return self._partitioned.get(id(module), module._parameters)
 
 
-class Layout:
-    """Names here are the unwrapped model's own, in memory, unless they are said to be the checkpoint's."""
+class ModuleLayout:
+    """Maps a module's tensors to checkpoint names.
+
+    Names here are the unwrapped model's own, in memory, unless they are said to be the checkpoint's.
+    """
 
     def __init__(self, scan: Scan) -> None:
         self._signature = scan.signature
@@ -86,11 +89,11 @@ class Layout:
         #: Each tensor's position in `Scan.tensors`.
         self.slots = _slots(scan, nodes)
         #: Positions in `Scan.modules` of PEFT's layers, by the prefix of the module that they wrap, outermost first.
-        self.adapted = {
-            node.prefix: layers
-            for node in nodes
-            if (layers := [number[id(m)] for m in node.wrappers if is_adapter_layer(m) or is_trained_copy(m)])
-        }
+        self.adapted: dict[str, list[int]] = {}
+        for node in nodes:
+            layers = [wrapper for wrapper in node.wrappers if is_adapter_layer(wrapper) or is_trained_copy(wrapper)]
+            if layers:
+                self.adapted[node.prefix] = [number[id(layer)] for layer in layers]
         self._configured = [
             (number[id(node.module)], [number[id(wrapper)] for wrapper in node.wrappers])
             for node in nodes
@@ -114,18 +117,20 @@ class Layout:
             if conversion.computed:
                 self.computed.append((number[id(node.module)], conversion))
 
-        #: As `tied`, by checkpoint name.
+        #: The same as `tied`, by checkpoint name.
         self.aliases = {self.renamed.get(name, name): self.renamed.get(kept, kept) for name, kept in self.tied.items()}
         whole = {new: self.slots[name] for name, new in self.renamed.items() if name not in self.tied}
-        self._whole_names, self._whole_slots = list(whole), list(whole.values())
+        self._whole_names = list(whole)
+        self._whole_slots = list(whole.values())
         self._order: dict[str, Any] = dict.fromkeys(
             new for name in self.slots if name not in self.tied for new in self._names_for(name)
         )
         self.fused = fused_among(self._order)
-        #: Whether an engine may spell its names otherwise.
+        #: Whether an engine may spell the model's names otherwise.
         self.variable = any(map(VARIABLE.search, self._order))
 
     def fits(self, scan: Scan) -> bool:
+        """Whether the layout still describes the module."""
         if scan.signature != self._signature:
             return False
         if self._flattened:
@@ -139,7 +144,10 @@ class Layout:
         return found
 
     def tensors(self, scan: Scan, held: Container[str] = ()) -> dict[str, torch.Tensor]:
-        """All of them, by checkpoint name, in the model's order. One that the engine has `held` fused stays so."""
+        """Returns all tensors by checkpoint name, in the model's order.
+
+        One that the engine has `held` fused stays so.
+        """
         found = self._order.copy()
         found.update(zip(self._whole_names, map(scan.tensors.__getitem__, self._whole_slots), strict=True))
         for name, split in self.split.items():
@@ -160,20 +168,20 @@ class Layout:
         return name in held and self.split[name].runs[0].names[0] not in held
 
     def parts(self, name: str, tensor: torch.Tensor, held: Container[str] = ()) -> Iterator[tuple[str, torch.Tensor]]:
-        """What the checkpoint has for one tensor that needs no computing. A sharded one stays fused."""
+        """Yields what the checkpoint has for one tensor that needs no computing. A sharded tensor stays fused."""
         if name in self.split and not is_sharded(tensor) and not self.stays_fused(name, held):
             return self.split[name].views(tensor)
         return iter([(self.renamed.get(name, name), tensor)])
 
     def compute(self, scan: Scan, tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
-        """The checkpoint's tensors that no view can give."""
+        """Computes the checkpoint's tensors that no view can give."""
         for model, conversion in self.computed:
             own: dict[str, Any] = {name: tensors[name] for name in conversion.computed if name not in self.tied}
             own |= {name: tensor.full_tensor() for name, tensor in own.items() if isinstance(tensor, Partition)}
             yield from conversion.revert(scan.modules[model], own).items()
 
     def _check_whole(self, scan: Scan) -> None:
-        """Only FSDP1's wrapper knows which range of a flattened parameter this rank has."""
+        """Refuses a module inside FSDP1's wrapper, which alone knows this rank's range of a flattened parameter."""
         weights = (scan.parameters_of(scan.modules[index])["weight"] for index in self._flattened)
         if any(len(weight.shape) == 1 for weight in weights) or any("_flat_param" in table for table in scan.tables):
             raise Error(
@@ -187,11 +195,11 @@ class Layout:
         return [self.renamed[name]] if name in self.renamed else []
 
 
-def layout_of(module: nn.Module) -> tuple[Layout, Scan]:
+def layout_of(module: nn.Module) -> tuple[ModuleLayout, Scan]:
     scan = Scan(module)
     layout = _layouts.get(module)
     if layout is None or not layout.fits(scan):
-        layout = _layouts[module] = Layout(scan)
+        layout = _layouts[module] = ModuleLayout(scan)
     return layout, scan
 
 
@@ -200,7 +208,7 @@ def is_dtensor(tensor: object) -> bool:
 
 
 def is_sharded(tensor: object) -> bool:
-    """Whether it stands for a whole tensor that the trainer's ranks can gather."""
+    """Whether the value stands for a whole tensor that the trainer's ranks can gather."""
     return isinstance(tensor, Partition) or is_dtensor(tensor)
 
 
@@ -211,12 +219,13 @@ def local_part(tensor: Any) -> Any:
 
 
 def unwrapped(tensor: Any) -> Any:
-    """torchao's float8 training keeps each weight in full precision, inside a wrapper that casts it when gathered."""
+    """Takes a weight out of torchao's float8 wrapper, which keeps it in full precision and casts it when gathered."""
     return tensor._tensor if is_a(tensor, "torchao.float8.fsdp_utils", "WeightWithDynamicFloat8CastTensor") else tensor
 
 
 def _slots(scan: Scan, nodes: list[Node]) -> dict[str, int]:
-    starts, position = {}, 0
+    starts = {}
+    position = 0
     for table in scan.tables:
         starts[id(table)] = position
         position += len(table)
@@ -239,6 +248,7 @@ def _outermost_models(nodes: list[Node]) -> list[Node]:
 
 
 def _ties(scan: Scan, slots: dict[str, int], models: list[Node]) -> dict[str, str]:
+    """Maps each tied name to the name that is kept, which is the one that transformers saves where it says so."""
     unsaved = {node.prefix + name for node in models for name in getattr(node.module, "all_tied_weights_keys", ())}
     groups = defaultdict(list)
     for name in sorted(slots, key=unsaved.__contains__):

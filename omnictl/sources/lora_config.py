@@ -69,22 +69,22 @@ class Scales:
         if self._rslora not in (True, False):
             raise _bad(f"use_rslora must be true or false, not {self._rslora!r}")
         # 8 is PEFT's default for both.
-        self._ranks = _patterns(config, "rank_pattern", _rank), _rank("r", config.get("r", 8))
-        self._alphas = _patterns(config, "alpha_pattern", _alpha), _alpha("lora_alpha", config.get("lora_alpha", 8))
+        self._ranks = _patterns(config, "rank_pattern", _rank)
+        self._default_rank = _rank("r", config.get("r", 8))
+        self._alphas = _patterns(config, "alpha_pattern", _alpha)
+        self._default_alpha = _alpha("lora_alpha", config.get("lora_alpha", 8))
 
         #: The scale of every module, if the config has no patterns.
-        self.only = None if self._ranks[0] or self._alphas[0] else self.of("")
+        self.only = None if self._ranks or self._alphas else self.of("")
 
     def of(self, module: str) -> Scale:
-        rank, alpha = (
-            next((value for pattern, value in patterns if pattern.match(module)), default)
-            for patterns, default in (self._ranks, self._alphas)
-        )
+        rank = next((value for pattern, value in self._ranks if pattern.match(module)), self._default_rank)
+        alpha = next((value for pattern, value in self._alphas if pattern.match(module)), self._default_alpha)
         return Scale(int(rank), alpha / (math.sqrt(rank) if self._rslora else rank))
 
 
 def as_config(config: Any) -> dict[str, Any]:
-    """A LoraConfig, a mapping or JSON text, as what adapter_config.json would hold."""
+    """Turns a LoraConfig, a mapping or JSON text into what adapter_config.json would hold."""
     if not isinstance(config, str | bytes):
         if not isinstance(config, Mapping) and not hasattr(config, "to_dict"):
             raise _bad(f"config must be a LoraConfig, a dict or JSON text, not a {type(config).__name__}")
@@ -96,7 +96,7 @@ def as_config(config: Any) -> dict[str, Any]:
 
 
 def with_scales(config: dict[str, Any], scales: Mapping[str, Scale], prefix: str = "") -> dict[str, Any]:
-    """A config that gives these scales, whether or not the modules get `prefix`. It is `config` if that does.
+    """Returns a config that gives these scales, whether or not the modules get `prefix`: `config` itself, if it does.
 
     Patterns can stop matching when modules are renamed, and a live layer's scale may have been changed.
     """
@@ -122,14 +122,14 @@ def with_scales(config: dict[str, Any], scales: Mapping[str, Scale], prefix: str
 
 
 def targeted_parameters(config: Mapping[str, Any], module: str) -> list[str]:
-    """The parameters of `module` that `target_parameters` names, in the order in which PEFT wraps them."""
+    """Lists the parameters of `module` that `target_parameters` names, in the order in which PEFT wraps them."""
     targets = tuple(f".{target}" for target in config.get("target_parameters") or ())
     found = [name for name in _PARAMETERS if f".{module}.{name}".endswith(targets)] if targets else []
     return [name for name in found if name != "up_proj" or "gate_up_proj" not in found]  # no module has both
 
 
 def changes_base(config: Mapping[str, Any]) -> str:
-    """The field by which PEFT changed the base weights when it made this adapter, as PiSSA does, or ""."""
+    """Returns the field by which PEFT changed the base weights when it made this adapter, as PiSSA does, or ""."""
     if config.get("kasa_config"):
         return "kasa_config"
     init = config.get("init_lora_weights")
@@ -137,9 +137,11 @@ def changes_base(config: Mapping[str, Any]) -> str:
 
 
 def _check_fields(config: Mapping[str, Any]) -> None:
-    if str(kind := config.get("peft_type") or "LORA").upper() != "LORA":
+    kind = config.get("peft_type") or "LORA"
+    if str(kind).upper() != "LORA":
         raise _bad(f"peft_type is {kind!r}, and engines serve only LORA; if PEFT can merge it, {MERGE}")
-    if (bias := config.get("bias") or "none") != "none":
+    bias = config.get("bias") or "none"
+    if bias != "none":
         raise _bad(f"bias={bias!r} cannot be served as an adapter: the base's biases are trained; {MERGE}")
     targets = config.get("target_parameters") or []
     if not isinstance(targets, list) or any(str(target).rpartition(".")[2] not in _PARAMETERS for target in targets):

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from omnictl.errors import Error, Reason, listing
-from omnictl.sources.layout import Layout, Scan, is_sharded, layout_of, local_part, unwrapped
+from omnictl.sources.layout import ModuleLayout, Scan, is_sharded, layout_of, local_part, unwrapped
 from omnictl.sources.lora_config import changes_base
 from omnictl.sources.names import TORCH_WRAPPERS
 from omnictl.sources.shards import gathered
@@ -24,7 +24,7 @@ from omnictl.sources.unsent import is_zero
 
 
 def merged_tensors(peft_model: nn.Module, held: Container[str] = ()) -> Iterator[tuple[str, torch.Tensor]]:
-    """What `merge_and_unload` would leave, by checkpoint name, made as it is asked for. The model is not changed.
+    """Yields what `merge_and_unload` would leave, by checkpoint name, one layer at a time. The model is not changed.
 
     The active adapters are merged. For a sharded model, every rank must iterate to the end.
     """
@@ -40,8 +40,8 @@ def merged_tensors(peft_model: nn.Module, held: Container[str] = ()) -> Iterator
     return merger.tensors(held)
 
 
-def check_base(layout: Layout, scan: Scan, merge: bool | None) -> None:
-    """Raises unless the base is at hand, and either was asked for or computes what the whole model does."""
+def check_base(layout: ModuleLayout, scan: Scan, merge: bool | None) -> None:
+    """Raises unless the base is unchanged, and either was asked for or computes what the whole model does."""
     configs = layout.peft_configs(scan)
     if merged := merged_adapters(layout, scan):
         raise Error(
@@ -74,26 +74,30 @@ def check_base(layout: Layout, scan: Scan, merge: bool | None) -> None:
             )
 
 
-def active_adapters(layout: Layout, scan: Scan) -> list[str]:
+def active_adapters(layout: ModuleLayout, scan: Scan) -> list[str]:
     return list(dict.fromkeys(name for layer in _layers(layout, scan) for name in layer.active_adapters))
 
 
-def merged_adapters(layout: Layout, scan: Scan) -> list[str]:
+def merged_adapters(layout: ModuleLayout, scan: Scan) -> list[str]:
     return list(dict.fromkeys(name for layer in _layers(layout, scan) for name in layer.merged_adapters))
 
 
-def _layers(layout: Layout, scan: Scan) -> list[Any]:
+def _layers(layout: ModuleLayout, scan: Scan) -> list[Any]:
     return [scan.modules[index] for layers in layout.adapted.values() for index in layers]
 
 
 class _Merger:
-    def __init__(self, layout: Layout, scan: Scan, adapters: list[str]) -> None:
+    """Merges one adapted module at a time, and keeps only the latest."""
+
+    def __init__(self, layout: ModuleLayout, scan: Scan, adapters: list[str]) -> None:
         self.adapters = adapters
-        self._layout, self._scan = layout, scan
+        self._layout = layout
+        self._scan = scan
         self._prefix: str | None = None
         self._merged: dict[str, torch.Tensor] = {}
 
     def check_ties(self) -> None:
+        """Refuses an adapter that makes two tied weights differ."""
         for name, kept in self._layout.tied.items():
             if self._owner(name) is None and self._owner(kept) is None:
                 continue
@@ -129,7 +133,8 @@ class _Merger:
         return False
 
     def tensors(self, held: Container[str]) -> Iterator[tuple[str, torch.Tensor]]:
-        layout, inputs = self._layout, {}
+        layout = self._layout
+        inputs = {}
         for name in layout.slots:
             if name in layout.tied:
                 continue
@@ -140,17 +145,19 @@ class _Merger:
         yield from layout.compute(self._scan, inputs)
 
     def _owner(self, name: str) -> str | None:
-        """The prefix of the outermost adapted module that holds this tensor."""
+        """Returns the prefix of the outermost adapted module that holds this tensor."""
         prefixes = ["", *(name[: index + 1] for index, letter in enumerate(name) if letter == ".")]
         return next((prefix for prefix in prefixes if prefix in self._layout.adapted), None)
 
     def _tensor(self, name: str) -> torch.Tensor:
-        if (prefix := self._owner(name)) is None:
+        prefix = self._owner(name)
+        if prefix is None:
             tensor = self._scan.tensors[self._layout.slots[name]]
             return _dequantized(tensor) if _is_quantized(tensor) else unwrapped(tensor.detach())
         if prefix != self._prefix:
-            self._merged = {}
-            self._prefix, self._merged = prefix, self._merge(prefix)
+            self._merged = {}  # frees the last module's tensors before the next are made
+            self._merged = self._merge(prefix)
+            self._prefix = prefix
         return self._merged[name]
 
     @torch.no_grad()
@@ -169,7 +176,10 @@ class _Merger:
 
 
 def _adds_something(scan: Scan, layer: Any, adapter: str) -> bool:
-    """For plain LoRA. A change too small to show in a merged weight still shows in the trainer's outputs."""
+    """Whether a plain LoRA adapter changes a layer.
+
+    The halves are tested, since a change too small to show in a merged weight still shows in the trainer's outputs.
+    """
     if adapter in layer.lora_A:
         halves = [parameter_of(scan, half[adapter], "weight") for half in (layer.lora_B, layer.lora_A)]
         bias = parameter_of(scan, layer.lora_B[adapter], "bias")
@@ -178,21 +188,23 @@ def _adds_something(scan: Scan, layer: Any, adapter: str) -> bool:
         bias = None
     else:
         return False
-    if is_sharded(
-        halves[1]
-    ):  # its zeros here say nothing of other ranks'. The first half is the one that starts at zero
+    # The first half is the one that starts at zero. Zeros in a shard of the second say nothing of other ranks' shards.
+    if is_sharded(halves[1]):
         del halves[1]
-    return not any(is_zero(local_part(half)) for half in halves) or not (bias is None or is_zero(local_part(bias)))
+    if not any(is_zero(local_part(half)) for half in halves):
+        return True
+    return bias is not None and not is_zero(local_part(bias))
 
 
 def parameter_of(scan: Scan, module: nn.Module, name: str) -> Any:
-    """Of one of an adapter's own layers, which FSDP1 may have wrapped."""
+    """Returns a parameter of one of an adapter's own layers, which FSDP1 may have wrapped."""
     module = module._modules.get("_fsdp_wrapped_module") or module
     found = scan.parameters_of(module).get(name)
     return getattr(module, name) if found is None else found
 
 
 def _unload(layer: Any, adapters: list[str]) -> nn.Module:
+    """Merges the adapters into a copied layer, and returns the plain module that is left."""
     if is_trained_copy(layer) and "modules_to_save" in layer._modules:
         trained = [name for name in adapters if name in layer.modules_to_save]
         return _unload(layer.modules_to_save[trained[0]] if trained else layer.original_module, adapters)
@@ -208,7 +220,7 @@ def _unload(layer: Any, adapters: list[str]) -> nn.Module:
 
 
 def _copy(scan: Scan, module: nn.Module) -> nn.Module:
-    """Not `deepcopy`, which follows hooks into the trainer and which FSDP refuses. It leaves out wrappers."""
+    """Copies a module without its wrappers. `deepcopy` would follow hooks into the trainer, and FSDP refuses it."""
     for wrapper in TORCH_WRAPPERS:
         if (inner := module._modules.get(wrapper)) is not None:
             return _copy(scan, inner)
@@ -216,7 +228,8 @@ def _copy(scan: Scan, module: nn.Module) -> nn.Module:
     if kind.__module__ == "peft.tuners.lora.bnb":  # its own merge would quantise the sum again, and lose the adapter
         kind = sys.modules["peft.tuners.lora.layer"].Linear
     twin: Any = object.__new__(kind)
-    vars(twin).update({k: copy.copy(v) if isinstance(v, dict | list | set) else v for k, v in vars(module).items()})
+    for name, value in vars(module).items():
+        vars(twin)[name] = copy.copy(value) if isinstance(value, dict | list | set) else value
     twin._parameters = dict.fromkeys(scan.parameters_of(module))
     for name, parameter in scan.parameters_of(module).items():
         if parameter is not None:
@@ -235,7 +248,7 @@ def _whole(tensor: Any) -> torch.Tensor:
 
 
 def _is_quantized(tensor: Any) -> bool:
-    """QLoRA's base, as bitsandbytes holds it."""
+    """Whether the tensor is part of QLoRA's base, as bitsandbytes holds it."""
     return type(tensor).__module__.startswith("bitsandbytes.") and (
         tensor.dtype == torch.int8 or getattr(tensor, "quant_state", None) is not None
     )

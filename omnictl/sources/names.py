@@ -17,7 +17,7 @@ Patterns = tuple[str, ...]
 #: The attributes under which torch.compile, activation checkpointing and FSDP keep the module that they wrap.
 TORCH_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 PEFT_PREFIX = "base_model.model."
-#: How the names end of tensors that old checkpoints hold, and that engines compute.
+#: The endings of the names of tensors that old checkpoints hold, and that engines compute.
 DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 #: The copies that diffusers' `fuse_qkv_projections()` adds beside the layers that it makes them from.
 FUSED = {
@@ -41,7 +41,7 @@ def strip_torch_wrappers(name: str) -> str:
 
 
 def strip_wrappers(name: str, ddp: bool = True) -> str:
-    """The name without what compile, DDP, FSDP, activation checkpointing and PEFT add to it."""
+    """Returns the name without what compile, DDP, FSDP, activation checkpointing and PEFT add to it."""
     name = strip_torch_wrappers(name)
     while ddp and name.startswith("module."):
         name = name.removeprefix("module.")
@@ -59,33 +59,33 @@ def is_ignored(ignore: Patterns, *names: str) -> bool:
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in ignore for name in names)
 
 
-class Fate(NamedTuple):
-    """What becomes of one of a source's tensors."""
+class Treatment(NamedTuple):
+    """How one of a source's tensors is treated."""
 
-    #: Its checkpoint name. None if it is ignored, or an adapter's.
+    #: The tensor's checkpoint name, or None if it is ignored or an adapter's.
     name: str | None
-    #: Whether it tells if an adapter is trained: it is an adapter's, or the original of a trained copy.
+    #: Whether the tensor shows if an adapter is trained: it is an adapter's, or the original of a trained copy.
     audited: bool = False
 
 
-def fate_of(name: str, ignore: Patterns, ddp: bool = True) -> Fate:
+def treatment_of(name: str, ignore: Patterns, ddp: bool = True) -> Treatment:
     new = strip_wrappers(name, ddp)
     if is_ignored(ignore, name, new):
-        return Fate(None)
+        return Treatment(None)
     if _ADAPTER_KEY.search(new):
-        return Fate(None, audited=True)
-    return Fate(new, ".original_module." in f".{name}")
+        return Treatment(None, audited=True)
+    return Treatment(new, ".original_module." in f".{name}")
 
 
 class Names(NamedTuple):
-    """The fates of all of a mapping's or a checkpoint's tensors."""
+    """How all of a mapping's or a checkpoint's tensors are treated."""
 
     #: The checkpoint name of each tensor that is sent, or None if all are sent as they are.
     sent: dict[str, str] | None
     audited: list[str]
-    #: Whether the engine may spell them otherwise.
+    #: Whether the engine may spell the names otherwise.
     variable: bool
-    #: By checkpoint name, as `fused_among` gives them.
+    #: The fused copies by checkpoint name, as `fused_among` gives them.
     fused: dict[str, list[str]]
 
 
@@ -95,27 +95,28 @@ def names_of(names: tuple[str, ...], ignore: Patterns = ()) -> Names:
         raise Error(Reason.INVALID_ARGUMENT, f"tensor names must be strings, not {listing(odd)}")
     # A model may have a child of its own called "module"; DDP's is in front of every name.
     ddp = all(strip_torch_wrappers(name).startswith("module.") for name in names)
-    fates = {name: fate_of(name, ignore, ddp) for name in names}
+    treatments = {name: treatment_of(name, ignore, ddp) for name in names}
     sources: dict[str, str] = {}
-    for name, fate in fates.items():
-        if fate.name is not None and sources.setdefault(fate.name, name) != name:
+    for name, treatment in treatments.items():
+        if treatment.name is not None and sources.setdefault(treatment.name, name) != name:
             raise Error(
-                Reason.DUPLICATE_TENSOR, f"{sources[fate.name]} and {name} are both {fate.name}; send one of them"
+                Reason.DUPLICATE_TENSOR,
+                f"{sources[treatment.name]} and {name} are both {treatment.name}; send one of them",
             )
-    audited = [name for name, fate in fates.items() if fate.audited]
+    audited = [name for name, treatment in treatments.items() if treatment.audited]
     if audited and not sources:
         raise Error(
             Reason.INVALID_ARGUMENT,
             f"these are an adapter's tensors, not the model's: {listing(audited, 3)}; "
             "send an adapter with add_lora, or pass the PEFT model itself with merge=True",
         )
-    same = all(fate.name == name for name, fate in fates.items())
+    same = all(treatment.name == name for name, treatment in treatments.items())
     sent = None if same else {old: new for new, old in sources.items()}
     return Names(sent, audited, any(map(VARIABLE.search, sources)), fused_among(sources))
 
 
 def fused_among(names: Collection[str]) -> dict[str, list[str]]:
-    """The tensors that may be fused copies, each with those that it would be made from."""
+    """Returns the tensors that may be fused copies, each with those that it would be made from."""
     found = {}
     for name in names:
         if match := _FUSED.fullmatch(name):

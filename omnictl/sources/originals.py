@@ -13,7 +13,10 @@ from omnictl.tensors.inspect import digests_of
 
 
 class Originals:
-    """Make it before the copies, and `check` it once the rest of the source has been read."""
+    """The digests of some tensors.
+
+    Make it before the copies, and `check` it once the rest of the source has been read.
+    """
 
     def __init__(self, tensors: Collection[tuple[str, torch.Tensor]]) -> None:
         self._names = [name for name, _ in tensors]

@@ -24,8 +24,13 @@ class Partition(Shard):
     start: int
 
     def __init__(self, tensor: torch.Tensor, shape: Sequence[int], start: int, group: Any, requires_grad: bool) -> None:
-        self.tensor, self.shape, self.offset, self.start = tensor, torch.Size(shape), (), start
-        self.dtype, self.device, self.requires_grad = tensor.dtype, tensor.device, requires_grad
+        self.tensor = tensor
+        self.shape = torch.Size(shape)
+        self.offset = ()
+        self.start = start
+        self.dtype = tensor.dtype
+        self.device = tensor.device
+        self.requires_grad = requires_grad
         self._group = group
 
     def stride(self) -> Shape:
@@ -39,7 +44,7 @@ class Partition(Shard):
         return self
 
     def full_tensor(self) -> torch.Tensor:
-        """Every rank of the parameter's group must ask."""
+        """Gathers the whole parameter. Every rank of the parameter's group must call this."""
         device = torch.device("cuda") if "nccl" in dist.get_backend(self._group) else self.device
         whole = torch.zeros(math.prod(self.shape), dtype=self.dtype, device=device)
         own = whole[self.start : self.start + len(self.tensor)]
@@ -49,7 +54,7 @@ class Partition(Shard):
 
 
 def partitioned_tables(modules: Sequence[nn.Module]) -> dict[int, Table]:
-    """By the id of each module that has flattened parameters: its `_parameters` as they were before that."""
+    """Returns, by the id of each module with flattened parameters, its `_parameters` as they were before that."""
     tables: dict[int, Table] = {}
     for module, name, partition in (*_of_fsdp(modules), *_of_zero(modules)):
         if id(module) not in tables:
@@ -62,6 +67,7 @@ def partitioned_tables(modules: Sequence[nn.Module]) -> dict[int, Table]:
 
 
 def _of_fsdp(modules: Sequence[Any]) -> Iterator[tuple[nn.Module, str, Partition | None]]:
+    """Yields FSDP1's flattened parameters, each with its module and name, and None for each flat parameter itself."""
     wrapper = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", None)
     if wrapper is None or not any(issubclass(kind, wrapper) for kind in set(map(type, modules))):
         return
@@ -72,7 +78,8 @@ def _of_fsdp(modules: Sequence[Any]) -> Iterator[tuple[nn.Module, str, Partition
         flat = handle.flat_param
         # After a forward pass, the flat parameter may still be the gathered one, or a copy in low precision.
         resting = flat.shape == flat._sharded_size and flat.dtype == handle._orig_param_dtype
-        local, partitions = (flat if resting else flat._local_shard).detach(), {}
+        local = (flat if resting else flat._local_shard).detach()
+        partitions = {}
         yield module.module, "_flat_param", None
         for index, ((name, owner, _), place) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
             values = local.narrow(0, place.offset_in_shard, place.numel_in_shard) if place.in_shard else local[:0]
@@ -85,9 +92,11 @@ def _of_fsdp(modules: Sequence[Any]) -> Iterator[tuple[nn.Module, str, Partition
 
 
 def _of_zero(modules: Sequence[Any]) -> Iterator[tuple[nn.Module, str, Partition]]:
-    """A parameter that is gathered at the moment, as small ones always are, is left as it is."""
+    """Yields ZeRO-3's partitioned parameters. One that is gathered now, as small ones always are, is left out."""
+    if "deepspeed" not in sys.modules:
+        return
     partitions: dict[int, Partition] = {}
-    for module in modules if "deepspeed" in sys.modules else ():
+    for module in modules:
         for name, parameter in module._parameters.items():
             if not hasattr(parameter, "ds_tensor") or parameter.ds_status.name == "AVAILABLE":
                 continue

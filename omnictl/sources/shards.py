@@ -23,7 +23,7 @@ class _View(NamedTuple):
     name: str
     shape: Shape
     box: Box
-    #: Where it starts in the trainer's box, and which of that box's dimensions each of its own runs along.
+    #: Where the view starts in the trainer's box, and which of that box's dimensions each of its own runs along.
     start: Shape
     axes: Shape
 
@@ -48,8 +48,9 @@ class Splitter:
                 yield view.name, Shard(_cut(values.detach(), view), view.shape, view.box.origin)
 
     def _find_views(self, name: str, shape: Shape, held: Box) -> str | list[_View]:
-        """Just the checkpoint's name, for a tensor that stays in one piece."""
-        whole, views = torch.empty(shape, device="meta"), []
+        """Returns what the box `held` has of each checkpoint tensor, or just the name if the tensor is not split."""
+        whole = torch.empty(shape, device="meta")
+        views = []
         for part_name, view in self._unfuse(name, whole):
             if view is whole:
                 return part_name
@@ -66,13 +67,17 @@ class Splitter:
 
 
 def local_shards(name: str, value: Any) -> list[Shard] | None:
-    """What this rank has of a source's value. None unless the value is sharded."""
+    """Returns the shards that this rank has of a source's value, or None if the value is not sharded."""
     if not is_dtensor(value):
         return list(shards_in(value)) or None
     if any(placement.is_partial() for placement in value.placements):
         raise Error(Reason.INVALID_ARGUMENT, f"{name} is a partial sum on each rank; redistribute it first")
-    coordinate, placements = value.device_mesh.get_coordinate(), value.placements
-    if coordinate is None or any(at and way.is_replicate() for at, way in zip(coordinate, placements, strict=True)):
+    coordinate = value.device_mesh.get_coordinate()
+    placements = value.placements
+    if coordinate is None:
+        return []
+    # Of the ranks that hold the same replica of a shard, only the first offers it.
+    if any(position and placement.is_replicate() for position, placement in zip(coordinate, placements, strict=True)):
         return []
     # Strided sharding is one box only where a later mesh dimension has made the cuts that it strides over.
     for index, placement in enumerate(placements):
@@ -86,7 +91,7 @@ def local_shards(name: str, value: Any) -> list[Shard] | None:
 
 
 def gathered(tensor: Any) -> Any:
-    """The whole tensor. For a sharded one, every rank that has a part must ask."""
+    """Returns the whole tensor. For a sharded one, every rank that has a part must call this."""
     if is_dtensor(tensor):
         tensor = tensor.detach().to(tensor.device_mesh.device_type)
     return unwrapped(tensor.full_tensor() if is_sharded(tensor) else tensor)
@@ -94,11 +99,14 @@ def gathered(tensor: Any) -> Any:
 
 def gathering(tensors: Iterable[tuple[str, torch.Tensor]], unfuse: Unfuse) -> Iterator[tuple[str, torch.Tensor]]:
     for name, tensor in tensors:
-        yield from unfuse(name, gathered(tensor)) if is_sharded(tensor) else [(name, tensor)]
+        if is_sharded(tensor):
+            yield from unfuse(name, gathered(tensor))
+        else:
+            yield name, tensor
 
 
 def place_of(name: str, view: torch.Tensor, whole: torch.Tensor) -> tuple[Shape, Shape]:
-    """Where a view starts in a row-major tensor, and which of that one's dimensions each of its own runs along.
+    """Returns where a view starts in a row-major tensor, and the dimension of that tensor for each of the view's.
 
     -1 stands for a dimension of one element.
     """

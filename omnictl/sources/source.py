@@ -18,19 +18,19 @@ from omnictl.shard import shards_in
 from omnictl.sources.checkpoint import Checkpoint, read_checkpoint
 from omnictl.sources.formats import Listing
 from omnictl.sources.generators import of_one_step
-from omnictl.sources.layout import Layout, Scan, is_sharded, layout_of, unwrapped
+from omnictl.sources.layout import ModuleLayout, Scan, is_sharded, layout_of, unwrapped
 from omnictl.sources.merge import check_base, merged_tensors
 from omnictl.sources.module import module_aliases, unfuse
-from omnictl.sources.names import Patterns, fate_of, is_ignored, names_of, patterns_of
+from omnictl.sources.names import Patterns, is_ignored, names_of, patterns_of, treatment_of
 from omnictl.sources.originals import Originals
 from omnictl.sources.shards import Splitter, gathered, gathering, local_shards
 from omnictl.sources.spelling import PACKED, Shapes, Spelling, spelling_of
-from omnictl.sources.unsent import Unsent
+from omnictl.sources.unsent import UnsentAdapter
 
 Pair = tuple[str, torch.Tensor]
 Pairs = Iterator[Pair]
 #: Lists the engines' tensors. It may cost a call, so a mapping asks only if its names leave something open.
-Known = Callable[[], Listing]
+ListTensors = Callable[[], Listing]
 
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
 _NO_NAMES: Shapes = {}
@@ -48,18 +48,22 @@ class Selection:
 
 @dataclasses.dataclass
 class TensorMap:
+    """A source whose tensors all exist at once."""
+
     #: Each value is a tensor, or a list of shards.
     tensors: Mapping[str, Any]
     #: Whether some values are shards, and whether those come from a library that shards over the default group.
     sharded: bool = False
     collective: bool = False
-    #: Set if some are copies.
+    #: Set if some values are copies, to notice a change in what they were made from.
     originals: Originals | None = None
     repeatable = True
 
 
 @dataclasses.dataclass
 class TensorStream:
+    """A source that makes its tensors one by one."""
+
     tensors: Pairs
     #: Makes the same tensors anew, where that is possible.
     again: Callable[[], Pairs] | None = None
@@ -69,27 +73,30 @@ class TensorStream:
 
 
 @contextlib.contextmanager
-def opened(source: Any, selection: Selection, known: Known, together: bool) -> Iterator[TensorMap | TensorStream]:
-    """Gives all that the source holds, or raises, unless `selection` asks for less.
+def opened(
+    source: Any, selection: Selection, list_tensors: ListTensors, together: bool
+) -> Iterator[TensorMap | TensorStream]:
+    """Yields all that the source holds, or raises, unless `selection` asks for less.
 
     `together` says that all the trainer's ranks go through an iterator in step, so that it can gather DTensors.
     """
-    merge, ignore = selection.merge, () if selection.ignore == () else patterns_of(selection.ignore)
+    merge = selection.merge
+    ignore = () if selection.ignore == () else patterns_of(selection.ignore)
     if merge and not isinstance(source, torch.nn.Module):
         raise Error(Reason.INVALID_ARGUMENT, f"merge=True needs a PEFT model, not a {type(source).__name__}")
     if isinstance(source, (str, os.PathLike)):
         with read_checkpoint(source, component=selection.component, merge=merge, ignore=ignore) as checkpoint:
-            read = functools.partial(_read, checkpoint, known, ignore)
+            read = functools.partial(_read, checkpoint, list_tensors, ignore)
             yield TensorStream(read(), read)
     elif merge:
-        merged = functools.partial(_merged, source, known, ignore)
+        merged = functools.partial(_merged, source, list_tensors, ignore)
         yield TensorStream(merged(), merged)
     elif isinstance(source, torch.nn.Module):
-        yield _from_module(source, merge, known, ignore)
+        yield _from_module(source, merge, list_tensors, ignore)
     elif isinstance(source, (Mapping, list, tuple, ItemsView)):
-        yield _from_mapping(source if isinstance(source, Mapping) else _as_mapping(source), merge, known, ignore)
+        yield _from_mapping(source if isinstance(source, Mapping) else _as_mapping(source), merge, list_tensors, ignore)
     elif isinstance(source, Iterable) and not isinstance(source, (torch.Tensor, bytes)):
-        engine = known()
+        engine = list_tensors()
         pairs = _from_iterable(of_one_step(source), merge, spelling_of(engine), ignore, together)
         yield TensorStream(engine.converting(pairs))
     else:
@@ -111,13 +118,14 @@ def adapter_map(tensors: Mapping[str, Any]) -> TensorMap:
     return _as_map(tensors, _NO_NAMES, ())
 
 
-def _read(checkpoint: Checkpoint, known: Known, ignore: Patterns) -> Pairs:
-    engine = known()
+def _read(checkpoint: Checkpoint, list_tensors: ListTensors, ignore: Patterns) -> Pairs:
+    engine = list_tensors()
     return engine.converting(_each_fitted(checkpoint.tensors(), spelling_of(engine), ignore))
 
 
-def _merged(module: torch.nn.Module, known: Known, ignore: Patterns) -> Pairs:
-    spelling = spelling_of(held := known())
+def _merged(module: torch.nn.Module, list_tensors: ListTensors, ignore: Patterns) -> Pairs:
+    held = list_tensors()
+    spelling = spelling_of(held)
     tensors = gathering(merged_tensors(module, held), functools.partial(unfuse, module, held=held))
     apart = [(alias, kept) for alias, kept in module_aliases(module).items() if spelling.name(alias) in held]
     untied = (
@@ -128,21 +136,22 @@ def _merged(module: torch.nn.Module, known: Known, ignore: Patterns) -> Pairs:
     return held.converting(_each_fitted(untied, spelling, ignore))
 
 
-def _from_module(module: torch.nn.Module, merge: bool | None, known: Known, ignore: Patterns) -> TensorMap:
+def _from_module(module: torch.nn.Module, merge: bool | None, list_tensors: ListTensors, ignore: Patterns) -> TensorMap:
     layout, scan = layout_of(module)
     if layout.has_adapters:
         check_base(layout, scan, merge)
-    held = known() if layout.variable or layout.aliases else _NO_NAMES
+    held = list_tensors() if layout.variable or layout.aliases else _NO_NAMES
     inputs = {name: scan.tensors[layout.slots[name]] for _, each in layout.computed for name in each.computed}
     originals = Originals(inputs.items()) if inputs else None
     tensors = layout.tensors(scan, held)
     for alias, kept in layout.aliases.items():
         if kept in tensors and spelling_of(held).name(alias) in held:  # the engine keeps apart what the trainer ties
             tensors[alias] = tensors[kept]
-    for name in _ignored(tuple(tensors), ignore) if ignore else ():
-        del tensors[name]
+    if ignore:
+        for name in _ignored(tuple(tensors), ignore):
+            del tensors[name]
     if layout.fused:
-        tensors = _without_fused(tensors, layout.fused, known)
+        tensors = _without_fused(tensors, layout.fused, list_tensors)
     found = _as_map(tensors, held if layout.variable else _NO_NAMES, ignore, layout)
     found.originals = originals
     return found
@@ -153,47 +162,58 @@ def _ignored(names: tuple[str, ...], ignore: Patterns) -> list[str]:
     return [name for name in names if is_ignored(ignore, name)]
 
 
-def _from_mapping(tensors: Mapping[str, Any], merge: bool | None, known: Known, ignore: Patterns) -> TensorMap:
+def _from_mapping(
+    tensors: Mapping[str, Any], merge: bool | None, list_tensors: ListTensors, ignore: Patterns
+) -> TensorMap:
     names = names_of(tuple(tensors), ignore)
     if names.audited and merge is None:
-        unsent = Unsent()
+        unsent = UnsentAdapter()
         for name in names.audited:
             unsent.add(name, tensors[name])
         unsent.finish()
     if names.sent is not None:
         tensors = dict(zip(names.sent.values(), map(tensors.__getitem__, names.sent), strict=True))
     if names.fused:
-        tensors = _without_fused(tensors, names.fused, known)
-    return _as_map(tensors, known() if names.variable else _NO_NAMES, ignore)
+        tensors = _without_fused(tensors, names.fused, list_tensors)
+    return _as_map(tensors, list_tensors() if names.variable else _NO_NAMES, ignore)
 
 
-def _as_map(tensors: Mapping[str, Any], held: Shapes, ignore: Patterns, layout: Layout | None = None) -> TensorMap:
-    """`layout` is that of the module, if any, whose sharded tensors are still fused."""
+def _as_map(
+    tensors: Mapping[str, Any], held: Shapes, ignore: Patterns, layout: ModuleLayout | None = None
+) -> TensorMap:
+    """Fits names and packed experts to the engine's, and turns sharded values into lists of shards.
+
+    `layout` is that of the module, if any, whose sharded tensors are still fused.
+    """
     spelling = spelling_of(held)
     changing = _changing(tuple(tensors), spelling) if held else ()
     if not changing and set(map(type, tensors.values())) <= _PLAIN:
         return TensorMap(tensors)
     pairs: list[tuple[str, Any]] = []
-    splitter, sharded = _splitter(layout, spelling, ignore), False
+    splitter = _splitter(layout, spelling, ignore)
+    sharded = False
     for name, value in tensors.items():
         shards = None if type(value) in _PLAIN else local_shards(name, value)
         if shards is None:
-            pairs += (
-                _fitted(name, unwrapped(value), spelling, ignore) if name in changing else [(name, unwrapped(value))]
-            )
+            if name in changing:
+                pairs += _fitted(name, unwrapped(value), spelling, ignore)
+            else:
+                pairs.append((name, unwrapped(value)))
             continue
-        sharded, parts = True, collections.defaultdict(list)
+        sharded = True
+        parts = collections.defaultdict(list)
         for shard in shards:
             for part_name, part in splitter.split(name, shard):
                 parts[part_name].append(part)
         pairs += parts.items()
-    if len(fitted := dict(pairs)) < len(pairs):
+    fitted = dict(pairs)
+    if len(fitted) < len(pairs):
         raise _duplicates(name for name, _ in pairs)
-    return TensorMap(fitted, sharded, sharded and any(map(is_sharded, tensors.values())))
+    return TensorMap(fitted, sharded, collective=sharded and any(map(is_sharded, tensors.values())))
 
 
 @functools.lru_cache(maxsize=8)
-def _splitter(layout: Layout | None, spelling: Spelling, ignore: Patterns) -> Splitter:
+def _splitter(layout: ModuleLayout | None, spelling: Spelling, ignore: Patterns) -> Splitter:
     def split(name: str, whole: torch.Tensor) -> list[Pair]:
         parts = layout.parts(name, whole, spelling.shapes) if layout and name in layout.split else [(name, whole)]
         return list(_each_fitted(parts, spelling, ignore))
@@ -213,16 +233,19 @@ def _each_fitted(pairs: Iterable[Pair], spelling: Spelling, ignore: Patterns) ->
 
 
 def _fitted(name: str, tensor: Any, spelling: Spelling, ignore: Patterns) -> list[Pair]:
+    """Returns a tensor as the engine's checkpoint has it: under that name, and unpacked into experts if need be."""
     name = spelling.name(name)
     parts = spelling.parts(name, tensor) if type(tensor) in _PLAIN else [(name, tensor)]
     return [(part, view) for part, view in parts if not is_ignored(ignore, part)] if ignore else parts
 
 
-def _without_fused(tensors: Mapping[str, Any], fused: Mapping[str, list[str]], known: Known) -> dict[str, Any]:
-    """Engines fuse for themselves, from the separate layers. A copy that still equals those adds nothing."""
+def _without_fused(
+    tensors: Mapping[str, Any], fused: Mapping[str, list[str]], list_tensors: ListTensors
+) -> dict[str, Any]:
+    """Drops fused copies that still equal their separate layers, from which engines fuse for themselves."""
     kept = dict(tensors)
     for name, parts in fused.items():
-        if name in known() or not all(type(kept.get(key)) in _PLAIN for key in (name, *parts)):
+        if name in list_tensors() or not all(type(kept.get(key)) in _PLAIN for key in (name, *parts)):
             continue
         if not torch.equal(kept.pop(name), torch.cat([kept[part].detach() for part in parts])):
             raise Error(
@@ -234,7 +257,7 @@ def _without_fused(tensors: Mapping[str, Any], fused: Mapping[str, list[str]], k
 
 
 def _as_mapping(items: Collection[Any]) -> dict[str, Any]:
-    """A name may come several times, with shards."""
+    """Turns a list of pairs into a mapping. A name may come several times, with shards."""
     tensors: dict[str, Any] = dict(map(_pair, items))
     if len(tensors) == len(items):
         return tensors
@@ -261,14 +284,17 @@ def _duplicates(names: Iterable[str]) -> Error:
 def _from_iterable(
     items: Iterable[Any], merge: bool | None, spelling: Spelling, ignore: Patterns, together: bool
 ) -> Pairs:
-    """An ordinary tensor under a name that has been seen before costs no call here."""
-    fates, unsent = _fates(spelling, ignore), Unsent()
-    if len(fates) > _REMEMBERED_NAMES:
-        fates.clear()
+    """Yields the pairs under the engine's names. An ordinary tensor under a name seen before costs no call here."""
+    treatments = _treatments(spelling, ignore)
+    unsent = UnsentAdapter()
+    if len(treatments) > _REMEMBERED_NAMES:
+        treatments.clear()
     try:
         for item in items:
             name, tensor = item if type(item) is tuple and len(item) == 2 and type(item[0]) is str else _pair(item)
-            sent_as, audited, packed = fates.get(name) or fates.setdefault(name, _fate(name, spelling, ignore))
+            sent_as, audited, packed = treatments.get(name) or treatments.setdefault(
+                name, _treatment(name, spelling, ignore)
+            )
             if type(tensor) not in _PLAIN and (sent_as or (audited and merge is None)):
                 if shards_in(tensor):
                     cause = f"{name} is an omnictl.Shard, and ranks must see all their shards before any is sent"
@@ -293,13 +319,14 @@ def _from_iterable(
 
 
 @functools.lru_cache(maxsize=8)
-def _fates(spelling: Spelling, ignore: Patterns) -> dict[str, tuple[str | None, bool, bool]]:
+def _treatments(spelling: Spelling, ignore: Patterns) -> dict[str, tuple[str | None, bool, bool]]:
+    """Returns the cache of `_treatment` by name, which the caller fills."""
     return {}
 
 
-def _fate(name: str, spelling: Spelling, ignore: Patterns) -> tuple[str | None, bool, bool]:
-    """The name that a tensor is sent under, whether it is audited, and whether it may be packed experts."""
-    own, audited = fate_of(name, ignore)
+def _treatment(name: str, spelling: Spelling, ignore: Patterns) -> tuple[str | None, bool, bool]:
+    """Returns the name that a tensor is sent under, whether it is audited, and whether it may be packed experts."""
+    own, audited = treatment_of(name, ignore)
     if own is None or is_ignored(ignore, sent_as := spelling.name(own)):
         return None, audited, False
     return sent_as, audited, PACKED.fullmatch(sent_as) is not None

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import torch
 
+from omnictl.recent import Recent
+
 #: The shape of each tensor that the engines hold, by name.
 Shapes = Mapping[str, Sequence[int]]
 
@@ -58,11 +60,13 @@ class Spelling:
         self._experts: dict[tuple[str, int], list[list[str]]] = {}
 
     def name(self, name: str) -> str:
+        """Returns the engine's name for a tensor, or `name` itself if the engine has none."""
         return name if name in self.shapes else self._names.get(_essence(name), name)
 
     def parts(self, name: str, tensor: torch.Tensor) -> list[tuple[str, torch.Tensor]]:
-        """Views of one of transformers' packed tensors of experts, as the engine's checkpoint has them."""
-        if tensor.ndim != 3 or not (match := PACKED.fullmatch(name)):
+        """Returns views of one of transformers' packed tensors of experts, as the engine's checkpoint has them."""
+        match = PACKED.fullmatch(name) if tensor.ndim == 3 else None
+        if not match:
             return [(name, tensor)]
         count, rows, _ = tensor.shape
         if name in self.shapes:
@@ -90,20 +94,23 @@ class Spelling:
         return bool(PACKED.fullmatch(module)) and len(self.shapes.get(self.name(f"{module}.weight"), ())) != 2
 
     def experts(self, packed: str, count: int) -> Experts:
-        """The modules that an adapter on one of transformers' packed tensors stands for."""
-        match, packed = PACKED.fullmatch(packed), self.name(packed)
+        """Returns the modules that an adapter on one of transformers' packed tensors stands for."""
+        match = PACKED.fullmatch(packed)
+        packed = self.name(packed)
         assert match is not None
         if names := self._expert_names(match[1], match[2], count + 1):
             fits = names[0][-2] in self.shapes and names[0][-1] not in self.shapes
             return Experts([[name.removesuffix(".weight") for name in some[:-1]] for some in names], fits, False)
         block = packed.rpartition("experts.")[0] or match[1]
-        modules = [[f"{block}experts.{n}.{part}" for n in range(count)] for part in _PROJECTIONS[match[2]][0]]
+        parts = _PROJECTIONS[match[2]][0]
+        modules = [[f"{block}experts.{expert}.{part}" for expert in range(count)] for part in parts]
         fits = self.shapes.get(packed, [count])[0] == count
         return Experts(modules, fits, is_interleaved(f"{block}experts", self.shapes))
 
     def _expert_names(self, parent: str, packed: str, count: int) -> list[list[str]]:
         for parts in _PROJECTIONS[packed]:
-            if (first := self.name(f"{parent}experts.0.{parts[0]}.weight")) in self.shapes:
+            first = self.name(f"{parent}experts.0.{parts[0]}.weight")
+            if first in self.shapes:
                 block = first.rpartition("experts.0.")[0]
                 return [[f"{block}experts.{expert}.{part}.weight" for expert in range(count)] for part in parts]
         return []
@@ -114,19 +121,19 @@ def is_interleaved(experts: str, names: Container[str]) -> bool:
     return f"{experts}.gate_up_proj_bias" in names
 
 
-_recent: collections.deque[Spelling] = collections.deque(maxlen=_REMEMBERED)
+#: By the id of the shapes. A spelling keeps its shapes alive, so no other object can get that id.
+_recent: Recent[int, Spelling] = Recent(_REMEMBERED)
 
 
 def spelling_of(shapes: Shapes) -> Spelling:
-    for spelling in tuple(_recent):
-        if spelling.shapes is shapes:
-            return spelling
-    _recent.append(spelling := Spelling(shapes))
+    spelling = _recent.get(id(shapes))
+    if spelling is None:
+        spelling = _recent[id(shapes)] = Spelling(shapes)
     return spelling
 
 
 def _essence(name: str) -> str:
-    """What all spellings of a name have in common."""
+    """Returns what all spellings of a name have in common."""
     name = _NESTING.sub("", name)
     for rare, usual in _SYNONYMS:
         name = name.replace(rare, usual)

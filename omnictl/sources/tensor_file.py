@@ -42,6 +42,8 @@ _BAND_BYTES = 1 << 20
 
 
 class Entry(NamedTuple):
+    """Where a tensor lies in a file."""
+
     dtype: torch.dtype
     shape: Shape
     #: From the start of the file.
@@ -62,7 +64,7 @@ class TensorFile:
         self.size = self.status.st_size
 
     def tensor(self, name: str, buffer: torch.Tensor | None = None) -> torch.Tensor:
-        """A whole tensor, read into the start of `buffer` or into memory of its own."""
+        """Reads a whole tensor, into the start of `buffer` or into memory of its own."""
         dtype, shape, offset, nbytes = self.entries[name]
         if not nbytes:
             return torch.empty(shape, dtype=dtype, device="cpu")
@@ -76,7 +78,7 @@ class TensorFile:
             raise self._changed()
 
     def check_current(self) -> None:
-        """Also raises if another file has taken its path."""
+        """Raises if the file has been written to, or if another file has taken its path."""
         self.check_unchanged()
         try:
             current = os.path.samestat(os.stat(self.path), self.status)
@@ -107,7 +109,7 @@ class TensorFile:
 
 
 class SafetensorsFile(TensorFile):
-    """Its header has been checked against its size."""
+    """A safetensors file whose header has been checked against its size."""
 
     def __init__(self, disk: Disk, path: Path) -> None:
         super().__init__(disk, path)
@@ -168,7 +170,8 @@ class SafetensorsFile(TensorFile):
             raise self._disk.fault(f"the header of {self.path} has no valid dtype, shape and offsets for {name}")
         if dtype is None:
             raise self._disk.fault(f"{name} in {self.path} is of type {label}, which cannot be read")
-        if (nbytes := math.prod(shape) * dtype.itemsize) != end - begin:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes != end - begin:
             raise self._disk.fault(
                 f"the header of {self.path} gives {name} {end - begin} bytes, but {label}{list(shape)} takes {nbytes}"
             )
@@ -193,7 +196,7 @@ class SafetensorsFile(TensorFile):
 
 
 class PickledFile(TensorFile):
-    """What `torch.save` wrote. Only torch's weights-only loader reads it, and only on the client."""
+    """A file that `torch.save` wrote. Only torch's weights-only loader reads it, and only on the client."""
 
     def __init__(self, disk: Disk, path: Path) -> None:
         if disk.on_engine:
@@ -231,7 +234,12 @@ class PickledFile(TensorFile):
                 loaded = loaded[key]
         if not isinstance(loaded, Mapping):
             raise self._disk.fault(f"{self.path} holds a {type(loaded).__name__}, not tensors by name")
-        if others := [str(k) for k, v in loaded.items() if not (isinstance(k, str) and isinstance(v, torch.Tensor))]:
+        others = [
+            str(name)
+            for name, value in loaded.items()
+            if not (isinstance(name, str) and isinstance(value, torch.Tensor))
+        ]
+        if others:
             raise self._disk.fault(f"{self.path} is not a model's weights: these are not tensors: {listing(others)}")
         for name, tensor in loaded.items():
             if type(tensor.data) is not torch.Tensor or tensor.layout != torch.strided:
@@ -247,18 +255,22 @@ def open_tensors(disk: Disk, path: Path) -> TensorFile:
 
 
 def stamp(status: os.stat_result) -> tuple[int, int, int]:
-    """What differs once a file has been overwritten or replaced."""
+    """Returns what differs once a file has been overwritten or replaced."""
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _placed(meta: torch.Tensor) -> Entry:
-    """The offset is 0 where torch must read the tensor: it is strided, or the loader does not tell where it lies."""
+    """Locates a pickled tensor.
+
+    The offset is 0 where torch must read the tensor: it is strided, or the loader does not tell where it lies.
+    """
     start = getattr(meta.untyped_storage(), "_checkpoint_offset", None) if meta.is_contiguous() else None
     offset = start + meta.storage_offset() * meta.element_size() if start else 0
     return Entry(meta.dtype, tuple(meta.shape), offset, meta.nbytes)
 
 
 def _what_else(head: bytes) -> str:
+    """Guesses from its first bytes what a file is that is no safetensors file, for the end of a message."""
     if head.startswith((b"PK\x03\x04", b"\x80\x02")):
         return ": it is an archive or was written by torch.save; unpack it, or name it *.bin"
     if head.startswith(b"GGUF"):

@@ -17,7 +17,7 @@ class Node(NamedTuple):
     #: "" for the root, else the path and a dot.
     prefix: str
     module: nn.Module
-    #: What stands around it, outermost first.
+    #: The wrappers around the module, outermost first.
     wrappers: tuple[nn.Module, ...]
 
 
@@ -31,12 +31,12 @@ def is_adapter_layer(module: nn.Module) -> bool:
 
 
 def is_trained_copy(module: nn.Module) -> bool:
-    """Whether it is PEFT's wrapper for `modules_to_save` or for trainable tokens."""
+    """Whether the module is PEFT's wrapper for `modules_to_save` or for trainable tokens."""
     return is_a(module, "peft.utils.other", "AuxiliaryTrainingWrapper")
 
 
 def walk(module: nn.Module, prefix: str = "") -> Iterator[Node]:
-    """Every module in `state_dict` order, less wrappers and what belongs to adapters."""
+    """Yields every module in `state_dict` order, without wrappers and what belongs to adapters."""
     wrappers = []
     while (inner := wrapped(module)) is not None:
         wrappers.append(module)
@@ -48,7 +48,7 @@ def walk(module: nn.Module, prefix: str = "") -> Iterator[Node]:
 
 
 def peft_configs(node: Node) -> dict[str, Any]:
-    """The configs, by adapter name, that PEFT keeps at this node."""
+    """Returns the configs, by adapter name, that PEFT keeps at this node."""
     found: dict[str, Any] = {}
     for module in (*node.wrappers, node.module):
         # Not getattr: wrappers forward it, and a miss on a module is slow.
@@ -59,6 +59,7 @@ def peft_configs(node: Node) -> dict[str, Any]:
 
 
 def wrapped(module: nn.Module) -> nn.Module | None:
+    """Returns the module that a wrapper of torch, DeepSpeed or PEFT holds, or None if `module` is no wrapper."""
     children = module._modules
     for name in TORCH_WRAPPERS:
         if name in children:

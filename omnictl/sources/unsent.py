@@ -25,8 +25,11 @@ WAY_OUT = (
 )
 
 
-class Unsent:
-    """Takes the tensors in any order and keeps none, since a generator may refill its buffer."""
+class UnsentAdapter:
+    """Refuses an adapter that is trained.
+
+    It takes the tensors in any order and keeps none, since a generator may refill its buffer.
+    """
 
     def __init__(self, way_out: str = WAY_OUT) -> None:
         self._way_out = way_out
@@ -60,12 +63,13 @@ class Unsent:
         """Refuses what has had nothing to cancel it: half a pair, or a trained copy without its original."""
         alone = [name for name in self._halves.values() if name]
         for digests in self._copies.values():
-            alone += digests if all("modules_to_save" in name for name in digests) else ()
+            if all("modules_to_save" in name for name in digests):
+                alone += digests
         if alone:
             raise self._trained(alone)
 
     def _add_shards(self, name: str, shards: Sequence[Shard]) -> None:
-        """No rank sees a whole pair, so the half that starts at zero must still be zero."""
+        """Checks a sharded half. No rank sees a whole pair, so the half that starts at zero must still be zero."""
         match = _HALF.fullmatch(name)
         starts_random = match and (match[2] in ("A", "down") or match[4] == "B" or match[6] == "down")
         if not (starts_random or all(is_zero(shard.tensor) for shard in shards)):

@@ -24,7 +24,7 @@ _VOCABULARIES = ("word_embeddings.weight", "output_layer.weight")
 
 
 def shards(bridge: Any, model: Any, tasks: Sequence[Any] | None = None) -> dict[str, list[Shard]]:
-    """This rank's source for `update_weights` or `verify`. Every rank calls it, anew for each update.
+    """Returns this rank's source for `update_weights` or `verify`. Every rank calls it, anew for each update.
 
     `bridge` is the model's `AutoBridge`. `tasks` is `bridge.get_conversion_tasks(model)`, which is slow and may be
     kept. A tensor that has no local view is gathered within its pipeline stage, and each rank keeps a slice of it.
@@ -51,7 +51,10 @@ def shards(bridge: Any, model: Any, tasks: Sequence[Any] | None = None) -> dict[
 
 
 def _local_views(bridge: Any, task: Any) -> _Views:
-    """Empty where there are none. All ranks of a stage find the same."""
+    """Returns views of a task's weight as checkpoint shards, or none if the weight must be gathered.
+
+    All ranks of a stage come to the same answer.
+    """
     mapping = type(task.mapping)
     kind = mapping.__name__.removesuffix("Mapping") if mapping.__module__ == _MAPPINGS else None
     if task.export_hook is not None or kind not in (*_PLAIN, *_PACKED, "QKV"):
@@ -80,13 +83,15 @@ def _of_mapping(task: Any, mapping: Any) -> _Views:
 
 
 def _of_qkv(task: Any) -> _Views:
-    """A rank holds whole query groups, each as its queries, its key and its value."""
+    """Splits a fused QKV weight. A rank holds whole query groups, each as its queries, its key and its value."""
     mapping, config = task.mapping, task.megatron_module.config
-    groups, head = config.num_query_groups, config.kv_channels or config.hidden_size // config.num_attention_heads
+    groups = config.num_query_groups
+    head = config.kv_channels or config.hidden_size // config.num_attention_heads
     if groups % mapping.tp_size or getattr(config, "attention_output_gate", False):
         return []
     [(_, fused)] = _of_mapping(task, mapping._tp_mapping)
-    sizes, views = [config.num_attention_heads // groups * head, head, head], []
+    sizes = [config.num_attention_heads // groups * head, head, head]
+    views = []
     for group, rows in enumerate(fused.tensor.split(sum(sizes)), fused.offset[0] // sum(sizes)):
         for key, part in zip("qkv", rows.split(sizes), strict=True):
             shape, offset = (groups * len(part), *part.shape[1:]), (group * len(part), *fused.offset[1:])
@@ -95,16 +100,17 @@ def _of_qkv(task: Any) -> _Views:
 
 
 def _packed(task: Any, views: _Views) -> _Views:
-    """Bridge names each expert's own projections, where the checkpoint stacks all experts, with gate before up."""
+    """Places one expert's projections in the checkpoint's tensor, which stacks all experts, with gate before up."""
     from megatron.bridge.utils.common_utils import extract_expert_number_from_param
 
-    mapping, packed = task.mapping, []
-    expert, experts = (
-        extract_expert_number_from_param(task.global_param_name),
-        task.megatron_module.config.num_moe_experts,
-    )
+    mapping = task.mapping
+    expert = extract_expert_number_from_param(task.global_param_name)
+    experts = task.megatron_module.config.num_moe_experts
+    packed = []
     for index, (_, shard) in enumerate(views):
-        tensor, (rows, *columns), (top, *left) = shard.tensor, shard.shape, shard.offset
+        tensor = shard.tensor
+        rows, *columns = shard.shape
+        top, *left = shard.offset
         shape, offset = [len(views) * rows, *columns], [index * rows + top, *left]
         if mapping.transpose_on_export and tensor.ndim == 2:
             tensor, shape, offset = tensor.T, shape[::-1], offset[::-1]
@@ -113,6 +119,7 @@ def _packed(task: Any, views: _Views) -> _Views:
 
 
 def _unpadded(shard: Shard, bridge: Any) -> Shard:
+    """Cuts off the rows by which Megatron has padded a vocabulary."""
     config = getattr(bridge.hf_pretrained, "config", bridge.hf_pretrained).get_text_config()
     rows = min(shard.shape[0], getattr(config, "vocab_size", shard.shape[0]))
     top = min(shard.offset[0], rows)
@@ -125,13 +132,14 @@ def _is_modified(bridge: Any, task: Any, views: _Views) -> bool:
     state = getattr(bridge.hf_pretrained, "state", {})
     try:
         after = bridge._model_bridge.maybe_modify_converted_hf_weight(task, dict(tensors), state)
-    except (AssertionError, RuntimeError, ValueError):  # it expects whole tensors
+    except (AssertionError, RuntimeError, ValueError):  # the bridge expects whole tensors
         return True
     kept = {name: id(tensor) for name, tensor in after.items() if not name.endswith(DERIVED)}
     return kept != {name: id(tensor) for name, tensor in tensors.items()}
 
 
 def _gathered(bridge: Any, chunks: list[Any], tasks: list[Any]) -> Iterator[tuple[str, list[Shard]]]:
+    """Has Bridge gather tensors within the pipeline stage, and keeps this rank's rows of each."""
     from megatron.core import parallel_state
 
     stage = parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True)

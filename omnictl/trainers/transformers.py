@@ -31,8 +31,11 @@ class SyncCallback(TrainerCallback):
     ) -> None:
         if lora is None and not base:
             raise Error(Reason.INVALID_ARGUMENT, "base=False would send nothing; name the adapter with `lora`")
-        self._addresses, self._timeout = addresses, timeout
-        self._lora, self._base, self._in_flight = lora, base, in_flight
+        self._addresses = addresses
+        self._timeout = timeout
+        self._lora = lora
+        self._base = base
+        self._in_flight = in_flight
         self._fleet: Fleet | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -16,7 +16,10 @@ __all__ = ["use_omnictl"]
 
 
 def use_omnictl(*addresses: str, timeout: float = DEFAULT_SECONDS) -> None:
-    """Call it on every rank, before the trainer is made. TRL goes on generating through vLLM's HTTP server."""
+    """Makes TRL send its weights through omnictl.
+
+    Call this on every rank, before the trainer is made. TRL goes on generating through vLLM's HTTP server.
+    """
     from trl.generation.vllm_client import VLLMClient
     from trl.generation.vllm_generation import VLLMGeneration
     from trl.generation.weight_transfer import WeightTransferClient

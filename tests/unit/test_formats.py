@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 import omnictl
-from omnictl.owner.scales import Scales
+from omnictl.owner.scales import Fp8Scales
 from tests.conformance import refusal
 from tests.helpers import block_fp8
 from tests.helpers.toy import Toy, assert_holds, random_like
@@ -81,13 +81,13 @@ def test_quantising_does_not_hide_a_value_that_is_not_finite(fp8_engine, tmp_pat
 
 
 def test_values_never_go_with_the_scales_of_earlier_ones(fp8_engine, monkeypatch):
-    tensors, measure = block_fp8.weights(5), Scales.measure
+    tensors, measure = block_fp8.weights(5), Fp8Scales.measure
 
     def measure_and_step(*arguments):
         measure(*arguments)
         tensors["down.weight"].data.div_(2)
 
-    monkeypatch.setattr(Scales, "measure", measure_and_step)
+    monkeypatch.setattr(Fp8Scales, "measure", measure_and_step)
     with omnictl.connect(fp8_engine) as fleet, refusal("SOURCE_CHANGED", "down.weight"):
         fleet.update_weights(tensors)
 

@@ -37,8 +37,8 @@ def test_each_element_has_one_sender_and_every_copy_of_it_is_compared(data, shap
             divide([pieces.described for pieces in ranks], None)
         return
     sent, compared = torch.zeros_like(whole), torch.zeros_like(whole)
-    for pieces, duty in zip(ranks, divide([pieces.described for pieces in ranks], None).duties, strict=True):
-        for counts, parts in (sent, duty.sends), (compared, duty.overlaps):
+    for pieces, workload in zip(ranks, divide([pieces.described for pieces in ranks], None).workloads, strict=True):
+        for counts, parts in (sent, workload.sends), (compared, workload.overlaps):
             for part in parts:
                 assert torch.equal(pieces.view(part), whole[part.box.slices()])
                 counts[part.box.slices()] += 1

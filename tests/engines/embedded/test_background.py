@@ -117,7 +117,7 @@ def test_a_failure_is_logged_and_raised_and_the_engine_goes_on_serving(serve, ca
 
 
 def test_a_source_that_changes_while_it_is_copied_is_refused(serve, monkeypatch):
-    trainer, copy = model(), snapshot._Room.copy
+    trainer, copy = model(), snapshot._CopyAllocator.copy
     _, fleet = serve(model())
 
     def copy_and_step(room, tensor):
@@ -125,7 +125,7 @@ def test_a_source_that_changes_while_it_is_copied_is_refused(serve, monkeypatch)
         trainer[0].bias.data += 1
         return copied
 
-    monkeypatch.setattr(snapshot._Room, "copy", copy_and_step)
+    monkeypatch.setattr(snapshot._CopyAllocator, "copy", copy_and_step)
     with refusal("SOURCE_CHANGED", "0.bias"):
         fleet.start_update(trainer)
 

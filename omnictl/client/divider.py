@@ -15,9 +15,10 @@ import numpy as np
 
 from omnictl.client.ranks import Ranks
 from omnictl.errors import Error, Reason, listing
-from omnictl.owner.division import Duty, Entry, Part, Piece, divide
+from omnictl.owner.division import ManifestEntry, Part, Piece, Workload, divide
 from omnictl.owner.pieces import Assignment, OwnShards, Pieces
 from omnictl.owner.scales import highest_peaks
+from omnictl.recent import Recent
 from omnictl.shard import shards_in
 from omnictl.sources.formats import Listing
 from omnictl.tensors.boxes import Box
@@ -25,7 +26,9 @@ from omnictl.tensors.boxes import Box
 _REMEMBERED = 4
 
 
-class Shared(NamedTuple):
+class OwnPart(NamedTuple):
+    """This rank's part of a mapping, and what it has to know of the other ranks' parts."""
+
     shards: OwnShards
     #: The ranks that send. Rank 0 always counts, as it has the manifest planned.
     senders: Sequence[int]
@@ -36,10 +39,10 @@ class Shared(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Settled:
+class _Division:
     """A division, as one rank knows it."""
 
-    #: Stands for the pieces of all ranks, and for what the engines ask of them.
+    #: A hash of the pieces of all ranks, and of what the engines ask of them.
     key: str
     assignment: Assignment
     senders: list[int]
@@ -51,13 +54,15 @@ class _Settled:
 
 
 @dataclasses.dataclass
-class _Known:
+class _KnownPieces:
+    """The pieces that this rank held in an earlier update, and how they were divided then."""
+
     pieces: list[Piece]
     fingerprint: str
-    settled: _Settled | None = None
+    settled: _Division | None = None
 
 
-class _Alone:
+class _SingleRank:
     """Stands in for the `Ranks` of a single process."""
 
     rank = 0
@@ -72,13 +77,19 @@ class _Alone:
         return value
 
 
-class Sharing:
-    def __init__(self) -> None:
-        self._recent: list[_Known] = []
+class Divider:
+    """Divides mappings among the ranks, and remembers the last few divisions."""
 
-    def share(self, source: Mapping[str, Any], ranks: Ranks | None, engine: Listing | None) -> Shared:
-        """Every rank calls it. Refuses a hole, and an overlap with other values. Only rank 0's `engine` counts."""
-        pieces, group = Pieces(source), ranks or _Alone()
+    def __init__(self) -> None:
+        self._recent: Recent[str, _KnownPieces] = Recent(_REMEMBERED)
+
+    def own_part(self, source: Mapping[str, Any], ranks: Ranks | None, engine: Listing | None) -> OwnPart:
+        """Returns this rank's part, or refuses a hole or an overlap with other values.
+
+        Every rank must call this. Only rank 0's `engine` counts.
+        """
+        pieces = Pieces(source)
+        group = ranks or _SingleRank()
         settled = _settle(self._recognise(pieces.described), group, engine)
         if settled.has_overlaps:
             digests = group.gather("overlaps", _text(settled.assignment.overlap_digests(pieces)))
@@ -86,16 +97,18 @@ class Sharing:
                 _compare(settled, [_array(text, np.uint64) for text in digests])
         shards = settled.assignment.own(pieces, functools.partial(_highest, group))
         divided = len(settled.senders) > 1 or any(map(shards_in, source.values()))
-        return Shared(shards, settled.senders, settled.names, divided)
+        return OwnPart(shards, settled.senders, settled.names, divided)
 
-    def _recognise(self, pieces: list[Piece]) -> _Known:
-        known = next((known for known in self._recent if known.pieces == pieces), None)
-        known = known or _Known(pieces, _fingerprint(pieces))
-        self._recent = [known, *(other for other in self._recent if other is not known)][:_REMEMBERED]
+    def _recognise(self, pieces: list[Piece]) -> _KnownPieces:
+        known = next((known for known in reversed(self._recent.values()) if known.pieces == pieces), None)
+        if known is None:
+            known = _KnownPieces(pieces, _fingerprint(pieces))
+        self._recent[known.fingerprint] = known
         return known
 
 
-def _settle(known: _Known, group: Ranks | _Alone, engine: Listing | None) -> _Settled:
+def _settle(known: _KnownPieces, group: Ranks | _SingleRank, engine: Listing | None) -> _Division:
+    """Has rank 0 divide the pieces of all ranks, unless every rank remembers the division."""
     reports = group.gather("pieces", [known.fingerprint, known.settled and known.settled.key])
     key = _fingerprint([[fingerprint for fingerprint, _ in reports], engine.digest if engine else 0])
     key, remembered = group.broadcast("key", [key, all(theirs == key for _, theirs in reports)])
@@ -107,20 +120,25 @@ def _settle(known: _Known, group: Ranks | _Alone, engine: Listing | None) -> _Se
         for text in group.gather("description", _packed(known.pieces))
     ]
     division = divide(held, engine)
-    senders = [rank for rank, duty in enumerate(division.duties) if duty.sends or not rank]
+    senders = [rank for rank, workload in enumerate(division.workloads) if workload.sends or not rank]
     common = group.broadcast("manifest", _packed([division.manifest, senders, bool(division.overlaps)]))
-    own = group.scatter("duty", [_packed([duty.sends, duty.overlaps, duty.zeros]) for duty in division.duties])
+    own = group.scatter(
+        "workload", [_packed([workload.sends, workload.overlaps, workload.zeros]) for workload in division.workloads]
+    )
 
     entries, senders, has_overlaps = _unpacked(common)
-    manifest = [Entry(name, tuple(shape), dtype, arithmetic) for name, shape, dtype, arithmetic in entries]
-    duty = Duty(*([Part(number, piece, _box(box)) for number, piece, box in parts] for parts in _unpacked(own)))
-    digested = [np.array([part.number for part in duty.overlaps], np.int64) for duty in division.duties]
+    manifest = [ManifestEntry(name, tuple(shape), dtype, arithmetic) for name, shape, dtype, arithmetic in entries]
+    workload = Workload(*([Part(number, piece, _box(box)) for number, piece, box in parts] for parts in _unpacked(own)))
+    digested = [np.array([part.number for part in workload.overlaps], np.int64) for workload in division.workloads]
     names = [[piece.name for piece in pieces] for pieces in held]
-    known.settled = _Settled(key, Assignment(manifest, duty), senders, has_overlaps, division.overlaps, digested, names)
+    known.settled = _Division(
+        key, Assignment(manifest, workload), senders, has_overlaps, division.overlaps, digested, names
+    )
     return known.settled
 
 
-def _compare(settled: _Settled, digests: Sequence[np.ndarray]) -> None:
+def _compare(settled: _Division, digests: Sequence[np.ndarray]) -> None:
+    """Raises unless the ranks that hold an overlap have the same digest for it."""
     ranks = np.repeat(np.arange(len(digests)), list(map(len, digests)))
     numbers, values = np.concatenate(settled.digested), np.concatenate(digests)
     first = np.unique(numbers, return_index=True)[1][numbers]
@@ -139,7 +157,8 @@ def _compare(settled: _Settled, digests: Sequence[np.ndarray]) -> None:
     )
 
 
-def _highest(group: Ranks | _Alone, numbers: np.ndarray, bits: np.ndarray) -> np.ndarray:
+def _highest(group: Ranks | _SingleRank, numbers: np.ndarray, bits: np.ndarray) -> np.ndarray:
+    """Returns the highest peak that any rank has for each of this rank's fp8 blocks."""
     answers: list[str] = []
     if reports := group.gather("peaks", [_text(numbers), _text(bits)]):
         blocks = [_array(text, np.int64) for text, _ in reports]
@@ -157,7 +176,7 @@ def _fingerprint(value: Any) -> str:
 
 
 def _packed(value: Any) -> str:
-    """A store takes values of up to 8 MiB, which a large model's names would pass."""
+    """Compresses a value, since a store takes at most 8 MiB, and a large model's names take more."""
     return base64.b64encode(zlib.compress(json.dumps(value).encode(), 1)).decode()
 
 
