@@ -23,13 +23,13 @@ from omnictl.tensors.copy import Copier, Memory, Move, Region, Sums
 
 _log = logging.getLogger("omnictl")
 _BATCH_BYTES = 64 << 20
-#: Random values repeat after so many. It is a prime, so that no two rows of a tensor are likely to be equal.
+#: Random values repeat after this many elements. A prime makes it unlikely that two rows of a tensor are equal.
 _PERIOD = 65521
 #: No two tensors get the same values, so that nothing left in reused memory can pass for a copy.
 _seeds = itertools.count()
 
 
-class Trial(NamedTuple):
+class TracedTensor(NamedTuple):
     """A checkpoint tensor, and the copies that the trace says the loader makes of it."""
 
     name: str
@@ -42,10 +42,10 @@ class Trial(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def passing(model: Model, live: LiveParameters, trials: Sequence[Trial]) -> set[str]:
-    """The names of the tensors for which the loader leaves exactly what their copies would."""
-    passed = {trial.name for trial in trials if not trial.copies}
-    pending = _batches([trial for trial in trials if trial.copies])
+def passing(model: Model, live: LiveParameters, tensors: Sequence[TracedTensor]) -> set[str]:
+    """Returns the names of the tensors for which the loader leaves exactly what their recorded copies would."""
+    passed = {traced.name for traced in tensors if not traced.copies}
+    pending = _batches([traced for traced in tensors if traced.copies])
     if not pending:
         return passed
     with model.tracing(), live.writing():
@@ -57,63 +57,69 @@ def passing(model: Model, live: LiveParameters, trials: Sequence[Trial]) -> set[
                 _log.debug("the loader failed on random values of %s", batch[0].name, exc_info=True)
                 agreeing = set()
             passed |= agreeing
-            if len(batch) > 1:  # one may have spoilt it for the others
-                pending += [[trial] for trial in batch if trial.name not in agreeing]
+            if len(batch) > 1:  # one tensor may have spoilt the batch, so each failure is tried alone
+                pending += [[traced] for traced in batch if traced.name not in agreeing]
     if live.device.type != "cpu":
         torch.get_device_module(live.device).empty_cache()
     return passed
 
 
-def _batches(trials: Sequence[Trial]) -> list[list[Trial]]:
-    batches: list[list[Trial]] = []
+def _batches(tensors: Sequence[TracedTensor]) -> list[list[TracedTensor]]:
+    batches: list[list[TracedTensor]] = []
     size = math.inf
-    for trial in trials:
-        if size + trial.nbytes > _BATCH_BYTES:
+    for traced in tensors:
+        if size + traced.nbytes > _BATCH_BYTES:
             batches.append([])
             size = 0
-        batches[-1].append(trial)
-        size += trial.nbytes
+        batches[-1].append(traced)
+        size += traced.nbytes
     return batches
 
 
-def _agreeing(model: Model, live: LiveParameters, trials: Sequence[Trial]) -> set[str]:
+def _agreeing(model: Model, live: LiveParameters, batch: Sequence[TracedTensor]) -> set[str]:
+    """Runs the loader on random values, replays the recorded copies, and names the tensors on which both agree."""
     held = Parameters([model.module])
-    slots = list(dict.fromkeys(copy.span.slot for trial in trials for copy in trial.copies))
+    slots = list(dict.fromkeys(copy.span.slot for traced in batch for copy in traced.copies))
     sizes = {storage_of(held.at(slot)): held.at(slot).untyped_storage().nbytes() for slot in slots}
-    device = live.room_for(sum(sizes.values()) + sum(trial.nbytes for trial in trials))
+    device = live.room_for(sum(sizes.values()) + sum(traced.nbytes for traced in batch))
     scratch = {storage: torch.empty(size, dtype=torch.uint8, device=device) for storage, size in sizes.items()}
-    sources = [_random(trial, device) for trial in trials]
+    sources = [_random(traced, device) for traced in batch]
     targets = Memory([_twin(held.at(slot), scratch[storage_of(held.at(slot))]) for slot in slots])
     with _moved(held, scratch), _Confined([*scratch.values(), *sources]):
-        model.load(iter([(trial.name, source.detach()) for trial, source in zip(trials, sources, strict=True)]))
+        model.load(iter([(traced.name, source.detach()) for traced, source in zip(batch, sources, strict=True)]))
 
     reads, replays = [], []
-    for index, trial in enumerate(trials):
-        whole, strides = Box.whole(trial.shape), row_major(trial.shape)
-        for copy in trial.copies:
-            source = Region(index, whole.offset(copy.box, strides) * trial.dtype.itemsize, strides, trial.dtype)
+    for index, traced in enumerate(batch):
+        whole = Box.whole(traced.shape)
+        strides = row_major(traced.shape)
+        for copy in traced.copies:
+            source = Region(index, whole.offset(copy.box, strides) * traced.dtype.itemsize, strides, traced.dtype)
             target = region_of(copy, copy.box, slots.index(copy.span.slot))
-            reads.append(Move(index, trial.shape, *copy.box, target, None, target.dtype))
-            replays.append(Move(index, trial.shape, *copy.box, source, target, target.dtype))
-    loaded, replayed, memory = Sums(len(trials), flags=False), Sums(len(trials), flags=False), Memory(sources)
+            reads.append(Move(index, traced.shape, *copy.box, target, None, target.dtype))
+            replays.append(Move(index, traced.shape, *copy.box, source, target, target.dtype))
+    loaded = Sums(len(batch), flags=False)
+    replayed = Sums(len(batch), flags=False)
+    memory = Memory(sources)
     Copier(reads, targets).run(targets, None, loaded)
     # Digests of the sources would do, but a real replay also compiles the kernel that the first update needs.
     Copier(replays, memory, targets).run(memory, targets, replayed)
-    return set(itertools.compress((trial.name for trial in trials), loaded.read()[0] == replayed.read()[0]))
+    return set(itertools.compress((traced.name for traced in batch), loaded.read()[0] == replayed.read()[0]))
 
 
-def _random(trial: Trial, device: torch.device) -> torch.Tensor:
-    count, generator = math.prod(trial.shape), torch.Generator().manual_seed(next(_seeds))
+def _random(traced: TracedTensor, device: torch.device) -> torch.Tensor:
+    """Finite random values in the tensor's shape and dtype."""
+    count = math.prod(traced.shape)
+    generator = torch.Generator().manual_seed(next(_seeds))
     values = torch.rand(min(count, _PERIOD), generator=generator, dtype=torch.float32, device="cpu") * 4 - 2
-    if trial.dtype == torch.bool:
+    if traced.dtype == torch.bool:
         values = values > 0
-    elif trial.dtype.itemsize == 1:  # these bytes are finite in every such type, and some types have no casts
-        values = (values.abs() * 55 + 1).to(torch.uint8).view(trial.dtype)
+    elif traced.dtype.itemsize == 1:  # these bytes are finite in every such type, and some types have no casts
+        values = (values.abs() * 55 + 1).to(torch.uint8).view(traced.dtype)
     else:
-        values = (values if trial.dtype.is_floating_point else values.abs() * 10_000).to(trial.dtype)
+        values = (values if traced.dtype.is_floating_point else values.abs() * 10_000).to(traced.dtype)
     period = values.view(torch.uint8).to(device)
     repeated = period.expand(-(-count // len(values)), -1).contiguous()
-    return repeated.view(-1).view(trial.dtype)[:count].view(trial.shape)
+    return repeated.view(-1).view(traced.dtype)[:count].view(traced.shape)
 
 
 def _twin(tensor: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
@@ -125,19 +131,18 @@ def _twin(tensor: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
 
 @contextlib.contextmanager
 def _moved(held: Parameters, scratch: dict[int, torch.Tensor]) -> Iterator[None]:
-    """Moves every parameter on those storages to scratch memory. A loader may have kept the parameter objects."""
+    """Points the parameters on `scratch`'s storages at that memory, in place: a loader may have kept the objects."""
     before = Assignments(held)
     storages = list(map(storage_of, held.tensors))
     try:
-        for (module, key), tensor, storage in zip(held.slots, held.tensors, storages, strict=True):
+        for slot, tensor, storage in zip(held.slots, held.tensors, storages, strict=True):
             if storage not in scratch:
                 continue
             twin = _twin(tensor, scratch[storage])
             if tensor.is_meta:  # `data` cannot leave the meta device
                 stand_in = torch.Tensor._make_subclass(type(tensor), twin)
                 vars(stand_in).update(vars(tensor))
-                table: dict[str, Any] = module._parameters if key in module._parameters else module._buffers
-                table[key] = stand_in
+                slot.table()[slot.key] = stand_in
             else:
                 tensor.data = twin
         yield

@@ -27,7 +27,7 @@ def find_infinite(plan: Plan) -> list[str]:
             if need.slots.isdisjoint(found):
                 continue
             route = model.by_name.get(name)
-            if route and route.readable:  # it may share its parameter with others
+            if route and route.readable:  # the infinity may belong to another tensor in the same parameter
                 parts = [live.view(span, box.extent, strides) for box, span, strides in route.copies]
                 if not _have_infinity(parts).any():
                     continue
@@ -36,7 +36,7 @@ def find_infinite(plan: Plan) -> list[str]:
 
 
 def refuse_infinite(plan: Plan, names: Sequence[str], allowed: Set[str]) -> None:
-    """Raises if this rank takes one of `names`, and `find_infinite` gave it on no rank."""
+    """Raises if this rank takes one of `names` that is not `allowed`, as `find_infinite` has found on any rank."""
     refused = []
     for name, model in itertools.product(names, plan.models):
         own = name.removeprefix(model.prefix)
@@ -54,7 +54,8 @@ def refuse_infinite(plan: Plan, names: Sequence[str], allowed: Set[str]) -> None
 
 
 def _have_infinity(tensors: Sequence[torch.Tensor]) -> np.ndarray:
-    memory, sums = Memory(tensors), Sums(len(tensors))
+    memory = Memory(tensors)
+    sums = Sums(len(tensors))
     reader(tensors, memory).run(memory, None, sums)
     return (sums.read()[1] & INFINITE).astype(bool)
 

@@ -12,10 +12,14 @@ from omnictl.tensors.copy import Memory
 
 
 class Slot(NamedTuple):
-    """A place for a tensor. It outlasts the tensor, and any wrapper that renames the layer."""
+    """A module's attribute that holds a tensor. It outlasts the tensor, and any wrapper that renames the layer."""
 
-    owner: torch.nn.Module
+    module: torch.nn.Module
     key: str
+
+    def table(self) -> dict[str, Any]:
+        """The dict in which the module keeps the tensor."""
+        return self.module._parameters if self.key in self.module._parameters else self.module._buffers
 
 
 class Span(NamedTuple):
@@ -53,11 +57,11 @@ class Parameters:
 
 
 class LiveParameters(Parameters):
-    """Parameters that are written to, again and again."""
+    """The parameters that updates write to, whose addresses are followed from one update to the next."""
 
     def __init__(self, roots: Sequence[torch.nn.Module]) -> None:
         super().__init__(roots)
-        self._tables = [owner._parameters if key in owner._parameters else owner._buffers for owner, key in self.slots]
+        self._tables = [slot.table() for slot in self.slots]
         self._keys = [slot.key for slot in self.slots]
         self._children = self._children_now()
         self._geometry = self._geometry_now()
@@ -69,7 +73,7 @@ class LiveParameters(Parameters):
         sizes: dict[torch.device, int] = {}
         for tensor in self.tensors:
             sizes[tensor.device] = sizes.get(tensor.device, 0) + tensor.nbytes
-        #: Where most of the bytes are.
+        #: The device that has most of the parameters' bytes.
         self.device = max(sizes, key=sizes.__getitem__, default=torch.device("cpu"))
 
     def follow(self) -> bool:
@@ -84,14 +88,19 @@ class LiveParameters(Parameters):
                 return list(map(torch.Tensor.stride, tensors)) == self._strides
         if self._geometry_now() != self._geometry:
             return False
-        self._pointers, self.memory = pointers, Memory(self.tensors, pointers).measured()
+        self._pointers = pointers
+        self.memory = Memory(self.tensors, pointers).measured()
         return True
 
     def writing(self) -> contextlib.AbstractContextManager[object]:
+        """The mode in which torch allows writes to the parameters."""
         return torch.inference_mode() if self._inference else torch.no_grad()
 
     def on_device(self) -> contextlib.AbstractContextManager[object]:
-        """Each thread has its own current device, on which kernels start and a new context would be made."""
+        """Makes the model's device this thread's current one.
+
+        Kernels start there, and a new context would be made there.
+        """
         if self.device.type == "cpu":
             return contextlib.nullcontext()
         return torch.get_device_module(self.device).device(self.device)
@@ -121,5 +130,5 @@ class LiveParameters(Parameters):
 
 
 def storage_of(tensor: torch.Tensor) -> int:
-    """Equal for views of one storage, also on the meta device, where there are no addresses."""
+    """An id of the tensor's storage. Views share it, also on the meta device, where there are no addresses."""
     return tensor.untyped_storage()._cdata

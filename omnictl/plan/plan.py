@@ -1,4 +1,4 @@
-"""A rank's plan: the routes into all of its models, and its share of each manifest."""
+"""A rank's plan: the routes into all of its models, and what it does with each manifest."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import hashlib
 import math
+import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -18,6 +19,7 @@ from omnictl.errors import Error, Reason, listing
 from omnictl.internal.v1 import worker_pb2 as pb
 from omnictl.plan.parameters import LiveParameters
 from omnictl.plan.routes import ModelPlan, Route, boxes_of
+from omnictl.recent import Recent
 from omnictl.shim.model import Model
 from omnictl.tensors.boxes import Box, Shape
 from omnictl.tensors.dtypes import from_wire, to_wire
@@ -28,7 +30,7 @@ _BATCH_BYTES = 32 << 20
 
 
 class Plan:
-    """It holds for as long as `live.follow()` says so."""
+    """The routes into all models of a rank. A plan is valid for as long as `live.follow()` returns True."""
 
     def __init__(self, models: Sequence[tuple[str, Model]], learnt: Mapping[Model, Mapping[str, torch.Tensor]]) -> None:
         self.live = LiveParameters([model.module for _, model in models])
@@ -37,29 +39,39 @@ class Plan:
                 ModelPlan(model, manifests.prefix(name), self.live, learnt.get(model)) for name, model in models
             ]
         self.device = self.live.device
-        #: Rises when a route changes its way or its group, which outdates groups and compiled programs.
+        #: Rises when a route stops or starts being replayed, or changes its group. Groups and programs are then stale.
         self.generation = 0
-        #: The latest shares, by their manifest's fingerprint. It is replaced and never changed, as any thread reads it.
-        self.shares: Mapping[bytes, Share] = {}
+        #: The latest manifests, by fingerprint. Any thread may look one up, or list them with `remembered`.
+        self.manifests: Recent[bytes, RankManifest] = Recent(manifests.REMEMBERED)
+        self._remembering = threading.Lock()
         self._scratch: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
-    def share(self, tensors: Sequence[TensorSpec], component: str, fingerprint: bytes = b"") -> Share:
-        """Raises if the manifest has only a part of a layer that must come whole."""
-        share = self.shares.get(fingerprint) or Share(self, component, tensors)
-        share.message()
-        if fingerprint:
-            others = [(known, other) for known, other in self.shares.items() if known != fingerprint]
-            self.shares = dict([*others[1 - manifests.REMEMBERED :], (fingerprint, share)])
-        return share
+    def plan_manifest(self, tensors: Sequence[TensorSpec], component: str, fingerprint: bytes = b"") -> RankManifest:
+        """Plans a manifest, and remembers it if it has a fingerprint.
 
-    def learn(self, share: Share) -> dict[Model, Mapping[str, torch.Tensor]]:
-        """Models without a catalog take the first manifest that fills them as one. Returns those catalogs."""
-        if share.message().missing or share.component:
+        Raises if the manifest has only a part of a layer that must come whole.
+        """
+        manifest = self.manifests.get(fingerprint) or RankManifest(self, component, tensors)
+        manifest.message()
+        if fingerprint:
+            with self._remembering:
+                self.manifests[fingerprint] = manifest
+        return manifest
+
+    def remembered(self) -> dict[bytes, RankManifest]:
+        with self._remembering:
+            return dict(self.manifests)
+
+    def learn(self, manifest: RankManifest) -> dict[Model, Mapping[str, torch.Tensor]]:
+        """Gives each model without a catalog the first manifest that fills it as one. Returns the new catalogs."""
+        if manifest.message().missing or manifest.component:
             return {}
-        self.shares = {}
-        return {model.model: model.adopt(share.routes_into(model)) for model in self.models if not model.catalogued}
+        with self._remembering:
+            self.manifests.clear()
+        return {model.model: model.adopt(manifest.routes_into(model)) for model in self.models if not model.catalogued}
 
     def needed(self) -> list[str]:
+        """The names of the checkpoint tensors that a whole update must bring to this rank."""
         return [model.prefix + name for model in self.models for name in model.needs]
 
     def skipped(self, component: str) -> list[str]:
@@ -67,7 +79,7 @@ class Plan:
         prefix = manifests.prefix(component)
         models = [model for model in self.models if not model.model.shares_checkpoint]
         routes = [route for model in models for route in list(model.by_name.values())]  # any thread may ask
-        names = [route.owner.prefix + route.name for route in routes if not route.taken]
+        names = [route.model_plan.prefix + route.name for route in routes if not route.taken]
         return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
 
     def scratch(self, size: int) -> torch.Tensor:
@@ -80,7 +92,7 @@ class Plan:
 
     @contextlib.contextmanager
     def without_replay(self) -> Iterator[None]:
-        """Every known tensor goes through the engine's loader meanwhile."""
+        """Sends every known tensor through the engine's loader while the block runs."""
         replayed = [route for model in self.models for route in model.by_name.values() if route.replayed]
         self._set_replayed(replayed, False)
         try:
@@ -98,25 +110,26 @@ class Plan:
 class Group:
     """Tensors that the engine gets in one call, once all of them have arrived: a layer's, or a batch for the loader."""
 
-    owner: ModelPlan
-    #: As `ModelPlan.group_of` gives it. None for a batch.
+    model_plan: ModelPlan
+    #: The group's label, from `ModelPlan.group_of`. None for a batch.
     label: str | None
-    #: Indices into the manifest, rising.
+    #: The indices of the group's tensors in the manifest, rising.
     tensors: list[int] = dataclasses.field(default_factory=list)
     routes: list[Route] = dataclasses.field(default_factory=list)
     layers: set[str] = dataclasses.field(default_factory=set)
     #: The routes that are not replayed, and the size of their tensors.
     loaded: list[Route] = dataclasses.field(default_factory=list)
     loaded_bytes: int = 0
-    #: Whether no later tensor of a stream is expected to join it.
+    #: Whether no later tensor of a stream is expected to join the group.
     whole: bool = False
 
 
-class Share:
+class RankManifest:
     """What this rank does with each tensor of a manifest."""
 
     def __init__(self, plan: Plan, component: str, tensors: Sequence[TensorSpec] = ()) -> None:
-        self.plan, self.component = plan, component
+        self.plan = plan
+        self.component = component
         self.specs: list[TensorSpec] = []
         self.names: list[str] = []
         self.shapes: list[Shape] = []
@@ -137,16 +150,22 @@ class Share:
         self.extend(tensors)
 
     def extend(self, tensors: Sequence[TensorSpec]) -> None:
+        """Appends tensors to the manifest, as a stream names them."""
         manifests.check(tensors)
-        plan, prefix, start = self.plan, manifests.prefix(self.component), len(self.specs)
+        plan = self.plan
+        prefix = manifests.prefix(self.component)
+        start = len(self.specs)
         forms = {prefix + spec.name: (tuple(spec.shape), from_wire(spec.dtype, spec.name)) for spec in tensors}
         if twice := forms.keys() & self._known_names:
             raise manifests.duplicates(twice)
         found: dict[str, list[Route]] = {name: [] for name in forms}
         for model in plan.models:
-            cut, changes = len(model.prefix), model.changes
-            own = {name[cut:]: form for name, form in forms.items() if name.startswith(model.prefix)}
-            if not cut and (named := tuple(other.prefix for other in plan.models if other.prefix)):
+            changes = model.changes
+            own = {
+                name.removeprefix(model.prefix): form for name, form in forms.items() if name.startswith(model.prefix)
+            }
+            named = tuple(other.prefix for other in plan.models if other.prefix)
+            if named and not model.prefix:  # the unnamed model takes what no named component does
                 own = {name: form for name, form in own.items() if not name.startswith(named)}
             try:
                 for name, route in model.look_up(own).items():
@@ -165,23 +184,27 @@ class Share:
             self.regroup()
 
     def regroup(self) -> None:
-        """Call it when the plan's generation has risen."""
+        """Forms the groups anew. Call it when the plan's generation has risen."""
         self.generation = self.plan.generation
-        #: In the order of their last tensors, which is the same on every rank.
+        #: The groups in the order of their last tensors, which is the same on every rank.
         self.groups: list[Group] = []
         self.group_of: dict[Route, Group] = {}
         self._by_label: dict[tuple[ModelPlan, str | None], Group] = {}
         self._group_from(0)
 
     def routes_into(self, model: ModelPlan) -> list[Route]:
-        return [route for routes in self.routes for route in routes if route.owner is model]
+        return [route for routes in self.routes for route in routes if route.model_plan is model]
 
     def missing(self) -> list[str]:
-        """Raises if the manifest has only a part of what the engine processes as a whole."""
-        prefix, missing = manifests.prefix(self.component), []
+        """The needed tensors that the manifest lacks.
+
+        Raises if it has only a part of what the engine processes as a whole.
+        """
+        prefix = manifests.prefix(self.component)
+        missing = []
         for model in self.plan.models:
             sent = self.routes_into(model)
-            begun = {group.label for group in self.groups if group.owner is model} - {None}
+            begun = {group.label for group in self.groups if group.model_plan is model} - {None}
             absent = model.missing(sent)
             if sent and model.model.hooks_whole_model:
                 rest = absent
@@ -197,6 +220,7 @@ class Share:
         return missing
 
     def message(self) -> pb.Share:
+        """What the rank tells its replica about the manifest."""
         if self._message is None:
             message = self.reading()
             message.missing.extend(self.missing())
@@ -205,7 +229,7 @@ class Share:
         return self._message
 
     def reading(self) -> pb.Share:
-        """The message without what the manifest lacks."""
+        """The part of `message` that says what the rank reads, and not what the manifest lacks."""
         return pb.Share(
             elements=self.reads.astype("<u8").tobytes(),
             parts=np.array(list(map(part_id, self.boxes)), "<u8").tobytes(),
@@ -222,6 +246,7 @@ class Share:
         ]
 
     def check_ties(self, digests: np.ndarray) -> None:
+        """Raises if two tensors that the engine keeps in one memory have different digests."""
         for first, second in self.ties:
             if digests[first] != digests[second]:
                 raise Error(
@@ -231,20 +256,25 @@ class Share:
                 )
 
     def _beside(self) -> list[str]:
+        """The prefixes of the components, such as a draft, that an update of the unnamed model leaves alone."""
         prefixes = {model.prefix for model in self.plan.models}
         if self.component or "" not in prefixes:
             return []
         return [prefix for prefix in prefixes - {""} if not any(name.startswith(prefix) for name in self.names)]
 
     def _append(self, spec: TensorSpec, name: str, shape: Shape, known: list[Route]) -> None:
-        index, taking = len(self.specs), [route for route in known if route.taken]
+        index = len(self.specs)
+        taking = [route for route in known if route.taken]
         self.specs.append(spec)
         self.names.append(name)
         self.shapes.append(shape)
         self.routes.append(taking)
         self.boxes.append(taking[0].boxes if len(taking) == 1 else boxes_of(taking, shape))
         wanted = {route.dtype for route in taking}
-        self.dtypes.append(to_wire(wanted.pop()) if len(wanted) == 1 else spec.dtype if known else DTYPE_UNSPECIFIED)
+        if len(wanted) == 1:
+            self.dtypes.append(to_wire(wanted.pop()))
+        else:
+            self.dtypes.append(spec.dtype if known else DTYPE_UNSPECIFIED)
         writes = taking
         for route in taking:
             first = self._first_to_land.setdefault(frozenset(route.copies) or route, index)
@@ -254,16 +284,18 @@ class Share:
         self.writes.append(writes)
 
     def _group_from(self, start: int) -> None:
+        """Puts the routes of the tensors from index `start` on into their groups."""
         grown: dict[Group, None] = {}
         for index in range(start, len(self.writes)):
             for route in self.writes[index]:
                 if route.replayed and not route.layers:
                     continue
-                key = route.owner, route.owner.group_of(route.group)
+                key = route.model_plan, route.model_plan.group_of(route.group)
                 group = self._by_label.get(key)
                 if group is None or (group.label is None and group.loaded_bytes >= _BATCH_BYTES):
                     group = self._by_label[key] = Group(*key)
-                self.group_of[route], grown[group] = group, None
+                self.group_of[route] = group
+                grown[group] = None
                 group.tensors.append(index)
                 group.routes.append(route)
                 group.layers |= route.layers
@@ -274,13 +306,14 @@ class Share:
             if group.label is None:
                 group.whole = group.loaded_bytes >= _BATCH_BYTES
             else:
-                group.whole = not group.owner.missing(group.routes, group.label)
+                group.whole = not group.model_plan.missing(group.routes, group.label)
         self.groups = sorted(dict.fromkeys(self.groups) | grown, key=lambda group: group.tensors[-1])
 
 
 # A model has thousands of tensors, and cuts them in a dozen ways.
 @functools.lru_cache(4096)
 def part_id(boxes: tuple[Box, ...]) -> int:
+    """A number that is equal on ranks that read the same boxes."""
     return int.from_bytes(hashlib.blake2b(repr(boxes).encode(), digest_size=8).digest(), "little")
 
 

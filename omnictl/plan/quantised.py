@@ -16,7 +16,8 @@ def quantised_entries(catalog: Mapping[str, torch.Tensor], tracing: Tracing) -> 
     """The fp8 values and the scales that stand for each unquantised weight which the loader puts into block fp8."""
     entries = {}
     for name, traced in tracing.traces.items():
-        weight, slots = catalog[name], {span.slot for span in traced.spans}
+        weight = catalog[name]
+        slots = {span.slot for span in traced.spans}
         if weight.dtype in CASTABLE and slots and all(_is_block_fp8(slot, tracing.parameters) for slot in slots):
             entries[name] = weight.to(fp8.DTYPE)
             entries[f"{name}_scale_inv"] = weight.new_empty(fp8.grid_of(weight.shape), dtype=torch.float32)
@@ -24,6 +25,7 @@ def quantised_entries(catalog: Mapping[str, torch.Tensor], tracing: Tracing) -> 
 
 
 def _is_block_fp8(slot: Slot, parameters: Parameters) -> bool:
-    weight, scales = parameters.at(slot), Slot(slot.owner, f"{slot.key}_scale_inv")
+    weight = parameters.at(slot)
+    scales = Slot(slot.module, f"{slot.key}_scale_inv")
     has_scales = weight.dtype == fp8.DTYPE and scales in parameters.index
     return has_scales and parameters.at(scales).shape == fp8.grid_of(weight.shape)

@@ -44,12 +44,14 @@ class Trace:
     shape: Shape
     copies: list[Copy] = dataclasses.field(default_factory=list)
     spans: set[Span] = dataclasses.field(default_factory=set)
-    #: Whether it did more than copy, and with which other tensors.
+    #: Whether the loader did more than copy the tensor, and which other tensors it combined it with.
     computed: bool = False
     companions: set[str] = dataclasses.field(default_factory=set)
 
 
 class Recorder(TorchDispatchMode):
+    """While it is active, no operation changes a parameter, and `traces` fills with what would have been written."""
+
     def __init__(self, parameters: Parameters, sources: dict[str, torch.Tensor]) -> None:
         """`sources` are row-major meta tensors, each with a storage of its own."""
         super().__init__()
@@ -66,12 +68,15 @@ class Recorder(TorchDispatchMode):
         #: For a clone or a cast of a source, the view of the source that has the same values.
         self._originals: dict[tuple[Any, ...], torch.Tensor] = {}
         self._temporary: dict[int, StorageWeakRef] = {}
+        #: The checkpoint tensors that have been read as Python numbers, which the next fill is taken to write.
         self._scalar: set[str] = set()
 
     def depends_on(self, tensors: Iterable[torch.Tensor]) -> set[str]:
+        """The names of the checkpoint tensors that the values of `tensors` come from."""
         return {name for tensor in tensors for name in self._taint.get(storage_of(tensor), ())}
 
     def computed(self, names: set[str], span: Span | None = None) -> None:
+        """Notes that the loader computes with these checkpoint tensors together, and writes the result to `span`."""
         for name in names:
             trace = self.traces[name]
             trace.computed = True
@@ -105,7 +110,8 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _copy(self, target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-        original, span = self._original(source), self._span(target)
+        original = self._original(source)
+        span = self._span(target)
         if original is None or span is None:
             return self._mutate(aten.copy_.default, (target, source), {}, [target, source])
         if [size for size in target.shape if size != 1] != [size for size in source.shape if size != 1]:
@@ -122,14 +128,16 @@ class Recorder(TorchDispatchMode):
         return target
 
     def _mutate(self, func: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
-        targets, names = written_by(func, args, kwargs), self.depends_on(tensors)
+        targets = written_by(func, args, kwargs)
+        names = self.depends_on(tensors)
         if func in (aten.fill_.Scalar, aten.zero_.default) and (span := self._span(args[0])):
             if not self._scalar:
                 value = args[1] if len(args) > 1 else 0
                 self.fills.add(Fill(span, tuple(args[0].shape), args[0].stride(), value))
                 return args[0]
             names, self._scalar = self._scalar, set()
-        self._involve(tensor for tensor in tensors if not (names and any(tensor is target for target in targets)))
+        written_from_checkpoint = {id(target) for target in targets} if names else set()
+        self._involve(tensor for tensor in tensors if id(tensor) not in written_from_checkpoint)
         if not names and all(storage_of(target) in self._temporary for target in targets):
             return func(*args, **kwargs)
         for target in targets:
@@ -168,6 +176,7 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _original(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The view of a checkpoint tensor that has the same values as `tensor`, if there is one."""
         source = self._sources.get(storage_of(tensor))
         return tensor if source and source[1] == tensor.dtype else self._originals.get(_key(tensor))
 
@@ -175,7 +184,10 @@ class Recorder(TorchDispatchMode):
         self.involved.update(span.slot for span in map(self._span, tensors) if span)
 
     def _span(self, view: torch.Tensor) -> Span | None:
-        """Parameters may share a storage, as tied ones or as neighbours in a flat buffer."""
+        """The part of a parameter that `view` is, if any.
+
+        Parameters may share a storage, as tied ones or as neighbours in a flat buffer.
+        """
         start = view.storage_offset() * view.element_size()
         offsets = [
             (int(start - held.storage_offset() * held.element_size()), slot)
@@ -208,7 +220,9 @@ def written_by(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
 def suppressed(func: Any, targets: list[torch.Tensor]) -> Any:
     """What an operation that changes `targets` would have returned."""
     returns = func._schema.returns
-    return None if not returns else targets[0] if len(returns) == 1 else tuple(targets)
+    if not returns:
+        return None
+    return targets[0] if len(returns) == 1 else tuple(targets)
 
 
 @functools.cache
@@ -229,7 +243,8 @@ def _place(shape: Shape, source: torch.Tensor, target: torch.Tensor) -> tuple[Bo
     if source.numel() == whole.size and source.is_contiguous() and target.is_contiguous():
         return whole, steps
     origin = tuple(source.storage_offset() // step % size for step, size in zip(steps, shape, strict=True))
-    extent, strides = [1] * len(shape), [1] * len(shape)
+    extent = [1] * len(shape)
+    strides = [1] * len(shape)
     free = {step: dimension for dimension, step in enumerate(steps) if shape[dimension] > 1}
     along = [
         [(size, step) for size, step in zip(view.shape, view.stride(), strict=True) if size != 1]
@@ -239,5 +254,6 @@ def _place(shape: Shape, source: torch.Tensor, target: torch.Tensor) -> tuple[Bo
         dimension = free.pop(step, None)
         if dimension is None or origin[dimension] + size > shape[dimension]:
             return None
-        extent[dimension], strides[dimension] = size, stride
+        extent[dimension] = size
+        strides[dimension] = stride
     return Box(origin, tuple(extent)), tuple(strides)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 
 from omnictl.errors import Error, Reason, listing
-from omnictl.plan.check import Trial, passing
+from omnictl.plan.check import TracedTensor, passing
 from omnictl.plan.parameters import LiveParameters, Slot, Span, storage_of
 from omnictl.plan.quantised import quantised_entries
 from omnictl.plan.recorder import Copy, Fill, Trace
@@ -27,14 +27,16 @@ from omnictl.tensors.dtypes import CASTABLE, fits
 
 _log = logging.getLogger("omnictl")
 _NUMBERS = re.compile(r"\d+")
+#: The only companion of a tensor whose trace failed, which the loader may combine with any other.
+_UNKNOWN = ""
 
 
 @dataclasses.dataclass(eq=False)
 class Route:
-    """The way of one checkpoint tensor into one model."""
+    """How one checkpoint tensor gets into one model."""
 
-    owner: ModelPlan
-    #: What the loader calls it, and the shape and dtype that it expects.
+    model_plan: ModelPlan
+    #: What the loader calls the tensor, and the shape and dtype that it expects.
     name: str
     shape: Shape
     dtype: torch.dtype
@@ -42,21 +44,22 @@ class Route:
     copies: tuple[Copy, ...] = ()
     computed: bool = False
     layers: frozenset[str] = frozenset()
-    #: Tensors of one group are sent together or not at all.
+    #: The label of the tensor's group. Tensors of one group are sent together or not at all.
     group: str | None = None
     #: Whether the worker makes the copies itself. If not, the whole tensor goes to the engine's loader.
     replayed: bool = False
-    #: The tensors that the loader joins this one to. Without them it writes nothing.
+    #: The tensors that the loader joins this one to. Without them the loader writes nothing.
     companions: frozenset[str] = frozenset()
 
     @property
     def taken(self) -> bool:
+        """Whether the loader does anything with the tensor on this rank."""
         return self.computed or bool(self.spans)
 
     @property
     def readable(self) -> bool:
         """Whether the model holds the values just as they were sent."""
-        return self.replayed and not self.layers and not self.owner.model.hooks_whole_model
+        return self.replayed and not self.layers and not self.model_plan.model.hooks_whole_model
 
     @functools.cached_property
     def boxes(self) -> tuple[Box, ...]:
@@ -64,6 +67,8 @@ class Route:
 
 
 class _Need(NamedTuple):
+    """The parameters that a needed tensor fills, and the label of its group."""
+
     slots: frozenset[Slot]
     group: str | None
 
@@ -74,19 +79,23 @@ class ModelPlan:
     def __init__(
         self, model: Model, prefix: str, live: LiveParameters, learnt: Mapping[str, torch.Tensor] | None
     ) -> None:
-        self.model, self.prefix, self.live = model, prefix, live
+        self.model = model
+        self.prefix = prefix
+        self.live = live
         self.aliases = dict(model.aliases())
         self.by_name: dict[str, Route] = {}
         self.fills: set[Fill] = set()
-        #: Rises when a known route changes its way or its group.
+        #: Rises when a known route stops being replayed, or changes its group.
         self.changes = 0
         self.fillable = frozenset(model.fillable_layers())
         #: By layer, the parameters that are filled in scratch memory, as the loader sees them.
         self.blanks: dict[str, dict[Slot, torch.Tensor]] = {}
         #: The parameters that only the loader can write.
         self._involved: set[Slot] = set()
+        #: For each group's label, the label of the group that it has been joined to.
         self._groups: dict[str, str] = {}
         self._grouped_needs: Mapping[str | None, list[str]] | None = None
+        #: For each kind of route, whether the real loader agreed with its trace.
         self._verdicts: dict[object, bool] = {}
         catalog = model.catalog() or learnt
         self.catalogued = catalog is not None
@@ -96,7 +105,7 @@ class ModelPlan:
             self._catalog |= quantised
             tracing = self._trace_catalog()
         for name in tracing.failures:  # the loader needs real values, so nothing is known of where they go
-            tracing.traces[name] = Trace(tuple(self._catalog[name].shape), computed=True, companions={""})
+            tracing.traces[name] = Trace(tuple(self._catalog[name].shape), computed=True, companions={_UNKNOWN})
         self._unfillable = set(tracing.layers.values()) - self.fillable
         for slot, layer in tracing.layers.items():
             traced = tracing.parameters.at(slot)
@@ -111,7 +120,7 @@ class ModelPlan:
         self._involved |= {slot for slot, blank in self.blank_of.items() if self._required[slot] < blank.numel()}
         self._choose_ways(routes, tracing)
         spans = {route.name: route.copies[0].span for route in routes if len(route.copies) == 1}
-        model.planned({name: Destination(span.slot.owner, span.offset) for name, span in spans.items()})
+        model.planned({name: Destination(span.slot.module, span.offset) for name, span in spans.items()})
 
     def look_up(self, tensors: Mapping[str, tuple[Shape, torch.dtype]]) -> dict[str, Route]:
         """The routes of those of `tensors` that this model knows. Raises for a wrong shape or dtype."""
@@ -154,7 +163,8 @@ class ModelPlan:
 
     def adopt(self, routes: Iterable[Route]) -> Mapping[str, torch.Tensor]:
         """Makes `routes` the catalog, and returns it."""
-        self.by_name, self.catalogued = {route.name: route for route in routes}, True
+        self.by_name = {route.name: route for route in routes}
+        self.catalogued = True
         self._catalog = {
             name: torch.empty(route.shape, dtype=route.dtype, device="meta") for name, route in self.by_name.items()
         }
@@ -162,6 +172,7 @@ class ModelPlan:
         return self._catalog
 
     def group_of(self, label: str | None) -> str | None:
+        """The label that stands for all the groups which `label` has been joined with."""
         while label is not None and self._groups.get(label, label) != label:
             label = self._groups[label]
         return label
@@ -210,7 +221,7 @@ class ModelPlan:
     def _check(self, name: str, shape: Shape, dtype: torch.dtype, route: Route) -> None:
         if shape != route.shape:
             advice = "check that it is the same model, and send a part of a tensor as an omnictl.Shard"
-            if len(route.shape) != 1 == len(shape) or 0 in shape:
+            if (len(shape) == 1 and len(route.shape) != 1) or 0 in shape:
                 advice = "it is flat or empty, as ZeRO-3 and FSDP1 keep parameters; pass the model itself"
             raise Error(
                 Reason.SHAPE_MISMATCH,
@@ -224,6 +235,7 @@ class ModelPlan:
             )
 
     def _add(self, tracing: Tracing, metas: Mapping[str, torch.Tensor]) -> list[Route]:
+        """Makes a route of each trace."""
         fills = {fill for fill in tracing.fills if fill.span.count}
         self._involved |= tracing.involved | self._overwritten(tracing)
         self._involved |= {fill.span.slot for fill in fills if fill.span.slot in self.blank_of}
@@ -231,29 +243,33 @@ class ModelPlan:
         routes = []
         for name, traced in tracing.traces.items():
             layers = frozenset(tracing.layers[span.slot] for span in traced.spans if span.slot in tracing.layers)
-            if traced.companions == {""}:
+            if traced.companions == {_UNKNOWN}:
                 layers = frozenset(tracing.layers.values())
-            targets, dtype = {span.dtype for span in traced.spans}, metas[name].dtype
+            targets = {span.dtype for span in traced.spans}
+            dtype = metas[name].dtype
             plain = len(targets) == 1 and (not (self.catalogued or layers) or {dtype, *targets} <= CASTABLE)
             companions = [f"with {other}" for other in {name, *traced.companions}] if traced.companions else []
             route = Route(
                 self,
                 name,
                 traced.shape,
-                next(iter(targets)) if plain else dtype,
-                frozenset(traced.spans),
-                () if traced.computed else tuple(dict.fromkeys(traced.copies)),
-                traced.computed,
-                layers,
-                self._join(sorted([*layers, *companions])),
-                companions=frozenset(traced.companions - {""}),
+                dtype=next(iter(targets)) if plain else dtype,
+                spans=frozenset(traced.spans),
+                copies=() if traced.computed else tuple(dict.fromkeys(traced.copies)),
+                computed=traced.computed,
+                layers=layers,
+                group=self._join(sorted([*layers, *companions])),
+                companions=frozenset(traced.companions - {_UNKNOWN}),
             )
             self.by_name[name] = route
             routes.append(route)
         return routes
 
     def _choose_ways(self, new: Sequence[Route], tracing: Tracing) -> None:
-        """A route is replayed if it is all copies, and the loader has been seen to do just that to one of its kind."""
+        """Decides which routes are replayed.
+
+        A route is if it is all copies, and the real loader has been seen to make just those for one of its kind.
+        """
         reloaded_groups = set(map(self.group_of, self._unfillable))
 
         def barred(route: Route) -> bool:
@@ -271,20 +287,21 @@ class ModelPlan:
             if not route.computed and all(span.slot in reachable for span in route.spans) and not barred(route):
                 kinds.setdefault(_kind(route), []).append(route)
         untried = {kind: routes[0] for kind, routes in kinds.items() if kind not in self._verdicts}
-        trials = [Trial(route.name, route.shape, route.dtype, route.copies) for route in untried.values()]
-        passed = passing(self.model, self.live, trials)
+        samples = [TracedTensor(route.name, route.shape, route.dtype, route.copies) for route in untried.values()]
+        passed = passing(self.model, self.live, samples)
         self._verdicts |= {kind: route.name in passed for kind, route in untried.items()}
         for kind, routes in kinds.items():
             for route in routes:
                 route.replayed = self._verdicts[kind]
-        if failed := [self.prefix + trial.name for trial in trials if trial.name not in passed]:
+        if failed := [self.prefix + sample.name for sample in samples if sample.name not in passed]:
             _log.warning("the engine's loader does more than copy %s, so their like are not replayed", listing(failed))
 
     def _in_place(self, slot: Slot, tracing: Tracing) -> bool:
         """Whether the loader's target is the very memory that the engine computes with, and a copy may go there."""
         if slot in self._involved or slot not in self.live.index or tracing.layers.get(slot) in self._unfillable:
             return False
-        traced, live = tracing.parameters.at(slot), self.live.at(slot)
+        traced = tracing.parameters.at(slot)
+        live = self.live.at(slot)
         same = storage_of(traced) == storage_of(live) and traced.storage_offset() == live.storage_offset()
         return same and not live.is_meta and type(live.data) is torch.Tensor
 
@@ -296,6 +313,7 @@ class ModelPlan:
         return {span.slot for span in filled if written[span.slot] > tracing.parameters.at(span.slot).numel()}
 
     def _join(self, labels: list[str]) -> str | None:
+        """Joins the groups with these labels into one, and returns its label."""
         roots = list(dict.fromkeys(self.group_of(label) or label for label in labels))
         if len(roots) > 1:
             self._groups.update(dict.fromkeys(roots, roots[0]))
@@ -312,6 +330,7 @@ class ModelPlan:
         return self._grouped_needs
 
     def _need_routes(self) -> None:
+        """Sets `needs` to the tensors that the loader takes."""
         self._by_spans = {route.spans: route for route in self.by_name.values() if route.spans}
         self.needs = {
             name: _Need(frozenset(span.slot for span in route.spans), route.group)
@@ -322,7 +341,7 @@ class ModelPlan:
         self._grouped_needs = None
 
     def _need_parameters(self, tracing: Tracing) -> None:
-        """Without a catalog the engine's needs go by the names of its parameters."""
+        """Adds the model's parameters to `needs` under their own names, for a model without a catalog."""
         seen, held = set(), tracing.parameters
         for name, slot, tensor in zip(held.names, held.slots, held.tensors, strict=True):
             if isinstance(tensor, torch.nn.Parameter) and tensor.numel() and id(tensor) not in seen:
@@ -334,18 +353,24 @@ class ModelPlan:
 def boxes_of(routes: Sequence[Route], shape: Shape) -> tuple[Box, ...]:
     """Boxes that cover what the routes read, without overlap, so that their digests add up."""
     boxes = sorted({copy.box for route in routes for copy in route.copies})
-    read, size = sum(box.size for box in boxes), math.prod(shape)
-    overlapping = read > size or (len(boxes) <= 16 and any(a.overlap(b) for a, b in itertools.combinations(boxes, 2)))
-    return (Box.whole(shape),) if size and (overlapping or any(route.computed for route in routes)) else tuple(boxes)
+    read = sum(box.size for box in boxes)
+    size = math.prod(shape)
+    overlapping = read > size
+    if not overlapping and len(boxes) <= 16:
+        overlapping = any(first.overlap(second) for first, second in itertools.combinations(boxes, 2))
+    if size and (overlapping or any(route.computed for route in routes)):
+        return (Box.whole(shape),)
+    return tuple(boxes)
 
 
 def _kind(route: Route) -> object:
-    """Equal for tensors that differ only in the number of their layer or expert, and are cut in the same way."""
-    copies = [(type(span.slot.owner), span.slot.key, span.dtype, box, strides) for box, span, strides in route.copies]
+    """A key that is equal for tensors that differ only in the number of their layer or expert, and are cut alike."""
+    copies = [(type(span.slot.module), span.slot.key, span.dtype, box, strides) for box, span, strides in route.copies]
     return _NUMBERS.sub("", route.name), route.shape, route.dtype, *copies
 
 
 def _counts(spans: Iterable[Span]) -> collections.Counter[Slot]:
+    """How many elements of each parameter the spans cover."""
     counts: collections.Counter[Slot] = collections.Counter()
     for span in set(spans):
         counts[span.slot] += span.count

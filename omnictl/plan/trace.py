@@ -11,12 +11,14 @@ from omnictl.plan.parameters import Parameters, Slot
 from omnictl.plan.recorder import Fill, Recorder, Trace
 from omnictl.shim.model import Model
 
-# A failure names no tensor, so the set is halved until it does. This bounds the search on an altogether wrong model.
+#: A loader's failure names no tensor, so the set is halved until one is left. This bounds that search on a wrong model.
 _MOST_RUNS = 200
 
 
 @dataclasses.dataclass
 class Tracing:
+    """What the loader did with a set of checkpoint tensors."""
+
     parameters: Parameters
     #: The layer of each parameter that post-load processing concerns.
     layers: dict[Slot, str]
@@ -27,14 +29,15 @@ class Tracing:
 
 
 def trace(model: Model, tensors: Mapping[str, torch.Tensor]) -> Tracing:
-    """Only the shapes and dtypes of `tensors` are used."""
+    """Records what the loader does with `tensors`, of which only the shapes and dtypes are used."""
     processed = model.processed()
     with model.tracing(), torch.no_grad():
         parameters = Parameters([model.module])
         named = zip(parameters.names, parameters.slots, strict=True)
         tracing = Tracing(parameters, {slot: processed[name] for name, slot in named if name in processed})
         before = Assignments(parameters)
-        pending, failure = [list(tensors)] if tensors else [], Exception()
+        pending = [list(tensors)] if tensors else []
+        failure = Exception()
         for _ in range(_MOST_RUNS):
             if not pending:
                 break
@@ -64,7 +67,10 @@ def trace(model: Model, tensors: Mapping[str, torch.Tensor]) -> Tracing:
 
 
 class Assignments:
-    """Assignments are not tensor operations, so the recorder cannot suppress them. They are undone afterwards."""
+    """Undoes a loader's assignments to attributes.
+
+    They are no tensor operations, so the recorder cannot suppress them.
+    """
 
     def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters

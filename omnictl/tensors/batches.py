@@ -1,4 +1,4 @@
-"""Moves grouped by layout. A model has thousands of tensors and a dozen layouts, so Python runs once a layout."""
+"""Moves grouped by geometry. A model has thousands of tensors in a dozen geometries, and Python runs once for each."""
 
 from __future__ import annotations
 
@@ -11,10 +11,9 @@ import numpy as np
 import torch
 
 from omnictl.errors import Error, Reason
+from omnictl.tensors.boxes import Shape
 from omnictl.tensors.dtypes import fits
 from omnictl.tensors.moves import Memory, Move, Region
-
-Shape = tuple[int, ...]
 
 
 class Side(NamedTuple):
@@ -30,19 +29,20 @@ class Side(NamedTuple):
         return memory.pointers[self.bases] + self.offsets
 
     def distance(self, index: Sequence[int]) -> int:
-        return sum(i * stride for i, stride in zip(index, self.strides, strict=True))
+        """How many bytes the element at `index` lies after the box's first."""
+        return sum(position * stride for position, stride in zip(index, self.strides, strict=True))
 
 
 class Batch(NamedTuple):
     """Moves that differ only in their slots and addresses. They have at least two dimensions, and are not empty."""
 
-    slots: np.ndarray | None  # None if they are not digested
+    slots: np.ndarray | None  # None if the moves are not digested
     shape: Shape
     origin: Shape
     extent: Shape
     source: Side
     target: Side | None
-    dtype: torch.dtype  # of the digest
+    dtype: torch.dtype  # the type in which the values are digested
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -73,24 +73,27 @@ class Batch(NamedTuple):
             yield start, tuple(min(step, size - at) for step, size, at in zip(steps, self.extent, start, strict=True))
 
     def _widest(self, limit: int) -> int:
-        # A word's key takes twice its room, and more while it is made.
+        # A key of the digest takes twice the room of its word, and more while it is computed.
         width = max(1, limit // 8 // self.itemsize)
         return width if self.extent[-1] > width else limit
 
 
 def batches_of(moves: Sequence[Move], sources: Memory, targets: Memory | None) -> list[Batch]:
     """Groups the moves, and checks that each stays inside its storage."""
-    source_devices, target_devices = sources.devices, targets.devices if targets else []
+    source_devices = sources.devices
+    target_devices = targets.devices if targets else []
     groups: dict[tuple, list[Move]] = {}
     for move in moves:
         slot, shape, origin, extent, source, target, dtype = move
         written = target and (target[2:], target_devices[target[0]])
         key = (slot < 0, shape, origin, extent, dtype, source[2:], source_devices[source[0]], written)
         groups.setdefault(key, []).append(move)
-    wanted = (
-        group for group in groups.values() if 0 not in group[0].extent and (group[0].target or group[0].slot >= 0)
-    )
-    return [_batch(group, sources, targets) for group in wanted]
+    batches = []
+    for group in groups.values():
+        first = group[0]
+        if 0 not in first.extent and (first.target or first.slot >= 0):
+            batches.append(_batch(group, sources, targets))
+    return batches
 
 
 def _batch(moves: list[Move], sources: Memory, targets: Memory | None) -> Batch:
@@ -98,22 +101,22 @@ def _batch(moves: list[Move], sources: Memory, targets: Memory | None) -> Batch:
     missing = max(0, 2 - len(first.shape))
     extent = (1,) * missing + tuple(first.extent)
     source = _side([move.source for move in moves], extent, sources)
-    target = (
-        _side([move.target for move in moves if move.target], extent, targets) if first.target and targets else None
-    )
-    if not fits(source.dtype, target.dtype if target else first.dtype) or (
-        target and first.dtype not in (source.dtype, target.dtype)
-    ):
+    target = None
+    if first.target and targets:
+        target = _side([move.target for move in moves if move.target], extent, targets)
+    castable = fits(source.dtype, target.dtype if target else first.dtype)
+    if not castable or (target and first.dtype not in (source.dtype, target.dtype)):
         raise Error(Reason.DTYPE_MISMATCH, f"cannot convert {source.dtype} for {first}")
     slots = np.array([move.slot for move in moves], np.int64) if first.slot >= 0 else None
-    shape, origin = (1,) * missing + tuple(first.shape), (0,) * missing + tuple(first.origin)
+    shape = (1,) * missing + tuple(first.shape)
+    origin = (0,) * missing + tuple(first.origin)
     return Batch(slots, shape, origin, extent, source, target, first.dtype)
 
 
 def _side(regions: list[Region], extent: Shape, memory: Memory) -> Side:
     _, _, strides, dtype = regions[0]
     padded = (0,) * (len(extent) - len(strides)) + tuple(strides)
-    # The stride of a dimension of one element means nothing, and must not make a layout look odd.
+    # The stride of a dimension of one element means nothing, and must not make the rows look strided.
     steps = [stride * dtype.itemsize if size > 1 else 0 for stride, size in zip(padded, extent, strict=True)]
     if extent[-1] == 1:
         steps[-1] = dtype.itemsize

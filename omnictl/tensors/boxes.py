@@ -11,6 +11,8 @@ Shape = tuple[int, ...]
 
 
 class Box(NamedTuple):
+    """A rectangular part of a tensor: the index of its first element, and its size along each dimension."""
+
     origin: Shape
     extent: Shape
 
@@ -31,7 +33,7 @@ class Box(NamedTuple):
         return Box(origin, extent) if all(size > 0 for size in extent) else None
 
     def without(self, other: Box) -> list[Box]:
-        """Boxes that cover the rest of this one."""
+        """Boxes that cover the part of this box that lies outside `other`."""
         inner = self.overlap(other)
         if inner is None:
             return [self]
@@ -44,7 +46,7 @@ class Box(NamedTuple):
         return rest
 
     def bands(self, most: int) -> list[Box]:
-        """Cuts it along its first dimension, into boxes of at most `most` elements, or else of one row."""
+        """Cuts the box along its first dimension, into boxes of at most `most` elements, or else of one row."""
         if self.size <= most or not self.extent:
             return [self]
         first, count = self.origin[0], self.extent[0]
@@ -63,7 +65,9 @@ class Box(NamedTuple):
 def joined(boxes: Iterable[Box]) -> list[Box]:
     """The same elements, with each run of neighbours as one box."""
     result = list(boxes)
-    for axis in reversed(range(len(result[0].extent) if len(result) > 1 else 0)):
+    if len(result) < 2:
+        return result
+    for axis in reversed(range(len(result[0].extent))):
         runs: dict[object, list[Box]] = {}
         for box in sorted(result):
             run = runs.setdefault(tuple((*side[:axis], *side[axis + 1 :]) for side in box), [])
@@ -77,6 +81,7 @@ def joined(boxes: Iterable[Box]) -> list[Box]:
 
 
 def row_major(shape: Sequence[int]) -> Shape:
+    """The strides, in elements, of a contiguous tensor of this shape."""
     return tuple(math.prod(shape[dimension + 1 :]) for dimension in range(len(shape)))
 
 

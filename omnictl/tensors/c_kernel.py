@@ -30,7 +30,7 @@ _library: futures.Future[ctypes.CDLL] | None = None
 
 
 class CKernel:
-    """Usable once `ready` has said so."""
+    """Runs c_kernel.c. It can be used once `ready` has returned True."""
 
     alignment = 4
     band, columns = 64, 2048
@@ -44,9 +44,11 @@ class CKernel:
         self._move = _library.result(0).move
 
     def run(self, launch: Launch, sources: torch.Tensor, targets: torch.Tensor, sums: torch.Tensor) -> None:
-        """Shares the pieces among as many threads as they are worth. None outlives the call, to meet a fork."""
-        variant, pieces = launch.variant, launch.matrix_of.numel()
-        tables = [ctypes.c_void_p(t.data_ptr()) for t in (launch.matrix_of, launch.matrices, sources, targets, sums)]
+        """Shares the pieces among as many threads as pay. No thread outlives the call, so a later fork is safe."""
+        variant = launch.variant
+        pieces = launch.matrix_of.numel()
+        tensors = launch.matrix_of, launch.matrices, sources, targets, sums
+        tables = [ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors]
         remaining = iter(range(0, pieces, _PIECES_IN_A_CALL))
 
         def work() -> None:
@@ -65,7 +67,7 @@ class CKernel:
 
 
 def ready(size: int) -> bool:
-    """Whether the kernel is there for a copy of `size` bytes, which builds it if that pays. Raises if `cc` failed."""
+    """Whether the kernel is built. Builds it first if a copy of `size` bytes is worth that. Raises if `cc` failed."""
     global _library
     if _library is None and size > _WORTH_COMPILING_BYTES:
         with DaemonPool(1, "omnictl-cc") as pool:
@@ -77,7 +79,8 @@ def ready(size: int) -> bool:
 def _build() -> ctypes.CDLL:
     """Builds afresh in a private folder. That is quick, and a cached file is one that others could replace."""
     with tempfile.TemporaryDirectory(prefix="omnictl-") as folder:
-        source, built = Path(__file__).with_suffix(".c"), f"{folder}/kernel.so"
+        source = Path(__file__).with_suffix(".c")
+        built = f"{folder}/kernel.so"
         sizes = f"-DBAND={CKernel.band}", f"-DCOLUMNS={CKernel.columns}"
         command = ["cc", "-O3", "-march=native", "-shared", "-fPIC", *sizes, str(source), "-o", built]
         subprocess.run(command, check=True, stdin=subprocess.DEVNULL, capture_output=True, timeout=_COMPILE_SECONDS)

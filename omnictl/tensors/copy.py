@@ -44,7 +44,7 @@ class Copier:
         self._events: list[Any] = []
 
     def run(self, sources: Memory, targets: Memory | None, sums: Sums) -> None:
-        """On an accelerator this only queues the work, on the current stream."""
+        """Copies, and adds the digests to `sums`. On an accelerator it only queues the work, on the current stream."""
         self._events = []
         for device, (first, second) in self._devices.items():
             stream = torch.get_device_module(device).current_stream(device)
@@ -61,8 +61,9 @@ class Copier:
 
 
 def _split_crossings(device: torch.device, batches: list[Batch]) -> tuple[list[Batch], list[Batch]]:
-    """A move between devices becomes a bare copy, and a digest of its end on `device`. The second list has the digests
-    that must follow their copy.
+    """Splits each move between devices into a bare copy, and a digest of the side that is on `device`.
+
+    Returns the batches that can run at once, and the digests that must wait for their copy.
     """
     first, arrived = [], []
     for batch in batches:
@@ -83,7 +84,8 @@ class _Pass:
     """Runs batches on one device: in its kernel where it has one that takes them, and otherwise in torch."""
 
     def __init__(self, device: torch.device, batches: Sequence[Batch], sources: Memory, targets: Memory | None) -> None:
-        self._device, self._batches = device, batches
+        self._device = device
+        self._batches = batches
         self._compile(sources, targets)
 
     def run(self, sources: Memory, targets: Memory | None, sums: Sums, stream: Any) -> None:
@@ -96,7 +98,8 @@ class _Pass:
             torch_path.run(batch, sources, targets, sums, stream)
 
     def _compile(self, sources: Memory, targets: Memory | None) -> None:
-        self._alignment, self._awaits_kernel = _alignment(sources, targets), False
+        self._alignment = _alignment(sources, targets)
+        self._awaits_kernel = False
         self._launches: list[Launch] = []
         self._others = self._batches
         if not self._batches or self._device.type not in with_kernel:
@@ -109,7 +112,8 @@ class _Pass:
             launches, others = lay_out(self._kernel, self._device, self._batches, sources, targets)
             for launch in launches:
                 self._kernel.load(launch)
-            self._launches, self._others = launches, others
+            self._launches = launches
+            self._others = others
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

@@ -29,6 +29,7 @@ INFINITE = 4
 
 
 def keys(numbers: np.ndarray) -> np.ndarray:
+    """`key(n)` of the definition, for each of `numbers`."""
     z = (numbers.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -61,8 +62,8 @@ def _usual_column_keys() -> np.ndarray:
     return _column_keys(0, 1 << 15)
 
 
-class Alarms(NamedTuple):
-    """Which values of a floating type raise which flag, told from their bits as signed integers."""
+class FlagRanges(NamedTuple):
+    """Which values of a floating type raise which flag, by their bits read as signed integers."""
 
     size: int  # of one number, in bytes: a complex element holds two
     mask: int  # drops the sign
@@ -72,18 +73,18 @@ class Alarms(NamedTuple):
 _NOT_FINITE_32 = ((NAN, 0x7F800001, 0x7FFFFFFF), (INFINITE, 0x7F800000, 0x7F800000))
 _NOT_FINITE_64 = ((NAN, 0x7FF0000000000001, 2**63 - 1), (INFINITE, 0x7FF0000000000000, 0x7FF0000000000000))
 _BY_NAME = {
-    "float32": Alarms(4, 0x7FFFFFFF, (*_NOT_FINITE_32, (TOO_BIG_FOR_HALF, 0x477FF000, 0x7F7FFFFF))),
-    "bfloat16": Alarms(
+    "float32": FlagRanges(4, 0x7FFFFFFF, (*_NOT_FINITE_32, (TOO_BIG_FOR_HALF, 0x477FF000, 0x7F7FFFFF))),
+    "bfloat16": FlagRanges(
         2, 0x7FFF, ((NAN, 0x7F81, 0x7FFF), (INFINITE, 0x7F80, 0x7F80), (TOO_BIG_FOR_HALF, 0x4780, 0x7F7F))
     ),
-    "float16": Alarms(2, 0x7FFF, ((NAN, 0x7C01, 0x7FFF), (INFINITE, 0x7C00, 0x7C00))),
-    "float64": Alarms(8, 2**63 - 1, _NOT_FINITE_64),
-    "complex64": Alarms(4, 0x7FFFFFFF, _NOT_FINITE_32),
-    "complex128": Alarms(8, 2**63 - 1, _NOT_FINITE_64),
-    "float8_e4m3fn": Alarms(1, 0x7F, ((NAN, 0x7F, 0x7F),)),
-    "float8_e5m2": Alarms(1, 0x7F, ((NAN, 0x7D, 0x7F), (INFINITE, 0x7C, 0x7C))),
-    "float8_e4m3fnuz": Alarms(1, -1, ((NAN, -0x80, -0x80),)),
-    "float8_e5m2fnuz": Alarms(1, -1, ((NAN, -0x80, -0x80),)),
-    "float8_e8m0fnu": Alarms(1, -1, ((NAN, -1, -1),)),
+    "float16": FlagRanges(2, 0x7FFF, ((NAN, 0x7C01, 0x7FFF), (INFINITE, 0x7C00, 0x7C00))),
+    "float64": FlagRanges(8, 2**63 - 1, _NOT_FINITE_64),
+    "complex64": FlagRanges(4, 0x7FFFFFFF, _NOT_FINITE_32),
+    "complex128": FlagRanges(8, 2**63 - 1, _NOT_FINITE_64),
+    "float8_e4m3fn": FlagRanges(1, 0x7F, ((NAN, 0x7F, 0x7F),)),
+    "float8_e5m2": FlagRanges(1, 0x7F, ((NAN, 0x7D, 0x7F), (INFINITE, 0x7C, 0x7C))),
+    "float8_e4m3fnuz": FlagRanges(1, -1, ((NAN, -0x80, -0x80),)),
+    "float8_e5m2fnuz": FlagRanges(1, -1, ((NAN, -0x80, -0x80),)),
+    "float8_e8m0fnu": FlagRanges(1, -1, ((NAN, -1, -1),)),
 }
-ALARMS = {getattr(torch, name): alarms for name, alarms in _BY_NAME.items() if hasattr(torch, name)}
+FLAG_RANGES = {getattr(torch, name): checks for name, checks in _BY_NAME.items() if hasattr(torch, name)}

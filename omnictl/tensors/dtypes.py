@@ -31,4 +31,5 @@ def from_wire(number: int, name: str = "a tensor") -> torch.dtype:
 
 
 def fits(sent: torch.dtype, wanted: torch.dtype) -> bool:
+    """Whether values of type `sent` can fill a tensor of type `wanted`."""
     return sent == wanted or (sent in CASTABLE and wanted in CASTABLE)

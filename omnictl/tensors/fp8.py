@@ -19,7 +19,9 @@ from omnictl.tensors import copy
 from omnictl.tensors.boxes import Box, Shape, row_major
 from omnictl.tensors.copy import Copier, Memory, Move, Region, Sums
 
-BLOCK, DTYPE, LARGEST = 128, torch.float8_e4m3fn, 448.0
+BLOCK = 128
+DTYPE = torch.float8_e4m3fn
+LARGEST = 448.0
 #: torch works on this many elements at a time, so that its temporary tensors stay small.
 _BAND_ELEMENTS = 1 << 20
 
@@ -32,7 +34,7 @@ class Blocks(NamedTuple):
     #: The column at which the shard's blocks begin. They follow in row-major order of `box`, a box of the grid.
     first: int
     box: Box
-    #: Of the arithmetic.
+    #: The type in which the arithmetic runs.
     dtype: torch.dtype
 
 
@@ -71,9 +73,10 @@ class Variant(NamedTuple):
 
 
 class Quantiser:
-    """A `Copier` for moves of which some become fp8. One with no target and no slot only raises its blocks' peaks.
+    """A `Copier` for moves of which some become fp8.
 
-    A move that is digested raises them too, which shows whether the scales are still those of the values.
+    A move with no target and no slot only finds its blocks' peaks. A move that is digested finds them too, which
+    shows whether the scales are still those of the values.
     """
 
     def __init__(self, moves: Sequence[tuple[Move, Blocks | None]], sources: Memory, targets: Memory | None) -> None:
@@ -118,6 +121,7 @@ def grid_of(shape: Sequence[int]) -> Shape:
 
 
 def scales_of(peaks: torch.Tensor, arithmetic: torch.dtype) -> torch.Tensor:
+    """The float32 scales of blocks with these peaks."""
     # A GPU would multiply by the reciprocal of a Python number, which rounds differently.
     scales = peaks.to(arithmetic) / torch.full((), LARGEST, dtype=arithmetic, device=peaks.device)
     return scales.masked_fill_(scales == 0, torch.finfo(arithmetic).eps).float()
@@ -136,7 +140,8 @@ def quantise(weight: torch.Tensor, arithmetic: torch.dtype) -> tuple[torch.Tenso
         kernel.quantise(weight, values, scales, arithmetic)
     else:
         for top, bottom in _bands(0, *weight.shape):
-            blocks, own = _as_blocks(weight[top:bottom], 0, 0, arithmetic), scales[top // BLOCK : -(-bottom // BLOCK)]
+            blocks = _as_blocks(weight[top:bottom], 0, 0, arithmetic)
+            own = scales[top // BLOCK : -(-bottom // BLOCK)]
             own.copy_(scales_of(blocks.abs().amax((1, 3)), arithmetic))
             values[top:bottom] = _divided(blocks, own)[: bottom - top, : weight.shape[1]]
     return values, scales
@@ -159,11 +164,14 @@ def _load_kernel(device: torch.device) -> Any:
 
 
 def _matrices(move: Move, blocks: Blocks, columns: int) -> Iterator[Matrix]:
-    box, source, steps = Box(move.origin, move.extent), move.source, row_major(blocks.box.extent)
+    box = Box(move.origin, move.extent)
+    source = move.source
+    steps = row_major(blocks.box.extent)
     target = move.target or Region(0, 0, (0,) * len(move.shape), DTYPE)
     (top, left), (height, width) = box.origin[-2:], box.extent[-2:]
     for index in itertools.product(*(range(part.start, part.stop) for part in box.slices()[:-2])):
-        corner, block = Box((*index, top, left), ()), Box((*index, top // BLOCK, left // BLOCK), ())
+        corner = Box((*index, top, left), ())
+        block = Box((*index, top // BLOCK, left // BLOCK), ())
         yield Matrix(
             source.base,
             source.offset + box.offset(corner, source.strides) * source.dtype.itemsize,
@@ -186,12 +194,15 @@ def _matrices(move: Move, blocks: Blocks, columns: int) -> Iterator[Matrix]:
 
 
 def _run_in_torch(variant: Variant, matrix: Matrix, sources: Memory, targets: Memory | None, sums: Sums) -> None:
-    size, state = (matrix.bottom - matrix.top, matrix.right - matrix.left), sources.tensors[matrix.blocks].data
+    size = (matrix.bottom - matrix.top, matrix.right - matrix.left)
+    state = sources.tensors[matrix.blocks].data
     source = _view(
         sources.tensors[matrix.source], matrix.source_offset, size, (matrix.row_stride, matrix.column_stride)
     )
     for top, bottom in _bands(matrix.top, matrix.bottom, size[1]):
-        rows, above, before = slice(top - matrix.top, bottom - matrix.top), top % BLOCK, matrix.left % BLOCK
+        rows = slice(top - matrix.top, bottom - matrix.top)
+        above = top % BLOCK
+        before = matrix.left % BLOCK
         blocks = _as_blocks(source[rows], above, before, variant.arithmetic)
         first = matrix.first_block + (top // BLOCK - matrix.top // BLOCK) * matrix.block_stride
         scales, peaks = state.as_strided((2, *blocks.shape[::2]), (state.stride(0), matrix.block_stride, 1), first)
@@ -204,7 +215,8 @@ def _run_in_torch(variant: Variant, matrix: Matrix, sources: Memory, targets: Me
             target = _view(targets.tensors[matrix.target], matrix.target_offset, size, (matrix.target_stride, 1))
             target[rows].copy_(values.view(torch.uint8))
         if variant.digests:
-            shape, origin = (matrix.rows_before + bottom, matrix.right), (matrix.rows_before + top, matrix.left)
+            shape = (matrix.rows_before + bottom, matrix.right)
+            origin = (matrix.rows_before + top, matrix.left)
             move = Move(matrix.slot, shape, origin, values.shape, Region(0, 0, values.stride(), DTYPE), None, DTYPE)
             memory = Memory([values])
             Copier([move], memory).run(memory, None, sums)
@@ -228,6 +240,7 @@ def _as_blocks(values: torch.Tensor, above: int, before: int, arithmetic: torch.
 
 
 def _divided(blocks: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """The fp8 values of whole blocks, as a matrix."""
     quotients = blocks / scales.to(blocks.dtype)[:, None, :, None]
     # compressed-tensors adds its zero point, which turns -0 into 0.
     return quotients.add_(0.0).clamp_(-LARGEST, LARGEST).to(DTYPE).reshape(len(blocks) * BLOCK, -1).contiguous()

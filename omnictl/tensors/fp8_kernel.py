@@ -14,7 +14,7 @@ from omnictl.tensors.moves import Memory
 from omnictl.tensors.triton_kernel import FLOATS, key
 
 _WARPS = 8
-#: In elements. Where every address, stride and edge is a multiple of it, the kernel moves 16 bytes at a time.
+#: Where every address, stride and edge is a multiple of this many elements, the kernel moves 16 bytes at a time.
 _VECTOR = 16
 
 

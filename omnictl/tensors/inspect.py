@@ -16,21 +16,24 @@ from omnictl.v1.types_pb2 import DTYPE_FLOAT16
 
 
 def reader(tensors: Sequence[torch.Tensor], memory: Memory, dtypes: Sequence[torch.dtype] | None = None) -> Copier:
-    """Digests each tensor into the slot of its index, as `dtypes` if given."""
+    """A copier that only digests: each tensor into the slot of its index, cast to `dtypes` if they are given."""
     moves = []
     for index, tensor in enumerate(tensors):
-        box, source = Box.whole(tensor.shape), Region(index, 0, tensor.stride(), tensor.dtype)
+        box = Box.whole(tensor.shape)
+        source = Region(index, 0, tensor.stride(), tensor.dtype)
         moves.append(Move(index, box.extent, *box, source, None, dtypes[index] if dtypes else tensor.dtype))
     return Copier(moves, memory)
 
 
 def digests_of(tensors: Sequence[torch.Tensor], dtypes: Sequence[torch.dtype] | None = None) -> np.ndarray:
-    memory, sums = Memory(tensors), Sums(len(tensors), flags=False)
+    memory = Memory(tensors)
+    sums = Sums(len(tensors), flags=False)
     reader(tensors, memory, dtypes).run(memory, None, sums)
     return sums.read()[0]
 
 
 def digestible(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is dense, has values, and is of a type that can be sent."""
     with contextlib.suppress(Error):
         plain = type(tensor.data) is torch.Tensor and tensor.layout == torch.strided
         return plain and bool(to_wire(tensor.dtype)) and not tensor.is_meta
@@ -38,12 +41,14 @@ def digestible(tensor: torch.Tensor) -> bool:
 
 
 def check_flags(flags: np.ndarray, names: Sequence[str], wanted: Sequence[int] = ()) -> None:
-    """`wanted` has the wire dtype that the engine holds each tensor in, where that is known."""
+    """Raises for a NaN, or for a value that is too large for the engine's float16.
+
+    `wanted` has the wire dtype that the engine holds each tensor in, where that is known.
+    """
     if not flags.any():
         return
     if bad := [names[index] for index in np.flatnonzero(flags & NAN).tolist()]:
         raise Error(Reason.NOT_FINITE, f"NaN in {listing(bad)}; the training step may have diverged")
-    if bad := [
-        names[i] for i in np.flatnonzero(flags & TOO_BIG_FOR_HALF).tolist() if wanted and wanted[i] == DTYPE_FLOAT16
-    ]:
+    too_big = np.flatnonzero(flags & TOO_BIG_FOR_HALF).tolist()
+    if bad := [names[index] for index in too_big if wanted and wanted[index] == DTYPE_FLOAT16]:
         raise Error(Reason.NOT_FINITE, f"{listing(bad)} would overflow the engine's float16; run it in bfloat16")

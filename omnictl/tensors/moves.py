@@ -37,7 +37,7 @@ class Memory:
 
     def __init__(self, tensors: Sequence[torch.Tensor], pointers: Sequence[int] | None = None) -> None:
         self.tensors = tensors
-        self.pointers = np.array([t.data_ptr() for t in tensors] if pointers is None else pointers, np.int64)
+        self.pointers = np.array([tensor.data_ptr() for tensor in tensors] if pointers is None else pointers, np.int64)
         self._tables: dict[Any, torch.Tensor] = {}
 
     def measured(self) -> Memory:
@@ -72,7 +72,7 @@ class Sums:
     """A digest and flags for each slot, added up over runs on any devices. Runs on the CPU must take turns."""
 
     def __init__(self, slots: int, flags: bool = True) -> None:
-        self.wants_flags = flags  # if not, they may be left unset, which saves the CPU a pass
+        self.wants_flags = flags  # if not, flags may be left unset, which saves the CPU a pass
         self._slots = slots
         self._partial: dict[Any, torch.Tensor] = {}
         self._lock = threading.Lock()
@@ -82,7 +82,10 @@ class Sums:
         return self.fetch()()
 
     def fetch(self) -> Callable[[], tuple[np.ndarray, np.ndarray]]:
-        """Starts to `read`. The result waits only for the work that has been queued so far, on any thread."""
+        """Starts to `read`, and returns the function that finishes.
+
+        That function, on any thread, waits only for the work that has been queued so far.
+        """
         with self._lock:
             partial = dict(self._partial)
         arriving: list[tuple[torch.Tensor, Any]] = []
@@ -94,7 +97,8 @@ class Sums:
                 arriving.append((tensor.to("cpu", non_blocking=True), stream.record_event()))
 
         def result() -> tuple[np.ndarray, np.ndarray]:
-            digests, flags = np.zeros(self._slots, np.uint64), np.zeros(self._slots, np.uint8)
+            digests = np.zeros(self._slots, np.uint64)
+            flags = np.zeros(self._slots, np.uint8)
             for tensor, event in arriving:
                 if event is not None:
                     event.synchronize()

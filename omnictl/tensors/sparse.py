@@ -16,7 +16,10 @@ _BYTES_A_WORD = 1.3
 
 
 def encode(differs: torch.Tensor, old: torch.Tensor, new: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """`differs` is a mask over the int16 words of the others. Returns the values and the gaps, as bytes."""
+    """Returns the patch from `old` to `new`: its values and gaps, as bytes.
+
+    `differs` is a mask over the int16 words of both.
+    """
     positions = differs.nonzero().squeeze(1)
     if not len(positions):
         return new.new_empty(0, dtype=torch.uint8), new.new_empty(0, dtype=torch.uint8)
@@ -35,7 +38,7 @@ def encode(differs: torch.Tensor, old: torch.Tensor, new: torch.Tensor) -> tuple
 
 
 def apply(words: torch.Tensor, values: torch.Tensor, gaps: torch.Tensor) -> bool:
-    """False, with nothing written, if the patch does not fit `words`."""
+    """Writes a patch into `words`. Returns False, with nothing written, if the patch does not fit."""
     takes, codes = gaps < _STRIDE, gaps.long()
     positions = (torch.where(takes, codes + 1, (codes - _STRIDE + 1) * _STRIDE).cumsum(0) - 1)[takes]
     if not len(positions):

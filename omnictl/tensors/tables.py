@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from omnictl.tensors.batches import Batch, Side
-from omnictl.tensors.digest import ALARMS, INFINITE, NAN, TOO_BIG_FOR_HALF, row_numbers
+from omnictl.tensors.digest import FLAG_RANGES, INFINITE, NAN, TOO_BIG_FOR_HALF, row_numbers
 from omnictl.tensors.moves import Memory
 
 _MOST_MATRICES = 1024  # for one box of more than two dimensions
@@ -29,13 +29,17 @@ class Variant(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """The tables for one call of a kernel."""
+
     variant: Variant
-    matrices: torch.Tensor  # a row for each, as `_matrices` lays it out
-    matrix_of: torch.Tensor  # for each piece
+    matrices: torch.Tensor  # a row for each matrix, as `_matrices` lays it out
+    matrix_of: torch.Tensor  # for each piece, the row of its matrix
     nbytes: int
 
 
 class Kernel(Protocol):
+    """What the C kernel and the Triton kernel have in common. Each works on a matrix piece by piece."""
+
     alignment: int  # in bytes
     band: int  # a piece has at most this many rows
     columns: int  # and this many columns
@@ -75,13 +79,19 @@ def lay_out(
 
 
 def _for_kernel(batch: Batch, sources: Memory, targets: Memory | None, unit: int) -> tuple[Variant, np.ndarray] | None:
-    sides = [(batch.source, sources), *([(batch.target, targets)] if batch.target and targets else [])]
+    """The batch's variant and its rows of the table. None if no kernel can take the batch."""
+    sides = [(batch.source, sources)]
+    if batch.target and targets:
+        sides.append((batch.target, targets))
     if len({side.device for side, _ in sides}) > 1:
         return None
     starts = [int(np.bitwise_or.reduce(side.addresses(memory))) for side, memory in sides]
     if any(start % side.dtype.itemsize for start, (side, _) in zip(starts, sides, strict=True)):
         return None
-    old, new, size, width = batch.source.dtype, batch.cast_to, batch.source.dtype.itemsize, batch.extent[-1]
+    old = batch.source.dtype
+    new = batch.cast_to
+    size = batch.source.dtype.itemsize
+    width = batch.extent[-1]
     strides = [stride // side.dtype.itemsize for side, _ in sides for stride in side.strides[:-1]]
     dense = (
         all(side.strides[-1] == side.dtype.itemsize for side, _ in sides)
@@ -90,7 +100,7 @@ def _for_kernel(batch: Batch, sources: Memory, targets: Memory | None, unit: int
         and batch.origin[-1] * batch.dtype.itemsize % 4 == 0
     )
     if old == new and dense:
-        # As words, every type takes the same kernel, and a 16-bit one half the multiplications.
+        # As words, every type takes the same kernel, and a 16-bit type needs half the multiplications.
         old, new, width = torch.int32, torch.int32, width * size // 4
     elif old == new:
         if size not in _RAW:
@@ -106,7 +116,8 @@ def _matrices(batch: Batch, variant: Variant, width: int) -> np.ndarray | None:
     """The kernel's table: a row for each matrix of each move."""
     target = batch.target or batch.source
     # Outer dimensions join the rows while they continue them, in the tensor and in both memories.
-    axis, height = len(batch.extent) - 2, batch.extent[-2]
+    axis = len(batch.extent) - 2
+    height = batch.extent[-2]
     while (
         axis
         and batch.extent[axis] == batch.shape[axis]
@@ -117,7 +128,8 @@ def _matrices(batch: Batch, variant: Variant, width: int) -> np.ndarray | None:
     ):
         axis -= 1
         height *= batch.extent[axis]
-    outer, gaps = batch.extent[:axis], _gaps(batch.source.dtype)
+    outer = batch.extent[:axis]
+    gaps = _gaps(batch.source.dtype)
     if gaps is None or math.prod(outer) > _MOST_MATRICES or max(height, width) >= 2**30:
         return None
 
@@ -146,16 +158,20 @@ def _matrices(batch: Batch, variant: Variant, width: int) -> np.ndarray | None:
 
 
 def _gaps(dtype: torch.dtype) -> tuple[int, ...] | None:
-    """A mask that drops signs, then how far below the sign bit NaN, too big and infinity start, for a whole word."""
-    alarms = ALARMS.get(dtype)
-    if alarms is None:
+    """The constants with which a kernel finds flags in a whole word.
+
+    They are a mask that drops the signs, and how far below the sign bit NaN, too big and infinity start. None for a
+    type that a kernel cannot check.
+    """
+    checks = FLAG_RANGES.get(dtype)
+    if checks is None:
         return 0, 0, 0, 0
-    if alarms.size > 4 or alarms.mask < 0:
+    if checks.size > 4 or checks.mask < 0:
         return None
-    sign = alarms.mask + 1
-    lowest = {flag: low for flag, low, _ in alarms.ranges}
+    sign = checks.mask + 1
+    lowest = {flag: low for flag, low, _ in checks.ranges}
     nan = lowest[NAN]
     infinite = lowest.get(INFINITE, nan)
     big = lowest.get(TOO_BIG_FOR_HALF, infinite)
     everywhere = 0xFFFFFFFF // (2 * sign - 1)
-    return tuple(everywhere * value for value in (alarms.mask, sign - nan, sign - big, sign - infinite))
+    return tuple(everywhere * value for value in (checks.mask, sign - nan, sign - big, sign - infinite))

@@ -1,4 +1,4 @@
-"""Moves in plain torch, a piece at a time: between devices, in odd layouts, and wherever there is no kernel."""
+"""Moves in plain torch, a piece at a time: between devices, with odd strides, and wherever there is no kernel."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from omnictl.tensors.batches import Batch, Shape, Side
-from omnictl.tensors.boxes import row_major
-from omnictl.tensors.digest import ALARMS, column_keys, row_keys
+from omnictl.tensors.batches import Batch, Side
+from omnictl.tensors.boxes import Box, Shape, row_major
+from omnictl.tensors.digest import FLAG_RANGES, column_keys, row_keys
 from omnictl.tensors.moves import Memory, Sums
 
 _PIECE_BYTES = 8 << 20
@@ -23,10 +23,12 @@ def working_device(batch: Batch) -> torch.device:
 
 @torch.inference_mode()
 def run(batch: Batch, sources: Memory, targets: Memory | None, sums: Sums, stream: Any) -> None:
-    device, cast_to = working_device(batch), batch.cast_to
+    device = working_device(batch)
+    cast_to = batch.cast_to
     bare = batch.slots is None and cast_to == batch.source.dtype
     dense = bare and all(side and side.strides == _row_major(batch) for side in (batch.source, batch.target))
-    for start, extent in [((0,) * len(batch.extent), batch.extent)] if dense else batch.pieces(_PIECE_BYTES):
+    pieces = [Box.whole(batch.extent)] if dense else batch.pieces(_PIECE_BYTES)
+    for start, extent in pieces:
         origin = [outer + inner for outer, inner in zip(batch.origin, start, strict=True)]
         first_word, lead = divmod(origin[-1] * batch.dtype.itemsize, 4)
         if batch.slots is not None:
@@ -46,9 +48,9 @@ def run(batch: Batch, sources: Memory, targets: Memory | None, sums: Sums, strea
             if batch.slots is not None:
                 total = sums.on(device, stream)[int(batch.slots[move])]
                 total[0] += _digest(cast if batch.dtype == cast_to else values, lead, rows, columns)
-                if sums.wants_flags and (alarms := ALARMS.get(batch.source.dtype)):
-                    bits = values.view(_INTEGERS[alarms.size]) & alarms.mask
-                    for flag, low, high in alarms.ranges:
+                if sums.wants_flags and (checks := FLAG_RANGES.get(batch.source.dtype)):
+                    bits = values.view(_INTEGERS[checks.size]) & checks.mask
+                    for flag, low, high in checks.ranges:
                         total[1] |= ((bits >= low) & (bits <= high)).any() * flag
 
 
@@ -70,7 +72,8 @@ def _view(side: Side, memory: Memory, move: int, start: Shape, extent: Shape) ->
     base = int(side.bases[move])
     storage = memory.tensors[base].untyped_storage()
     address = int(memory.pointers[base] + side.offsets[move]) + side.distance(start)
-    offset, size = address - storage.data_ptr(), side.dtype.itemsize
+    offset = address - storage.data_ptr()
+    size = side.dtype.itemsize
     unit = 1 if offset % size or address % size else min(size, 8)
     strides = (*(stride // unit for stride in side.strides), 1)
     empty = torch.empty(0, dtype=_INTEGERS[unit], device=side.device)
@@ -78,6 +81,7 @@ def _view(side: Side, memory: Memory, move: int, start: Shape, extent: Shape) ->
 
 
 def _digest(values: torch.Tensor, lead: int, rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """The digest of a piece whose rows begin `lead` bytes into a word. `rows` and `columns` are its keys."""
     data = values.view(torch.uint8).view(len(rows), -1)
     if data.shape[1] != 4 * len(columns):
         data = torch.nn.functional.pad(data, (lead, 4 * len(columns) - lead - data.shape[1]))

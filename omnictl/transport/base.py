@@ -33,8 +33,10 @@ class Buffer:
     """Memory that workers read. It is freed when nothing refers to it."""
 
     def __init__(self, message: pb.Buffer, tensor: torch.Tensor | None = None, descriptor: int | None = None) -> None:
-        self.message, self.descriptor = message, descriptor
-        self.id, self.size = message.id, message.size
+        self.message = message
+        self.descriptor = descriptor
+        self.id = message.id
+        self.size = message.size
         #: The buffer's bytes, where the owner can write them itself.
         self.tensor = tensor
         #: Set on a staging buffer that is too large to keep from one update to the next.
@@ -46,7 +48,10 @@ class Buffer:
 
 @dataclasses.dataclass(eq=False)
 class Offer:
-    """Shards, and where they lie. A worker keeps it, with what it has compiled for it, as long as the owner does."""
+    """A list of shards, and where they lie.
+
+    A worker keeps an offer, and what it has compiled for it, as long as the owner does.
+    """
 
     message: pb.Offer
     #: The owner's own memory that the shards lie in. Empty for shards in the staging buffer.
@@ -61,7 +66,7 @@ class Packed(NamedTuple):
     offer: Offer
     #: The manifest, at least as far as the offer's shards refer to it.
     specs: Sequence[TensorSpec] = ()
-    #: Its slot in the ring, and where that begins in the staging buffer.
+    #: The bucket's slot in the ring, and where that slot begins in the staging buffer.
     slot: int = 0
     offset: int = 0
 
@@ -69,9 +74,9 @@ class Packed(NamedTuple):
 class Transport(abc.ABC):
     """Gets bytes to all the workers that an owner reaches in one way."""
 
-    #: What `transport=` calls it.
+    #: The transport's name in `transport=`.
     name: str
-    #: A larger bucket would gain nothing, and would delay the first.
+    #: The size beyond which a bucket would gain nothing, and would delay the first.
     largest_bucket: int
     #: How many buckets are on their way at once, beside those that are being packed or read.
     in_flight = 0
@@ -82,7 +87,7 @@ class Transport(abc.ABC):
         #: Where the transport wants buckets to be packed.
         self.device = device
         self.links: list[Link] = []
-        #: What the owner has lent, copied or sent in this transfer.
+        #: How many bytes the owner has lent, copied or sent in this transfer.
         self.wire_bytes = 0
 
     @abc.abstractmethod
@@ -99,17 +104,20 @@ class Transport(abc.ABC):
 
     @abc.abstractmethod
     def carry(self, bucket: Packed, buffer: Buffer, deadline: Deadline) -> None:
-        """Takes packed bytes to a staging buffer, and returns when it no longer needs them. A worker that is lost on
-        the way has a failure on its link.
+        """Takes packed bytes to a staging buffer, and returns when `bucket.data` may be overwritten.
+
+        A worker that is lost on the way has a failure on its link.
         """
 
     def post(self, offer: Offer, buffer: Buffer | None, bucket: pb.Bucket) -> None:
         """Tells the workers of a bucket, once all that has been carried is there."""
         self.wire_bytes += bucket.size
+        staging = [buffer] if buffer else []
         for link in self.links:
-            link.post(offer, offer.lent or ([buffer] if buffer else []), bucket)
+            link.post(offer, offer.lent or staging, bucket)
 
     def seal(self, seal: pb.Seal) -> None:
+        """Tells the workers the digests that the owner's shards add up to."""
         for link in self.links:
             link.seal(seal)
 
@@ -146,7 +154,10 @@ def allocate(size: int, device: torch.device) -> torch.Tensor:
 
 
 def use_device(device: torch.device) -> None:
-    """Every thread calls this before it touches a GPU, or CUDA would make a context on GPU 0."""
+    """Makes `device` this thread's current one.
+
+    Every thread calls this before it touches a GPU, or CUDA would make a context on GPU 0.
+    """
     if device.type != "cpu":
         torch.get_device_module(device).set_device(device)
 

@@ -1,7 +1,7 @@
-"""Passes each parcel along a chain of workers. The owner sends it to the first, and tells each to relay it to the next.
+"""Passes each payload along a chain of workers. The owner sends it to the first, and each relays it to the next.
 
-Every worker has a thread in the owner that brings it its parcels in order, so all hops of a chain work at once, on
-successive parcels. A worker whose relay is lost gets the parcel from the owner, or from an earlier relay.
+Every worker has a thread in the owner that brings it its payloads in order, so all hops of a chain work at once, on
+successive payloads. A worker whose relay is lost gets the payload from the owner, or from an earlier relay.
 """
 
 from __future__ import annotations
@@ -26,20 +26,25 @@ _MOST_FAILED_RELAYS = 2
 
 
 @dataclasses.dataclass(eq=False)
-class Parcel:
-    message: pb.Parcel
-    #: The owner's copy. It is let go once the loss of one worker cannot cost the others the parcel.
+class Payload:
+    """The part of a bucket that goes to one chain of workers in one send each."""
+
+    message: pb.Payload
+    #: The owner's copy. It is let go once the loss of one worker cannot cost the others the payload.
     data: torch.Tensor | None
     chain: Sequence[RemoteLink]
-    #: The workers that have it, and how many of the chain have neither got it nor failed.
+    #: The workers that have the payload, and how many of the chain have neither got it nor failed.
     holders: list[RemoteLink] = dataclasses.field(default_factory=list)
     waiting: int = 0
-    #: Whether every worker but the first got its last parcel from a relay.
+    #: Whether every worker but the first got its last payload from a relay.
     proved: bool = False
 
 
 def in_chain_order(links: Sequence[RemoteLink]) -> list[RemoteLink]:
-    """The same for every owner. A host's workers follow each other, but the first two are on different hosts."""
+    """Sorts links into an order that is the same for every owner.
+
+    A host's workers follow each other, but the first two workers are on different hosts.
+    """
 
     def place(link: RemoteLink) -> tuple[str, str, int, int]:
         worker = link.destination.worker
@@ -50,28 +55,31 @@ def in_chain_order(links: Sequence[RemoteLink]) -> list[RemoteLink]:
 
 
 class Chains:
+    """The payloads that are on their way, in the order in which they were sent."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        #: Parcels, and what is to be done once those before it have arrived.
-        self._queue: collections.deque[Parcel | Callable[[], None]] = collections.deque()
+        #: Payloads, and what is to be done once those before it have arrived.
+        self._queue: collections.deque[Payload | Callable[[], None]] = collections.deque()
 
-    def send(self, parcel: Parcel, deadline: Deadline) -> None:
-        """Returns at once. In the end each worker either has the parcel, or has a failure on its link."""
-        parcel.waiting, parcel.proved = len(parcel.chain), all(link.relayed for link in parcel.chain[1:])
+    def send(self, payload: Payload, deadline: Deadline) -> None:
+        """Starts to send a payload. In the end each worker either has it, or has a failure on its link."""
+        payload.waiting = len(payload.chain)
+        payload.proved = all(link.relayed for link in payload.chain[1:])
         with self._changed:
-            self._queue.append(parcel)
+            self._queue.append(payload)
         turn = threading.Event()
         turn.set()
-        for link in parcel.chain:
+        for link in payload.chain:
             following = threading.Event()
-            job = link.courier.submit(self._bring, parcel, link, turn, following, deadline)
+            job = link.send_thread.submit(self._bring, payload, link, turn, following, deadline)
             if job.cancelled():  # the link has been closed
-                self._passed(parcel)
+                self._passed(payload)
             else:
                 turn = following
 
     def then(self, action: Callable[[], None]) -> None:
-        """Runs `action` once every parcel so far has arrived, perhaps on another thread."""
+        """Runs `action` once every payload so far has arrived, perhaps on another thread."""
         with self._changed:
             self._queue.append(action)
             self._advance()
@@ -80,56 +88,60 @@ class Chains:
         with self._changed:
             return self._changed.wait_for(lambda: not self._queue, seconds)
 
-    def wait_for_release(self, parcels: Sequence[Parcel], deadline: Deadline) -> None:
+    def wait_for_release(self, payloads: Sequence[Payload], deadline: Deadline) -> None:
         """Waits until the owner's copies may be overwritten."""
         with self._changed:
-            if not self._changed.wait_for(lambda: all(parcel.data is None for parcel in parcels), deadline.left()):
+            if not self._changed.wait_for(lambda: all(payload.data is None for payload in payloads), deadline.left()):
                 deadline.check("the workers to take the tensors")
 
     def _bring(
-        self, parcel: Parcel, link: RemoteLink, turn: threading.Event, following: threading.Event, deadline: Deadline
+        self, payload: Payload, link: RemoteLink, turn: threading.Event, following: threading.Event, deadline: Deadline
     ) -> None:
+        """Gets the payload to one worker, once the worker before it has set `turn`. Then sets `following`."""
         try:
-            turn.wait()  # the worker before has the same deadline
+            turn.wait()  # no timeout, since the thread of the worker before keeps the same deadline
             while link.unsettled and not link.failure:
                 deadline.check("the worker to make room")
                 link.unsettled = not link.settle(_POLL_SECONDS)
             if not link.failure:
-                _fetch(parcel, link, deadline)
+                _fetch(payload, link, deadline)
         except Exception as exception:
             link.fail(_explained(as_error(exception, Reason.TRANSFER_FAILED), deadline))
         finally:
-            self._passed(parcel)
+            self._passed(payload)
             following.set()
 
-    def _passed(self, parcel: Parcel) -> None:
+    def _passed(self, payload: Payload) -> None:
+        """Notes that one more worker has got the payload, or has failed to."""
         with self._changed:
-            parcel.waiting -= 1
-            if parcel.data is not None and (not parcel.waiting or (parcel.proved and len(parcel.holders) > 1)):
-                parcel.data = None
+            payload.waiting -= 1
+            if payload.data is not None and (not payload.waiting or (payload.proved and len(payload.holders) > 1)):
+                payload.data = None
                 self._changed.notify_all()
             self._advance()
 
     def _advance(self) -> None:
+        """Drops the payloads at the head of the queue that have arrived, and runs the actions between them."""
         queue = self._queue
-        while queue and not (isinstance(queue[0], Parcel) and queue[0].waiting):
-            if callable(item := queue.popleft()):
+        while queue and not (isinstance(queue[0], Payload) and queue[0].waiting):
+            item = queue.popleft()
+            if callable(item):
                 item()
         if not queue:
             self._changed.notify_all()
 
 
-def _fetch(parcel: Parcel, link: RemoteLink, deadline: Deadline) -> None:
-    """Tries the nearest relay, then the owner, then other relays."""
-    data, relays = parcel.data, _relays(parcel, link)
+def _fetch(payload: Payload, link: RemoteLink, deadline: Deadline) -> None:
+    """Has the payload sent to a worker: by the nearest relay, or else by the owner, or else by other relays."""
+    data, relays = payload.data, _relays(payload, link)
     sources: list[RemoteLink | torch.Tensor] = [*relays]
     if data is not None:
         sources = [*relays[:1], data] if len(link.failed_relays) < _MOST_FAILED_RELAYS else [data]
     error = Error(Reason.TRANSFER_FAILED, "the workers that were to relay its tensors have been lost")
     for source in sources:
         link.serial += 1
-        message = pb.Parcel(link=link.name, serial=link.serial)
-        message.MergeFrom(parcel.message)
+        message = pb.Payload(link=link.name, serial=link.serial)
+        message.MergeFrom(payload.message)
         try:
             if isinstance(source, RemoteLink):
                 _relay(source, link, message, deadline)
@@ -143,16 +155,16 @@ def _fetch(parcel: Parcel, link: RemoteLink, deadline: Deadline) -> None:
                 link.failed_relays[source.destination.name] = error.message
         else:
             link.relayed = isinstance(source, RemoteLink)
-            parcel.holders.append(link)
+            payload.holders.append(link)
             return
     raise error
 
 
-def _relays(parcel: Parcel, link: RemoteLink) -> list[RemoteLink]:
-    """A few workers that could relay the parcel, nearest first. NCCL cannot join two processes on one GPU."""
+def _relays(payload: Payload, link: RemoteLink) -> list[RemoteLink]:
+    """A few workers that could relay the payload, nearest first. NCCL cannot join two processes on one GPU."""
     gpu = link.remote.survey.nccl_gpu if link.sender.kind.name == "nccl" else None
     relays: list[RemoteLink] = []
-    for holder in reversed(parcel.holders):
+    for holder in reversed(payload.holders):
         if not (holder.broken or holder.destination.name in link.failed_relays or holder.remote.survey.nccl_gpu == gpu):
             relays.append(holder)
         if len(relays) > _MOST_FAILED_RELAYS:
@@ -160,11 +172,12 @@ def _relays(parcel: Parcel, link: RemoteLink) -> list[RemoteLink]:
     return relays
 
 
-def _relay(source: RemoteLink, link: RemoteLink, parcel: pb.Parcel, deadline: Deadline) -> None:
-    request = pb.RelayRequest(transport=link.sender.kind.name, address=link.destination.worker.address, parcel=parcel)
+def _relay(source: RemoteLink, link: RemoteLink, payload: pb.Payload, deadline: Deadline) -> None:
+    request = pb.RelayRequest(transport=link.sender.kind.name, address=link.destination.worker.address, payload=payload)
     call = source.call(stubs.Relay, request, deadline)
     while not wait([call], _POLL_SECONDS):
-        if lost := link.failure or (source.broken and source.failure):
+        lost = link.failure or (source.failure if source.broken else None)
+        if lost:
             raise Error(lost.reason, lost.message)
     call.result()
 

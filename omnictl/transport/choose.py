@@ -24,7 +24,7 @@ from omnictl.transport.base import Transport
 from omnictl.transport.cuda_ipc import CudaIpc
 from omnictl.transport.link import Destination, Link, LocalLink
 from omnictl.transport.network import Network
-from omnictl.transport.parcels import Slices
+from omnictl.transport.payloads import Slices
 from omnictl.transport.remote_link import Remote, RemoteLink
 from omnictl.transport.sender import Sender
 from omnictl.transport.shm import SharedMemory
@@ -37,29 +37,32 @@ _log = logging.getLogger("omnictl")
 _CPU = torch.device("cpu")
 
 
-class _Route(NamedTuple):
-    """Workers with the same route share a transport."""
+class _Choice(NamedTuple):
+    """How a worker is reached. Workers with the same choice share a transport."""
 
     name: str
     device: torch.device
     #: The owner's address. Workers that see another, such as its loopback, could not relay to each other.
     host: str = ""
-    #: Whether its workers have another route to fall back on.
+    #: Whether the workers have another transport to fall back on.
     optional: bool = False
 
 
 class Chooser:
+    """Holds an owner's transports, and the links in them."""
+
     def __init__(self, token: str | None, tls: Tls | None) -> None:
-        self._token, self._tls = token, tls
-        self._transports: dict[_Route, Transport] = {}
+        self._token = token
+        self._tls = tls
+        self._transports: dict[_Choice, Transport] = {}
         self._remotes: dict[str, Remote] = {}
-        #: What the workers elsewhere read, by its id.
+        #: The slices that the workers on other hosts read, by id.
         self._slices = {0: Slices(remote_pb2.Slices())}
         #: For each worker's incarnation, the transports that cannot reach it, and why.
         self._ruled_out: dict[str, dict[str, str]] = collections.defaultdict(dict)
-        #: Of the last `choose`: why each worker got its transport, by its incarnation, and why a replica cannot be
-        #: reached, by the replica's.
+        #: Why each worker got its transport in the last `choose`, by the worker's incarnation.
         self.reasons: dict[str, str] = {}
+        #: Why the last `choose` could not reach a replica, by the replica's incarnation.
         self.unreached: dict[str, Error] = {}
 
     def choose(
@@ -71,18 +74,21 @@ class Chooser:
         owners: int = 1,
         prefix: str | None = None,
     ) -> list[Transport]:
-        """`device` is where the tensors are, and `owners` is how many processes send to the same workers.
+        """Returns transports that together reach the destinations, but for the replicas in `unreached`.
+
+        `device` is where the tensors are, and `owners` is how many processes send to the same workers.
 
         `prefix` is what the update's component puts before each name. With None, every worker gets every byte.
         """
         if asked not in TRANSPORTS:
             raise Error(Reason.INVALID_ARGUMENT, f"transport is one of {', '.join(TRANSPORTS)}, not {asked!r}")
         while True:
-            self.reasons, self.unreached = {}, {}
-            unproved = self._connect(self._routes(destinations, asked, device, deadline), deadline)
+            self.reasons = {}
+            self.unreached = {}
+            unproved = self._connect(self._choices(destinations, asked, device, deadline), deadline)
             if not self._rule_out_failures(unproved, deadline):
                 break
-        for route, transport in list(self._transports.items()):
+        for choice, transport in list(self._transports.items()):
             for link in transport.links:  # a replica takes an update whole or not at all
                 if link.destination.replica.incarnation in self.unreached:
                     link.close()
@@ -90,11 +96,11 @@ class Chooser:
                 link for link in transport.links if link.destination.replica.incarnation not in self.unreached
             ]
             if not transport.links:
-                self._transports.pop(route).close()
+                self._transports.pop(choice).close()
             elif isinstance(transport, Network):
                 transport.owners = owners
-                transport.crowds = collections.Counter(destination.worker.host for destination in destinations)
-                transport.crowds.update(remote.survey.node for remote in self._remotes.values())
+                transport.workers_on = collections.Counter(destination.worker.host for destination in destinations)
+                transport.workers_on.update(remote.survey.node for remote in self._remotes.values())
                 transport.arrange(self._slices, prefix)
         self._close_unused_remotes()
         return list(self._transports.values())
@@ -104,47 +110,53 @@ class Chooser:
             self._transports.popitem()[1].close()
         self._close_unused_remotes()
 
-    def _routes(
+    def _choices(
         self, destinations: Sequence[Destination], asked: str, device: torch.device, deadline: Deadline
-    ) -> dict[_Route, list[Destination]]:
-        routes: dict[_Route, list[Destination]] = collections.defaultdict(list)
+    ) -> dict[_Choice, list[Destination]]:
+        """Groups the workers by how they are to be reached."""
+        choices: dict[_Choice, list[Destination]] = collections.defaultdict(list)
         near: set[str] = set()
-        grouped: list[Destination] = []
+        unsurveyed: list[Destination] = []
         for destination in destinations:
             try:
-                route = None
+                choice = None
                 if asked not in PAIRS and self._is_near(destination, asked):
                     near.add(destination.worker.incarnation)
-                    route = self._near_route(destination, asked, device)
-                (routes[route] if route else grouped).append(destination)
+                    choice = self._near_choice(destination, asked, device)
+                if choice:
+                    choices[choice].append(destination)
+                else:
+                    unsurveyed.append(destination)
             except Error as error:
                 self._refuse(destination, error)
-        if not grouped:
-            return routes
+        if not unsurveyed:
+            return choices
         sending = _sending_device(asked, device)
         own = survey(sending)
-        for remote in self._surveyed(grouped, deadline):
-            destination, incarnation = remote.destination, remote.destination.worker.incarnation
+        for remote in self._surveyed(unsurveyed, deadline):
+            destination = remote.destination
+            incarnation = remote.destination.worker.incarnation
             obstacle = "it was asked for" if asked == "gloo" else nccl_obstacle(own, remote.survey)
             if not obstacle:
-                route = _Route("nccl", sending, remote.sender_host, incarnation in near)
+                choice = _Choice("nccl", sending, remote.sender_host, optional=incarnation in near)
                 self.reasons[incarnation] = self._causes(destination) or "it shares no memory with the trainer"
             elif incarnation in near:
                 self._ruled_out[incarnation]["nccl"] = obstacle
-                route = self._near_route(destination, asked, device)
+                choice = self._near_choice(destination, asked, device)
             elif asked == "nccl":
                 self._refuse(destination, Error(Reason.NO_TRANSPORT, f'{obstacle}; mend that, or use transport="auto"'))
                 continue
             else:
-                route, self.reasons[incarnation] = _Route("gloo", _CPU, remote.sender_host), obstacle
-                if asked == "auto" and own.nccl_gpu and remote.survey.nccl_gpu and route not in self._transports:
+                choice = _Choice("gloo", _CPU, remote.sender_host)
+                self.reasons[incarnation] = obstacle
+                if asked == "auto" and own.nccl_gpu and remote.survey.nccl_gpu and choice not in self._transports:
                     _log.warning("omnictl reaches %s by gloo, which is slow: %s", destination.name, obstacle)
-            assert route is not None
-            routes[route].append(destination)
-        return routes
+            assert choice is not None
+            choices[choice].append(destination)
+        return choices
 
     def _is_near(self, destination: Destination, asked: str) -> bool:
-        """A worker is on this host if its unix socket answers."""
+        """Whether the worker is on this host, which it is if its unix socket answers."""
         try:
             wire.connect(destination.worker.link).close()
         except OSError as cause:
@@ -155,8 +167,8 @@ class Chooser:
             raise _not_near(asked, cause) from None
         return True
 
-    def _near_route(self, destination: Destination, asked: str, device: torch.device) -> _Route | None:
-        """Returns None where NCCL comes next, which takes a survey."""
+    def _near_choice(self, destination: Destination, asked: str, device: torch.device) -> _Choice | None:
+        """The choice for a worker on this host. None where NCCL comes next, which takes a survey."""
         worker = destination.worker
         ruled_out = self._ruled_out[worker.incarnation]
         self.reasons[worker.incarnation] = "it was asked for"
@@ -167,24 +179,25 @@ class Chooser:
                     Reason.NO_TRANSPORT,
                     'cuda-ipc needs a GPU and the `cuda` extra in both trainer and worker; use transport="auto"',
                 )
-            return _Route(asked, gpu)
+            return _Choice(asked, gpu)
         if asked == "auto" and device.type == "cuda" and worker.device.startswith("cuda"):
             if not (cuda.usable(device) and worker.gpu_uuid):
                 ruled_out["cuda-ipc"] = "CUDA IPC needs the `cuda` extra in both the trainer and the worker"
             if "cuda-ipc" not in ruled_out:
                 same = cuda.gpu_uuid(device) == worker.gpu_uuid
                 self.reasons[worker.incarnation] = "it is on the trainer's GPU" if same else "its GPU has peer access"
-                return _Route("cuda-ipc", device, optional=True)
+                return _Choice("cuda-ipc", device, optional=True)
             if "nccl" not in ruled_out:
                 return None
         if asked == "auto":
             self.reasons[worker.incarnation] = self._causes(destination) or "it is on the trainer's host"
-        return _Route("shm", device)
+        return _Choice("shm", device)
 
     def _causes(self, destination: Destination) -> str:
         return "; ".join(self._ruled_out[destination.worker.incarnation].values())
 
     def _surveyed(self, destinations: Sequence[Destination], deadline: Deadline) -> list[Remote]:
+        """Asks the workers what they bring to a transfer, and returns those that answer."""
         calls = {}
         for destination in destinations:
             incarnation = destination.worker.incarnation
@@ -215,19 +228,19 @@ class Chooser:
             remote.survey.slices = slices.id  # the worker may have learnt more since the survey
             self._slices.setdefault(slices.id, slices)
 
-    def _connect(self, routes: dict[_Route, list[Destination]], deadline: Deadline) -> list[Transport]:
+    def _connect(self, choices: dict[_Choice, list[Destination]], deadline: Deadline) -> list[Transport]:
         """Keeps the links that still serve, and closes the rest. Returns the transports that have to be proved."""
-        for route in self._transports.keys() - routes.keys():
-            self._transports.pop(route).close()
+        for choice in self._transports.keys() - choices.keys():
+            self._transports.pop(choice).close()
         unproved = []
-        for route, destinations in routes.items():
-            if route not in self._transports:
-                self._transports[route] = _new_transport(route)
-            transport = self._transports[route]
+        for choice, destinations in choices.items():
+            if choice not in self._transports:
+                self._transports[choice] = _new_transport(choice)
+            transport = self._transports[choice]
             for link in transport.links:
                 link.listen()
             kept = {link.destination.worker.incarnation: link for link in transport.links if not link.broken}
-            if route.optional and any(destination.worker.incarnation not in kept for destination in destinations):
+            if choice.optional and any(destination.worker.incarnation not in kept for destination in destinations):
                 unproved.append(transport)
             transport.links = []
             for destination in destinations:
@@ -235,7 +248,7 @@ class Chooser:
                     earlier = kept.pop(destination.worker.incarnation, None)
                     transport.links.append(earlier or self._new_link(transport, destination))
                 except OSError as cause:
-                    self._refuse(destination, _not_near(route.name, cause))
+                    self._refuse(destination, _not_near(choice.name, cause))
             for link in kept.values():
                 link.close()
         for link in (link for transport in self._transports.values() for link in transport.links):
@@ -259,13 +272,14 @@ class Chooser:
             if isinstance(transport, Network):
                 transport.arrange(self._slices, None)
             for link, error in prove(transport, deadline).items():
-                # A lack of time or of memory says nothing about the route, which the next update proves again.
+                # A lack of time or of memory says nothing about the transport, which the next update proves again.
                 if not deadline.left() or error.reason == Reason.OUT_OF_MEMORY:
                     transport.close()
                     raise located(error, link.destination.name)
                 cause = f"{transport.name} failed its trial ({error.message})"
                 _log.warning("omnictl takes a slower route to %s, since %s", link.destination.name, cause)
-                self._ruled_out[link.destination.worker.incarnation][transport.name], failed = cause, True
+                self._ruled_out[link.destination.worker.incarnation][transport.name] = cause
+                failed = True
         return failed
 
     def _refuse(self, destination: Destination, error: Error) -> None:
@@ -278,14 +292,18 @@ class Chooser:
             self._remotes.pop(incarnation).channel.close()
 
 
-def _new_transport(route: _Route) -> Transport:
-    if route.name in PAIRS:
-        return Network(PAIRS[route.name], route.device)
-    return CudaIpc(route.device) if route.name == CudaIpc.name else SharedMemory(route.device)
+def _new_transport(choice: _Choice) -> Transport:
+    if choice.name in PAIRS:
+        return Network(PAIRS[choice.name], choice.device)
+    return CudaIpc(choice.device) if choice.name == CudaIpc.name else SharedMemory(choice.device)
 
 
 def _sending_device(asked: str, device: torch.device) -> torch.device:
-    """A trainer that has offloaded its tensors still has its GPU. No other is made to start CUDA, unless it asks."""
+    """The device that NCCL would send from.
+
+    A trainer that has offloaded its tensors still has its GPU. A trainer that has not started CUDA is made to only if
+    it asks for NCCL.
+    """
     if device.type != "cuda" and (torch.cuda.is_initialized() or (asked == "nccl" and torch.cuda.is_available())):
         return torch.device("cuda", torch.cuda.current_device())
     return device

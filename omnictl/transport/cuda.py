@@ -36,7 +36,7 @@ def usable(device: torch.device) -> bool:
 
 
 def gpu_uuid(device: torch.device) -> str:
-    """Empty where the driver cannot be called."""
+    """The GPU's UUID. Empty where the driver cannot be called."""
     if not usable(device):
         return ""
     return _uuid(torch.cuda.current_device() if device.index is None else device.index)
@@ -83,7 +83,7 @@ def copy_aside(target: torch.Tensor, source: torch.Tensor) -> None:
 
 @contextlib.contextmanager
 def context(device: torch.device) -> Iterator[None]:
-    """The driver's calls need torch's context on this thread, which may never have used CUDA."""
+    """Makes torch's context current, as the driver's calls need: this thread may never have used CUDA."""
     call("cuCtxPushCurrent", _primary_context(device.index))
     try:
         yield
@@ -92,6 +92,7 @@ def context(device: torch.device) -> Iterator[None]:
 
 
 def call(function: str, *args: Any) -> Any:
+    """Calls a function of the driver, and returns its results. Raises for any status but success."""
     status, *results = getattr(driver(), function)(*args)
     if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
         raise Error(Reason.OUT_OF_MEMORY, "the GPU has no room for the transfer's buffer; lower max_staging_bytes")
@@ -102,7 +103,7 @@ def call(function: str, *args: Any) -> Any:
 
 @functools.cache
 def driver() -> Any:
-    """None without the `cuda` extra."""
+    """The driver's bindings. None without the `cuda` extra."""
     try:
         from cuda.bindings import driver as bindings
     except ImportError:

@@ -21,12 +21,14 @@ LARGEST_BUFFER = 2 << 30
 
 _HANDLE_BYTES = 64
 
-# By handle: a process cannot open its own, and may open another's only once.
+#: Allocations by IPC handle. A process cannot open a handle of its own, and may open another's only once.
 _allocations: weakref.WeakValueDictionary[bytes, cuda.Allocation] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
 
 
 class CudaIpc(Transport):
+    """Lends the owner's GPU memory as it lies where it can, and otherwise stages in an exported buffer."""
+
     name = "cuda-ipc"
     largest_bucket = 2 << 30
 
@@ -68,6 +70,7 @@ class CudaIpc(Transport):
         return [places[pointer] for pointer in pointers]
 
     def _segment(self, pointer: int) -> _Exported:
+        """The driver's allocation that `pointer` lies in, exported."""
         attribute = cuda.driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID
         number = int(cuda.call("cuPointerGetAttribute", attribute, pointer))
         segment = self._exported.get(number)
@@ -115,5 +118,5 @@ def open_buffer(buffer: pb.Buffer, device: torch.device) -> torch.Tensor:
 
 
 def _bytes_of(handle: Any) -> memoryview:
-    """Releases of the bindings differ in what they call the handle's one field, and in its type."""
+    """A handle's bytes, by address. Releases of the bindings differ in the name and the type of its one field."""
     return memoryview((ctypes.c_char * _HANDLE_BYTES).from_address(handle.getPtr())).cast("B")

@@ -27,11 +27,11 @@ class Gloo(Pair):
         self._own: futures.Future[bytes] = futures.Future()
         self._other: futures.Future[bytes] = futures.Future()
         self._connected: futures.Future[None] = futures.Future()
-        cards = {rank: self._own, 1 - rank: self._other}
-        self._store = _Store(self._own.set_result, lambda end: cards[end].result(PATIENCE_SECONDS))
+        handshakes = {rank: self._own, 1 - rank: self._other}
+        self._store = _Store(self._own.set_result, lambda end: handshakes[end].result(PATIENCE_SECONDS))
         self._backend: Any = None
 
-    def _card(self) -> bytes:
+    def _handshake(self) -> bytes:
         threading.Thread(target=self._construct, name="omnictl-gloo-connect", daemon=True).start()
         awaited: list[futures.Future] = [self._own, self._connected]
         futures.wait(awaited, PATIENCE_SECONDS, futures.FIRST_COMPLETED)
@@ -39,17 +39,20 @@ class Gloo(Pair):
             self._connected.result()
         return self._own.result(0)
 
-    def _connect(self, card: bytes) -> None:
-        self._other.set_result(card)
+    def _connect(self, handshake: bytes) -> None:
+        self._other.set_result(handshake)
         self._connected.result()
 
     def _construct(self) -> None:
-        """The constructor listens, puts its address in the store, and waits there for the other end's."""
+        """Makes the group, whose constructor listens, puts its address in the store, and waits there for the other
+        end's.
+        """
         try:
             kind: Any = dist.ProcessGroupGloo
             options = kind._Options()
             options._devices = [kind.create_device(hostname=self.host)]
-            options._timeout, options._threads = _PATIENCE, 1
+            options._timeout = _PATIENCE
+            options._threads = 1
             backend = kind(self._store, self.rank, 2, options)
             with self._lock:
                 self._backend = None if self.ended else backend
@@ -59,11 +62,12 @@ class Gloo(Pair):
 
     def _move(self, buffer: torch.Tensor) -> None:
         start = self._backend.send if self.rank == SENDER else self._backend.recv
-        for work in [start([piece], 1 - self.rank, _DATA) for piece in buffer.split(_PIECE_BYTES)]:
+        started = [start([piece], 1 - self.rank, _DATA) for piece in buffer.split(_PIECE_BYTES)]
+        for work in started:
             work.wait(_PATIENCE)
 
     def _release(self) -> None:
-        """Gloo has no abort, but a receive that times out closes the socket.
+        """Closes the socket by a receive that times out, since gloo has no abort.
 
         That does not wake the wait for a piece that is half-way, which keeps its buffer until it times out itself.
         """
@@ -77,17 +81,18 @@ class Gloo(Pair):
 
 
 class _Store(dist.Store):
-    """Trades addresses as cards, which travel over gRPC, so that rendezvous opens no port. Keys end in a rank."""
+    """Trades addresses as handshakes over gRPC, so that rendezvous opens no port. Each key ends in a rank."""
 
-    def __init__(self, publish: Callable[[bytes], None], card_of: Callable[[int], bytes]) -> None:
+    def __init__(self, publish: Callable[[bytes], None], handshake_of: Callable[[int], bytes]) -> None:
         super().__init__()
-        self._publish, self._card_of = publish, card_of
+        self._publish = publish
+        self._handshake_of = handshake_of
 
     def set(self, key: str, value: Any) -> None:
         self._publish(bytes(value))
 
     def get(self, key: str) -> bytes:
-        return self._card_of(int(key.rpartition("/")[2]))
+        return self._handshake_of(int(key.rpartition("/")[2]))
 
     def wait(self, *_: Any) -> None:
-        """`get` waits."""
+        """Does nothing, since `get` waits."""

@@ -26,7 +26,7 @@ _mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 def _unmap_in_child() -> None:
-    """A forked data loader would otherwise hold the staging memory for as long as it lives."""
+    """Unmaps the staging memory after a fork. A forked data loader would otherwise hold it for as long as it lives."""
     for mapping in list(_mappings):
         with contextlib.suppress(BufferError):
             mapping.close()
@@ -45,7 +45,7 @@ def node_free() -> int:
 
 
 def node() -> str:
-    """The same in all containers of one machine."""
+    """An id of the machine, which is the same in all of its containers."""
     return (ROOT / "proc/sys/kernel/random/boot_id").read_text().strip()
 
 

@@ -38,9 +38,10 @@ class Destination:
 
 
 class Link(abc.ABC):
-    """A link never raises. A worker that takes no more has a `failure` here, and its replica reports the cause.
+    """The owner's connection to one worker.
 
-    Any thread may send, and one at a time may listen.
+    Its methods never raise: a worker that takes no more has a `failure` here, and its replica reports the cause. Any
+    thread may send, and one at a time may listen.
     """
 
     def __init__(self, destination: Destination) -> None:
@@ -53,13 +54,14 @@ class Link(abc.ABC):
         self._transfer_id = ""
         self._answered = self._introduced = False
         self._lock = threading.RLock()
-        #: What the worker has been shown, by id.
+        #: The buffers and the offers that the worker has been shown, by id.
         self._buffers: dict[int, weakref.ref[Buffer]] = {}
         self._offers: dict[int, weakref.ref[Offer]] = {}
 
     def begin(self, transfer_id: str) -> None:
         with self._lock:
-            self._transfer_id, self.receipts = transfer_id, 0
+            self._transfer_id = transfer_id
+            self.receipts = 0
             self.failure = self.failure if self.broken else None
 
     def show(self, buffer: Buffer) -> None:
@@ -71,13 +73,15 @@ class Link(abc.ABC):
                 self._send(pb.Frame(buffer=buffer.message), buffer.descriptor)
 
     def post(self, offer: Offer, buffers: Sequence[Buffer], bucket: pb.Bucket) -> None:
-        """Says that the offer's bytes are in `buffers`. They stay until their receipt, or the transfer's end."""
+        """Says that the offer's bytes are in `buffers`, where they stay until their receipt or the transfer's end."""
         with self._lock:
             if self.failure:
                 return
-            frame, known = pb.Frame(bucket=bucket), offer.id in self._offers
-            for buffer in () if known and offer.lent else buffers:
-                self.show(buffer)
+            frame = pb.Frame(bucket=bucket)
+            known = offer.id in self._offers
+            if not (known and offer.lent):
+                for buffer in buffers:
+                    self.show(buffer)
             frame.bucket.offer_id = offer.id
             if not known:
                 self._offers[offer.id] = weakref.ref(offer)
@@ -147,6 +151,7 @@ class Link(abc.ABC):
         """Returns None if no receipt comes in time. Raises once the worker has hung up."""
 
     def forget(self, buffers: Sequence[int], offers: Sequence[int]) -> None:
+        """Has the worker drop the buffers and the offers with these ids."""
         for number in buffers:
             self._buffers.pop(number, None)
         for number in offers:
@@ -157,7 +162,8 @@ class Link(abc.ABC):
         with self._lock:
             frame.transfer_id = self._transfer_id
             if not self._introduced:
-                frame.sender, self._introduced = _own_name(), True
+                frame.sender = _own_name()
+                self._introduced = True
             try:
                 if not self.broken:
                     self._write(frame, descriptor)

@@ -20,7 +20,7 @@ from omnictl.transport.pair import SENDER, Pair
 _OLDEST = 21900
 _SUCCESS, _IN_PROGRESS = 0, 7
 _UINT8 = 1
-#: Each overrides what a communicator asks for.
+#: Environment variables that override what a communicator asks for, and the harm that each does.
 _HARMFUL = {"NCCL_COMM_BLOCKING": "a communicator could not be aborted", "NCCL_COMM_ID": "pairs would share one port"}
 
 
@@ -50,7 +50,7 @@ def _library() -> Any:
 
 
 def version() -> str:
-    """Empty if there is no NCCL. Both ends of a pair must have the same."""
+    """The release of NCCL, which both ends of a pair must share. Empty if there is no NCCL."""
     code = _version_code()
     return f"{code // 10000}.{code // 100 % 100}.{code % 100}" if code else ""
 
@@ -91,7 +91,7 @@ class Nccl(Pair):
         self._calling = threading.RLock()
         self._stream: Any = None
 
-    def _card(self) -> bytes:
+    def _handshake(self) -> bytes:
         torch.cuda.set_device(self.device)  # for the pair's thread
         self._stream = torch.cuda.Stream(self.device, priority=-1)
         if self.rank != SENDER:
@@ -99,9 +99,9 @@ class Nccl(Pair):
         _raise_for(_library().ncclGetUniqueId(ctypes.byref(self._unique)))
         return bytes(self._unique)
 
-    def _connect(self, card: bytes) -> None:
+    def _connect(self, handshake: bytes) -> None:
         config = _Config(ctypes.sizeof(_Config), 0xCAFEBEEF, 21400, 0)
-        unique = self._unique if self.rank == SENDER else _UniqueId.from_buffer_copy(card)
+        unique = self._unique if self.rank == SENDER else _UniqueId.from_buffer_copy(handshake)
         communicator = ctypes.byref(self._communicator)
         self._call("ncclCommInitRankConfig", communicator, 2, unique, self.rank, ctypes.byref(config))
 
@@ -139,7 +139,7 @@ class Nccl(Pair):
         return _raise_for(state.value)
 
     def _release(self) -> None:
-        """Also for a healthy pair: ncclCommDestroy would wait for the other end."""
+        """Aborts the communicator, even a healthy one: ncclCommDestroy would wait for the other end."""
         with self._calling:
             communicator, self._communicator = self._communicator, ctypes.c_void_p()
         if communicator:

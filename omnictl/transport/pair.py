@@ -26,21 +26,22 @@ _T = TypeVar("_T")
 
 
 class Pair(abc.ABC):
-    """One end. Each end makes a card and connects with the other's, and then they move buffers in step.
+    """One end of a pair. Each end makes a handshake and connects with the other's; then both move buffers in step.
 
     A library's waits cannot be interrupted, so they run on the pair's own thread, which the caller can walk away
     from. That thread holds the buffer until the library lets go of it. A pair that has failed once is over.
     """
 
-    #: What `transport=` calls it.
+    #: The pair's name in `transport=`.
     name: str
 
     def __init__(self, rank: int, device: torch.device, host: str) -> None:
         """`rank` is SENDER or RECEIVER. `host` is the address at which the other end reaches this one."""
-        self.rank, self.host = rank, host
+        self.rank = rank
+        self.host = host
         #: Where buffers must lie.
         self.device = device
-        #: The sender holds it from before it asks the other end to receive until its bytes have left.
+        #: The sender holds this lock from before it asks the other end to receive until its bytes have left.
         self.sending_lock = threading.Lock()
         self._thread = DaemonPool(1, f"omnictl-{self.name}")
         self._lock = threading.Lock()
@@ -51,13 +52,13 @@ class Pair(abc.ABC):
     def ended(self) -> bool:
         return self._ended.done()
 
-    def card(self, deadline: Deadline) -> bytes:
+    def handshake(self, deadline: Deadline) -> bytes:
         """What the other end needs to know of this one."""
-        return self._run("start", self._card, deadline)
+        return self._run("start", self._handshake, deadline)
 
-    def connect(self, card: bytes) -> None:
-        """Returns at once. Later calls wait for the connection."""
-        self._thread.submit(self._attempt, lambda: self._connect(card))
+    def connect(self, handshake: bytes) -> None:
+        """Starts to connect with the other end's handshake. Later calls wait for the connection."""
+        self._thread.submit(self._attempt, lambda: self._connect(handshake))
 
     def wait_until_connected(self, deadline: Deadline) -> None:
         self._run("connect", lambda: None, deadline)
@@ -90,22 +91,23 @@ class Pair(abc.ABC):
         return self._released.wait(seconds)
 
     @abc.abstractmethod
-    def _card(self) -> bytes: ...
+    def _handshake(self) -> bytes: ...
 
     @abc.abstractmethod
-    def _connect(self, card: bytes) -> None: ...
+    def _connect(self, handshake: bytes) -> None: ...
 
     @abc.abstractmethod
     def _move(self, buffer: torch.Tensor) -> None: ...
 
     @abc.abstractmethod
     def _release(self) -> None:
-        """Stops all traffic and frees the library's resources, perhaps while one of the three above runs."""
+        """Stops all traffic and frees the library's resources, perhaps while the pair's thread is in a call."""
 
     def _check(self) -> None:  # noqa: B027
         """Raises for a failure that the library reports only when asked."""
 
     def _run(self, verb: str, action: Callable[[], _T], deadline: Deadline) -> _T:
+        """Runs `action` on the pair's thread and waits for it. Any failure ends the pair."""
         deadline = Deadline(deadline.left(PATIENCE_SECONDS))
         try:
             if not self.ended:
@@ -129,7 +131,7 @@ class Pair(abc.ABC):
         return Error(Reason.TRANSFER_FAILED, f"{self.name} could not {verb}: {self._ended.result()}")
 
     def _attempt(self, action: Callable[[], _T]) -> _T | None:
-        """No exception leaves the thread: its traceback would keep the buffer and the sockets."""
+        """Runs `action`, and lets no exception out: its traceback would keep the buffer and the sockets."""
         try:
             return action()
         except Exception as exception:

@@ -38,12 +38,13 @@ class Remote:
             )
         self.destination = destination
         self.channel = Channel(worker.address, token, destination.name, tls)
-        #: Its latest.
+        #: The worker's latest survey.
         self.survey = pb.SurveyResponse()
         #: The sender's own address, as the worker sees it.
         self.sender_host = ""
 
     def surveyed(self, call: Call) -> None:
+        """Takes the worker's answer to a survey. Raises if none came, or if another worker gave it."""
         destination = self.destination
         try:
             self.survey = call.result()
@@ -63,20 +64,22 @@ class Remote:
 
 
 class RemoteLink(Link):
-    """Frames are posted in the background, in order."""
+    """A link over gRPC, whose frames are posted in the background, in order."""
 
     def __init__(self, remote: Remote, sender: Sender) -> None:
         super().__init__(remote.destination)
-        self.remote, self.sender, self.name = remote, sender, secrets.token_hex(16)
-        #: The thread that brings the worker its parcels, and how many sends it has ordered.
-        self.courier, self.serial = DaemonPool(1, "omnictl-courier"), 0
-        #: Whether its last parcel came from a relay, and why each relay that has failed it in this transfer did.
+        self.remote = remote
+        self.sender = sender
+        self.name = secrets.token_hex(16)
+        #: The thread that brings the worker its payloads, and how many sends that thread has ordered.
+        self.send_thread, self.serial = DaemonPool(1, "omnictl-send"), 0
+        #: Whether the worker's last payload came from a relay, and the errors of this transfer's failed relays.
         self.relayed = False
         self.failed_relays: dict[str, str] = {}
         self._changed = threading.Condition(self._lock)
         self._waiting = pb.PostFramesRequest()
         self._opened = self._posting = False
-        #: Whether a frame is under way that a parcel must not overtake: one that frees buffers, or a transfer's first.
+        #: Whether a frame is under way that a payload must not overtake: one that frees buffers, or a transfer's first.
         self.unsettled = True
         self._inbox: queue.SimpleQueue[link_pb2.Receipt] = queue.SimpleQueue()
         self._stream = remote.channel.stream(stubs.OpenLink, pb.OpenLinkRequest(link=self.name), LONGEST_SECONDS)
@@ -85,7 +88,8 @@ class RemoteLink(Link):
     def begin(self, transfer_id: str) -> None:
         with self._changed:
             super().begin(transfer_id)
-            self.unsettled, self.failed_relays = True, {}
+            self.unsettled = True
+            self.failed_relays = {}
             self._send(link_pb2.Frame())  # from here on, the worker gives the update up if the owner dies
 
     def call(self, method: Rpc[Request, Reply], request: Request, deadline: Deadline) -> Call[Reply]:
@@ -159,6 +163,6 @@ class RemoteLink(Link):
             self._changed.notify_all()
         self._stream.cancel()
         self.sender.close()
-        self.courier.shutdown()
+        self.send_thread.shutdown()
         if not known and self._transfer_id and error.reason != Reason.ABORTED:
             _log.warning("omnictl lost %s", located(error, self.destination.name))

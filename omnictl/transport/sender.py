@@ -27,29 +27,32 @@ class Sender:
     """Sends to one worker. Its pair is made at the first send, and again after a failure."""
 
     def __init__(self, kind: type[Pair], device: torch.device, channel: Channel) -> None:
-        self.kind, self._device, self._channel = kind, device, channel
+        self.kind = kind
+        self._device = device
+        self._channel = channel
         self._pair: Pair | None = None
-        self._name, self._closed = "", False
+        self._name = ""
+        self._closed = False
         self._sending = threading.Lock()
 
     @property
     def stale(self) -> bool:
-        """Whether it is idle, and has no pair that works."""
+        """Whether the sender is idle, and has no pair that works."""
         return not self._sending.locked() and (self._pair is None or self._pair.ended)
 
-    def send(self, data: torch.Tensor, parcel: pb.Parcel, deadline: Deadline) -> None:
+    def send(self, data: torch.Tensor, payload: pb.Payload, deadline: Deadline) -> None:
         """Returns once the worker has the bytes. Several threads may call it."""
         with _holding(self._sending, deadline):
             if self._pair and not self._pair.ended:
                 try:
-                    return self._send(self._pair, data, parcel, deadline)
+                    return self._send(self._pair, data, payload, deadline)
                 except Error as error:  # a pair that has lain idle may have been cut off unnoticed
                     if error.reason != Reason.TRANSFER_FAILED or not deadline.left():
                         raise
-            self._send(self._open(deadline), data, parcel, deadline)
+            self._send(self._open(deadline), data, payload, deadline)
 
     def interrupt(self) -> None:
-        """This costs the pair, so an idle one is left alone."""
+        """Ends a send that is in progress. That costs the pair, so an idle pair is left alone."""
         if self._sending.locked() and self._pair:
             self._pair.abort("the update has ended")
 
@@ -68,28 +71,30 @@ class Sender:
         try:
             if self._closed:
                 raise Error(Reason.ABORTED, "the link is closed")
-            request = pb.OpenPairRequest(pair=self._name, transport=pair.name, host=host, card=pair.card(deadline))
+            request = pb.OpenPairRequest(
+                pair=self._name, transport=pair.name, host=host, handshake=pair.handshake(deadline)
+            )
             stream = self._channel.stream(stubs.OpenPair, request, LONGEST_SECONDS)
             pair.on_end(stream.cancel)
             reply = next(iter(stream), None)
             if reply is None:
                 raise Error(Reason.UNREACHABLE, "the worker is shutting down")
             stream.on_end(lambda: pair.abort("the worker has left"))
-            pair.connect(reply.card)
+            pair.connect(reply.handshake)
             pair.wait_until_connected(deadline)
         except BaseException:
             pair.abort()
             raise
         return pair
 
-    def _send(self, pair: Pair, data: torch.Tensor, parcel: pb.Parcel, deadline: Deadline) -> None:
+    def _send(self, pair: Pair, data: torch.Tensor, payload: pb.Payload, deadline: Deadline) -> None:
         def heard(call: Call) -> None:
             if isinstance(error := call.exception(), Error):
                 pair.abort(error.message)
 
         with _holding(pair.sending_lock, deadline):
             call = self._channel.start(
-                stubs.Receive, pb.ReceiveRequest(pair=self._name, parcel=parcel), deadline.left()
+                stubs.Receive, pb.ReceiveRequest(pair=self._name, payload=payload), deadline.left()
             )
             call.add_done_callback(heard)
             try:

@@ -23,7 +23,7 @@ from omnictl.internal.v1 import link_pb2 as pb
 from omnictl.transport import cuda, host_memory
 from omnictl.transport.base import STAGING, Buffer, Packed, Transport, allocate, coarse
 
-#: Brings so many bytes from such an offset of a buffer to the worker's own copy of it.
+#: Takes an offset and a size, and brings those bytes of a buffer to the worker's own copy of it.
 Fetch = Callable[[int, int], None]
 
 _RESERVED_AT_ONCE = 4 << 20
@@ -42,6 +42,8 @@ os.register_at_fork(after_in_child=_close_in_child)
 
 
 class SharedMemory(Transport):
+    """Stages in a buffer that the workers on this host map."""
+
     name = "shm"
     largest_bucket = 128 << 20
 
@@ -68,7 +70,7 @@ class SharedMemory(Transport):
 
 
 class SharedBuffer(Buffer):
-    """It takes memory only as far as it has been reserved."""
+    """A sealed memfd, which takes memory only as far as it has been reserved."""
 
     def __init__(self, size: int) -> None:
         self._file = os.memfd_create("omnictl", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
@@ -87,7 +89,10 @@ class SharedBuffer(Buffer):
         _buffers.add(self)
 
     def reserve(self, end: int) -> None:
-        """A write to a page that the system cannot supply would be SIGBUS, or the end by the OOM killer."""
+        """Takes the pages now.
+
+        A write to a page that the system cannot supply would end in SIGBUS or the OOM killer.
+        """
         if end <= self._reserved:
             return
         end = min(self.size, max(end, self._reserved + _RESERVED_AT_ONCE))

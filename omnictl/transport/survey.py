@@ -21,10 +21,13 @@ _SECRETS = ("KEY", "PSK", "SECRET", "TOKEN", "PASSWORD")
 
 
 def survey(device: torch.device, details: bool = False) -> SurveyResponse:
+    """This process's free memory, and whether it can use NCCL from `device`."""
     found = SurveyResponse(host_free=host_memory.available(), nccl_obstacle=nccl.obstacle(device))
-    found.node, found.node_free = host_memory.node(), host_memory.node_free()
+    found.node = host_memory.node()
+    found.node_free = host_memory.node_free()
     if not found.nccl_obstacle:
-        found.device_free, found.nccl_version = torch.cuda.mem_get_info(device)[0], nccl.version()
+        found.device_free = torch.cuda.mem_get_info(device)[0]
+        found.nccl_version = nccl.version()
         found.nccl_without_cumem = os.environ.get("NCCL_CUMEM_ENABLE") == "0"
         host = os.environ.get("NCCL_HOSTID", socket.gethostname())
         found.nccl_gpu = f"{host}/{torch.cuda.get_device_properties(device).uuid}"

@@ -1,4 +1,4 @@
-"""Tries a route with random bytes, which each worker reads and digests as it would an update's."""
+"""Tries a transport with random bytes, which each worker reads and digests as it would an update's."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from omnictl.tensors.inspect import digests_of
 from omnictl.transport.base import Buffer, Offer, Packed, Transport
 from omnictl.transport.link import Link, LocalLink
 
-#: How long a route may take to show that it works.
+#: How long a transport may take to show that it works.
 PROOF_SECONDS = 20.0
 
 _PROOF_BYTES = 1 << 20
-#: A route's speed is taken from the first of these sizes that takes long enough to time.
+#: A transport's speed is taken from the first of these sizes that takes long enough to time.
 _TIMED_BYTES, _LONG_ENOUGH = (1 << 20, 8 << 20, 64 << 20), 0.05
 #: A send that has timed out takes a moment to say so.
 _SETTLING_SECONDS = 2.0
@@ -31,7 +31,7 @@ class _Sample(NamedTuple):
 
 
 def prove(transport: Transport, deadline: Deadline) -> dict[Link, Error]:
-    """Returns the failures."""
+    """Sends a sample to each of the transport's workers. Returns the errors of those that did not get it intact."""
     deadline, failures = Deadline(deadline.left(PROOF_SECONDS)), {}
     try:
         buffer = transport.allocate(_PROOF_BYTES, lazily=False)
@@ -47,7 +47,8 @@ def prove(transport: Transport, deadline: Deadline) -> dict[Link, Error]:
 
 def speeds(transport: Transport, deadline: Deadline) -> Iterator[tuple[Link, float | Error]]:
     """The bytes a second from this process to each worker alone, for as many workers as `deadline` allows."""
-    links, room = transport.links, max(_PROOF_BYTES, transport.budget(0, transport.device))
+    links = transport.links
+    room = max(_PROOF_BYTES, transport.budget(0, transport.device))
     samples = [_sample(size, transport.device) for size in _TIMED_BYTES if size <= room]
     buffer = transport.allocate(len(samples[-1].data), lazily=False)
     try:

@@ -28,7 +28,7 @@ _open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 def _close_in_child() -> None:
-    """A forked data loader would keep a dead trainer's connections open."""
+    """Closes the sockets after a fork. A forked data loader would keep a dead trainer's connections open."""
     for connection in list(_open):
         connection.close()
 
@@ -37,7 +37,8 @@ os.register_at_fork(after_in_child=_close_in_child)
 
 
 def listen() -> tuple[socket.socket, str]:
-    listener, name = socket.socket(socket.AF_UNIX), f"omnictl-{secrets.token_hex(12)}"
+    listener = socket.socket(socket.AF_UNIX)
+    name = f"omnictl-{secrets.token_hex(12)}"
     listener.bind(f"\0{name}")
     listener.listen(128)
     listener.settimeout(None)
@@ -62,7 +63,10 @@ def accept(listener: socket.socket) -> socket.socket | None:
 
 
 def connect(name: str) -> socket.socket:
-    """Raises OSError if the listener is on another host, in another network namespace, or another user's."""
+    """Connects to a listener.
+
+    Raises OSError if that is on another host, in another network namespace, or another user's.
+    """
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.settimeout(_STALL_SECONDS)
@@ -87,7 +91,10 @@ def send(connection: socket.socket, message: Message, descriptor: int | None = N
 
 
 def receive(connection: socket.socket, kind: type[M], *, patient: bool = False) -> tuple[M, int | None] | None:
-    """None if the peer has hung up. A `patient` caller waits for a frame to begin for as long as the peer lives."""
+    """The next message, and its descriptor if it has one.
+
+    None if the peer has hung up. A `patient` caller waits for a frame to begin for as long as the peer lives.
+    """
     while True:
         try:
             start, descriptors, _, _ = socket.recv_fds(connection, _LENGTH.size, 1)
@@ -114,7 +121,8 @@ def receive(connection: socket.socket, kind: type[M], *, patient: bool = False) 
 def _exactly(connection: socket.socket, count: int) -> bytes:
     parts = []
     while count:
-        parts.append(part := connection.recv(min(count, 1 << 20)))
+        part = connection.recv(min(count, 1 << 20))
+        parts.append(part)
         if not part:
             raise ConnectionResetError("the peer hung up in the middle of a frame")
         count -= len(part)

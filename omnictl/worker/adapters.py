@@ -25,9 +25,9 @@ from omnictl.tensors.dtypes import from_wire, to_wire
 from omnictl.tensors.inspect import digests_of
 from omnictl.v1.types_pb2 import TensorSpec
 from omnictl.v1.weight_service_pb2 import EVIDENCE_LAST_COMMIT, Update
-from omnictl.worker.offer import Offer, Shard
+from omnictl.worker.offer import MappedOffer, Shard
+from omnictl.worker.source import BucketSource
 from omnictl.worker.spelling import spelling_in
-from omnictl.worker.supply import Supply
 
 _CPU = torch.device("cpu")
 
@@ -51,11 +51,11 @@ class Received(NamedTuple):
         return described
 
 
-class Held(NamedTuple):
+class LoadedAdapter(NamedTuple):
     """What a worker keeps of an adapter that its engine has loaded."""
 
     received: Received
-    #: Gives its flat tensor in host memory, for a replica that is behind.
+    #: Gives the adapter's flat tensor in host memory, for a replica that is behind.
     on_host: Callable[[], torch.Tensor]
 
 
@@ -63,10 +63,10 @@ class Adapter(NamedTuple):
     """An adapter in the worker's own memory, with its scales folded in."""
 
     packed: PackedAdapter
-    #: What its component puts before each module's name.
+    #: What the adapter's component puts before each module's name.
     prefix: str
     modules: Sequence[str]
-    #: The weights of the base model that were saved with it.
+    #: The weights of the base model that were saved with the adapter.
     bases: Mapping[str, torch.Tensor]
     tensors: int
     bytes: int
@@ -74,15 +74,19 @@ class Adapter(NamedTuple):
     received: Received
 
     def load(self, adapter_id: int, plan: Plan) -> list[str]:
-        """Returns the modules that lie in no component of this rank. A component's drafts take no adapters."""
+        """Hands the adapter to the rank's models, but not to their drafts.
+
+        Returns the modules that lie in no component of this rank.
+        """
         if self.bases:
             _require_same_bases(plan, {self.prefix + name: tensor for name, tensor in self.bases.items()})
         targets = {model.prefix: model.model for model in reversed(plan.models)}
         named = tuple(targets.keys() - {""})
-        if "" in targets and not self.prefix and not (named and any(name.startswith(named) for name in self.modules)):
+        names_a_component = bool(named) and any(name.startswith(named) for name in self.modules)
+        if "" in targets and not self.prefix and not names_a_component:
             targets[""].add_packed_adapter(adapter_id, self.packed)
             return []
-        shares: dict[str, dict[str, LoraPair]] = {}
+        by_prefix: dict[str, dict[str, LoraPair]] = {}
         unbound = []
         for name, pair in self.packed.unpack(self.packed.on_host()).items():
             module = self.prefix + name
@@ -90,14 +94,14 @@ class Adapter(NamedTuple):
             if prefix is None:
                 unbound.append(module)
             else:
-                shares.setdefault(prefix, {})[module.removeprefix(prefix)] = pair
-        for prefix, pairs in shares.items():
+                by_prefix.setdefault(prefix, {})[module.removeprefix(prefix)] = pair
+        for prefix, pairs in by_prefix.items():
             targets[prefix].add_adapter(adapter_id, pairs)
         return unbound
 
 
 class Adapters:
-    """Runs on a server thread, while the engine generates."""
+    """Makes an `Adapter` from each kind of source. It runs on a server thread, while the engine generates."""
 
     def __init__(self) -> None:
         # An adapter is replaced at every training step, and its names and shapes stay.
@@ -105,6 +109,7 @@ class Adapters:
         self._side_stream: torch.Stream | None = None
 
     def read(self, update: Update, roots: Sequence[str], plan: Plan) -> Adapter:
+        """Reads an adapter from the engine's disk."""
         config, tensors = read_adapter(
             update.path,
             config=update.lora.peft_config or None,
@@ -116,7 +121,7 @@ class Adapters:
         return self._fold(update, config, tensors, plan)
 
     def take(self, update: Update, offered: Mapping[str, torch.Tensor], plan: Plan) -> Adapter:
-        """From a generated client, whose keys are as in a saved adapter."""
+        """Takes the tensors that a generated client has offered, whose keys are as in a saved adapter."""
         config, tensors = read_adapter(
             offered,
             config=update.lora.peft_config or None,
@@ -126,7 +131,7 @@ class Adapters:
         return self._fold(update, config, tensors, plan)
 
     def adopt(self, update: Update, offered: ListOfferResponse, folded: torch.Tensor, plan: Plan) -> Adapter:
-        """From a peer, which has folded it already. Only the dtype decides how that is done."""
+        """Takes an adapter that a peer has folded already. Only the dtype decides how an adapter is folded."""
         if folded.dtype != _dtype(plan):
             raise Error(
                 Reason.DTYPE_MISMATCH, f"the peer holds it in {folded.dtype}, and this engine in {_dtype(plan)}"
@@ -146,12 +151,13 @@ class Adapters:
             raise manifests.changed_files(update.path)
         return self._finish(update, folding, folding.gather(tensors), received)
 
-    def receive(self, update: Update, supply: Supply, plan: Plan, deadline: Deadline) -> Adapter:
+    def receive(self, update: Update, source: BucketSource, plan: Plan, deadline: Deadline) -> Adapter:
+        """Receives an adapter from a trainer's buckets."""
         # Where each tensor goes is known only with the last name. Until then a bucket stays, unless a sender needs it.
-        stay = sum(bucket.last for bucket in supply.first(deadline)) >= (update.transfer.senders or 1)
+        stay = sum(bucket.last for bucket in source.first(deadline)) >= (update.transfer.senders or 1)
         specs: list[TensorSpec] = []
         buckets, kept = [], []
-        while bucket := supply.next(deadline):
+        while bucket := source.next(deadline):
             if not (specs and update.transfer.senders > 1):  # each of several senders names all the tensors
                 specs += bucket.tensors
             if stay:
@@ -160,11 +166,13 @@ class Adapters:
                 kept += [(shard, bucket.offer.view(shard).to(_CPU, copy=True)) for shard in bucket.offer.shards(specs)]
                 bucket.release()
 
-        config, spelling = update.lora.peft_config, spelling_in(plan, update.component)
+        config = update.lora.peft_config
+        spelling = spelling_in(plan, update.component)
         folding = self._folding(config, tuple(spec.SerializeToString() for spec in specs), _dtype(plan), spelling)
         on_device = stay and all(set(bucket.offer.memory.devices) <= {plan.device} for bucket in buckets)
         buffers = folding.allocate(plan.live.room_for(folding.nbytes) if on_device else _CPU)
-        targets, sums = Memory(buffers), Sums(len(specs), flags=False)
+        targets = Memory(buffers)
+        sums = Sums(len(specs), flags=False)
         for bucket in buckets:
             _copier(bucket.offer, specs, folding, targets).run(bucket.offer.memory, targets, sums)
         if kept:
@@ -177,7 +185,7 @@ class Adapters:
         digests: np.ndarray = sums.read()[0]
         for bucket in buckets:
             bucket.release()
-        if digests.astype("<u8").tobytes() != supply.expected(deadline):
+        if digests.astype("<u8").tobytes() != source.expected(deadline):
             raise Error(Reason.TRANSFER_FAILED, "the adapter arrived with other values than were sent; add it again")
         return self._finish(update, folding, buffers, Received(config, folding.forms, digests.tolist()))
 
@@ -229,8 +237,8 @@ def _folding(config: str, serialized: Sequence[bytes], dtype: torch.dtype, spell
     return Folding(config, forms, dtype, spelling)
 
 
-def _copier(offer: Offer, specs: Sequence[TensorSpec], folding: Folding, targets: Memory) -> Copier:
-    """It is kept with the offer, which a sender repeats."""
+def _copier(offer: MappedOffer, specs: Sequence[TensorSpec], folding: Folding, targets: Memory) -> Copier:
+    """The copier from an offer into the adapter's buffers. It is kept with the offer, which a sender repeats."""
     key = folding, targets.devices
     if not isinstance(offer.program, tuple) or offer.program[0] != key:
         offer.program = key, Copier(_moves(offer.shards(specs), folding), offer.memory, targets)
@@ -249,17 +257,19 @@ def _moves(shards: Sequence[Shard], folding: Folding) -> list[Move]:
 
 
 def _require_same_bases(plan: Plan, bases: Mapping[str, torch.Tensor]) -> None:
-    """PEFT saves an adapted embedding or head whole. If training has changed it, the pairs alone are another model."""
+    """Raises if the base weights that were saved with an adapter differ from the engine's.
+
+    PEFT saves an adapted embedding or head whole. If training has changed it, the pairs alone are another model.
+    """
     changed = []
     plan.live.follow()
     for name, saved in bases.items():
-        model = max(
-            (model for model in plan.models if name.startswith(model.prefix)),
-            key=lambda model: len(model.prefix),
-            default=None,
-        )
-        own = name.removeprefix(model.prefix) if model else name
-        route = model.by_name.get(model.aliases.get(own, own)) if model else None
+        models = [model for model in plan.models if name.startswith(model.prefix)]
+        if not models:
+            continue
+        model = max(models, key=lambda model: len(model.prefix))
+        own = name.removeprefix(model.prefix)
+        route = model.by_name.get(model.aliases.get(own, own))
         if route is None or not route.readable:
             continue
         for box, span, strides in route.copies:

@@ -19,6 +19,8 @@ from omnictl.v1.types_pb2 import TensorSpec
 
 
 class Shard(NamedTuple):
+    """A box of the manifest's tensor number `tensor`, and where its values lie."""
+
     tensor: int
     box: Box
     region: Region
@@ -31,7 +33,7 @@ class Shard(NamedTuple):
         return region._replace(offset=region.offset + self.box.offset(inner, region.strides) * region.dtype.itemsize)
 
 
-class Offer:
+class MappedOffer:
     """Where a bucket's shards lie. Owners repeat their offers, so what is compiled for one is kept with it."""
 
     def __init__(self, message: pb.Offer, buffers: Mapping[int, torch.Tensor]) -> None:
@@ -44,15 +46,15 @@ class Offer:
             raise malformed("it has not one count for each tensor that it leaves out")
         #: The tensors of which the owner's bucket has elements that this rank was not sent, and how many.
         self.unsent = np.array(message.unsent_tensors, np.int64), np.array(message.unsent_elements, np.int64)
-        #: The ids of the buffers that it needs.
+        #: The ids of the buffers that the offer lies in.
         self.needs = {*numbers, message.delta.buffer} if message.HasField("delta") else set(numbers)
         #: The writer's compiled copy, which holds for any buffers of the same sizes on the same devices.
         self.program: Any = None
         self._compiled_for: object = None
         self._bind(buffers)
 
-    def bound(self, buffers: Mapping[int, torch.Tensor] | None) -> Offer:
-        """The same offer in other buffers, or with None in none. A write that is under way keeps this one."""
+    def bound(self, buffers: Mapping[int, torch.Tensor] | None) -> MappedOffer:
+        """The same offer in other buffers, or with None in no buffers. A write that is under way keeps the original."""
         twin = copy.copy(self)
         twin._bind(buffers)
         return twin
@@ -72,10 +74,11 @@ class Offer:
             self.delta = self._message.delta, buffers[self._message.delta.buffer]
         form = [(buffer.nbytes, buffer.device) for buffer in self._buffers]
         if form != self._compiled_for:
-            self.program, self._compiled_for = None, form
+            self.program = None
+            self._compiled_for = form
 
     def shards(self, specs: Sequence[TensorSpec]) -> list[Shard]:
-        """Checks every number against the manifest and the buffers."""
+        """The offer's shards, with every number checked against the manifest and the buffers."""
         if (self.unsent[0] >= len(specs)).any():
             raise malformed(f"it leaves out part of a tensor beyond the manifest's {len(specs)}")
         return [self._shard(shard, specs) for shard in self._message.shards]
@@ -85,11 +88,9 @@ class Offer:
         buffer = self._buffers[region.base]
         start = (buffer.storage_offset() * buffer.element_size() + region.offset) // region.dtype.itemsize
         empty = torch.empty(0, dtype=region.dtype, device=buffer.device)
-        return (
-            empty.set_(buffer.untyped_storage(), start, shard.box.extent, region.strides)
-            if shard.box.size
-            else (empty.view(shard.box.extent))
-        )
+        if not shard.box.size:
+            return empty.view(shard.box.extent)
+        return empty.set_(buffer.untyped_storage(), start, shard.box.extent, region.strides)
 
     def _shard(self, shard: pb.Shard, specs: Sequence[TensorSpec]) -> Shard:
         if shard.tensor >= len(specs):
@@ -97,7 +98,8 @@ class Offer:
         spec = specs[shard.tensor]
         shape: Shape = tuple(spec.shape)
         box = Box(tuple(shard.origin), tuple(shard.extent)) if shard.origin or shard.extent else Box.whole(shape)
-        strides, dtype = tuple(shard.strides) or row_major(box.extent), from_wire(shard.dtype, spec.name)
+        strides = tuple(shard.strides) or row_major(box.extent)
+        dtype = from_wire(shard.dtype, spec.name)
         if not len(box.origin) == len(box.extent) == len(strides) == len(shape):
             raise malformed(f"a shard of {spec.name} does not have {len(shape)} dimensions")
         if any(start + size > limit for start, size, limit in zip(*box, shape, strict=True)):
@@ -115,7 +117,9 @@ class Offer:
 
 @dataclasses.dataclass
 class Bucket:
-    offer: Offer
+    """An offer whose bytes are ready to be read."""
+
+    offer: MappedOffer
     #: Tensors that the manifest did not have yet.
     tensors: Sequence[TensorSpec] = ()
     last: bool = True

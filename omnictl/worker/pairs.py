@@ -1,4 +1,4 @@
-"""A worker's ends of its pairs: those on which it receives parcels, and those on which it relays them."""
+"""A worker's ends of its pairs: those on which it receives payloads, and those on which it relays them."""
 
 from __future__ import annotations
 
@@ -24,15 +24,19 @@ from omnictl.worker.offer import malformed
 
 class Pairs:
     def __init__(self, device: torch.device, token: str | None, tls: Tls | None) -> None:
-        self._device, self._token, self._tls = device, token, tls
+        self._device = device
+        self._token = token
+        self._tls = tls
         self._lock = threading.Lock()
         self._receiving: dict[str, Pair] = {}
-        #: By the next worker's address and the transport. All owners share them.
+        #: The relaying ends, by the next worker's address and the transport. All owners share them.
         self._relaying: dict[tuple[str, str], tuple[Sender, Channel]] = {}
-        self._incoming, self._outgoing = _Bounce(device), _Bounce(device)
+        self._incoming = _Bounce(device)
+        self._outgoing = _Bounce(device)
 
     @contextlib.contextmanager
     def opened(self, request: pb.OpenPairRequest) -> Iterator[Pair]:
+        """Opens the receiving end of a pair, for as long as the block runs."""
         pair = self._kind(request.transport)(
             RECEIVER, self._device, addresses.own_host(addresses.join(request.host, 1))
         )
@@ -61,16 +65,16 @@ class Pairs:
     def relay(self, request: pb.RelayRequest, data: torch.Tensor, deadline: Deadline) -> None:
         sender = self._sender(request.address, request.transport)
         if data.is_cuda or request.transport != "nccl":
-            return sender.send(data.cpu() if request.transport != "nccl" else data, request.parcel, deadline)
+            return sender.send(data.cpu() if request.transport != "nccl" else data, request.payload, deadline)
         with self._outgoing.borrowed(len(data), deadline) as bounce:
             cuda.copy_aside(bounce, data)
-            sender.send(bounce, request.parcel, deadline)
+            sender.send(bounce, request.payload, deadline)
 
     def end_transfer(self) -> None:
         self._incoming.memory = self._outgoing.memory = None
 
     def stop_relaying(self, *, everywhere: bool) -> None:
-        """Closes the pairs on which it relays: all of them, or those that no longer work."""
+        """Closes the pairs on which the worker relays: all of them, or those that no longer work."""
         with self._lock:
             keys = [key for key, (sender, _) in self._relaying.items() if everywhere or sender.stale]
             ended = [self._relaying.pop(key) for key in keys]
@@ -86,7 +90,8 @@ class Pairs:
     def _sender(self, address: str, transport: str) -> Sender:
         with self._lock:
             if (address, transport) not in self._relaying:
-                kind, channel = self._kind(transport), Channel(address, self._token, tls=self._tls)
+                kind = self._kind(transport)
+                channel = Channel(address, self._token, tls=self._tls)
                 self._relaying[address, transport] = Sender(kind, self._device, channel), channel
             return self._relaying[address, transport][0]
 
@@ -99,16 +104,17 @@ class Pairs:
 
 
 class _Bounce:
-    """GPU memory for one parcel at a time, where the update is staged in host memory, which NCCL cannot reach."""
+    """GPU memory for one payload at a time, where the update is staged in host memory, which NCCL cannot reach."""
 
     def __init__(self, device: torch.device) -> None:
         self.memory: torch.Tensor | None = None
-        self._device, self._lock = device, threading.Lock()
+        self._device = device
+        self._lock = threading.Lock()
 
     @contextlib.contextmanager
     def borrowed(self, size: int, deadline: Deadline) -> Iterator[torch.Tensor]:
         if not self._lock.acquire(timeout=deadline.left()):
-            raise Error(Reason.TIMEOUT, "timed out behind other parcels")
+            raise Error(Reason.TIMEOUT, "timed out behind other payloads")
         try:
             memory, self.memory = self.memory, None
             if memory is None or len(memory) < size:

@@ -19,8 +19,8 @@ from omnictl.errors import Error, Reason, listing
 from omnictl.fanout import Call, wait
 from omnictl.internal.v1 import link_pb2
 from omnictl.internal.v1 import peer_pb2 as pb
-from omnictl.internal.v1.remote_pb2 import Parcel, RelayRequest, SurveyRequest
-from omnictl.plan.plan import Share
+from omnictl.internal.v1.remote_pb2 import Payload, RelayRequest, SurveyRequest
+from omnictl.plan.plan import RankManifest
 from omnictl.rpc import stubs
 from omnictl.rpc.channel import Channel
 from omnictl.tensors.boxes import Box, joined
@@ -29,9 +29,9 @@ from omnictl.tensors.inspect import digests_of
 from omnictl.transport.survey import nccl_obstacle, survey
 from omnictl.transport.trial import PROOF_SECONDS
 from omnictl.v1.engine_service_pb2 import WorkerStatus
-from omnictl.worker.offer import Bucket, Offer
-from omnictl.worker.remote import RemoteLink, RemoteService
-from omnictl.worker.supply import ReadSupply
+from omnictl.worker.offer import Bucket, MappedOffer
+from omnictl.worker.remote import RemoteIncomingLink, RemoteService
+from omnictl.worker.source import PulledSource, closing_error
 
 BUCKET_BYTES = {"cpu": 8 << 20, "cuda": 64 << 20}
 
@@ -48,11 +48,13 @@ class _Owner:
 
     channel: Channel
     listing: pb.ListOfferResponse
-    #: Empty until a parcel has come that way.
+    #: "nccl" or "gloo", once `_choose_transport` has run.
     transport: str = ""
 
 
-class _Held(NamedTuple):
+class _PeerBox(NamedTuple):
+    """A box that one of the peer's workers holds."""
+
     owner: _Owner
     #: The tensor's index in that owner's listing.
     tensor: int
@@ -60,25 +62,27 @@ class _Held(NamedTuple):
 
 
 class _Piece(NamedTuple):
-    #: Its index in `specs`.
+    """A box to fetch, and the bytes that it takes in a payload."""
+
+    #: The tensor's index in `specs`.
     tensor: int
-    source: _Held
+    source: _PeerBox
     size: int
-    #: Whether the write digests it. The engine's loader may need a whole tensor, and still take only a part.
+    #: Whether the write digests the piece. The engine's loader may need a whole tensor, and still take only a part.
     digested: bool = True
 
 
 class _Fetch(NamedTuple):
-    """A parcel that has been asked for."""
+    """A payload that has been asked for."""
 
     pieces: Sequence[_Piece]
     request: pb.SendShardsRequest
-    link: RemoteLink
+    link: RemoteIncomingLink
     call: Call
 
 
-class Peer(ReadSupply):
-    """The bytes move during the write, so it takes no staging: a replica that is behind serves nothing anyway."""
+class PeerSource(PulledSource):
+    """Fetches the tensors during the write, and so takes no staging: a replica that is behind serves nothing anyway."""
 
     def __init__(
         self,
@@ -88,30 +92,37 @@ class Peer(ReadSupply):
         remote: RemoteService,
         connect: Callable[[str], Channel],
     ) -> None:
-        self._offer, self._worker, self._device, self._remote, self._connect = offer, worker, device, remote, connect
+        self._offer = offer
+        self._worker = worker
+        self._device = device
+        self._remote = remote
+        self._connect = connect
         self._owners: list[_Owner] = []
-        self._held: dict[str, list[_Held]] = collections.defaultdict(list)
-        #: By the bucket's slot and the owner, since a link takes one parcel at a time.
-        self._links: dict[tuple[int, _Owner], tuple[str, RemoteLink]] = {}
+        self._held: dict[str, list[_PeerBox]] = collections.defaultdict(list)
+        #: Links and their names, by the bucket's slot and the owner, since a link takes one payload at a time.
+        self._links: dict[tuple[int, _Owner], tuple[str, RemoteIncomingLink]] = {}
         self._buckets: collections.deque[list[_Piece]] = collections.deque()
         self._arriving: collections.deque[tuple[int, list[_Fetch]]] = collections.deque()
         self._free_slots = list(range(_IN_FLIGHT))
         self._sent = np.zeros(0, np.uint64)
-        self._lock, self._closing = threading.RLock(), contextlib.ExitStack()
-        self._closed: Error | None = None
+        self._lock = threading.RLock()
+        self._closing = contextlib.ExitStack()
 
     def first(self, deadline: Deadline) -> list[Bucket]:
         if not self._owners:
             self._list(deadline)
         return []
 
-    def check(self, share: Share, deadline: Deadline) -> None:
-        if other := [spec.name for spec, dtype in zip(self.specs, share.dtypes, strict=True) if spec.dtype != dtype]:
+    def check(self, manifest: RankManifest, deadline: Deadline) -> None:
+        """Sorts what the rank reads into buckets, and tries the transport from each of the peer's workers."""
+        if other := [spec.name for spec, dtype in zip(self.specs, manifest.dtypes, strict=True) if spec.dtype != dtype]:
             raise Error(Reason.DTYPE_MISMATCH, f"the peer holds {listing(other, 3)} in another dtype")
         pieces: list[_Piece] = []
-        size, limit = 0, BUCKET_BYTES.get(self._device.type, BUCKET_BYTES["cpu"])
-        self._buckets, self._sent = collections.deque(), np.zeros(len(self.specs), np.uint64)
-        for together in self._pieces(share, limit):
+        size = 0
+        limit = BUCKET_BYTES.get(self._device.type, BUCKET_BYTES["cpu"])
+        self._buckets = collections.deque()
+        self._sent = np.zeros(len(self.specs), np.uint64)
+        for together in self._pieces(manifest, limit):
             added = sum(piece.size for piece in together)
             if pieces and size + added > limit:
                 self._buckets.append(pieces)
@@ -119,7 +130,8 @@ class Peer(ReadSupply):
             pieces += together
             size += added
         self._buckets.append(pieces)
-        for piece in {piece.source.owner: piece for bucket in self._buckets for piece in bucket}.values():
+        one_of_each_owner = {piece.source.owner: piece for bucket in self._buckets for piece in bucket}
+        for piece in one_of_each_owner.values():
             self._choose_transport(piece, deadline)
 
     def next(self, deadline: Deadline) -> Bucket | None:
@@ -136,12 +148,14 @@ class Peer(ReadSupply):
         for number, fetch in enumerate(fetches):
             buffers[number], digests = self._arrived(fetch)
             for piece, shard, digest in zip(fetch.pieces, fetch.request.shards, digests, strict=True):
-                shard.tensor, shard.buffer, shard.dtype = piece.tensor, number, self.specs[piece.tensor].dtype
+                shard.tensor = piece.tensor
+                shard.buffer = number
+                shard.dtype = self.specs[piece.tensor].dtype
                 if piece.digested:
                     np.add.at(self._sent, piece.tensor, np.uint64(digest))
             offer.shards.extend(fetch.request.shards)
         last = not (self._buckets or self._arriving)
-        return Bucket(Offer(offer, buffers), last=last, release=lambda: self._free_slots.append(slot))
+        return Bucket(MappedOffer(offer, buffers), last=last, release=lambda: self._free_slots.append(slot))
 
     def confirm(self, digests: np.ndarray, names: Sequence[str]) -> None:
         if wrong := [names[index] for index in np.flatnonzero(digests != self._sent).tolist()]:
@@ -151,11 +165,13 @@ class Peer(ReadSupply):
         """What the peer says of its adapter, and the adapter's flat tensor in host memory."""
         self.first(deadline)
         [spec] = self.specs
-        held, dtype = self._held[spec.name][0], from_wire(spec.dtype)
+        held = self._held[spec.name][0]
+        dtype = from_wire(spec.dtype)
         folded = torch.empty(tuple(spec.shape), dtype=dtype, device="cpu")
         pieces = [self._piece(0, held, band) for band in held.box.bands(BUCKET_BYTES["cpu"] // dtype.itemsize)]
         self._choose_transport(pieces[0], deadline)
-        self._buckets, self._sent = collections.deque([piece] for piece in pieces), np.zeros(1, np.uint64)
+        self._buckets = collections.deque([piece] for piece in pieces)
+        self._sent = np.zeros(1, np.uint64)
         while bucket := self.next(deadline):
             for shard in bucket.offer.shards(self.specs):
                 folded[shard.box.slices()] = bucket.offer.view(shard)
@@ -165,15 +181,14 @@ class Peer(ReadSupply):
 
     def close(self, why: Error | None = None) -> None:
         with self._lock:
-            self._closed = Error(why.reason, why.message) if why else Error(Reason.ABORTED, "the update has ended")
+            self._closed = closing_error(why)
             self._closing.close()
 
-    def _require_open(self) -> None:
-        if self._closed:
-            raise Error(self._closed.reason, self._closed.message)
-
     def _list(self, deadline: Deadline) -> None:
-        """Every rank gets the same `specs`: the tensors that are wanted, or all if the peer has other names."""
+        """Asks the peer's workers what they hold.
+
+        Every rank gets the same `specs`: the tensors that are wanted, or all if the peer has other names.
+        """
         with self._lock:
             self._require_open()
             channels = [
@@ -192,19 +207,20 @@ class Peer(ReadSupply):
         start = self._worker.rank.rank % len(self._owners)
         for owner in self._owners[start:] + self._owners[:start]:
             for shard in owner.listing.shards:
-                spec, box = owner.listing.tensors[shard.tensor], Box(tuple(shard.origin), tuple(shard.extent))
+                spec = owner.listing.tensors[shard.tensor]
+                box = Box(tuple(shard.origin), tuple(shard.extent))
                 if spec == specs[spec.name]:
-                    self._held[spec.name].append(_Held(owner, shard.tensor, box))
+                    self._held[spec.name].append(_PeerBox(owner, shard.tensor, box))
 
-    def _pieces(self, share: Share, limit: int) -> Iterator[list[_Piece]]:
+    def _pieces(self, manifest: RankManifest, limit: int) -> Iterator[list[_Piece]]:
         """What the rank reads, in lists that must each come in one bucket."""
-        for index, (routes, boxes) in enumerate(zip(share.routes, share.boxes, strict=True)):
+        for index, (routes, boxes) in enumerate(zip(manifest.routes, manifest.boxes, strict=True)):
             read = self._cover(index, joined(boxes))
             if all(route.replayed for route in routes):
                 most = limit // from_wire(self.specs[index].dtype).itemsize
                 yield from ([self._piece(index, held, band)] for held in read for band in held.box.bands(most))
                 continue
-            unread = [Box.whole(share.shapes[index])]
+            unread = [Box.whole(manifest.shapes[index])]
             for held in read:
                 unread = [rest for box in unread for rest in box.without(held.box)]
             others = [
@@ -212,7 +228,7 @@ class Peer(ReadSupply):
             ]
             yield [*(self._piece(index, held, held.box) for held in read), *others]
 
-    def _cover(self, index: int, boxes: Sequence[Box]) -> list[_Held]:
+    def _cover(self, index: int, boxes: Sequence[Box]) -> list[_PeerBox]:
         """An owner for each part of the boxes."""
         name, parts = self.specs[index].name, []
         for held in self._held[name]:
@@ -222,12 +238,12 @@ class Peer(ReadSupply):
             raise Error(Reason.MISSING_TENSOR, f"the peer holds other parts of {name} than this rank needs")
         return parts
 
-    def _piece(self, index: int, held: _Held, box: Box) -> _Piece:
+    def _piece(self, index: int, held: _PeerBox, box: Box) -> _Piece:
         size = box.size * from_wire(self.specs[index].dtype).itemsize
         return _Piece(index, held._replace(box=box), -(-size // _ALIGNMENT) * _ALIGNMENT)
 
     def _choose_transport(self, piece: _Piece, deadline: Deadline) -> None:
-        """Fetches one element, so that a route that does not work fails before the first write."""
+        """Fetches one element, so that a transport that does not work fails before the first write."""
         owner, box = piece.source.owner, piece.source.box
         trial = [self._piece(piece.tensor, piece.source, Box(box.origin, (1,) * len(box.origin)))]
         theirs = self._reply(owner.channel.start(stubs.Survey, SurveyRequest(), deadline.left()))
@@ -251,9 +267,10 @@ class Peer(ReadSupply):
                 name = secrets.token_hex(16)
                 self._links[slot, owner] = name, self._closing.enter_context(self._remote.linked(name))
             name, link = self._links[slot, owner]
-        parcel = Parcel(link=name, size=sum(piece.size for piece in pieces), on_host=owner.transport == "gloo")
-        to = RelayRequest(transport=owner.transport, address=self._worker.address, parcel=parcel)
-        request, offset = pb.SendShardsRequest(offer=self._offer.id, to=to), 0
+        payload = Payload(link=name, size=sum(piece.size for piece in pieces), on_host=owner.transport == "gloo")
+        to = RelayRequest(transport=owner.transport, address=self._worker.address, payload=payload)
+        request = pb.SendShardsRequest(offer=self._offer.id, to=to)
+        offset = 0
         for piece in pieces:
             _, tensor, box = piece.source
             request.shards.add(tensor=tensor, origin=box.origin, extent=box.extent, offset=offset)
@@ -262,7 +279,7 @@ class Peer(ReadSupply):
 
     def _arrived(self, fetch: _Fetch) -> tuple[torch.Tensor, Sequence[int]]:
         digests = self._reply(fetch.call).digests
-        return fetch.link.parcel(fetch.request.to.parcel), digests
+        return fetch.link.payload(fetch.request.to.payload), digests
 
     def _reply(self, call: Call) -> Any:
         while not wait([call], _POLL_SECONDS):  # the call has a deadline of its own

@@ -22,8 +22,8 @@ from omnictl.tensors.copy import Copier, Memory, Move, Region, Sums
 from omnictl.tensors.dtypes import from_wire, to_wire
 from omnictl.transport.base import allocate, use_device
 from omnictl.v1.types_pb2 import TensorSpec
-from omnictl.worker.adapters import Held
-from omnictl.worker.describe import Ledger
+from omnictl.worker.adapters import LoadedAdapter
+from omnictl.worker.describe import SentDigests
 from omnictl.worker.offer import malformed
 from omnictl.worker.pairs import Pairs
 
@@ -36,30 +36,39 @@ class _Place(NamedTuple):
 
 
 class PeerOffer:
+    """The tensors that a worker lets a peer fetch, and where they lie."""
+
     def __init__(
         self, listing: pb.ListOfferResponse, places: Sequence[Sequence[_Place]], memory: Memory, device: torch.device
     ) -> None:
-        """`places` has an entry for each tensor of `listing`. Parcels are packed on `device`."""
-        self.listing, self._places, self._device = listing, places, device
+        """`places` has an entry for each tensor of `listing`. Payloads are packed on `device`."""
+        self.listing = listing
+        self._places = places
+        self._device = device
         for index, held in enumerate(places):
             for box in joined(place.box for place in held):
                 listing.shards.add(tensor=index, origin=box.origin, extent=box.extent)
-        #: None once the offer is withdrawn. The lock is held while it is read.
+        #: The offered memory, which is read only under the lock. None once the offer is withdrawn.
         self._memory: Memory | None = memory
         self._reading = threading.Lock()
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        #: Memory for parcels that no send is using.
+        #: Memory for payloads that no send is using.
         self.spare: collections.deque[torch.Tensor] = collections.deque()
 
     @classmethod
-    def of_weights(cls, plan: Plan, ledger: Ledger) -> PeerOffer:
-        """Call it on the engine's thread. A processed layer is offered where it still holds just what it was sent."""
+    def of_weights(cls, plan: Plan, sent_digests: SentDigests) -> PeerOffer:
+        """Offers the model's weights.
+
+        Call it on the engine's thread. A processed layer is offered where it still holds just what it was sent.
+        """
         routes = [route for model in plan.models for route in model.by_name.values() if route.taken]
         plan.live.synchronize()
-        intact = ledger.intact(plan, [route for route in routes if not route.readable])
-        listing, places, offered = pb.ListOfferResponse(), [], set()
+        intact = sent_digests.intact(plan, [route for route in routes if not route.readable])
+        listing = pb.ListOfferResponse()
+        places = []
+        offered = set()
         for route in routes:
-            name = route.owner.prefix + route.name
+            name = route.model_plan.prefix + route.name
             if route.readable or intact.get(route):
                 if name not in offered:  # a draft may hold its target's tensors again
                     offered.add(name)
@@ -71,7 +80,7 @@ class PeerOffer:
         return cls(listing, places, Memory([tensor.data for tensor in plan.live.tensors]), plan.device)
 
     @classmethod
-    def of_adapter(cls, adapter: Held) -> PeerOffer:
+    def of_adapter(cls, adapter: LoadedAdapter) -> PeerOffer:
         folded, (config, forms, digests) = adapter.on_host(), adapter.received
         listing = pb.ListOfferResponse(peft_config=config, adapter_digests=digests)
         listing.tensors.add(name="adapter", dtype=to_wire(folded.dtype), shape=folded.shape)
@@ -82,19 +91,20 @@ class PeerOffer:
         return cls(listing, [[place]], Memory([folded]), folded.device)
 
     def pack(self, shards: Sequence[Shard], size: int) -> tuple[torch.Tensor, list[int]]:
-        """Memory that begins with the parcel, and each shard's digest."""
+        """Packs shards into a payload of `size` bytes. Returns memory that begins with it, and each shard's digest."""
         moves = [move for slot, shard in enumerate(shards) for move in self._moves(slot, shard)]
         with self._reading, torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
             if self._memory is None:
                 raise _withdrawn()
-            parcel = self.spare.pop() if self.spare else None
-            if parcel is None or len(parcel) < size:
-                parcel = allocate(size, self._device)
-            target, sums = Memory([parcel]), Sums(len(shards), flags=False)
+            payload = self.spare.pop() if self.spare else None
+            if payload is None or len(payload) < size:
+                payload = allocate(size, self._device)
+            target = Memory([payload])
+            sums = Sums(len(shards), flags=False)
             copier = Copier(moves, self._memory, target)
             copier.run(self._memory, target, sums)
             copier.wait()
-            return parcel, sums.read()[0].tolist()
+            return payload, sums.read()[0].tolist()
 
     def withdraw(self) -> None:
         """Returns once the model's memory is no longer being read."""
@@ -104,8 +114,11 @@ class PeerOffer:
     def _moves(self, slot: int, shard: Shard) -> list[Move]:
         if shard.tensor >= len(self._places):
             raise malformed(f"a shard belongs to tensor {shard.tensor} of {len(self._places)}")
-        spec, wanted = self.listing.tensors[shard.tensor], Box(tuple(shard.origin), tuple(shard.extent))
-        shape, dtype, strides = tuple(spec.shape), from_wire(spec.dtype), row_major(wanted.extent)
+        spec = self.listing.tensors[shard.tensor]
+        wanted = Box(tuple(shard.origin), tuple(shard.extent))
+        shape = tuple(spec.shape)
+        dtype = from_wire(spec.dtype)
+        strides = row_major(wanted.extent)
         if not len(wanted.origin) == len(wanted.extent) == len(shape) or shard.offset % dtype.itemsize:
             raise malformed(f"a shard of {spec.name} does not have {len(shape)} dimensions, or is not aligned")
         moves, missing = [], wanted.size
@@ -121,10 +134,11 @@ class PeerOffer:
 
 
 class OfferService:
-    """The engine's thread opens and withdraws offers, and server threads send from them."""
+    """A worker's open offers. The engine's thread opens and withdraws them, and server threads send from them."""
 
     def __init__(self, device: torch.device, new_pairs: Callable[[], Pairs]) -> None:
-        self._device, self._new_pairs = device, new_pairs
+        self._device = device
+        self._new_pairs = new_pairs
         self._offers: dict[str, tuple[PeerOffer, Pairs]] = {}
 
     def open(self, name: str, offer: PeerOffer) -> None:
@@ -144,18 +158,18 @@ class OfferService:
         return self._named(request.offer)[0].listing
 
     def SendShards(self, request: pb.SendShardsRequest, deadline: Deadline) -> pb.SendShardsResponse:
-        (offer, pairs), size = self._named(request.offer), request.to.parcel.size
+        (offer, pairs), size = self._named(request.offer), request.to.payload.size
         if not size:
-            raise malformed("a parcel cannot be empty")
+            raise malformed("a payload cannot be empty")
         use_device(self._device)
-        parcel, digests = offer.pack(request.shards, size)
+        payload, digests = offer.pack(request.shards, size)
         try:
-            pairs.relay(request.to, parcel[:size], deadline)
+            pairs.relay(request.to, payload[:size], deadline)
         finally:
             if request.offer not in self._offers:  # its pairs may have been closed before this send made one
                 pairs.close()
                 raise _withdrawn()
-        offer.spare.append(parcel)
+        offer.spare.append(payload)
         return pb.SendShardsResponse(digests=digests)
 
     def _named(self, name: str) -> tuple[PeerOffer, Pairs]:

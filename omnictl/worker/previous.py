@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from omnictl.plan.plan import Plan, Share
+from omnictl.plan.plan import Plan, RankManifest
 from omnictl.tensors.inspect import digestible, digests_of
 
 
 class _Kept(NamedTuple):
+    """The old value of a module's parameter, buffer or attribute."""
+
     table: dict[str, Any]
     key: str
     #: A copy of a tensor, or a number itself.
@@ -22,14 +24,16 @@ class _Kept(NamedTuple):
 
 
 class Previous:
-    def __init__(self, plan: Plan, share: Share | None) -> None:
-        """Call it before the write. Without a `share`, anything may be written."""
+    """A copy of all that one write may change."""
+
+    def __init__(self, plan: Plan, manifest: RankManifest | None) -> None:
+        """Call it before the write. Without a `manifest`, anything may be written."""
         self._live = plan.live
-        routes = [route for taking in share.routes for route in taking] if share else None
+        routes = [route for taking in manifest.routes for route in taking] if manifest else None
         places: list[tuple[dict[str, Any], str]] = []
         if routes is not None and all(route.readable for route in routes):
-            for module, key in {span.slot for route in routes for span in route.spans}:
-                places.append((module._parameters if key in module._parameters else module._buffers, key))
+            slots = {span.slot for route in routes for span in route.spans}
+            places += [(slot.table(), slot.key) for slot in slots]
         else:  # post-load processing also leaves its results in plain attributes; a KV cache is one too
             for module in dict.fromkeys(module for _, module in plan.live.modules):
                 places += [(table, key) for table in (module._parameters, module._buffers) for key in table]
@@ -50,9 +54,13 @@ class Previous:
         ]
 
     def trim(self) -> None:
-        """Call it after the write. What that did not change is not ours to put back, such as an adapter's memory."""
+        """Drops the copies of what the write did not change.
+
+        Those are not ours to put back, such as an adapter's memory.
+        """
         alike = [kept for kept in self._kept if _same_form(kept.now, kept.value) and digestible(kept.value)]
-        before, after = digests_of([kept.value for kept in alike]), digests_of([kept.now for kept in alike])
+        before = digests_of([kept.value for kept in alike])
+        after = digests_of([kept.now for kept in alike])
         unchanged = {id(kept) for kept, same in zip(alike, before == after, strict=True) if same}
         self._kept = [kept for kept in self._kept if id(kept) not in unchanged and kept.now is not kept.value]
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from omnictl.plan.parameters import Slot
-from omnictl.plan.plan import Group, Share
+from omnictl.plan.plan import Group, RankManifest
 from omnictl.plan.recorder import region_of
 from omnictl.plan.routes import Route
 from omnictl.tensors.boxes import Box, row_major
 from omnictl.tensors.copy import Copier, Memory, Move, Region
-from omnictl.worker.offer import Offer, Shard
+from omnictl.worker.offer import MappedOffer, Shard
 
 #: What a scratch tensor stands for: a layer's blank parameter, or a whole tensor on its way to the loader.
 Scratch = Slot | Route
@@ -28,14 +28,18 @@ class GroupCopies(NamedTuple):
 
 
 class Program:
-    """It keeps no tensor of the offer, whose memory may change between runs."""
+    """The copiers that write one offer into the model.
 
-    def __init__(self, offer: Offer, share: Share, *, writes: bool = True) -> None:
-        """Without `writes` it only digests what the rank would read."""
-        if share.generation != share.plan.generation:
-            share.regroup()
-        self._share, self._generation = share, share.generation
-        #: What goes straight into the model, and what passes the engine's loader or its processing.
+    It keeps no tensor of the offer, whose memory may change between runs.
+    """
+
+    def __init__(self, offer: MappedOffer, manifest: RankManifest, *, writes: bool = True) -> None:
+        """Without `writes`, the program only digests what the rank would read."""
+        if manifest.generation != manifest.plan.generation:
+            manifest.regroup()
+        self._manifest = manifest
+        self._generation = manifest.generation
+        #: How many bytes go straight into the model, and how many pass the engine's loader or its processing.
         self.replayed_bytes = self.reloaded_bytes = 0
         #: Whether `copier` changes the model.
         self.touches = False
@@ -43,35 +47,40 @@ class Program:
         self.dtypes: dict[int, torch.dtype] = {}
         self._moves: list[Move] = []
         self._grouped: dict[Group, tuple[list[Move], dict[Scratch, tuple[int, torch.Tensor]]]] = {}
-        shards = offer.shards(share.specs)
+        shards = offer.shards(manifest.specs)
         #: For each shard: its tensor, how many elements it has, and how many of them the rank reads.
         self.tensors = np.array([shard.tensor for shard in shards], np.int64)
         self.sizes = np.array([shard.box.size for shard in shards], np.int64)
         self.reads = np.array([self._add(shard, writes) for shard in shards], np.int64)
         #: Makes the copies into the model itself, and digests whatever the groups' copiers do not.
-        self.copier = Copier(self._moves, offer.memory, share.plan.live.memory)
+        self.copier = Copier(self._moves, offer.memory, manifest.plan.live.memory)
         self.groups: dict[Group, GroupCopies] = {}
         for group, (moves, scratch) in self._grouped.items():
             targets = {key: form for key, (_, form) in scratch.items()}
             memory = Memory(list(targets.values()))
-            memory.devices = [share.plan.device] * len(targets)
+            memory.devices = [manifest.plan.device] * len(targets)
             self.groups[group] = GroupCopies(Copier(moves, offer.memory, memory), targets)
         del self._moves, self._grouped
 
     @classmethod
-    def of(cls, offer: Offer, share: Share) -> Program:
+    def of(cls, offer: MappedOffer, manifest: RankManifest) -> Program:
+        """The offer's program, compiled anew only if the manifest or the plan has changed."""
         kept = offer.program
-        if not isinstance(kept, cls) or kept._share is not share or kept._generation != share.plan.generation:
-            offer.program = cls(offer, share)
+        if not isinstance(kept, cls) or kept._manifest is not manifest or kept._generation != manifest.plan.generation:
+            offer.program = cls(offer, manifest)
         return offer.program
 
     def _add(self, shard: Shard, writes: bool) -> int:
-        """Returns how many of the shard's elements the rank reads."""
-        share, index, dtype = self._share, shard.tensor, shard.region.dtype
-        shape, live = share.shapes[index], share.plan.live
-        undigested = {box: part for box in share.boxes[index] if (part := box.overlap(shard.box))}
+        """Adds the moves of one shard. Returns how many of its elements the rank reads."""
+        manifest = self._manifest
+        index = shard.tensor
+        dtype = shard.region.dtype
+        shape = manifest.shapes[index]
+        live = manifest.plan.live
+        undigested = {box: part for box in manifest.boxes[index] if (part := box.overlap(shard.box))}
         read = sum(part.size for part in undigested.values())
-        for route in share.writes[index] if writes else ():
+        routes = manifest.writes[index] if writes else []
+        for route in routes:
             written = 0
             for copy in route.copies:
                 part = copy.box.overlap(shard.box)
@@ -79,15 +88,18 @@ class Program:
                 if not (part and route.replayed):
                     continue
                 slot = copy.span.slot
-                if slot in route.owner.blank_of:
-                    moves, base = self._scratch(route, slot, route.owner.blank_of[slot])
+                if slot in route.model_plan.blank_of:
+                    moves, base = self._scratch(route, slot, route.model_plan.blank_of[slot])
                 else:
-                    moves, base, self.touches = self._moves, live.index[slot], True
+                    moves = self._moves
+                    base = live.index[slot]
+                    self.touches = True
                 digest = index if undigested.pop(copy.box, None) else -1
                 moves.append(Move(digest, shape, *part, shard.at(part), region_of(copy, part, base), dtype))
             if not route.replayed:
                 moves, base = self._scratch(route, route, torch.empty(shape, dtype=route.dtype, device="meta"))
-                whole, strides = Box.whole(shape), row_major(shape)
+                whole = Box.whole(shape)
+                strides = row_major(shape)
                 target = Region(base, whole.offset(shard.box, strides) * route.dtype.itemsize, strides, route.dtype)
                 digest = index if undigested.pop(whole, None) else -1
                 moves.append(Move(digest, shape, *shard.box, shard.region, target, dtype))
@@ -101,5 +113,5 @@ class Program:
 
     def _scratch(self, route: Route, key: Scratch, form: torch.Tensor) -> tuple[list[Move], int]:
         """The moves of the route's group, and the scratch tensor's number in their target memory."""
-        moves, scratch = self._grouped.setdefault(self._share.group_of[route], ([], {}))
+        moves, scratch = self._grouped.setdefault(self._manifest.group_of[route], ([], {}))
         return moves, scratch.setdefault(key, (len(scratch), form))[0]

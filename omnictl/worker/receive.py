@@ -17,12 +17,12 @@ import torch
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, as_error, listing, to_failure
 from omnictl.internal.v1 import link_pb2 as pb
-from omnictl.plan.plan import Share
+from omnictl.plan.plan import RankManifest
 from omnictl.tensors.inspect import digests_of
 from omnictl.transport import cuda_ipc, shm, wire
 from omnictl.transport.base import STAGING, use_device
-from omnictl.worker.offer import Bucket, Offer, malformed
-from omnictl.worker.supply import Supply
+from omnictl.worker.offer import Bucket, MappedOffer, malformed
+from omnictl.worker.source import BucketSource, closing_error
 
 _REMEMBERED = 64
 _MOST_LINKS = 1024
@@ -30,31 +30,30 @@ _MOST_WAITING_BUCKETS = 4096
 _MOST_TENSORS = 1 << 24
 
 
-class Delivery(Supply):
-    """One transfer, from all of its senders."""
+class Delivery(BucketSource):
+    """The buckets and the digests of one transfer, from all of its senders."""
 
     def __init__(self) -> None:
         self.senders = 1
         self._changed = threading.Condition()
         self._buckets: collections.deque[Bucket] = collections.deque()
         self._in_order = True
-        self._links: set[Link] = set()
-        self._begun: set[Link] = set()
+        self._links: set[IncomingLink] = set()
+        self._begun: set[IncomingLink] = set()
         self._finished = 0
         #: The links whose last bucket has not come.
-        self._unfinished: set[Link] = set()
+        self._unfinished: set[IncomingLink] = set()
         #: How many senders have sealed their shards, and the sum of their digests.
         self._seals, self._digests = 0, np.zeros(0, "<u8")
-        self._closed: Error | None = None
 
     def first(self, deadline: Deadline) -> list[Bucket]:
         with self._changed:
             self._wait(lambda: len(self._begun) >= self.senders, deadline)
             return list(self._buckets)
 
-    def check(self, share: Share, deadline: Deadline) -> None:
-        if share.ties:
-            share.check_ties(np.frombuffer(self.expected(deadline), "<u8"))
+    def check(self, manifest: RankManifest, deadline: Deadline) -> None:
+        if manifest.ties:
+            manifest.check_ties(np.frombuffer(self.expected(deadline), "<u8"))
 
     def next(self, deadline: Deadline) -> Bucket | None:
         with self._changed:
@@ -74,21 +73,21 @@ class Delivery(Supply):
         with self._changed:
             if self._closed:
                 return
-            # A new exception: the caller's has a traceback, whose frames would keep the sender's memory mapped.
-            self._closed = Error(why.reason, why.message) if why else Error(Reason.ABORTED, "the update has ended")
+            self._closed = closing_error(why)
             links, self._links, self._begun = self._links, set(), set()
             self._buckets.clear()
             self._unfinished.clear()
             self._changed.notify_all()
-        for link in links if why else ():
-            link.refuse(self, self._closed)
+        if why:
+            for link in links:
+                link.refuse(self, self._closed)
 
-    def expect(self, link: Link) -> None:
+    def expect(self, link: IncomingLink) -> None:
         with self._changed:
             if not self._closed:
                 self._unfinished.add(link)
 
-    def receive(self, link: Link, bucket: Bucket | None = None, seal: pb.Seal | None = None) -> None:
+    def receive(self, link: IncomingLink, bucket: Bucket | None = None, seal: pb.Seal | None = None) -> None:
         with self._changed:
             if self._closed:
                 link.refuse(self, self._closed)
@@ -128,23 +127,25 @@ class Delivery(Supply):
             late = self._unfinished - self._begun or self._unfinished
             names = listing(sorted(link.sender for link in late), 3) or "the sender"
             raise Error(Reason.TIMEOUT, f"timed out waiting for the tensors of {names}; is it frozen?")
-        if self._closed:
-            raise Error(self._closed.reason, self._closed.message)
+        self._require_open()
 
 
-class Link(abc.ABC):
-    """One sender's connection. What it lent stays mapped until it says otherwise, or is gone."""
+class IncomingLink(abc.ABC):
+    """One sender's connection. What the sender has lent stays mapped until it takes that back, or is gone."""
 
     def __init__(self, inbox: Inbox) -> None:
-        self._inbox, self.sender = inbox, "the sender"
+        self._inbox = inbox
+        self.sender = "the sender"
         self._buffers: dict[int, torch.Tensor] = {}
-        self._offers: dict[int, Offer] = {}
+        self._offers: dict[int, MappedOffer] = {}
         #: Set where the staging buffer is a copy, which this worker fills itself.
         self._fetch: shm.Fetch | None = None
-        self._transfer_id, self._received = "", 0
+        self._transfer_id = ""
+        self._received = 0
         self._delivery: Delivery | None = None
 
     def refuse(self, delivery: Delivery, why: Error) -> None:
+        """Tells the sender why the worker takes no more of a transfer, if it is still the link's current one."""
         transfer_id = self._transfer_id
         if delivery is self._delivery:
             self._reply(pb.Receipt(transfer_id=transfer_id, failure=to_failure(why)))
@@ -156,7 +157,8 @@ class Link(abc.ABC):
         if frame.transfer_id != self._transfer_id or kind == "end":
             self._end_transfer(Error(Reason.ABORTED, "the sender has taken its memory back"))
             if frame.transfer_id and kind != "end":
-                self._transfer_id, self._delivery = frame.transfer_id, self._inbox.delivery(frame.transfer_id)
+                self._transfer_id = frame.transfer_id
+                self._delivery = self._inbox.delivery(frame.transfer_id)
                 self._delivery.expect(self)
         if kind == "buffer":
             self._forget([frame.buffer.id])
@@ -175,7 +177,11 @@ class Link(abc.ABC):
             self._delivery.receive(self, seal=frame.seal)
 
     def _bucket(self, message: pb.Bucket) -> Bucket:
-        offer = Offer(message.offer, self._buffers) if message.HasField("offer") else self._offers.get(message.offer_id)
+        offer = (
+            MappedOffer(message.offer, self._buffers)
+            if message.HasField("offer")
+            else self._offers.get(message.offer_id)
+        )
         if offer is None:
             raise malformed(f"offer {message.offer_id} was not sent")
         if not offer.is_bound:
@@ -201,9 +207,11 @@ class Link(abc.ABC):
     def _forget(self, buffers: Iterable[int]) -> None:
         """Lets go of buffers. The offers that lay in them are kept for the buffers that take their place."""
         gone = {number for number in buffers if self._buffers.pop(number, None) is not None}
+        if not gone:
+            return
         if STAGING in gone:
             self._fetch = None
-        for number, offer in self._offers.items() if gone else ():
+        for number, offer in self._offers.items():
             if offer.is_bound and offer.needs & gone:
                 self._offers[number] = offer.bound(None)
 
@@ -238,21 +246,25 @@ class Link(abc.ABC):
     def _reply(self, receipt: pb.Receipt) -> None: ...
 
 
-class LocalLink(Link):
+class LocalIncomingLink(IncomingLink):
+    """A link from a sender on this host, over a unix socket."""
+
     def __init__(self, connection: socket.socket, inbox: Inbox) -> None:
         super().__init__(inbox)
-        self._connection, self._sending = connection, threading.Lock()
+        self._connection = connection
+        self._sending = threading.Lock()
 
     def serve(self) -> None:
         why = None
         try:
             use_device(self._inbox.device)
             while received := wire.receive(self._connection, pb.Frame, patient=True):
+                frame, descriptor = received
                 try:
-                    self._handle(*received)
+                    self._handle(frame, descriptor)
                 finally:
-                    if received[1] is not None:
-                        os.close(received[1])
+                    if descriptor is not None:
+                        os.close(descriptor)
         except Exception as exception:  # what the sender thinks is mapped no longer holds, so the link ends
             why = as_error(exception, Reason.TRANSFER_FAILED)
             self._reply(pb.Receipt(transfer_id=self._transfer_id, failure=to_failure(why)))
@@ -280,23 +292,29 @@ class LocalLink(Link):
 
 
 class Inbox:
+    """Accepts the links of senders on this host, and holds the deliveries of all senders."""
+
     def __init__(self, device: torch.device) -> None:
         #: Where the worker's model is.
         self.device = device
         self._listener, self.name = wire.listen()
         self._lock = threading.Lock()
-        self._links: set[LocalLink] = set()
+        self._links: set[LocalIncomingLink] = set()
         self._deliveries: dict[str, Delivery] = {}
         self._closed = False
         threading.Thread(target=self._accept, name="omnictl-inbox", daemon=True).start()
 
     def delivery(self, transfer_id: str) -> Delivery:
-        """The sender or the replica may ask first. Ended ones are remembered, so that a latecomer fails at once."""
+        """The delivery of a transfer, made by whichever of the sender and the replica asks first.
+
+        Ended deliveries are remembered, so that a latecomer fails at once.
+        """
         with self._lock:
             if transfer_id not in self._deliveries:
                 self._deliveries[transfer_id] = Delivery()
-                for ended in [key for key, delivery in self._deliveries.items() if delivery._closed][:-_REMEMBERED]:
-                    del self._deliveries[ended]
+                ended = [key for key, delivery in self._deliveries.items() if delivery._closed]
+                for key in ended[:-_REMEMBERED]:
+                    del self._deliveries[key]
             return self._deliveries[transfer_id]
 
     def close(self) -> None:
@@ -314,10 +332,11 @@ class Inbox:
                 if self._closed or len(self._links) >= _MOST_LINKS:
                     connection.close()
                     continue
-                self._links.add(link := LocalLink(connection, self))
+                link = LocalIncomingLink(connection, self)
+                self._links.add(link)
             threading.Thread(target=self._serve, args=(link,), name="omnictl-link", daemon=True).start()
 
-    def _serve(self, link: LocalLink) -> None:
+    def _serve(self, link: LocalIncomingLink) -> None:
         link.serve()
         with self._lock:
             self._links.discard(link)

@@ -1,4 +1,4 @@
-"""The worker's end of links from other hosts: frames come by gRPC, and parcels by NCCL or gloo into its own buffers."""
+"""The worker's end of links from other hosts: frames come by gRPC, and payloads by NCCL or gloo."""
 
 from __future__ import annotations
 
@@ -21,25 +21,28 @@ from omnictl.transport.pair import Pair
 from omnictl.transport.survey import survey
 from omnictl.worker.offer import malformed
 from omnictl.worker.pairs import Pairs
-from omnictl.worker.receive import Delivery, Inbox, Link
+from omnictl.worker.receive import Delivery, Inbox, IncomingLink
 from omnictl.worker.slices import SliceTable
 
 #: Each owner has a link, a pair and a few calls open.
 MOST_OWNERS = 4096
 
 _CPU = torch.device("cpu")
-_LARGEST_PARCEL = 1 << 40
+_LARGEST_PAYLOAD = 1 << 40
 
 
-class RemoteLink(Link):
+class RemoteIncomingLink(IncomingLink):
+    """A link from a sender on another host, with the buffers that its payloads arrive in."""
+
     def __init__(self, inbox: Inbox) -> None:
         super().__init__(inbox)
-        #: None ends the link.
+        #: The receipts to send. A None among them ends the link.
         self.receipts: queue.SimpleQueue[link_pb2.Receipt | None] = queue.SimpleQueue()
         self._lock = threading.RLock()
-        #: The pair on which a parcel is arriving, and the buffer that takes it.
+        #: The pair on which a payload is arriving, and the buffer that takes it.
         self._arriving: tuple[Pair, int] | None = None
-        self._serial, self._closed = 0, False
+        self._serial = 0
+        self._closed = False
 
     def post(self, request: pb.PostFramesRequest) -> None:
         with self._lock:
@@ -47,7 +50,7 @@ class RemoteLink(Link):
             try:
                 for frame in request.frames:
                     if frame.end:
-                        self._give_up_parcel("the update has ended")
+                        self._give_up_payload("the update has ended")
                     self._handle(frame, None)
             except Exception as exception:  # what the sender thinks is here no longer holds, so it will hang up
                 self._end_transfer(as_error(exception, Reason.TRANSFER_FAILED))
@@ -56,33 +59,35 @@ class RemoteLink(Link):
                 self._delivery.close(from_failure(request.failure))
 
     @contextlib.contextmanager
-    def receiving(self, parcel: pb.Parcel, pair: Pair) -> Iterator[torch.Tensor]:
-        """The memory that a parcel is to arrive in."""
+    def receiving(self, payload: pb.Payload, pair: Pair) -> Iterator[torch.Tensor]:
+        """The memory that a payload is to arrive in."""
         with self._lock:
             self._check_open()
-            if parcel.serial < self._serial:  # from a relay that was frozen
-                raise Error(Reason.ABORTED, "the parcel has come another way")
-            self._give_up_parcel("the parcel is coming another way")
-            buffer, arrival = self._buffer_for(parcel), (pair, parcel.buffer)
-            self._serial, self._arriving = parcel.serial, arrival
+            if payload.serial < self._serial:  # from a relay that was frozen
+                raise Error(Reason.ABORTED, "the payload has come another way")
+            self._give_up_payload("the payload is coming another way")
+            buffer = self._buffer_for(payload)
+            arrival = (pair, payload.buffer)
+            self._serial = payload.serial
+            self._arriving = arrival
         try:
-            yield buffer[: parcel.size]
+            yield buffer[: payload.size]
         except BaseException:
             with self._lock:
                 if self._arriving is arrival:
-                    self._give_up_parcel("the parcel could not be received")
+                    self._give_up_payload("the payload could not be received")
             raise
         with self._lock:
             if self._arriving is not arrival:
-                raise Error(Reason.ABORTED, "the parcel is no longer wanted")
+                raise Error(Reason.ABORTED, "the payload is no longer wanted")
             self._arriving = None
 
-    def parcel(self, parcel: pb.Parcel) -> torch.Tensor:
-        """The bytes of a parcel that has arrived."""
-        buffer = self._buffers.get(parcel.buffer)
-        if buffer is None or not 0 < parcel.size <= len(buffer):
-            raise Error(Reason.TRANSFER_FAILED, "the relay no longer has the parcel")
-        return buffer[: parcel.size]
+    def payload(self, payload: pb.Payload) -> torch.Tensor:
+        """The bytes of a payload that has arrived."""
+        buffer = self._buffers.get(payload.buffer)
+        if buffer is None or not 0 < payload.size <= len(buffer):
+            raise Error(Reason.TRANSFER_FAILED, "the relay no longer has the payload")
+        return buffer[: payload.size]
 
     def refuse(self, delivery: Delivery, why: Error) -> None:
         super().refuse(delivery, why)
@@ -93,23 +98,27 @@ class RemoteLink(Link):
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            self._give_up_parcel("the sender is gone")
+            self._give_up_payload("the sender is gone")
             self._release(Error(Reason.TRANSFER_FAILED, f"{self.sender} has died, frozen or been cut off"))
 
-    def _buffer_for(self, parcel: pb.Parcel) -> torch.Tensor:
-        if not 0 < parcel.size <= _LARGEST_PARCEL:
-            raise malformed(f"a parcel cannot have {parcel.size:,} bytes")
-        device, held = _CPU if parcel.on_host else self._inbox.device, self._buffers.get(parcel.buffer)
-        if held is None or len(held) < parcel.size or held.device.type != device.type:
+    def _buffer_for(self, payload: pb.Payload) -> torch.Tensor:
+        if not 0 < payload.size <= _LARGEST_PAYLOAD:
+            raise malformed(f"a payload cannot have {payload.size:,} bytes")
+        device = _CPU if payload.on_host else self._inbox.device
+        held = self._buffers.get(payload.buffer)
+        if held is None or len(held) < payload.size or held.device.type != device.type:
             # A delta's size differs each time, and new memory means compiling the copy again.
-            size = parcel.size if held is None else max(parcel.size, len(held) * 5 // 4)
+            size = payload.size if held is None else max(payload.size, len(held) * 5 // 4)
             del held
-            self._forget([parcel.buffer])
-            self._buffers[parcel.buffer] = allocate(size, device)
-        return self._buffers[parcel.buffer]
+            self._forget([payload.buffer])
+            self._buffers[payload.buffer] = allocate(size, device)
+        return self._buffers[payload.buffer]
 
-    def _give_up_parcel(self, why: str) -> None:
-        """The buffer is given up too, since the library may write to it for a moment longer."""
+    def _give_up_payload(self, why: str) -> None:
+        """Aborts the payload that is arriving.
+
+        Its buffer goes too, since the library may write to it for a moment longer.
+        """
         if self._arriving:
             (pair, buffer), self._arriving = self._arriving, None
             pair.abort(why)
@@ -127,9 +136,14 @@ class RemoteLink(Link):
 
 
 class RemoteService:
+    """Serves the senders on other hosts; see remote.proto."""
+
     def __init__(self, inbox: Inbox, pairs: Pairs, plan: Callable[[], Plan], incarnation: str) -> None:
-        self._inbox, self._pairs, self._plan, self._incarnation = inbox, pairs, plan, incarnation
-        self._links: dict[str, RemoteLink] = {}
+        self._inbox = inbox
+        self._pairs = pairs
+        self._plan = plan
+        self._incarnation = incarnation
+        self._links: dict[str, RemoteIncomingLink] = {}
         self._slices = SliceTable()
 
     def close(self) -> None:
@@ -140,16 +154,17 @@ class RemoteService:
     def Survey(self, request: pb.SurveyRequest, _: Deadline) -> pb.SurveyResponse:
         use_device(self._inbox.device)
         found = survey(self._inbox.device, request.details)
-        found.incarnation, found.slices = self._incarnation, self._slices.of(self._plan()).id
+        found.incarnation = self._incarnation
+        found.slices = self._slices.of(self._plan()).id
         return found
 
     def ListSlices(self, _request: pb.ListSlicesRequest, _: Deadline) -> pb.ListSlicesResponse:
         return pb.ListSlicesResponse(slices=self._slices.of(self._plan()))
 
     @contextlib.contextmanager
-    def linked(self, name: str) -> Iterator[RemoteLink]:
-        """A link on which parcels can arrive."""
-        link = RemoteLink(self._inbox)
+    def linked(self, name: str) -> Iterator[RemoteIncomingLink]:
+        """A link on which payloads can arrive."""
+        link = RemoteIncomingLink(self._inbox)
         if self._links.setdefault(name, link) is not link:
             raise Error(Reason.BUSY, "a link of this name is open")
         try:
@@ -179,22 +194,23 @@ class RemoteService:
     def OpenPair(self, request: pb.OpenPairRequest, deadline: Deadline) -> Iterator[pb.OpenPairResponse | OnEnd]:
         with self._pairs.opened(request) as pair:
             yield OnEnd(functools.partial(pair.abort, "the sender has died, frozen or left"))
-            card = pair.card(deadline)
-            pair.connect(request.card)
-            yield pb.OpenPairResponse(card=card)
+            handshake = pair.handshake(deadline)
+            pair.connect(request.handshake)
+            yield pb.OpenPairResponse(handshake=handshake)
             pair.wait_until_ended()
 
     def Receive(self, request: pb.ReceiveRequest, deadline: Deadline) -> pb.ReceiveResponse:
-        link, pair = self._link(request.parcel.link), self._pairs.named(request.pair)
-        with link.receiving(request.parcel, pair) as target:
+        link = self._link(request.payload.link)
+        pair = self._pairs.named(request.pair)
+        with link.receiving(request.payload, pair) as target:
             self._pairs.receive(pair, target, deadline)
         return pb.ReceiveResponse()
 
     def Relay(self, request: pb.RelayRequest, deadline: Deadline) -> pb.RelayResponse:
-        self._pairs.relay(request, self._link(request.link).parcel(request.parcel), deadline)
+        self._pairs.relay(request, self._link(request.link).payload(request.payload), deadline)
         return pb.RelayResponse()
 
-    def _link(self, name: str) -> RemoteLink:
+    def _link(self, name: str) -> RemoteIncomingLink:
         if (link := self._links.get(name)) is None:
             raise _closed()
         use_device(self._inbox.device)

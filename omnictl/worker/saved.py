@@ -24,13 +24,14 @@ class Saved(NamedTuple):
     shape: Shape
     dtype: torch.dtype
     saved_as: str
-    #: Where it starts in the saved tensor, and which of that one's dimensions each of its own runs along.
+    #: Where the view starts in the saved tensor, and the saved dimension that each of the view's runs along.
     origin: Shape
     axes: Shape
 
     def read(self, checkpoint: Checkpoint, box: Box, into: torch.Tensor) -> Shape:
         """Reads a box into as many bytes, and returns the strides with which it lies there."""
-        origin, extent = list(self.origin), [1] * len(self.origin)
+        origin = list(self.origin)
+        extent = [1] * len(self.origin)
         for axis, start, size in zip(self.axes, *box, strict=True):
             if axis >= 0:
                 origin[axis], extent[axis] = origin[axis] + start, size
@@ -53,7 +54,8 @@ class Quantised(NamedTuple):
     arithmetic: torch.dtype
 
     def read(self, checkpoint: Checkpoint, box: Box, into: torch.Tensor, live: LiveParameters) -> Shape:
-        unit, whole = fp8.BLOCK if self.dtype == fp8.DTYPE else 1, self.weight.shape
+        unit = fp8.BLOCK if self.dtype == fp8.DTYPE else 1
+        whole = self.weight.shape
         parts = box.slices()[-2:]
         starts = [part.start // unit * fp8.BLOCK for part in parts]
         ends = [
@@ -70,13 +72,15 @@ class Quantised(NamedTuple):
 
 
 def fitted(checkpoint: Checkpoint, spelling: Spelling) -> Iterator[Saved | Quantised]:
+    """The checkpoint's tensors as the engine takes them: renamed, split, unpadded and quantised where needed."""
     engine = spelling.shapes
     assert isinstance(engine, Listing)
     for saved_as, entry in checkpoint.entries.items():
         whole = torch.empty(entry.shape, dtype=entry.dtype, device="meta")
         for name, view in spelling.parts(spelling.name(saved_as), whole):
             saved = Saved(name, tuple(view.shape), entry.dtype, saved_as, *place_of(name, view, whole))
-            if (shape := engine.unpadded(name, saved.shape)) != saved.shape:
+            shape = engine.unpadded(name, saved.shape)
+            if shape != saved.shape:
                 if not is_padded(saved.shape[0], shape[0]):
                     (extra,) = Box.whole(saved.shape).without(Box.whole(shape))
                     require_zeros(name, saved.tensor(checkpoint, extra))

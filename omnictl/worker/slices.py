@@ -14,11 +14,11 @@ from omnictl.internal.v1 import remote_pb2 as pb
 from omnictl.plan.plan import Plan
 from omnictl.plan.routes import Route, boxes_of
 from omnictl.tensors.boxes import Box, Shape
-from omnictl.transport.parcels import key_of
+from omnictl.transport.payloads import key_of
 
 
 class SliceTable:
-    """Any thread may ask. The table is made anew when the plan has learnt something."""
+    """The slices that a rank reads, made anew when its plan has learnt something. Any thread may ask."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -27,9 +27,10 @@ class SliceTable:
 
     def of(self, plan: Plan) -> pb.Slices:
         with self._lock:
-            state = id(plan), set(plan.shares), [(model.changes, len(model.by_name)) for model in plan.models]
+            state = id(plan), set(plan.remembered()), [(model.changes, len(model.by_name)) for model in plan.models]
             if state != self._made_for:
-                self._message, self._made_for = _table(plan), state
+                self._message = _table(plan)
+                self._made_for = state
             return self._message
 
 
@@ -38,7 +39,8 @@ def _table(plan: Plan) -> pb.Slices:
     choices: dict[int, tuple[Box, ...]] = {}
     read = total = 0
     for (name, shape), routes in known.items():
-        size, boxes = math.prod(shape), _boxes(routes, shape)
+        size = math.prod(shape)
+        boxes = _boxes(routes, shape)
         part = sum(box.size for box in boxes)
         read, total = read + part, total + size
         if part < size:
@@ -68,8 +70,8 @@ def _known(plan: Plan) -> Iterator[tuple[str, Shape, Sequence[Route]]]:
         for name, route in first.items():
             if all(name in other for other in others) and (prefix or not name.startswith(named)):
                 yield prefix + name, route.shape, [route, *(other[name] for other in others)]
-    for share in plan.shares.values():
-        yield from zip(share.names, share.shapes, share.routes, strict=True)
+    for manifest in plan.remembered().values():
+        yield from zip(manifest.names, manifest.shapes, manifest.routes, strict=True)
 
 
 def _boxes(routes: Sequence[Route], shape: Shape) -> tuple[Box, ...]:

@@ -14,16 +14,20 @@ _known: weakref.WeakKeyDictionary[Plan, dict[str, Spelling]] = weakref.WeakKeyDi
 
 
 def spelling_in(plan: Plan, component: str) -> Spelling:
-    """Any thread may call it. The spelling's shapes are a `Listing`."""
-    known, prefix = _known.setdefault(plan, {}), manifests.prefix(component)
+    """The spelling of a component's checkpoint, whose shapes are a `Listing`. Any thread may call it."""
+    known = _known.setdefault(plan, {})
+    prefix = manifests.prefix(component)
     if component not in known:
         shapes: dict[str, Sequence[int]] = {}
         scales: dict[str, BlockScales] = {}
         for model in plan.models:
             own = {name: route.shape for name, route in model.by_name.copy().items()} if model.catalogued else {}
             own |= {alias: own[name] for alias, name in model.aliases.items() if name in own}
-            for name in (name for name in own if (model.prefix + name).startswith(prefix)):
-                shapes[inside := (model.prefix + name).removeprefix(prefix)] = own[name]
+            for name, shape in own.items():
+                if not (model.prefix + name).startswith(prefix):
+                    continue
+                inside = (model.prefix + name).removeprefix(prefix)
+                shapes[inside] = shape
                 if found := model.block_scales(name):
                     scales[inside] = found._replace(name=inside + found.name.removeprefix(name))
         known[component] = Spelling(Listing(shapes, scales))

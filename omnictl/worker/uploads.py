@@ -35,7 +35,8 @@ class Uploads:
         with self._lock:
             if chunk.offset == 0 and chunk.upload_id not in self._uploads:
                 self._begin(chunk)
-            entry, data = self._uploads.get(chunk.upload_id), np.frombuffer(chunk.data, np.uint8)
+            entry = self._uploads.get(chunk.upload_id)
+            data = np.frombuffer(chunk.data, np.uint8)
             if entry is None or chunk.offset != entry.received or chunk.offset + len(data) > len(entry.memory):
                 raise _unknown(chunk.upload_id)
             entry.memory.numpy()[chunk.offset : chunk.offset + len(data)] = data
@@ -74,7 +75,7 @@ class Uploads:
 
 
 def require_room(size: int) -> None:
-    """A caller's bytes must not have the engine killed for memory."""
+    """Raises unless the host can spare `size` bytes, so that a caller's bytes cannot have the engine killed."""
     if size > host_memory.available() // 2:
         raise Error(
             Reason.OUT_OF_MEMORY,

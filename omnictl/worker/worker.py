@@ -20,7 +20,7 @@ from omnictl.errors import Error, Reason, as_error, to_failure
 from omnictl.internal.v1 import worker_pb2 as pb
 from omnictl.plan.infinite import find_infinite
 from omnictl.plan.parameters import Parameters
-from omnictl.plan.plan import Plan, Share
+from omnictl.plan.plan import Plan, RankManifest
 from omnictl.rpc import stubs
 from omnictl.rpc.channel import Channel
 from omnictl.shim.model import Model
@@ -28,12 +28,13 @@ from omnictl.tensors.inspect import digestible, digests_of
 from omnictl.transport import cuda
 from omnictl.v1.engine_service_pb2 import CollectiveRpcRequest, WorkerStatus
 from omnictl.v1.types_pb2 import Header, RankId
-from omnictl.worker.adapters import Held
-from omnictl.worker.describe import Ledger
+from omnictl.worker.adapters import LoadedAdapter
+from omnictl.worker.describe import SentDigests
 from omnictl.worker.peer_offer import PeerOffer
 from omnictl.worker.previous import Previous
-from omnictl.worker.server import Staged, WorkerServer
-from omnictl.worker.supply import ReadSupply
+from omnictl.worker.server import WorkerServer
+from omnictl.worker.source import PulledSource
+from omnictl.worker.staged import Staged
 from omnictl.worker.write import Write
 
 _log = logging.getLogger("omnictl")
@@ -42,10 +43,12 @@ _REASONS = {"write": Reason.WRITE_FAILED, "load_lora": Reason.BAD_ADAPTER}
 
 
 class Worker:
+    """omnictl's part of one rank of an engine."""
+
     def __init__(
         self, models: Mapping[str, Model | Sequence[Model]], *, stage: int = 0, rank: int = 0, methods_of: object = None
     ) -> None:
-        """`models` has this rank's by component, "" for a whole model. A target comes before its drafts.
+        """`models` has this rank's models by component, "" for a whole model. A target comes before its drafts.
 
         The methods that users list for collective RPC are looked up on `methods_of`.
         """
@@ -60,10 +63,10 @@ class Worker:
         self._server: WorkerServer | None = None
         #: The catalogs that models without one have taken from an update.
         self._learnt: dict[Model, Mapping[str, torch.Tensor]] = {}
-        self._ledger = Ledger()
-        self._adapters: dict[int, Held] = {}
+        self._sent_digests = SentDigests()
+        self._adapters: dict[int, LoadedAdapter] = {}
         #: The weights that a write has replaced and kept, with that write's key.
-        self._previous: tuple[int, Previous, Ledger] | None = None
+        self._previous: tuple[int, Previous, SentDigests] | None = None
         #: The update that an undo returns to.
         self._earlier_id = ""
 
@@ -87,7 +90,7 @@ class Worker:
         return outcome.SerializeToString()
 
     def close(self) -> None:
-        """Ends its server. A replica that closes does this too."""
+        """Ends the worker's server. A replica that closes does this too."""
         if self._server:
             self._server.close()
 
@@ -106,11 +109,13 @@ class Worker:
                     stack.enter_context(model.around_write())
                 staged = stack.enter_context(server.using(command.write.key))
                 self._write(server, staged, command.write, outcome.written)
-            server.header.version, server.header.update_id = command.write.version, staged.update.update_id
+            server.header.version = command.write.version
+            server.header.update_id = staged.update.update_id
         elif kind == "undo":
             if self._previous and self._previous[0] == command.undo.key:  # or else this rank had changed nothing
                 self._restore(command.undo.version)
-            server.header.version, server.header.update_id = command.undo.version, self._earlier_id
+            server.header.version = command.undo.version
+            server.header.update_id = self._earlier_id
         elif kind == "adopt":
             self._adopt(server, command.adopt)
         elif kind == "fingerprint":
@@ -120,7 +125,9 @@ class Worker:
             with server.using(command.load_lora.key) as staged:
                 if staged.adapter:
                     outcome.unbound.modules.extend(staged.adapter.load(command.load_lora.id, server.plan))
-                    self._adapters[command.load_lora.id] = Held(staged.adapter.received, staged.adapter.packed.on_host)
+                    self._adapters[command.load_lora.id] = LoadedAdapter(
+                        staged.adapter.received, staged.adapter.packed.on_host
+                    )
         elif kind == "describe_lora":
             outcome.described.CopyFrom(self._adapters[command.describe_lora].received.describe())
         elif kind == "unload_lora":
@@ -128,7 +135,7 @@ class Worker:
             for _, model in self._models:
                 model.remove_adapter(command.unload_lora)
         elif kind == "describe":
-            described = self._ledger.describe(self._follow(server), command.describe.component, self._rank)
+            described = self._sent_digests.describe(self._follow(server), command.describe.component, self._rank)
             outcome.described.CopyFrom(described)
         elif kind == "offer":
             server.offers.open(command.offer.id, self._offer(server, command.offer.adapter_id))
@@ -144,7 +151,9 @@ class Worker:
             if self._server:
                 self._server.close()
             self._methods = self._find_methods(start.methods)
-            self._learnt, self._ledger, self._previous = {}, Ledger(), None
+            self._learnt = {}
+            self._sent_digests = SentDigests()
+            self._previous = None
             plan = Plan(self._models, self._learnt)
             with plan.live.on_device():
                 self._server = WorkerServer(plan, self._status(plan.device), start)
@@ -182,71 +191,76 @@ class Worker:
     def _plan(self, server: WorkerServer, command: pb.Plan, outcome: pb.Outcome) -> None:
         plan = self._follow(server)
         if command.beginning:
-            outcome.share.CopyFrom(Share(plan, command.component, command.tensors).reading())
+            outcome.share.CopyFrom(RankManifest(plan, command.component, command.tensors).reading())
         elif not command.key:
-            share = plan.share(command.tensors, command.component, command.fingerprint)
-            outcome.share.CopyFrom(share.message())
-            outcome.share.patchable.extend(share.patchable())
-        elif isinstance(supply := (staged := server.staged(command.key)).supply, ReadSupply):
-            staged.share = plan.share(supply.specs, command.component)
-            outcome.share.CopyFrom(staged.share.message())
-            outcome.share.tensors.extend(supply.specs)
+            manifest = plan.plan_manifest(command.tensors, command.component, command.fingerprint)
+            outcome.share.CopyFrom(manifest.message())
+            outcome.share.patchable.extend(manifest.patchable())
+        else:
+            staged = server.staged(command.key)
+            if isinstance(staged.source, PulledSource):
+                staged.manifest = plan.plan_manifest(staged.source.specs, command.component)
+                outcome.share.CopyFrom(staged.manifest.message())
+                outcome.share.tensors.extend(staged.source.specs)
 
     def _write(self, server: WorkerServer, staged: Staged, command: pb.Write, written: pb.Written) -> None:
         if staged.update.previous:
             written.touched = True
             return self._restore(command.version)
         self._previous = None
-        plan, share = self._follow(server), staged.share
-        if share is None:
-            share = Share(plan, staged.update.component)
-        elif share.plan is not plan:
-            share = plan.share(share.specs, share.component)
-        write = Write(staged, share, written)
+        plan = self._follow(server)
+        manifest = staged.manifest
+        if manifest is None:
+            manifest = RankManifest(plan, staged.update.component)
+        elif manifest.plan is not plan:
+            manifest = plan.plan_manifest(manifest.specs, manifest.component)
+        write = Write(staged, manifest, written)
         with contextlib.ExitStack() as stack:
             if staged.reload_all:
                 stack.enter_context(plan.without_replay())
             if staged.update.keep_previous:
-                previous = Previous(plan, share if write.closed and not staged.streamed else None)
-                self._previous = staged.key, previous, self._ledger.copy()
+                previous = Previous(plan, manifest if write.closed and not staged.streamed else None)
+                self._previous = staged.key, previous, self._sent_digests.copy()
                 stack.callback(previous.trim)
             digests = write.run(Deadline(command.seconds))
             written.touched = True
             for _, model in self._models:
                 model.finish(command.version, staged.options)
-        share = write.share
+        manifest = write.manifest
         if write.dtypes:
-            self._ledger.record(share, digests, write.dtypes)
-        learnt = {} if all(model.catalogued for model in plan.models) else plan.learn(share)
+            self._sent_digests.record(manifest, digests, write.dtypes)
+        learnt = {} if all(model.catalogued for model in plan.models) else plan.learn(manifest)
         self._learnt |= learnt
-        written.changed = bool(learnt) or share is not staged.share
+        written.changed = bool(learnt) or manifest is not staged.manifest
         if written.changed:
-            written.share.CopyFrom(share.message())
+            written.share.CopyFrom(manifest.message())
         if not write.closed:
-            written.share.tensors.extend(share.specs)
+            written.share.tensors.extend(manifest.specs)
         if learnt:
             written.share.needed.extend(plan.needed())
 
     def _offer(self, server: WorkerServer, adapter_id: int) -> PeerOffer:
         if adapter_id:
             return PeerOffer.of_adapter(self._adapters[adapter_id])
-        return PeerOffer.of_weights(self._follow(server), self._ledger)
+        return PeerOffer.of_weights(self._follow(server), self._sent_digests)
 
     def _adopt(self, server: WorkerServer, header: Header) -> None:
-        """The engine has written its weights itself, so nothing that was known of their values holds."""
-        self._ledger, self._previous = Ledger(), None
+        """Ends a write that the engine has made itself, after which nothing that was known of the values holds."""
+        self._sent_digests = SentDigests()
+        self._previous = None
         with contextlib.ExitStack() as stack:
             for _, model in self._models:
                 stack.enter_context(model.around_write())
             self._follow(server)
             for _, model in self._models:
                 model.finish(header.version, {})
-        server.header.version, server.header.update_id = header.version, header.update_id
+        server.header.version = header.version
+        server.header.update_id = header.update_id
 
     def _restore(self, version: int) -> None:
         if self._previous is None:
             raise Error(Reason.WRONG_STATE, "this worker has kept no weights")
-        (_, previous, self._ledger), self._previous = self._previous, None
+        (_, previous, self._sent_digests), self._previous = self._previous, None
         previous.restore()
         for _, model in self._models:
             model.finish(version, {})

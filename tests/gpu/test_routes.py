@@ -27,7 +27,7 @@ class Hampered(Trainer):
         cuda_ipc.export = lambda _allocation: export(other)
 
     def refuse_nccl(self):
-        def connect(_pair, _card):
+        def connect(_pair, _handshake):
             raise RuntimeError("unhandled system error")
 
         nccl.Nccl._connect = connect

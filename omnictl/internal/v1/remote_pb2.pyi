@@ -114,24 +114,24 @@ class PostFramesResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class OpenPairRequest(_message.Message):
-    __slots__ = ("pair", "transport", "host", "card")
+    __slots__ = ("pair", "transport", "host", "handshake")
     PAIR_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
-    CARD_FIELD_NUMBER: _ClassVar[int]
+    HANDSHAKE_FIELD_NUMBER: _ClassVar[int]
     pair: str
     transport: str
     host: str
-    card: bytes
-    def __init__(self, pair: _Optional[str] = ..., transport: _Optional[str] = ..., host: _Optional[str] = ..., card: _Optional[bytes] = ...) -> None: ...
+    handshake: bytes
+    def __init__(self, pair: _Optional[str] = ..., transport: _Optional[str] = ..., host: _Optional[str] = ..., handshake: _Optional[bytes] = ...) -> None: ...
 
 class OpenPairResponse(_message.Message):
-    __slots__ = ("card",)
-    CARD_FIELD_NUMBER: _ClassVar[int]
-    card: bytes
-    def __init__(self, card: _Optional[bytes] = ...) -> None: ...
+    __slots__ = ("handshake",)
+    HANDSHAKE_FIELD_NUMBER: _ClassVar[int]
+    handshake: bytes
+    def __init__(self, handshake: _Optional[bytes] = ...) -> None: ...
 
-class Parcel(_message.Message):
+class Payload(_message.Message):
     __slots__ = ("link", "serial", "buffer", "size", "on_host")
     LINK_FIELD_NUMBER: _ClassVar[int]
     SERIAL_FIELD_NUMBER: _ClassVar[int]
@@ -146,28 +146,28 @@ class Parcel(_message.Message):
     def __init__(self, link: _Optional[str] = ..., serial: _Optional[int] = ..., buffer: _Optional[int] = ..., size: _Optional[int] = ..., on_host: bool = ...) -> None: ...
 
 class ReceiveRequest(_message.Message):
-    __slots__ = ("pair", "parcel")
+    __slots__ = ("pair", "payload")
     PAIR_FIELD_NUMBER: _ClassVar[int]
-    PARCEL_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     pair: str
-    parcel: Parcel
-    def __init__(self, pair: _Optional[str] = ..., parcel: _Optional[_Union[Parcel, _Mapping]] = ...) -> None: ...
+    payload: Payload
+    def __init__(self, pair: _Optional[str] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ...) -> None: ...
 
 class ReceiveResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class RelayRequest(_message.Message):
-    __slots__ = ("link", "transport", "address", "parcel")
+    __slots__ = ("link", "transport", "address", "payload")
     LINK_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
-    PARCEL_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     link: str
     transport: str
     address: str
-    parcel: Parcel
-    def __init__(self, link: _Optional[str] = ..., transport: _Optional[str] = ..., address: _Optional[str] = ..., parcel: _Optional[_Union[Parcel, _Mapping]] = ...) -> None: ...
+    payload: Payload
+    def __init__(self, link: _Optional[str] = ..., transport: _Optional[str] = ..., address: _Optional[str] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ...) -> None: ...
 
 class RelayResponse(_message.Message):
     __slots__ = ()

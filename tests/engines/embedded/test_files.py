@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 import omnictl
-from omnictl.worker import files
+from omnictl.worker import checked, files
 
 
 def net(seed):
@@ -35,7 +35,7 @@ def assert_holds(module, seed):
 def test_a_checkpoint_larger_than_a_bucket_arrives_exactly(served, tmp_path, monkeypatch, free):
     module, fleet = served
     monkeypatch.setattr(files, "BUCKET_BYTES", 1000)
-    monkeypatch.setattr(files, "available", lambda: free)
+    monkeypatch.setattr(checked, "available", lambda: free)
     for seed in (1, 2, 1):
         fleet.update_weights(omnictl.OnEngine(saved(tmp_path, seed)))
         assert_holds(module, seed)
@@ -53,7 +53,7 @@ def test_a_staged_checkpoint_may_be_truncated_before_the_commit(served, tmp_path
 def test_a_checkpoint_too_large_to_stage_is_refused_once_it_is_truncated(served, tmp_path, monkeypatch):
     module, fleet = served
     fleet.update_weights(net(4))
-    monkeypatch.setattr(files, "available", lambda: 0)
+    monkeypatch.setattr(checked, "available", lambda: 0)
     path = saved(tmp_path, 5)
     with pytest.raises(omnictl.Error) as caught, fleet.prepare(omnictl.OnEngine(path)) as update:
         os.truncate(path, 0)

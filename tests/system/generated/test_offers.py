@@ -13,7 +13,7 @@ from omnictl import upload
 from omnictl.v1 import weight_service_pb2 as pb
 from omnictl.v1.offer_pb2 import Buffer, Offer, Shard, UploadTensorsRequest
 from omnictl.v1.types_pb2 import DTYPE_FLOAT32, TensorSpec
-from omnictl.worker import lent
+from omnictl.worker import checked, offered
 from tests.conformance.process import DEADLINE
 from tests.helpers.toy import Toy, assert_holds, random_like, raw
 from tests.system.gateway import site as sites
@@ -51,8 +51,8 @@ def uploads_of(toy):
 @pytest.mark.parametrize("way", ["upload", "file", "file that is read twice, in bands"])
 def test_every_rank_gets_its_slices_in_its_own_dtype(toy, way, tmp_path, monkeypatch):
     if "twice" in way:
-        monkeypatch.setattr(lent, "BUCKET_BYTES", 24)
-        monkeypatch.setattr(lent, "available", lambda: 0)
+        monkeypatch.setattr(offered, "BUCKET_BYTES", 24)
+        monkeypatch.setattr(checked, "available", lambda: 0)
     for seed in (2, 3):
         tensors = random_like(SENT, seed)
         [status] = toy.client.send(toy.client.offer(tensors, None if way == "upload" else tmp_path / "memory"))
@@ -111,7 +111,7 @@ def test_an_id_names_one_content_and_an_upload_serves_one_update(toy, held):
 @pytest.mark.parametrize("staged", [True, False])
 def test_a_file_that_changes_after_its_check_never_reaches_the_model(toy, held, change, staged, tmp_path, monkeypatch):
     if not staged:
-        monkeypatch.setattr(lent, "available", lambda: 0)
+        monkeypatch.setattr(checked, "available", lambda: 0)
     tensors, file, stub = random_like(SENT, 2), tmp_path / "memory", toy.client.stub
     [status] = stub.PrepareUpdate(
         pb.PrepareUpdateRequest(update=pb.Update(offer=toy.client.offer(tensors, file)))

@@ -79,9 +79,9 @@ class Engine:
     def note_transports(self):
         self._transports, connect = set(), Pair.connect
 
-        def noting(pair, card):
+        def noting(pair, handshake):
             self._transports.add(pair.name)
-            connect(pair, card)
+            connect(pair, handshake)
 
         Pair.connect = noting
 
@@ -160,9 +160,9 @@ class Trainer:
             network.LARGEST_BUCKET[kind] = SIZE // 16
         connect = Pair.connect
 
-        def noting(pair, card):
+        def noting(pair, handshake):
             self._formed.append(pair)
-            connect(pair, card)
+            connect(pair, handshake)
 
         Pair.connect = noting
 

@@ -18,13 +18,13 @@ class Member:
     def __init__(self, kind, device):
         self._kind, self._device = kind, torch.device(device)
 
-    def card(self, rank, host):
+    def handshake(self, rank, host):
         self._pair = self._kind(rank, self._device, host)
         self._buffer = torch.zeros(SIZE, dtype=torch.uint8, device=self._pair.device)
-        return self._pair.card(Deadline(DEADLINE))
+        return self._pair.handshake(Deadline(DEADLINE))
 
-    def connect(self, cards, seconds=DEADLINE):
-        self._pair.connect(cards[1 - self._pair.rank])
+    def connect(self, handshakes, seconds=DEADLINE):
+        self._pair.connect(handshakes[1 - self._pair.rank])
         self._pair.wait_until_connected(Deadline(seconds))
 
     def fill(self, seed):
@@ -44,8 +44,8 @@ def _values(seed):
     return torch.randint(256, (SIZE,), dtype=torch.uint8, generator=torch.Generator().manual_seed(seed))
 
 
-def cards_of(members):
-    return [member.card(rank, member.host.ipv4) for rank, member in enumerate(members)]
+def handshakes_of(members):
+    return [member.handshake(rank, member.host.ipv4) for rank, member in enumerate(members)]
 
 
 def check_move(members, seed):
@@ -57,18 +57,18 @@ def check_move(members, seed):
 class PairTests:
     def test_a_pair_that_one_never_joins_times_out_and_a_retry_works(self, member):
         members = [member(number) for number in range(2)]
-        cards = cards_of(members)
+        handshakes = handshakes_of(members)
         with pytest.raises(omnictl.Error, match=r"could not (connect|receive)"):
-            members[1].connect(cards, 0.5)
+            members[1].connect(handshakes, 0.5)
             members[1].move(0.5)
         assert all(together(members, "close"))
-        together(members, "connect", cards_of(members))
+        together(members, "connect", handshakes_of(members))
         check_move(members, 1)
         check_move(members, 2)
 
     def test_a_late_sender_writes_nothing_into_a_buffer_that_was_given_up(self, member):
         members = sender, receiver = [member(number) for number in range(2)]
-        together(members, "connect", cards_of(members))
+        together(members, "connect", handshakes_of(members))
         sender.fill(1)
         sender.signal(signal.SIGSTOP)
         with pytest.raises(omnictl.Error, match="timed out"):
@@ -85,7 +85,7 @@ class PairTests:
         members = [member(number) for number in range(2)]
         counts = []
         for seed in range(4):
-            together(members, "connect", cards_of(members))
+            together(members, "connect", handshakes_of(members))
             check_move(members, seed)
             assert all(together(members, "close"))
             counts = counts or members[1].holdings()

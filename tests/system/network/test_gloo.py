@@ -65,15 +65,15 @@ def test_a_replica_that_restarts_gets_a_new_pair(world):
     assert steady.serves(2) and restarted.serves(2)
 
 
-def test_a_receiver_that_dies_half_way_through_a_parcel_is_left_behind(world):
+def test_a_receiver_that_dies_half_way_through_a_payload_is_left_behind(world):
     victim, survivor = engines = world.engines(2)
     trainer, address = world.trainer(engines), victim.address()
     trainer.update(1)
     world.hosts[0].limit(8)
     world.callback(world.hosts[0].limit, None)
     received = victim.received_bytes()
-    trainer.start("update", 2, iterable=True, min_replicas=1)  # one parcel
-    eventually(lambda: victim.received_bytes() > received + (1 << 20), "the parcel to begin")
+    trainer.start("update", 2, iterable=True, min_replicas=1)  # one payload
+    eventually(lambda: victim.received_bytes() > received + (1 << 20), "the payload to begin")
     victim.signal(signal.SIGKILL)
     world.hosts[0].limit(None)
     assert list(trainer.result().dropped) == [address]

@@ -8,24 +8,29 @@ from collections.abc import Sequence
 import numpy as np
 
 from omnictl.deadline import Deadline
-from omnictl.errors import Error
-from omnictl.plan.plan import Share
+from omnictl.errors import Error, Reason
+from omnictl.plan.plan import RankManifest
 from omnictl.v1.types_pb2 import TensorSpec
 from omnictl.worker.offer import Bucket
 
 
-class Supply(abc.ABC):
+class BucketSource(abc.ABC):
+    """The buckets of one update, as a rank takes them."""
+
+    #: Why the source was closed. None while it is open.
+    _closed: Error | None = None
+
     @abc.abstractmethod
     def first(self, deadline: Deadline) -> list[Bucket]:
         """The buckets that are here once every sender has begun. They stay in place for `next`."""
 
     @abc.abstractmethod
-    def check(self, share: Share, deadline: Deadline) -> None:
+    def check(self, manifest: RankManifest, deadline: Deadline) -> None:
         """Refuses values that must not be written."""
 
     @abc.abstractmethod
     def next(self, deadline: Deadline) -> Bucket | None:
-        """None after the last. Raises if the memory is no longer lent."""
+        """The next bucket, or None after the last. Raises if the memory is no longer lent."""
 
     @abc.abstractmethod
     def expected(self, deadline: Deadline) -> bytes:
@@ -35,12 +40,16 @@ class Supply(abc.ABC):
     def close(self, why: Error | None = None) -> None:
         """Lets go of the memory. Any thread may call it, and a wait in another then raises."""
 
+    def _require_open(self) -> None:
+        if self._closed:
+            raise closing_error(self._closed)
 
-class ReadSupply(Supply):
+
+class PulledSource(BucketSource):
     """Tensors that have no sender. Each rank reads its slices by itself."""
 
     specs: list[TensorSpec]
-    #: Of what this rank reads of each tensor, where `check` reads the values.
+    #: The digest of what this rank reads of each tensor, where `check` reads the values.
     digests: np.ndarray | None = None
 
     def expected(self, deadline: Deadline) -> bytes:
@@ -49,3 +58,8 @@ class ReadSupply(Supply):
     @abc.abstractmethod
     def confirm(self, digests: np.ndarray, names: Sequence[str]) -> None:
         """Raises unless the write has read the values that were to come."""
+
+
+def closing_error(why: Error | None) -> Error:
+    """A new exception for `why`, whose own traceback has frames that would keep the sender's memory mapped."""
+    return Error(why.reason, why.message) if why else Error(Reason.ABORTED, "the update has ended")

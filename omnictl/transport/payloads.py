@@ -1,4 +1,4 @@
-"""Cuts a bucket into parcels: the boxes that workers on other hosts read, packed so that each parcel is one send."""
+"""Cuts a bucket into payloads: the boxes that workers on other hosts read, packed so that each payload is one send."""
 
 from __future__ import annotations
 
@@ -18,16 +18,17 @@ from omnictl.tensors.copy import Copier, Memory, Move, Region
 from omnictl.tensors.dtypes import from_wire
 from omnictl.transport.base import Offer, Packed
 
-#: The indices of the plans whose workers all get a parcel. Empty for every plan.
+#: The indices of the plans whose workers all get a payload. Empty for every plan.
 Readers = tuple[int, ...]
 
 _ALIGNMENT = 16
 #: Small boxes that several plans read, such as norms, are sent once for each, up to this share of a bucket. That saves
-#: a parcel which would have to pass every worker.
+#: a payload which would have to pass every worker.
 _REPEATED_SHARE = 1 / 32
 
 
 def key_of(name: str, shape: Sequence[int]) -> int:
+    """The number under which a table of slices lists a tensor."""
     return int.from_bytes(hashlib.blake2b(f"{name}{list(shape)}".encode(), digest_size=8).digest(), "little")
 
 
@@ -35,8 +36,10 @@ class Slices:
     """What the workers with one plan read of each tensor."""
 
     def __init__(self, message: remote_pb2.Slices) -> None:
-        self.id, self.share = message.id, message.share if message.id else 1.0
-        self._keys, self._choices = np.frombuffer(message.keys, "<u8"), np.array(message.choices, np.int32)
+        self.id = message.id
+        self.share = message.share if message.id else 1.0
+        self._keys = np.frombuffer(message.keys, "<u8")
+        self._choices = np.array(message.choices, np.int32)
         self._boxes = [tuple(boxes.numbers) for boxes in message.boxes]
 
     def look_up(self, keys: np.ndarray) -> list[tuple[int, ...] | None]:
@@ -48,8 +51,8 @@ class Slices:
         return [self._boxes[choice] if choice >= 0 else None for choice in choices.tolist()]
 
 
-class Span(NamedTuple):
-    """Where a parcel lies in the owner's outgoing memory, and the id of the buffer that takes it at each reader."""
+class PayloadSpan(NamedTuple):
+    """Where a payload lies in the owner's outgoing memory, and the id of the buffer that takes it at each reader."""
 
     readers: Readers
     start: int
@@ -58,13 +61,13 @@ class Span(NamedTuple):
 
 
 @dataclasses.dataclass
-class Division:
-    """A bucket's parcels. It is made once for an offer, and holds while the workers' plans do."""
+class SplitBucket:
+    """A bucket's payloads. It is made once for an offer, and holds while the workers' plans do."""
 
-    spans: list[Span]
+    spans: list[PayloadSpan]
     #: What to tell the workers of each plan.
     offers: list[Offer]
-    #: None for a bucket that goes as it is.
+    #: The moves that pack the payloads. None for a bucket that goes as it is.
     moves: list[Move] | None = None
     _copier: Copier | None = None
 
@@ -89,18 +92,21 @@ class _Piece(NamedTuple):
         return -(-self.box.size * from_wire(self.shard.dtype).itemsize // _ALIGNMENT) * _ALIGNMENT
 
 
-def divide(
+def split_bucket(
     bucket: Packed, plans: Sequence[Slices], prefix: str | None, buffer_for: Callable[[Readers], int]
-) -> Division:
-    """`prefix` is what the update's component puts before each name. With None, every worker gets every byte."""
+) -> SplitBucket:
+    """Cuts a bucket into one payload for each set of plans that read the same boxes.
+
+    `prefix` is what the update's component puts before each name. With None, every worker gets every byte.
+    """
     message = bucket.offer.message
     if prefix is None or message.HasField("delta"):
-        return _undivided(bucket, len(plans), buffer_for(()))
+        return _unsplit(bucket, len(plans), buffer_for(()))
     specs = [bucket.specs[shard.tensor] for shard in message.shards]
     keys = np.array([key_of(prefix + spec.name, spec.shape) for spec in specs], np.uint64)
     wanted = [plan.look_up(keys) for plan in plans]
     if all(numbers is None for row in wanted for numbers in row):
-        return _undivided(bucket, len(plans), buffer_for(()))
+        return _unsplit(bucket, len(plans), buffer_for(()))
 
     offers = [pb.Offer() for _ in plans]
     pieces: dict[Readers, list[_Piece]] = collections.defaultdict(list)
@@ -118,29 +124,33 @@ def divide(
             pieces[tuple(indices)].append(_Piece(shard, held, box))
     _repeat_small_pieces(pieces, int(len(bucket.data) * _REPEATED_SHARE))
 
-    spans, moves, start = [], [], 0
-    for readers, parcel in pieces.items():
-        buffer, size = buffer_for(() if len(readers) == len(plans) else readers), 0
-        for piece in parcel:
+    spans = []
+    moves = []
+    start = 0
+    for readers, payload in pieces.items():
+        buffer = buffer_for(() if len(readers) == len(plans) else readers)
+        size = 0
+        for piece in payload:
             moves.append(_move(piece, bucket, start + size))
             shard = pb.Shard(tensor=piece.shard.tensor, dtype=piece.shard.dtype, buffer=buffer, offset=size)
             shard.origin[:], shard.extent[:] = piece.box
             for plan in readers:
                 offers[plan].shards.append(shard)
             size += piece.size
-        spans.append(Span(readers, start, max(size, _ALIGNMENT), buffer))
+        spans.append(PayloadSpan(readers, start, max(size, _ALIGNMENT), buffer))
         start += spans[-1].size
-    return Division(spans, list(map(Offer, offers)), moves)
+    return SplitBucket(spans, list(map(Offer, offers)), moves)
 
 
-def _undivided(bucket: Packed, plans: int, buffer: int) -> Division:
+def _unsplit(bucket: Packed, plans: int, buffer: int) -> SplitBucket:
+    """The whole bucket as one payload, for every worker."""
     message = pb.Offer()
     message.CopyFrom(bucket.offer.message)
     for shard in message.shards:
         shard.buffer, shard.offset = buffer, shard.offset - bucket.offset
     if message.HasField("delta"):
         message.delta.buffer = buffer
-    return Division([Span((), 0, max(len(bucket.data), _ALIGNMENT), buffer)], [Offer(message)] * plans)
+    return SplitBucket([PayloadSpan((), 0, max(len(bucket.data), _ALIGNMENT), buffer)], [Offer(message)] * plans)
 
 
 # A model has thousands of tensors, and cuts them in a dozen ways.
@@ -157,6 +167,7 @@ def _overlaps(numbers: tuple[int, ...] | None, held: Box) -> tuple[tuple[Box, ..
 
 
 def _repeat_small_pieces(pieces: dict[Readers, list[_Piece]], allowance: int) -> None:
+    """Moves the cheapest shared pieces into each reader's own payload, at up to `allowance` more bytes."""
     shared = [readers for readers in pieces if len(readers) > 1]
     costs = {readers: (len(readers) - 1) * sum(piece.size for piece in pieces[readers]) for readers in shared}
     for readers in sorted(shared, key=costs.__getitem__):
@@ -165,12 +176,13 @@ def _repeat_small_pieces(pieces: dict[Readers, list[_Piece]], allowance: int) ->
             return
         repeated = pieces.pop(readers)
         for plan in readers:
-            pieces[plan,] += repeated
+            pieces[(plan,)] += repeated
 
 
 def _move(piece: _Piece, bucket: Packed, offset: int) -> Move:
     shard, held, box = piece
-    dtype, strides = from_wire(shard.dtype), row_major(held.extent)
+    dtype = from_wire(shard.dtype)
+    strides = row_major(held.extent)
     source = Region(0, shard.offset - bucket.offset + held.offset(box, strides) * dtype.itemsize, strides, dtype)
     # Nothing is digested, so the box stands for a tensor of its own, and boxes of one size share a batch.
     return Move(-1, box.extent, *Box.whole(box.extent), source, Region(0, offset, row_major(box.extent), dtype), dtype)

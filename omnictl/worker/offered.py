@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import io
-import math
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -18,26 +17,19 @@ from omnictl import offer as offers
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, listing
 from omnictl.internal.v1 import link_pb2 as pb
-from omnictl.plan.plan import Share
+from omnictl.plan.plan import RankManifest
 from omnictl.sources.files import Disk
 from omnictl.sources.tensor_file import stamp
 from omnictl.tensors.boxes import Box
-from omnictl.tensors.copy import INFINITE, Copier, Move, Sums
+from omnictl.tensors.copy import Copier, Move, Sums
 from omnictl.tensors.dtypes import from_wire
-from omnictl.tensors.inspect import check_flags
 from omnictl.transport import cuda_ipc
-from omnictl.transport.host_memory import available
 from omnictl.v1 import offer_pb2
-from omnictl.worker.offer import Bucket, Offer
-from omnictl.worker.program import Program
-from omnictl.worker.supply import ReadSupply
+from omnictl.worker.checked import CheckedSource, aligned
+from omnictl.worker.offer import Bucket, MappedOffer
 from omnictl.worker.uploads import Uploads, require_room
 
 BUCKET_BYTES = 32 << 20
-
-#: Every rank on the host may stage at once, so each takes only a small part of what is free.
-_SHARE_OF_FREE_MEMORY = 1 / 32
-_ALIGNMENT = 64
 
 
 class _Piece(NamedTuple):
@@ -51,12 +43,14 @@ class _Piece(NamedTuple):
 
 
 class _File:
-    """Read and never mapped: a mapped file that its owner truncates would kill the engine."""
+    """An offered file. It is read and never mapped: a mapped file that its owner truncates would kill the engine."""
 
     def __init__(self, disk: Disk, path: str) -> None:
-        self._path, self._lock = path, threading.Lock()
+        self._path = path
+        self._lock = threading.Lock()
         self._file = io.FileIO(disk.open(disk.find(path)))
-        self._stamp = stamp(status := os.fstat(self._file.fileno()))
+        status = os.fstat(self._file.fileno())
+        self._stamp = stamp(status)
         self.nbytes = status.st_size
 
     def read(self, into: np.ndarray, offset: int) -> None:
@@ -73,62 +67,26 @@ class _File:
             self._file.close()
 
 
-class Lent(ReadSupply):
-    """Reads once at prepare, to check. What it has read from files it keeps for the commit, if that fits."""
+class OfferSource(CheckedSource[_Piece]):
+    """Reads the offer once at prepare, to check it. What comes from files is kept for the commit, if it fits."""
+
+    name = "the offer"
 
     def __init__(self, offer: offer_pb2.Offer, roots: Sequence[str], uploads: Uploads, device: torch.device) -> None:
-        """`omnictl.offer.check` has passed."""
-        self._offer, self._device = offer, device
+        """`offer` must have passed `omnictl.offer.check`."""
+        super().__init__()
+        self._offer = offer
+        self._device = device
         self.specs = [tensor.spec for tensor in offer.tensors]
         self._dtypes = [from_wire(spec.dtype, spec.name) for spec in self.specs]
         self._given = {index: tensor.digest for index, tensor in enumerate(offer.tensors) if tensor.HasField("digest")}
         self._files: dict[int, _File] = {}
         #: CUDA memory is mapped when it is first read, as a rank may be unable to reach what it does not need.
         self._memory: dict[int, torch.Tensor] = {}
-        self._share: Share | None = None
-        self._staged: tuple[list[_Piece], list[Bucket]] | None = None
-        self._writing: Iterator[Bucket] | None = None
-        self._infinite: list[int] = []
-        self._closed: Error | None = None
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
             self._pieces = self._cut(self._open(Disk(Reason.INVALID_ARGUMENT, roots, on_engine=True), uploads))
             on_failure.pop_all()
-
-    def first(self, deadline: Deadline) -> list[Bucket]:
-        """A bucket with no shards: which ones to read is known only to `check`."""
-        self._require_open()
-        return [Bucket(Offer(pb.Offer(), {}), last=False, infinite=self._infinite)]
-
-    def check(self, share: Share, deadline: Deadline) -> None:
-        pieces, read, whole, kept = self._needed(share), Sums(len(self.specs)), Sums(len(self.specs)), []
-        stage = (
-            sum(piece.size for piece in pieces if piece.buffer in self._files) <= available() * _SHARE_OF_FREE_MEMORY
-        )
-        for bucket in self._buckets(pieces):
-            deadline.check("the offer to be read")
-            Program(bucket.offer, share, writes=False).copier.run(bucket.offer.memory, None, read)
-            self._digest_given(bucket.offer, whole)
-            if stage:
-                Program.of(bucket.offer, share)
-                kept.append(bucket)
-        self._compare_given(whole)
-        self.digests, flags = read.read()
-        check_flags(flags, share.names, share.dtypes)
-        share.check_ties(self.digests)
-        self._infinite[:] = np.flatnonzero(flags & INFINITE).tolist()
-        self._share, self._staged = share, (pieces, kept) if stage else None
-        self._require_open()
-
-    def next(self, deadline: Deadline) -> Bucket | None:
-        self._require_open()
-        if self._writing is None:
-            assert self._share is not None
-            # The update's options, or a model that has changed since prepare, may need whole tensors after all.
-            pieces = self._needed(self._share) if self._share.plan.live.follow() else self._pieces
-            staged, self._staged = self._staged, None
-            self._writing = iter(staged[1]) if staged and staged[0] == pieces else self._buckets(pieces)
-        return next(self._writing, None)
 
     def confirm(self, digests: np.ndarray, names: Sequence[str]) -> None:
         if changed := [names[index] for index in np.flatnonzero(digests != self.digests).tolist()]:
@@ -138,31 +96,24 @@ class Lent(ReadSupply):
             )
 
     def whole_tensors(self, deadline: Deadline) -> dict[str, torch.Tensor]:
-        """Copies in host memory, for an adapter."""
+        """Copies every tensor into host memory, for an adapter."""
         require_room(manifests.size(self.specs))
-        whole, forms = Sums(len(self.specs)), zip(self.specs, self._dtypes, strict=True)
+        forms = zip(self.specs, self._dtypes, strict=True)
         tensors = [torch.empty(tuple(spec.shape), dtype=dtype, device="cpu") for spec, dtype in forms]
-        for bucket in self._buckets(self._pieces):
+        for bucket in self._verified(self._buckets(self._pieces)):
             deadline.check("the offer to be read")
-            self._digest_given(bucket.offer, whole)
             for shard in bucket.offer.shards(self.specs):
                 tensors[shard.tensor][shard.box.slices()] = bucket.offer.view(shard)
-        self._compare_given(whole)
         return {spec.name: tensor for spec, tensor in zip(self.specs, tensors, strict=True)}
 
     def close(self, why: Error | None = None) -> None:
-        # A new exception: the caller's has a traceback, whose frames would keep the memory mapped.
-        self._closed = Error(why.reason, why.message) if why else Error(Reason.ABORTED, "the update has ended")
-        self._staged, self._writing, self._memory = None, iter(()), {}
+        super().close(why)
+        self._memory = {}
         for file in self._files.values():
             file.close()
 
-    def _require_open(self) -> None:
-        if self._closed:
-            raise Error(self._closed.reason, self._closed.message)
-
     def _open(self, disk: Disk, uploads: Uploads) -> list[int]:
-        """Returns each buffer's size."""
+        """Takes the uploads and opens the files. Returns each buffer's size."""
         sizes = []
         for number, buffer in enumerate(self._offer.buffers):
             if buffer.upload_id:
@@ -190,16 +141,23 @@ class Lent(ReadSupply):
                     pieces += _bands(piece) if shard.buffer in self._files else [piece]
         return pieces
 
-    def _needed(self, share: Share) -> list[_Piece]:
+    def _staged_bytes(self, pieces: Sequence[_Piece]) -> int:
+        return sum(piece.size for piece in pieces if piece.buffer in self._files)
+
+    def _needed(self, manifest: RankManifest, *, whole: bool) -> list[_Piece]:
+        if whole:
+            return self._pieces
         return [
             piece
             for piece in self._pieces
             if piece.tensor in self._given
-            or not all(route.replayed for route in share.routes[piece.tensor])  # the loader takes whole tensors
-            or any(box.overlap(piece.box) for box in share.boxes[piece.tensor])
+            or not all(route.replayed for route in manifest.routes[piece.tensor])  # the loader takes whole tensors
+            or any(box.overlap(piece.box) for box in manifest.boxes[piece.tensor])
         ]
 
-    def _buckets(self, pieces: Sequence[_Piece]) -> Iterator[Bucket]:
+    def _buckets(
+        self, pieces: Sequence[_Piece], manifest: RankManifest | None = None, *, reuse: bool = False
+    ) -> Iterator[Bucket]:
         groups: list[list[_Piece]] = [[]]
         filled = 0
         for piece in pieces:
@@ -212,22 +170,24 @@ class Lent(ReadSupply):
         for group in groups:
             yield Bucket(self._read(group), last=group is groups[-1], infinite=self._infinite)
 
-    def _read(self, pieces: Sequence[_Piece]) -> Offer:
-        """What lies in files is read into one more buffer."""
-        size = sum(_aligned(piece.size) for piece in pieces if piece.buffer in self._files)
-        copies, filled = torch.empty(size, dtype=torch.uint8, device="cpu"), 0
-        shards, buffers = [], {len(self._offer.buffers): copies}
+    def _read(self, pieces: Sequence[_Piece]) -> MappedOffer:
+        """Makes an offer of the pieces. Those that lie in files are read into one more buffer."""
+        size = sum(aligned(piece.size) for piece in pieces if piece.buffer in self._files)
+        copies = torch.empty(size, dtype=torch.uint8, device="cpu")
+        filled = 0
+        shards = []
+        buffers = {len(self._offer.buffers): copies}
         for tensor, box, number, offset, size in pieces:
             if file := self._files.get(number):
                 file.read(copies.numpy()[filled : filled + size], offset)
-                number, offset, filled = len(self._offer.buffers), filled, filled + _aligned(size)
+                number, offset, filled = len(self._offer.buffers), filled, filled + aligned(size)
             elif number not in buffers:
                 buffers[number] = self._mapped(number)
             dtype = self.specs[tensor].dtype
             shards.append(
                 pb.Shard(tensor=tensor, origin=box.origin, extent=box.extent, dtype=dtype, buffer=number, offset=offset)
             )
-        return Offer(pb.Offer(shards=shards), buffers)
+        return MappedOffer(pb.Offer(shards=shards), buffers)
 
     def _mapped(self, number: int) -> torch.Tensor:
         memory = self._memory
@@ -242,16 +202,19 @@ class Lent(ReadSupply):
                 raise Error(Reason.INVALID_ARGUMENT, f"{cause}; see omnictl.v1.CudaMemory, or upload it") from None
         return memory[number]
 
-    def _digest_given(self, offer: Offer, sums: Sums) -> None:
-        if self._given:
-            moves = [
-                Move(index, tuple(self.specs[index].shape), *box, region, None, region.dtype)
-                for index, box, region in offer.shards(self.specs)
-                if index in self._given
-            ]
-            Copier(moves, offer.memory).run(offer.memory, None, sums)
-
-    def _compare_given(self, sums: Sums) -> None:
+    def _verified(self, buckets: Iterator[Bucket]) -> Iterator[Bucket]:
+        """Compares the tensors with the digests that the client has given for them."""
+        sums = Sums(len(self.specs))
+        for bucket in buckets:
+            yield bucket
+            if self._given:
+                offer = bucket.offer
+                moves = [
+                    Move(index, tuple(self.specs[index].shape), *box, region, None, region.dtype)
+                    for index, box, region in offer.shards(self.specs)
+                    if index in self._given
+                ]
+                Copier(moves, offer.memory).run(offer.memory, None, sums)
         found = sums.read()[0].tolist()
         if wrong := [self.specs[index].name for index, digest in self._given.items() if found[index] != digest]:
             raise Error(
@@ -275,7 +238,3 @@ def _bands(piece: _Piece) -> list[_Piece]:
         )
         bands += _bands(piece._replace(box=box, offset=piece.offset + first * row, size=count * row))
     return bands
-
-
-def _aligned(size: int) -> int:
-    return math.ceil(size / _ALIGNMENT) * _ALIGNMENT
