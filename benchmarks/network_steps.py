@@ -8,12 +8,12 @@ It trains on this repository's manual.
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import omnictl
+from tests.helpers.paths import ROOT
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BATCH, _TOKENS = 2, 128
@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--learning-rate", type=float, default=1e-6)
     args = parser.parse_args()
-    text = "\n".join(page.read_text() for page in sorted(Path(__file__).parents[1].glob("docs/*.md")))
+    text = "\n".join(page.read_text() for page in sorted(ROOT.glob("docs/*.md")))
     tokens = torch.tensor(AutoTokenizer.from_pretrained(_MODEL)(text, verbose=False).input_ids)
     batches = tokens[: args.steps * _BATCH * _TOKENS].view(args.steps, _BATCH, _TOKENS)
     model, engine = (

@@ -1,22 +1,12 @@
 """Settings for every test: no network, few threads, and engine-ending tests last."""
 
 import itertools
-import os
 
 import pytest
 
-pytest.register_assert_rewrite("tests.conformance")
+import tests.helpers.environment  # noqa: F401
 
-for name, value in {
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "OMP_NUM_THREADS": "1",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "TOKENIZERS_PARALLELISM": "false",
-    "VLLM_NO_USAGE_STATS": "1",
-}.items():
-    os.environ.setdefault(name, value)
+pytest.register_assert_rewrite("tests.conformance")
 
 
 def pytest_configure(config):

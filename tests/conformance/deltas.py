@@ -32,7 +32,7 @@ class DeltaTests:
     @contextlib.contextmanager
     def started(self, replicas=1, **options):
         """Gives replicas at a first version, the trainer's fp32 tensors, and a function that sends those."""
-        masters = {n: (it[0], torch.float32 if it[1] == torch.bfloat16 else it[1]) for n, it in SPECS.items()}
+        masters = {n: (spec[0], torch.float32 if spec[1] == torch.bfloat16 else spec[1]) for n, spec in SPECS.items()}
         with contextlib.ExitStack() as stack:
             toys = [stack.enter_context(Toy(SPECS, 2, self.device)) for _ in range(replicas)]
             fleet = stack.enter_context(omnictl.connect(*(toy.address for toy in toys), timeout=60))

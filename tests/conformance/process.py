@@ -11,7 +11,8 @@ import subprocess
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+from tests.helpers.paths import ROOT
+
 #: Generous, because a loaded machine must pass too.
 DEADLINE = 120
 

@@ -184,8 +184,11 @@ class TransferTests:
                 specs[f"w{index}"] = (shape, rng.choice(DTYPES), *rng.choices(range(len(shape) or 1), k=bool(shape)))
             with self.serving(specs, rng.randint(1, 3)) as (address, fleet):
                 for turn in range(4):
-                    sent = {n: (it[0], rng.choice(CASTABLE) if it[1] in CASTABLE else it[1]) for n, it in specs.items()}
-                    tensors = {n: strided(it, rng) for n, it in random_like(sent, turn, self.device).items()}
+                    sent = {
+                        n: (spec[0], rng.choice(CASTABLE) if spec[1] in CASTABLE else spec[1])
+                        for n, spec in specs.items()
+                    }
+                    tensors = {n: strided(tensor, rng) for n, tensor in random_like(sent, turn, self.device).items()}
                     source = rng.choice([tensors, iter(tensors.items())])
                     fleet.update_weights(source, max_staging_bytes=rng.choice([None, 300, 1500, 9000]))
                     assert_holds(address, specs, tensors)

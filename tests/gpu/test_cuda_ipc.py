@@ -114,7 +114,8 @@ def test_an_update_in_the_background_is_of_the_values_at_its_start(room, form, m
 
 def test_expandable_segments_go_through_an_arena():
     script = (
-        "import sys, omnictl; from tests.helpers.toy import random_like; from tests.gpu.test_cuda_ipc import LARGE\n"
+        "import sys, omnictl, torch; from tests.helpers.toy import random_like\n"
+        f"LARGE = {LARGE!r}\n"
         "report = omnictl.connect(sys.argv[1], resident=True).update_weights(random_like(LARGE, 5, 'cuda'))\n"
         "assert report.transport == 'cuda-ipc'"
     )

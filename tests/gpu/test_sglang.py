@@ -206,7 +206,10 @@ class TestOnlineFp8:
 
     def test_an_update_equals_a_cold_start_bit_for_bit(self, tmp_path_factory):
         with contextlib.ExitStack() as stack:
-            cold = {it: stack.enter_context(running(tmp_path_factory, weights=it, **self.options())) for it in "ab"}
+            cold = {
+                weights: stack.enter_context(running(tmp_path_factory, weights=weights, **self.options()))
+                for weights in "ab"
+            }
             for subject in cold.values():
                 subject.process.wait_until(subject.ready)
             expected = {weights: subject.cold_answer() for weights, subject in cold.items()}

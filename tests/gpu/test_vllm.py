@@ -212,7 +212,7 @@ def test_a_quantised_checkpoint_takes_quantised_tensors_only_with_their_scales(r
         assert engine.answer() == engine.cold["b"]
         fleet.update_weights(omnictl.OnEngine(checkpoint(engine.kind, "a")))
         with refusal("MISSING_TENSOR"):
-            unscaled = {key: it for key, it in on_device(engine.kind, "b").items() if "scale" not in key}
+            unscaled = {key: tensor for key, tensor in on_device(engine.kind, "b").items() if "scale" not in key}
             fleet.update_weights(unscaled, partial=True)
     assert engine.answer() == engine.cold["a"]
 

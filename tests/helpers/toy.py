@@ -110,7 +110,9 @@ def assert_holds(address, specs, tensors):
     with omnictl.connect(address) as fleet:
         results = fleet.call("held")
     for result in results:
-        shares = (shard(tensors[name].cpu().to(it[1]), it, result.rank, len(results)) for name, it in specs.items())
+        shares = (
+            shard(tensors[name].cpu().to(spec[1]), spec, result.rank, len(results)) for name, spec in specs.items()
+        )
         same = result.value == b"".join(map(raw, shares))
         assert same, f"rank {result.rank} holds other values"
 

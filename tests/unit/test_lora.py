@@ -126,7 +126,7 @@ def test_an_empty_adapter_or_config_is_refused():
 
 
 def test_alike_modules_keep_their_own_values_and_are_cast_after_scaling():
-    tensors = {**pair("q"), **{key: it * 3 for key, it in pair("k").items()}}
+    tensors = {**pair("q"), **{key: tensor * 3 for key, tensor in pair("k").items()}}
     pairs = fold(json.dumps({"r": 2, "lora_alpha": 1.001}), tensors, torch.bfloat16)
     for module, value in (("q", 1), ("k", 3)):
         assert torch.equal(pairs[module].a, torch.full((2, 3), value, dtype=torch.bfloat16))

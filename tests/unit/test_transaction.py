@@ -126,7 +126,7 @@ def test_a_failed_write_is_undone_on_every_rank_where_the_weights_were_kept(kind
         assert_holds(toy.address, SPECS, OLD)
         [replica] = fleet.status().replicas
         with omnictl.connect(*(worker.address for worker in replica.message.workers)) as workers:
-            ids = {it.message.header.update_id for it in workers.status().replicas}
+            ids = {replica.message.header.update_id for replica in workers.status().replicas}
         assert ids == {replica.message.header.update_id}
 
 
@@ -166,7 +166,7 @@ def test_a_prepared_update_keeps_no_tensor_alive_after_its_block():
             update.commit()
         del source
         assert update.commit().version == 2
-        assert not any(it() is not None for it in watched)
+        assert not any(reference() is not None for reference in watched)
 
 
 def test_a_second_writer_is_refused_while_the_lease_is_held():

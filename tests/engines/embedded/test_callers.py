@@ -12,7 +12,7 @@ import omnictl_torch.server
 from tests.conformance import eventually, refusal
 from tests.conformance.base import in_background
 from tests.conformance.process import DEADLINE
-from tests.engines.embedded.test_steps import Pair, add_adapter, updating, wait_for, weights
+from tests.engines.embedded.pair import Pair, add_adapter, updating, wait_for, weights
 
 
 @pytest.fixture

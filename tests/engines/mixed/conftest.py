@@ -1,19 +1,16 @@
 """Three engines, started once for the files that ask for them."""
 
 import contextlib
-import os
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from tests import models
-from tests.conformance.process import ROOT
 from tests.engines.embedded import subject as embedded
 from tests.engines.sglang import subject as sglang
 from tests.engines.vllm import subject as vllm
+from tests.helpers.paths import VENVS
 
-VENVS = Path(os.environ.get("OMNICTL_TEST_VENVS", ROOT / ".venvs"))
 KIND = "llama"
 
 

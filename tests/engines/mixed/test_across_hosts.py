@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import signal
 import subprocess
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,13 +14,13 @@ from tests import models
 from tests.conformance import LanguageSubject, http_ok
 from tests.engines.sglang import subject as sglang
 from tests.engines.vllm import subject as vllm
+from tests.helpers.paths import VENVS
 from tests.system.network.actors import TOKEN
 from tests.system.network.hosts import DEADLINE, Actor, network
 from tests.trainers.parallel import checkpoints
 from tests.trainers.sharded.push import sharded
 
 KIND = "moe"
-VENVS = Path(os.environ.get("OMNICTL_TEST_VENVS", ".venvs")).resolve()
 
 
 class Site:

@@ -39,7 +39,9 @@ def test_one_update_reaches_all_three(engines, fleet):
         assert fleet.verify(models.model(KIND, weights)).ok
 
     # The engines fuse their layers differently, and the digests do not depend on that.
-    first, *others = ({it.spec.name: it.digest for it in held} for held in fleet.describe(digests=True).values())
+    first, *others = (
+        {weight.spec.name: weight.digest for weight in held} for held in fleet.describe(digests=True).values()
+    )
     assert first.keys() == models.tensors(KIND, "a").keys()
     assert others == [first, first]
 

@@ -4,8 +4,7 @@ import subprocess
 
 import omnictl
 from tests import models
-from tests.conformance.process import ROOT
-from tests.engines.mixed.conftest import VENVS
+from tests.helpers.paths import ROOT, VENVS
 
 
 def test_use_vllm_and_the_asynchronous_trainer_update_through_omnictl(engines, tmp_path):

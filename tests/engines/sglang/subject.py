@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests import models
 from tests.conformance import METHODS, Completion, EngineProcess, LanguageSubject, free_port, http
-from tests.conformance.process import ROOT
+from tests.helpers.paths import ROOT
 
 #: The variables that keep an engine on loopback. The test platform may be installed in another environment only.
 environment = runpy.run_path(str(ROOT / "tests/platforms/sglang/src/sglang_testcpu/__init__.py"))["environment"]

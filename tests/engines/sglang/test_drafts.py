@@ -81,7 +81,9 @@ def save_eagle(folder):
 
 def draft_holds(fleet, weights):
     [held] = fleet.call("draft_weights", args=(["model.fc.bias", "model.layers.0.post_attention_layernorm.weight"],))
-    return held.value == [eagle(weights)[it].tolist() for it in ("fc.bias", "layers.0.post_attention_layernorm.weight")]
+    return held.value == [
+        eagle(weights)[name].tolist() for name in ("fc.bias", "layers.0.post_attention_layernorm.weight")
+    ]
 
 
 class TestEagle(SharedEngine):
@@ -98,7 +100,7 @@ class TestEagle(SharedEngine):
             assert fleet.verify(eagle(weights), component="draft").ok
         subject.check("b")
         with refusal("MISSING_TENSOR", "draft.fc.weight"):
-            fleet.update_weights({it: one for it, one in eagle("b").items() if it != "fc.weight"}, component="draft")
+            fleet.update_weights({key: one for key, one in eagle("b").items() if key != "fc.weight"}, component="draft")
 
     def test_after_a_level_two_sleep_the_draft_is_needed_too(self, subject, fleet):
         fleet.sleep(level=2)

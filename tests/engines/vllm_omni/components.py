@@ -68,7 +68,9 @@ class ComponentTests(SharedEngine):
         from peft import get_peft_model_state_dict
 
         model = subject.peft_model("a", "y")
-        layers = {name.removeprefix("base_model.model."): it for name, it in get_peft_model_state_dict(model).items()}
+        layers = {
+            name.removeprefix("base_model.model."): tensor for name, tensor in get_peft_model_state_dict(model).items()
+        }
         config = model.peft_config["default"].to_dict()
         QwenImagePipeline.save_lora_weights(tmp_path, layers, transformer_lora_adapter_metadata=config)
         fleet.client.add_lora("policy", str(tmp_path))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.conformance import EngineProcess
-from tests.conformance.process import ROOT
+from tests.helpers.paths import ROOT
 
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 

@@ -86,8 +86,8 @@ class TestRepackedStepwise(WeightTests):
         painter, model = functools.partial(Repacked, family="qwen"), checkpoints.pipeline("qwen", "a")
         with attached(
             painter, tmp_path_factory.mktemp("omni"), model, quantization="repack", step_execution=True
-        ) as it:
-            yield it
+        ) as engine:
+            yield engine
 
     def test_what_the_engine_lacks_is_refused_with_the_way_out(self, subject, fleet):
         with refusal("UNIMPLEMENTED", "drain or abort"):

@@ -26,7 +26,9 @@ class TestAutoregressiveServer(ShutdownTests):
     def subject(self, tmp_path_factory):
         options = {**AUTOREGRESSIVE, "enable_lora": True, "max_lora_rank": models.MAX_RANK, "max_loras": 2}
         options["kv_cache_memory_bytes"] = 320 << 10  # A token takes 1 KiB.
-        flags = [f"--{key.replace('_', '-')}" + ("" if it is True else f"={it}") for key, it in options.items()]
+        flags = [
+            f"--{key.replace('_', '-')}" + ("" if value is True else f"={value}") for key, value in options.items()
+        ]
         with served(ServedWriter, tmp_path_factory.mktemp("omni"), models.checkpoint("llama", "a"), *flags) as subject:
             yield subject
 

@@ -29,8 +29,8 @@ def thinker(tmp_path_factory):
     options = {"deploy_config": str(Path(__file__).with_name("stages.yaml")), "additional_config": {"omnictl": lora}}
     with attached(
         Thinker, tmp_path_factory.mktemp("omni"), checkpoints.stages(), enable_sleep_mode=True, **options
-    ) as it:
-        yield it
+    ) as engine:
+        yield engine
 
 
 class TestDiffusionStage(SharedEngine):

@@ -29,7 +29,7 @@ class Pipeline(Engine):
         self._workers = [Worker({"thinker": thinker}), Worker({}, stage=1)]
 
     def run(self, command):
-        return [it.result(DEADLINE) for it in [in_background(worker.execute, command) for worker in self._workers]]
+        return [call.result(DEADLINE) for call in [in_background(worker.execute, command) for worker in self._workers]]
 
 
 def test_a_stage_without_weights_does_not_hinder_the_others():

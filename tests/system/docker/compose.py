@@ -2,11 +2,12 @@
 
 import re
 import shlex
-from pathlib import Path
 
 import yaml
 
-DOCKER = Path(__file__).parents[3] / "docker"
+from tests.helpers.paths import ROOT
+
+DOCKER = ROOT / "docker"
 
 
 def services(**variables):

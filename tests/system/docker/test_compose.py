@@ -23,9 +23,9 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as pb, trac
 
 class Receiver(rpc.TraceServiceServicer):
     def Export(self, request, context):
-        for it in request.resource_spans:
-            [name] = [key.value.string_value for key in it.resource.attributes if key.key == "service.name"]
-            for span in (span for scope in it.scope_spans for span in scope.spans):
+        for batch in request.resource_spans:
+            [name] = [key.value.string_value for key in batch.resource.attributes if key.key == "service.name"]
+            for span in (span for scope in batch.scope_spans for span in scope.spans):
                 print(span.trace_id.hex(), name, flush=True)
         return pb.ExportTraceServiceResponse()
 
@@ -76,7 +76,7 @@ def test_the_trainer_updates_both_replicas_through_the_gateway(tmp_path):
         def wait_for(condition):
             while not condition():
                 assert time.monotonic() < end, logs()
-                assert all(it.poll() is None for name, it in running.items() if name != "trainer"), logs()
+                assert all(process.poll() is None for name, process in running.items() if name != "trainer"), logs()
                 time.sleep(0.2)
 
         end = time.monotonic() + PATIENCE

@@ -52,7 +52,9 @@ class Site:
             self.start("relay", actors.relay, str(self.folder / "relay"), str(self.folder / "replica"))
             self.start_gateway()
             self.start_trainer()
-            eventually(lambda: [it.ready for it in self.status("gateway")] == [True, True], "two ready replicas")
+            eventually(
+                lambda: [replica.ready for replica in self.status("gateway")] == [True, True], "two ready replicas"
+            )
         except BaseException:
             self.__exit__()
             raise

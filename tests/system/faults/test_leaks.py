@@ -64,4 +64,4 @@ def test_1000_updates_and_200_adapter_swaps_leak_nothing():
     growth = {name: after[name] - before[name] for name in before}
     # One update's weights are 512 KiB, and one adapter is 64 KiB. Pools start a thread when calls happen to overlap.
     allowed = {"resident bytes": 8 << 20, "python blocks": 3000, "threads": 12, "descriptors": 4, "shared mappings": 2}
-    assert {name: it for name, it in growth.items() if it > allowed[name]} == {}, growth
+    assert {name: grown for name, grown in growth.items() if grown > allowed[name]} == {}, growth

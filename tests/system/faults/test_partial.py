@@ -27,7 +27,7 @@ def test_a_partial_update_does_not_hide_that_a_replica_missed_another(toys):
         assert not ahead.replica.not_ready
         assert "send body again" in behind.replica.not_ready
         both.update_weights(only("body", 3), partial=True)
-        assert [it.ready for it in both.status().replicas] == [True, True]
+        assert [replica.ready for replica in both.status().replicas] == [True, True]
     assert_holds(behind.address, SPECS, only("head", 2) | only("body", 3))
 
 
@@ -36,7 +36,7 @@ def test_a_partial_update_that_covers_what_was_missed_is_enough(toys):
     with omnictl.connect(ahead.address) as one, omnictl.connect(behind.address, ahead.address) as both:
         one.update_weights(only("head", 1), partial=True)
         both.update_weights(only("head", 2), partial=True)
-        assert [(it.ready, it.version) for it in both.status().replicas] == [(True, 2), (True, 2)]
+        assert [(replica.ready, replica.version) for replica in both.status().replicas] == [(True, 2), (True, 2)]
 
 
 def test_a_new_connection_lets_no_replica_s_version_fall(toys):

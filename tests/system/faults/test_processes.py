@@ -21,7 +21,7 @@ AT_ONCE = 9
 
 @pytest.fixture(scope="module")
 def runs(request):
-    chosen = [it.callspec.params["case"] for it in request.session.items if it.module is request.module]
+    chosen = [item.callspec.params["case"] for item in request.session.items if item.module is request.module]
     with ThreadPoolExecutor(AT_ONCE) as pool:
         yield {case: pool.submit(survive, *case) for case in chosen}
         pool.shutdown(cancel_futures=True)
@@ -101,4 +101,4 @@ def succeed(site, first):
     try:
         return eventually(attempt, "updated")
     finally:
-        assert not [it for it in outcomes if it and it[0] == "INTERNAL"]
+        assert not [outcome for outcome in outcomes if outcome and outcome[0] == "INTERNAL"]

@@ -112,7 +112,7 @@ class Site(contextlib.ExitStack):
         return self.replica(replica.address, **{"wait_for_gateway": True} | settings)
 
     def gateway(self, *targets, listen="127.0.0.1:0", **settings):
-        addresses = [it if isinstance(it, str) else it.where() for it in targets]
+        addresses = [target if isinstance(target, str) else target.where() for target in targets]
         return self.enter_context(Gateway(addresses, Settings(listen=listen, **settings)))
 
     def connect(self, *servers, **options):
@@ -137,7 +137,7 @@ def eventually(look):
 
 
 def status_of(fleet, address):
-    return next(it for it in fleet.status().replicas if it.address == address)
+    return next(replica for replica in fleet.status().replicas if replica.address == address)
 
 
 def waits_for(fleet, address, words):

@@ -28,7 +28,9 @@ def refused(reason, words=""):
 
 
 def test_no_call_is_missing():
-    assert [it.name for service in PUBLIC_SERVICES for it in service.methods if not hasattr(Service, it.name)] == []
+    assert [
+        method.name for service in PUBLIC_SERVICES for method in service.methods if not hasattr(Service, method.name)
+    ] == []
 
 
 def test_weights_and_adapters_reach_every_replica(site):
@@ -39,13 +41,13 @@ def test_weights_and_adapters_reach_every_replica(site):
         for replica in replicas:
             assert_serves(replica, version, weights(seed))
     assert fleet.verify(weights(1)).ok and not fleet.verify(weights(2)).ok
-    assert set(fleet.describe()) == {it.address for it in replicas}
+    assert set(fleet.describe()) == {replica.address for replica in replicas}
 
     fleet.add_lora("policy", lora(5), config=LORA)
     for replica in replicas:
         assert_serves(replica, 3, weights(1), "policy", lora(5))
     fleet.remove_lora("policy")
-    assert [(it.ready, list(it.loras)) for it in fleet.status().replicas] == [(True, [])] * 3
+    assert [(replica.ready, list(replica.loras)) for replica in fleet.status().replicas] == [(True, [])] * 3
     with refused("UNKNOWN_ADAPTER"):
         fleet.remove_lora("policy")
 
@@ -65,11 +67,11 @@ def test_one_call_is_enough_for_files_and_applies_once(site, tmp_path):
     update = pb.UpdateWeightsRequest(update=pb.Update(update_id="first", path=str(tmp_path / "weights")))
     for _ in range(2):
         reply = channel.call("UpdateWeights", update, PATIENCE)
-        assert [(it.version, it.state) for it in reply.replicas] == [(1, pb.UPDATE_STATE_COMMITTED)] * 2
+        assert [(replica.version, replica.state) for replica in reply.replicas] == [(1, pb.UPDATE_STATE_COMMITTED)] * 2
     assert len(channel.call("GetUpdate", pb.GetUpdateRequest(update_id="first"), PATIENCE).replicas) == 2
     channel.call("AddLora", loras.AddLoraRequest(name="policy", path=str(tmp_path / "adapter")), PATIENCE)
     listed = channel.call("ListLoras", loras.ListLorasRequest(), PATIENCE).replicas
-    assert [[it.name for it in entry.loras] for entry in listed] == [["policy"]] * 2
+    assert [[lora.name for lora in entry.loras] for entry in listed] == [["policy"]] * 2
     for replica in replicas:
         assert_serves(replica, 1, weights(1), "policy", lora(2))
 
@@ -85,7 +87,7 @@ def test_one_refusal_aborts_all_unless_fewer_will_do(site, tmp_path):
 
     request = pb.UpdateWeightsRequest(update=pb.Update(path=str(tmp_path / "weights")), min_replicas=1)
     reply = site.channel(gateway.address).call("UpdateWeights", request, PATIENCE)
-    assert {it.header.replica: it.failure.reason for it in reply.replicas} == {
+    assert {replica.header.replica: replica.failure.reason for replica in reply.replicas} == {
         able.address: "",
         unable.address: "PATH_NOT_ALLOWED",
     }
@@ -161,12 +163,12 @@ def test_a_commit_that_comes_twice_has_one_answer_though_a_replica_has_gone(site
 def test_pause_and_the_colocated_cycle(site):
     replicas, fleet = site.fleet()
     fleet.pause()
-    assert [it.message.paused for it in fleet.status().replicas] == [True, True]
+    assert [replica.message.paused for replica in fleet.status().replicas] == [True, True]
     fleet.resume()
     for version in (1, 2):
         fleet.sleep(level=2)
         fleet.wake(tags=["weights"])
-        assert not any(it.ready for it in fleet.status().replicas)
+        assert not any(replica.ready for replica in fleet.status().replicas)
         fleet.update_weights(weights(version))
         fleet.wake()
         for replica in replicas:
@@ -176,17 +178,22 @@ def test_pause_and_the_colocated_cycle(site):
 def test_collective_rpc_has_a_result_for_each_replica(site):
     replicas = [site.replica(methods=["_get_name"]) for _ in range(2)]
     fleet = site.connect(site.gateway(*replicas))
-    assert {it.replica: it.value for it in fleet.call("_get_name")} == {it.address: "Policy" for it in replicas}
+    assert {result.replica: result.value for result in fleet.call("_get_name")} == {
+        replica.address: "Policy" for replica in replicas
+    }
     replicas[1].close()
-    assert [it.error and it.error.reason for it in fleet.call("_get_name", check=False)] == [None, "UNREACHABLE"]
+    assert [result.error and result.error.reason for result in fleet.call("_get_name", check=False)] == [
+        None,
+        "UNREACHABLE",
+    ]
 
 
 def test_watch_shows_a_replica_die(site):
     replicas, fleet = site.fleet()
     statuses = fleet.watch()
-    assert [it.ready for it in next(statuses).replicas] == [True, True]
+    assert [replica.ready for replica in next(statuses).replicas] == [True, True]
     replicas[0].close()
-    assert [it.ready for it in next(statuses).replicas] == [False, True]
+    assert [replica.ready for replica in next(statuses).replicas] == [False, True]
 
 
 def test_a_replica_with_two_addresses_counts_once(site):

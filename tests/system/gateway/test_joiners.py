@@ -147,7 +147,7 @@ def test_a_rewind_is_the_fleets_version(site, tmp_path):
 def test_a_new_gateway_knows_a_replica_that_missed_a_rewind_and_a_removal(site, monkeypatch, first):
     fresh, stale = site.replica(), site.replica()
     found = [stale, fresh]
-    monkeypatch.setattr("omnictl.gateway.discovery._finder", lambda *_: lambda: [it.address for it in found])
+    monkeypatch.setattr("omnictl.gateway.discovery._finder", lambda *_: lambda: [replica.address for replica in found])
     gateway = site.gateway(stale, fresh)
     fleet = site.connect(gateway)
     fleet.update_weights(weights(1), version=7)
@@ -177,12 +177,12 @@ def test_files_have_one_digest_however_the_ranks_share_them(site, tmp_path):
         "columns": ((3, 7), torch.bfloat16, 1),
         "whole": ((4,), torch.float32),
     }
-    tensors = {name: it.float() for name, it in random_like(specs, 1).items()}
+    tensors = {name: tensor.float() for name, tensor in random_like(specs, 1).items()}
     first = site.enter_context(Toy(specs, ranks=2))
     site.connect(first).update_weights(random_like(specs, 2))
     site.connect(first).update_weights(saved(tmp_path / "weights", tensors))
     joiners = [site.enter_context(Toy(specs, ranks, wait_for_gateway=True)) for ranks in (1, 3)]
-    site.connect(site.gateway(*(it.address for it in (first, *joiners)))).wait_ready()
+    site.connect(site.gateway(*(replica.address for replica in (first, *joiners)))).wait_ready()
     for joiner in joiners:
         assert_holds(joiner.address, specs, tensors)
 
@@ -208,7 +208,7 @@ def test_replicas_come_and_go_with_their_dns_records(site, monkeypatch, tmp_path
     first = site.replica()
     port = int(first.address.rpartition(":")[2])
     second, hosts = site.replica(f"127.0.0.2:{port}", wait_for_gateway=True), ["127.0.0.1"]
-    records = lambda *_, **__: [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (it, port)) for it in hosts]  # noqa: E731
+    records = lambda *_, **__: [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (host, port)) for host in hosts]  # noqa: E731
     monkeypatch.setattr(socket, "getaddrinfo", records)
     fleet = site.connect(site.gateway(f"dns://rollout:{port}"))
     fleet.update_weights(saved(tmp_path / "weights", weights(1)))

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.conformance.process import DEADLINE, ROOT
+from tests.conformance.process import DEADLINE
+from tests.helpers.paths import ROOT, VENVS
 
 #: It has gRPC and protoc, and neither omnictl nor torch.
-BARE_PYTHON = Path(os.environ.get("OMNICTL_TEST_VENVS", ROOT / ".venvs"), "protoc/bin/python")
+BARE_PYTHON = VENVS / "protoc/bin/python"
 GO_LIBRARIES = Path("/usr/share/gocode")
 
 

@@ -16,7 +16,8 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-ROOT = Path(__file__).resolve().parents[3]
+from tests.helpers.paths import ROOT
+
 UV = Path(sys.prefix, "bin", "uv")
 
 pytestmark = pytest.mark.timeout(1800)

@@ -61,7 +61,9 @@ class Engine:
 
     def serves(self, seed):
         with self._server.step():
-            return all(torch.equal(self._model.state_dict()[name].cpu(), it) for name, it in weights(seed).items())
+            return all(
+                torch.equal(self._model.state_dict()[name].cpu(), tensor) for name, tensor in weights(seed).items()
+            )
 
     def served_any(self, seed):
         return mark(weights(seed).values()) in self._served
@@ -257,9 +259,9 @@ class Trainer:
         tensors, mesh = weights(seed, self._device), self._mesh
         if mesh is None:
             return tensors
-        shards = {name: it.chunk(mesh.size())[mesh.get_local_rank()] for name, it in tensors.items()}
+        shards = {name: tensor.chunk(mesh.size())[mesh.get_local_rank()] for name, tensor in tensors.items()}
         whole = {"shape": torch.Size((WIDTH, WIDTH)), "stride": (WIDTH, 1)}
-        return {name: DTensor.from_local(it, mesh, [Shard(0)], **whole) for name, it in shards.items()}
+        return {name: DTensor.from_local(shard, mesh, [Shard(0)], **whole) for name, shard in shards.items()}
 
     def _inject(self, fault):
         self._fault_time = time.monotonic()

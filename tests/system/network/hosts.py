@@ -72,7 +72,9 @@ def network(size):
         kinds = ("user", "net") if as_root else ("net",)
         switch = Host(hold(["unshare", *as_root, "--net", *_HOLD]), 0, kinds)
         switch.shell("ip link add name switch type bridge; ip link set switch up")
-        hosts = [Host(hold(switch.command("unshare", "--net", *_HOLD)), it + 1, kinds, switch) for it in range(size)]
+        hosts = [
+            Host(hold(switch.command("unshare", "--net", *_HOLD)), index + 1, kinds, switch) for index in range(size)
+        ]
         for host in hosts:
             port = f"port{host.number}"
             switch.shell(f"ip link add name {port} up master switch type veth peer name eth0 netns {host.pid}")

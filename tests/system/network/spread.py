@@ -61,8 +61,10 @@ class Rank:
     def holds(self, seed):
         model = self._model
         return all(
-            torch.equal(getattr(model.module, model.keys[name]), shard(it, model.specs[name], model.rank, model.ranks))
-            for name, it in values(model.specs, seed)
+            torch.equal(
+                getattr(model.module, model.keys[name]), shard(tensor, model.specs[name], model.rank, model.ranks)
+            )
+            for name, tensor in values(model.specs, seed)
         )
 
     def _obey(self):

@@ -29,13 +29,13 @@ class World(contextlib.ExitStack):
 
     def engines(self, count):
         """In the order in which they relay."""
-        return sorted((self.engine(host) for host in self.hosts[1 : count + 1]), key=lambda it: it.address())
+        return sorted((self.engine(host) for host in self.hosts[1 : count + 1]), key=lambda engine: engine.address())
 
     def gateway(self, engines):
         return self.enter_context(Actor(self.hosts[0], Keeper, [engine.address() for engine in engines])).address()
 
     def trainer(self, engines, wait=True):
-        addresses = [it if isinstance(it, str) else it.address() for it in engines]
+        addresses = [engine if isinstance(engine, str) else engine.address() for engine in engines]
         trainer = self.enter_context(Actor(self.hosts[0], Trainer, addresses, self._device, env=self._env()))
         if wait:
             trainer.fleet("wait_ready", serving=False)
@@ -62,7 +62,7 @@ class BetweenHostsTests:
     def test_the_same_pairs_carry_weights_and_adapters_until_the_trainer_leaves(self, world):
         engines = world.engines(2)
         trainer = world.trainer(engines)
-        for seed, (way, iterable) in enumerate([(way, it) for way in WAYS for it in (False, True)] * 2, 1):
+        for seed, (way, iterable) in enumerate([(way, iterable) for way in WAYS for iterable in (False, True)] * 2, 1):
             report = self.update(trainer, seed, way, iterable=iterable)
             assert (report.version, report.transport, report.wire_bytes) == (seed, self.transport, SIZE)
             assert all(engine.serves(seed) for engine in engines)
@@ -70,12 +70,12 @@ class BetweenHostsTests:
             report, change = trainer.add_lora(adapter, transport=self.transport)
             expected = weights(seed)["0.weight"].sum(1) + torch.tensor(change)
             assert report.transport == self.transport
-            assert all(torch.allclose(torch.tensor(it.answer("policy")), expected, atol=0.05) for it in engines)
+            assert all(torch.allclose(torch.tensor(engine.answer("policy")), expected, atol=0.05) for engine in engines)
         assert all(engine.served_only(*range(seed + 1)) for engine in engines)
         assert trainer.pairs_formed() == 1
         assert trainer.pairs() == 1 and sorted(engine.pairs() for engine in engines) == [1, 2]
         trainer.fleet("close")
-        eventually(lambda: not any(it.pairs() for it in (trainer, *engines)), "the pairs to be destroyed")
+        eventually(lambda: not any(actor.pairs() for actor in (trainer, *engines)), "the pairs to be destroyed")
 
     def test_a_joiner_gets_weights_and_an_adapter_from_a_peer_when_the_trainer_is_dead(self, world):
         first, joiner = engines = [world.engine(host, peers=True) for host in world.hosts[1:3]]
@@ -153,7 +153,7 @@ class BetweenHostsTests:
         assert list(report.dropped) == [address]
         assert all(engine.serves(2) for engine in engines)
         self.update(trainer, 3, way, min_replicas=2)
-        assert all(it.serves(3) and it.served_only(0, 1, 2, 3) for it in engines)
+        assert all(engine.serves(3) and engine.served_only(0, 1, 2, 3) for engine in engines)
 
     @each_way
     def test_a_killed_receiver_is_named(self, world, way):
@@ -178,7 +178,7 @@ class BetweenHostsTests:
         eventually(trainer.idle, "the thawed replica to give up")
         assert first.serves(2) and last.serves(2)
         self.update(trainer, 3)
-        assert all(it.serves(3) and it.served_only(0, 1, 2, 3) for it in engines)
+        assert all(engine.serves(3) and engine.served_only(0, 1, 2, 3) for engine in engines)
 
     def test_a_frozen_last_receiver_is_named_by_the_deadline(self, world):
         survivor, victim = engines = world.engines(2)
@@ -196,7 +196,7 @@ class BetweenHostsTests:
         assert "a fault in the engine" in report.dropped[victim.address()]
         assert survivor.serves(1) and trainer.ready() == [False, True]
         self.update(trainer, 2, "streamed")
-        assert all(it.serves(2) and it.served_only(0, 1, 2) for it in engines)
+        assert all(engine.serves(2) and engine.served_only(0, 1, 2) for engine in engines)
 
     @pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP"])
     def test_a_lost_rank_of_a_sharded_trainer_is_named_and_no_engine_serves_a_mix(self, world, tmp_path, fault):
@@ -222,8 +222,8 @@ class BetweenHostsTests:
         lost, heir = world.trainer(engines), world.trainer(engines)
         lost.start("update", 1, (lost.pid, signal.Signals[fault]), transport=self.transport, **WAYS[way])
         eventually(lambda: lost.state in "TZX", "the fault")
-        eventually(lambda: heir.idle() and not any(it.pairs() for it in engines), "the engines to give up")
+        eventually(lambda: heir.idle() and not any(engine.pairs() for engine in engines), "the engines to give up")
         assert heir.ready() == [way == "staged"] * 2
         assert way == "streamed" or all(engine.serves(0) for engine in engines)
         self.update(heir, 2, way)
-        assert all(it.serves(2) and it.served_only(0, 2) for it in engines)
+        assert all(engine.serves(2) and engine.served_only(0, 2) for engine in engines)

@@ -34,7 +34,7 @@ class Handle:
 
 
 def addresses(fleet):
-    return {it.address for it in fleet.status().replicas}
+    return {replica.address for replica in fleet.status().replicas}
 
 
 def first_job(cluster):

@@ -36,7 +36,7 @@ def site(**credentials):
         Gateway([toy.address], Settings(listen="127.0.0.1:0", **credentials)) as gateway,
         omnictl.connect(gateway.address, **credentials) as fleet,
     ):
-        workers = [it.address for it in fleet.status().replicas[0].message.workers]
+        workers = [worker.address for worker in fleet.status().replicas[0].message.workers]
         assert len(workers) == 2
         yield toy, fleet, [gateway.address, toy.address, *workers]
 
@@ -64,12 +64,12 @@ def assert_updates(toy, fleet):
 
 def test_without_the_token_every_call_but_health_is_refused(caplog):
     caplog.set_level(logging.DEBUG)
-    methods = [name for name, it in channels._METHODS.items() if it.containing_service.name != "Health"]
+    methods = [name for name, method in channels._METHODS.items() if method.containing_service.name != "Health"]
     assert {"UpdateWeights", "CollectiveRpc", "Stage", "Join", "OpenLink", "Align"} <= set(methods)
     with site(token=TOKEN) as (toy, fleet, addresses):
         for address in addresses:
             assert serving(address)
-            assert {reason_for(address, it, empty_pb2.Empty()) for it in methods} == {"UNAUTHENTICATED"}
+            assert {reason_for(address, method, empty_pb2.Empty()) for method in methods} == {"UNAUTHENTICATED"}
             for wrong in (TOKEN[:-1], TOKEN + "x", TOKEN.upper()):
                 assert reason_for(address, "GetStatus", GetStatusRequest(), wrong) == "UNAUTHENTICATED"
             with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
@@ -128,13 +128,13 @@ def test_an_open_address_is_refused_without_credentials(listen):
 
 def test_flags_and_variables_carry_the_credentials(issue, monkeypatch, capsys):
     tls = issue()
-    flags = [f"--tls-{it}={getattr(tls, it)}" for it in ("ca", "cert", "key")]
+    flags = [f"--tls-{part}={getattr(tls, part)}" for part in ("ca", "cert", "key")]
     with Toy(SPECS, tls=tls) as toy:
         assert main(["status", "--to", toy.address]) == 1
         assert "TLS" in capsys.readouterr().err
         assert not main(["status", "--to", toy.address, *flags])
-        for it in ("ca", "cert", "key"):
-            monkeypatch.setenv(f"OMNICTL_TLS_{it.upper()}", getattr(tls, it))
+        for part in ("ca", "cert", "key"):
+            monkeypatch.setenv(f"OMNICTL_TLS_{part.upper()}", getattr(tls, part))
         with omnictl.connect(toy.address) as fleet:
             assert fleet.status().replicas[0].ready
         assert Settings().tls == tls
@@ -143,7 +143,7 @@ def test_flags_and_variables_carry_the_credentials(issue, monkeypatch, capsys):
 def test_a_launched_engine_gets_the_token_in_one_variable_and_the_key_by_its_path(issue, monkeypatch):
     settings = Settings(token=TOKEN, tls=issue())
     variables = to_env(settings)
-    assert [name for name, it in variables.items() if TOKEN in it or "PRIVATE" in it] == ["OMNICTL_TOKEN"]
+    assert [name for name, value in variables.items() if TOKEN in value or "PRIVATE" in value] == ["OMNICTL_TOKEN"]
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert Settings.from_env() == settings

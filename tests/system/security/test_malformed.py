@@ -31,7 +31,7 @@ seeded = settings(
 
 edges = [0, 1, 2, 3, 4, 6, 7, ARENA - 4, ARENA, 2**31, 2**32 - 1, 2**32, 2**48, 2**62, 2**63, 2**64 - 4, 2**64 - 1]
 numbers = st.sampled_from(edges)
-small = st.sampled_from([it for it in edges if it < 2**32])
+small = st.sampled_from([edge for edge in edges if edge < 2**32])
 shapes = st.sampled_from([[4, 6], [4], [6, 4], [], [0, 6]]) | st.lists(numbers, max_size=3)
 dtypes = st.integers(-1, 21)
 names = st.sampled_from(["weight", "bias", "", "weight.", "../weight", "\0"]) | st.text(max_size=8)
@@ -69,7 +69,7 @@ class Engine:
     def serves(self):
         """The one value that all its weights have."""
         with self.server.step():
-            return torch.cat([it.flatten() for it in self.model.parameters()]).unique().item()
+            return torch.cat([parameter.flatten() for parameter in self.model.parameters()]).unique().item()
 
     def refusal(self, method, request):
         try:
@@ -86,7 +86,7 @@ class Engine:
             manifest_fingerprint=plan.manifest_fingerprint,
             incarnations=[plan.header.incarnation],
         )
-        digests = np.asarray(digests_of([torch.full(tuple(it.shape), 2.0) for it in MANIFEST]), "<u8").tobytes()
+        digests = np.asarray(digests_of([torch.full(tuple(spec.shape), 2.0) for spec in MANIFEST]), "<u8").tobytes()
         frames = [
             link.Frame(buffer=link.Buffer(id=1, size=size, shared={})),
             link.Frame(bucket=link.Bucket(offer=link.Offer(shards=shards), last=True)),
@@ -130,7 +130,7 @@ def test_the_sender_of_these_tests_is_right_when_it_is_left_alone(engine):
 def test_a_manifest_is_taken_only_if_it_is_the_models(engine, tensors, partial, component):
     request = pb.PlanUpdateRequest(tensors=tensors, partial=partial, component=component)
     if engine.refusal("PlanUpdate", request) is None:
-        sent, known = ({it.name: list(it.shape) for it in its} for its in (tensors, MANIFEST))
+        sent, known = ({spec.name: list(spec.shape) for spec in specs} for specs in (tensors, MANIFEST))
         assert len(sent) == len(tensors) and all(known[name] == shape for name, shape in sent.items())
         assert partial or sent == known
     assert engine.serves() == 1.0

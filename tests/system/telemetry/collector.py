@@ -19,7 +19,7 @@ class Span:
 
 
 def _plain(attributes):
-    return {it.key: getattr(it.value, it.value.WhichOneof("value")) for it in attributes}
+    return {attribute.key: getattr(attribute.value, attribute.value.WhichOneof("value")) for attribute in attributes}
 
 
 class Collector:
@@ -75,14 +75,14 @@ class Collector:
     def point(self, name, **attributes):
         wanted = {(f"omnictl.{key}", value) for key, value in attributes.items()}
         points = self.points.copy().items()
-        return next((it for (metric, has), it in points if metric == f"omnictl.{name}" and wanted <= has), None)
+        return next((point for (metric, has), point in points if metric == f"omnictl.{name}" and wanted <= has), None)
 
     def _traces(self, data):
         self.received.append(data)
         for group in traces.ExportTraceServiceRequest.FromString(data).resource_spans:
             service = _plain(group.resource.attributes)["service.name"]
             spans = [span for scope in group.scope_spans for span in scope.spans]
-            self.spans += [Span(service, it.name, _plain(it.attributes), it) for it in spans]
+            self.spans += [Span(service, span.name, _plain(span.attributes), span) for span in spans]
         return b""
 
     def _metrics(self, data):

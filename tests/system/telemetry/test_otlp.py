@@ -19,7 +19,7 @@ BOTH = ("embedded", "replica")
 TREE = {
     f"{PREPARE}/trainer:transfer",
     f"{COMMIT}/trainer:transfer",
-    *(f"{PREPARE}/gateway:PrepareUpdate/replica:PrepareUpdate/{it}:Stage" for it in ("rank0", "rank1")),
+    *(f"{PREPARE}/gateway:PrepareUpdate/replica:PrepareUpdate/{rank}:Stage" for rank in ("rank0", "rank1")),
     f"{PREPARE}/gateway:PrepareUpdate/embedded:PrepareUpdate/embedded:Stage",
     *(
         f"{COMMIT}/gateway:{call}/{role}:{call}/{role}:{step}"
@@ -27,9 +27,12 @@ TREE = {
         for call, steps in (("DrainUpdate", ("pause", "drain")), ("CommitUpdate", ("apply", "clear_caches")))
         for step in steps
     ),
-    *(f"{COMMIT}/gateway:CommitUpdate/replica:CommitUpdate/replica:apply/{it}:rank.write" for it in ("rank0", "rank1")),
+    *(
+        f"{COMMIT}/gateway:CommitUpdate/replica:CommitUpdate/replica:apply/{rank}:rank.write"
+        for rank in ("rank0", "rank1")
+    ),
     f"{COMMIT}/gateway:CommitUpdate/embedded:CommitUpdate/embedded:apply/embedded:rank.write",
-    *(f"{COMMIT}/gateway:ReleaseUpdate/{it}:ReleaseUpdate" for it in BOTH),
+    *(f"{COMMIT}/gateway:ReleaseUpdate/{server}:ReleaseUpdate" for server in BOTH),
 }
 
 
@@ -50,7 +53,9 @@ def test_one_trace_follows_an_update_to_every_rank_and_the_metrics_arrive(collec
     monkeypatch.setenv("OMNICTL_TOKEN", TOKEN)
     with Site(environment) as site:
         assert site.update(7) is None
-        root = eventually(lambda: next((it for it in collector.spans if it.name == "omnictl.update"), None), "traced")
+        root = eventually(
+            lambda: next((span for span in collector.spans if span.name == "omnictl.update"), None), "traced"
+        )
         eventually(lambda: dict(collector.paths(root)).keys() >= TREE, "a whole tree")
         spans = dict(collector.paths(root))
         at_replica = f"{COMMIT}/gateway:CommitUpdate/replica:CommitUpdate/replica:"
@@ -71,8 +76,8 @@ def test_one_trace_follows_an_update_to_every_rank_and_the_metrics_arrive(collec
                 alone.update_weights(omnictl.OnEngine(str(site.folder / "nothing")))
             alone.update_weights({name: torch.full(spec[0], 9.0) for name, spec in SPECS.items()}, version=9)
         assert eventually(lambda: collector.point("failures", reason="BAD_CHECKPOINT"), "counted").as_int == 1
-        failed = eventually(lambda: [it for it in collector.spans if it.message.status.code == 2], "marked")
-        assert "BAD_CHECKPOINT" in {it.attributes["error.type"] for it in failed}
+        failed = eventually(lambda: [span for span in collector.spans if span.message.status.code == 2], "marked")
+        assert "BAD_CHECKPOINT" in {span.attributes["error.type"] for span in failed}
         odd = site.address("embedded")
         eventually(lambda: (lag := collector.point("lag", replica=odd)) and lag.as_int == -2, "2 versions ahead")
         assert collector.point("lag", replica=replica).as_int == 0
@@ -80,7 +85,7 @@ def test_one_trace_follows_an_update_to_every_rank_and_the_metrics_arrive(collec
 
 
 def run(script, **variables):
-    environment = {name: it for name, it in os.environ.items() if not name.startswith("OTEL_")} | variables
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")} | variables
     command = [sys.executable, "-c", "import sys\nfrom omnictl import telemetry\n" + textwrap.dedent(script)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
@@ -90,7 +95,7 @@ def run(script, **variables):
 USE = """
 with telemetry.span("update", version=1):
     telemetry.record("bytes", 1, "replica")
-    print(repr(telemetry.carried()), [it for it in ("opentelemetry", "torch", "grpc") if sys.modules.get(it)])
+    print(repr(telemetry.carried()), [name for name in ("opentelemetry", "torch", "grpc") if sys.modules.get(name)])
 """
 
 

@@ -1,17 +1,15 @@
 """Runs examples/grpo.py on vLLM and SGLang, and draws docs/grpo.svg: `python -m tests.trainers.callback.curves`."""
 
 import contextlib
-import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-import tests.conftest  # noqa: F401  (switches off usage reports, which TRL reads at import)
+import tests.helpers.environment  # noqa: F401  (switches off usage reports, which TRL reads at import)
 from examples import grpo
 from tests import models
-from tests.conformance.process import ROOT
 from tests.engines.sglang import subject as sglang
 from tests.engines.vllm import subject as vllm
+from tests.helpers.paths import ROOT, VENVS
 
 STEPS = 30
 #: The run without a sync goes first, while the engines hold the checkpoint.
@@ -47,7 +45,7 @@ def plot(runs):
     yield f'<text x="{x(STEPS / 2)}" y="288" text-anchor="middle">step</text>'
     yield f'<text transform="translate(13 {y(0.5)}) rotate(-90)" text-anchor="middle">mean reward</text>'
     for place, (name, records) in enumerate(runs.items()):
-        points, colour = " ".join(f"{x(it['step'])},{y(it['reward'])}" for it in records), RUNS[name][0]
+        points, colour = " ".join(f"{x(record['step'])},{y(record['reward'])}" for record in records), RUNS[name][0]
         yield f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>'
         yield f'<text x="{x(STEPS) + 10}" y="{y(0.5) - 20 * (place - 1)}" fill="{colour}">{name}</text>'
     yield "</svg>"
@@ -57,13 +55,12 @@ def draw(engines):
     runs = {name: run(*engines, STEPS, *flags) for name, (_, *flags) in RUNS.items()}
     (ROOT / "docs/grpo.svg").write_text("".join(f"{line}\n" for line in plot(runs)))
     for name, records in runs.items():
-        first, last = records[0]["reward"], sum(it["reward"] for it in records[-5:]) / 5
+        first, last = records[0]["reward"], sum(record["reward"] for record in records[-5:]) / 5
         print(f"{name}: reward {first:.2f}, then {last:.2f}; largest log-probability error {max(errors(records)):.1e}")
 
 
 if __name__ == "__main__":
-    venvs = Path(os.environ.get("OMNICTL_TEST_VENVS", ROOT / ".venvs"))
     models.checkpoint("llama", "a")
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
-        starts = [vllm.start(folder, venv=venvs / "vllm"), sglang.start(folder, venv=venvs / "sglang")]
+        starts = [vllm.start(folder, venv=VENVS / "vllm"), sglang.start(folder, venv=VENVS / "sglang")]
         draw(list(pool.map(stack.enter_context, starts)))

@@ -54,7 +54,8 @@ def holds(tensors):
 def spread(tensors, mesh=None, placements=None):
     mesh = mesh or init_device_mesh("cpu", (4,))
     return {
-        name: distribute_tensor(it, mesh, placements or [Shard(0)]) if it.ndim else it for name, it in tensors.items()
+        name: distribute_tensor(tensor, mesh, placements or [Shard(0)]) if tensor.ndim else tensor
+        for name, tensor in tensors.items()
     }
 
 
@@ -80,7 +81,9 @@ def packed_experts_arrive_from_a_replicated_and_offloaded_model():
         fleet.update_weights(sharded(models.model("moe", "b"), mesh, offload_policy=CPUOffloadPolicy(pin_memory=False)))
         serves("moe", "b")
         fleet.update_weights(
-            sharded(models.model("moe", "a"), shard_placement_fn=lambda it: Shard(it.ndim // 2)).state_dict()
+            sharded(
+                models.model("moe", "a"), shard_placement_fn=lambda parameter: Shard(parameter.ndim // 2)
+            ).state_dict()
         )
         serves("moe", "a")
 

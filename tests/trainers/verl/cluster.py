@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.conformance.process import ROOT
+from tests.helpers.paths import ROOT
 
 # Every process that Ray starts ends with the first.
 ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]

@@ -68,7 +68,10 @@ ON_A_CPU = [
 def configure(*settings):
     settings = [*SWITCH, *ON_A_CPU, f"model.path={models.checkpoint(KIND, 'a')}", *settings]
     with ONE_AT_A_TIME, initialize_config_module("verl.trainer.config", version_base=None):
-        return compose("ppo_trainer", [f"{'+' * it.count('+')}actor_rollout_ref.{it.lstrip('+')}" for it in settings])
+        return compose(
+            "ppo_trainer",
+            [f"{'+' * setting.count('+')}actor_rollout_ref.{setting.lstrip('+')}" for setting in settings],
+        )
 
 
 def cold(weights):
@@ -98,14 +101,16 @@ class Job:
         backend = omega_conf_to_dataclass(config.actor_rollout_ref.rollout.checkpoint_engine)
         self.manager = CheckpointEngineManager(backend, self.trainer, servers.get_replicas())
         endpoints = ray.get([server.endpoint.remote() for server in self.servers], timeout=DEADLINE)
-        self.fleet = omnictl.connect(*(it.address for it in endpoints), token=endpoints[0].token)
+        self.fleet = omnictl.connect(*(endpoint.address for endpoint in endpoints), token=endpoints[0].token)
         assert len(endpoints) == gpus // ranks
         # verl starts its engines on random weights.
         assert not any(replica.ready for replica in self.fleet.status().replicas)
 
     def train(self, model):
         """Makes the trainer's weights those of `model`."""
-        ray.get([it.__ray_call__.remote(load, model.state_dict()) for it in self.trainer.workers], timeout=DEADLINE)
+        ray.get(
+            [worker.__ray_call__.remote(load, model.state_dict()) for worker in self.trainer.workers], timeout=DEADLINE
+        )
 
     def ask(self, server, tokens=4):
         sampling = {"temperature": 0, "logprobs": True, "ignore_eos": True, "max_tokens": tokens}
@@ -119,14 +124,14 @@ class Job:
 
     def colocated_step(self, model, step, asleep=("kv_cache", "weights"), expected=None):
         self.manager.sleep_replicas()
-        assert all(it.message.asleep == list(asleep) for it in self.fleet.status().replicas)
+        assert all(replica.message.asleep == list(asleep) for replica in self.fleet.status().replicas)
         self.train(model)
         self.manager.update_weights(step)
         self.check(expected or model, step)
 
     def refuses_a_nan(self, model, tensor):
         spoilt = copy.deepcopy(model)
-        next(it for name, it in spoilt.named_parameters() if tensor in name).data[0] = float("nan")
+        next(parameter for name, parameter in spoilt.named_parameters() if tensor in name).data[0] = float("nan")
         self.train(spoilt)
         with pytest.raises(omnictl.Error, match=tensor) as refusal:
             self.manager.update_weights(99)
@@ -252,7 +257,9 @@ def refusals():
 
 def run(argument):
     scenario, *sizes = argument.split(":")
-    scenarios = {it.__name__: it for it in (refusals, full, adapter, merged, standalone, standalone_fp8)}
+    scenarios = {
+        scenario.__name__: scenario for scenario in (refusals, full, adapter, merged, standalone, standalone_fp8)
+    }
     try:
         scenarios[scenario](*map(int, sizes))
     except Exception:

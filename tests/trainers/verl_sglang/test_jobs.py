@@ -12,7 +12,7 @@ ADAPTER, MERGED, STANDALONE = "adapter:1:1", "merged:1:1", "standalone:1:1"
 
 def variables(folder):
     # The engines share these, so they cannot share a rendezvous file. Only loopback exists there anyway.
-    return {name: it for name, it in environment(folder).items() if "INIT_METHOD" not in name} | FORK
+    return {name: value for name, value in environment(folder).items() if "INIT_METHOD" not in name} | FORK
 
 
 @pytest.fixture(scope="module")

@@ -50,7 +50,7 @@ ON_A_CPU = [
 def configure(path, *settings):
     settings = [*SWITCH, *ON_A_CPU, f"model.path={path}", *settings]
     with initialize_config_module("verl_omni.trainer.config", version_base=None):
-        overrides = [f"{'+' * it.count('+')}actor_rollout_ref.{it.lstrip('+')}" for it in settings]
+        overrides = [f"{'+' * setting.count('+')}actor_rollout_ref.{setting.lstrip('+')}" for setting in settings]
         return compose("diffusion_trainer", overrides)
 
 
@@ -64,7 +64,7 @@ class Side:
     def __init__(self, servers, manager):
         self.servers, self.manager = servers.server_handles, manager
         endpoints = ray.get([server.endpoint.remote() for server in self.servers], timeout=DEADLINE)
-        self.fleet = omnictl.connect(*(it.address for it in endpoints), token=endpoints[0].token)
+        self.fleet = omnictl.connect(*(endpoint.address for endpoint in endpoints), token=endpoints[0].token)
 
     def ask(self, server, steps=host.STEPS):
         sampling = {"height": host.SIZE, "width": host.SIZE, "num_inference_steps": steps, "seed": host.SEED}
@@ -101,7 +101,7 @@ class Job:
         worker = RayClassWithInitArgs(actor, config=config.actor_rollout_ref, role="actor_rollout")
         self.trainer = RayWorkerGroup(RayResourcePool([trainers], max_colocate_count=1), worker, device_name="cpu")
         self.trainer.init_model()
-        ray.get([it.__ray_call__.remote(lambda _: policies.without_cuda_ipc()) for it in self.trainer.workers])
+        ray.get([worker.__ray_call__.remote(lambda _: policies.without_cuda_ipc()) for worker in self.trainer.workers])
         self.colocated = self._side(LLMServerManager(config, self.trainer), CheckpointEngineManager, backend="naive")
         assert len(self.colocated.servers) == trainers // ranks
 
@@ -114,11 +114,11 @@ class Job:
         return Side(servers, manager(dataclasses.replace(backend, **changes), self.trainer, servers.get_replicas()))
 
     def train(self, state):
-        ray.get([it.__ray_call__.remote(load, state) for it in self.trainer.workers], timeout=DEADLINE)
+        ray.get([worker.__ray_call__.remote(load, state) for worker in self.trainer.workers], timeout=DEADLINE)
 
     def colocated_step(self, state, step):
         self.colocated.manager.sleep_replicas()
-        assert all(it.message.asleep == ["weights"] for it in self.colocated.fleet.status().replicas)
+        assert all(replica.message.asleep == ["weights"] for replica in self.colocated.fleet.status().replicas)
         self.train(state)
         self.colocated.manager.update_weights(step)
 
@@ -177,7 +177,7 @@ def standalone_adapter(trainers, ranks):
 
 def full(trainers, ranks):
     job = Job(trainers, ranks, checkpoints.pipeline("qwen", "a"), *STANDALONE)
-    side = both_sides(job, [(checkpoints.transformer("qwen", it).state_dict(), (it,)) for it in "bab"])
+    side = both_sides(job, [(checkpoints.transformer("qwen", weights).state_dict(), (weights,)) for weights in "bab"])
     assert side.versions() == job.colocated.versions() == {3}
 
 

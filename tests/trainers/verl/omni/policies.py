@@ -35,6 +35,6 @@ def with_a_nan(tensors):
 
 
 def assert_painted_by(image, weights, adapter=None, steps=host.STEPS):
-    gaps = {it: int(np.abs(cold.images("qwen", *it)[steps].astype(int) - image).max()) for it in cold.STARTS}
+    gaps = {start: int(np.abs(cold.images("qwen", *start)[steps].astype(int) - image).max()) for start in cold.STARTS}
     print(f"largest gap to each cold start, expecting {weights}{adapter or ''}: {gaps}")
     assert gaps.pop((weights, adapter)) <= 1 and min(gaps.values()) > 2

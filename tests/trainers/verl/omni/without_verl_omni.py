@@ -133,7 +133,7 @@ async def main():
     policies.assert_painted_by(await waiting, "a", "y")
     print("passed standalone")
 
-    await server.__ray_call__.remote(lambda it: setattr(it, "lora_as_adapter", False))
+    await server.__ray_call__.remote(lambda actor: setattr(actor, "lora_as_adapter", False))
     with pytest.raises(omnictl.Error, match=r"model\.lora\.merge"):
         await through_the_socket(first, adapter("x"))
     print("passed unused")
