@@ -145,7 +145,7 @@ class RankManifest:
         self.ties: list[tuple[int, int]] = []
         self._known_names: set[str] = set()
         self._first_to_land: dict[object, int] = {}
-        self._message: pb.Share | None = None
+        self._message: pb.RankManifest | None = None
         self.regroup()
         self.extend(tensors)
 
@@ -219,7 +219,7 @@ class RankManifest:
             missing += [model.prefix + name for name in absent if (model.prefix + name).startswith(prefix)]
         return missing
 
-    def message(self) -> pb.Share:
+    def message(self) -> pb.RankManifest:
         """What the rank tells its replica about the manifest."""
         if self._message is None:
             message = self.reading()
@@ -228,9 +228,9 @@ class RankManifest:
             self._message = message
         return self._message
 
-    def reading(self) -> pb.Share:
+    def reading(self) -> pb.RankManifest:
         """The part of `message` that says what the rank reads, and not what the manifest lacks."""
-        return pb.Share(
+        return pb.RankManifest(
             elements=self.reads.astype("<u8").tobytes(),
             parts=np.array(list(map(part_id, self.boxes)), "<u8").tobytes(),
             dtypes=self.dtypes,  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""A manifest as a whole replica sees it, put together from each rank's share."""
+"""A manifest as a whole replica sees it, put together from what each rank takes of it."""
 
 from __future__ import annotations
 
@@ -27,19 +27,23 @@ class Manifest:
     """An update's tensors, with what each rank takes of them."""
 
     def __init__(
-        self, tensors: Sequence[TensorSpec], component: str, shares: Sequence[tuple[int, work.Share]], needed: Set[str]
+        self,
+        tensors: Sequence[TensorSpec],
+        component: str,
+        by_rank: Sequence[tuple[int, work.RankManifest]],
+        needed: Set[str],
     ) -> None:
-        """`shares` has each rank's, with its stage. Raises if no rank knows one of the tensors."""
+        """`by_rank` has what each rank takes, with its stage. Raises if no rank knows one of the tensors."""
         prefix = manifests.prefix(component)
-        self.tensors, self.component, self.shares = tensors, component, shares
+        self.tensors, self.component, self.by_rank = tensors, component, by_rank
         self.bytes = manifests.size(tensors)
-        self.missing = {name for _, share in shares for name in share.missing}
+        self.missing = {name for _, taken in by_rank for name in taken.missing}
         self.written = {name for name in needed if name.startswith(prefix)} - self.missing
-        if beside := tuple({prefix for _, share in shares for prefix in share.beside}):
+        if beside := tuple({prefix for _, taken in by_rank for prefix in taken.beside}):
             self.missing = {name for name in self.missing if not name.startswith(beside)}
 
         # A rank gives the dtype 0 for a tensor that it does not know. Where ranks disagree, the sender's dtype stands.
-        wanted = np.array([list(share.dtypes) for _, share in shares]).reshape(len(shares), len(tensors))
+        wanted = np.array([list(taken.dtypes) for _, taken in by_rank]).reshape(len(by_rank), len(tensors))
         highest = wanted.max(axis=0)
         if not highest.all():
             raise manifests.unknown_tensors(
@@ -48,10 +52,10 @@ class Manifest:
         agreed = ((wanted == highest) | (wanted == 0)).all(axis=0)
         self.dtypes = np.where(agreed, highest, [spec.dtype for spec in tensors]).astype(int).tolist()
 
-        self.patchable = [all(ranks) for ranks in zip(*(share.patchable for _, share in shares), strict=True)]
+        self.patchable = [all(ranks) for ranks in zip(*(taken.patchable for _, taken in by_rank), strict=True)]
         sizes = np.array([math.prod(spec.shape) for spec in tensors], np.uint64)
-        by_stage = itertools.groupby(shares, key=lambda pair: pair[0])
-        self._stages = [_Stage([share for _, share in ranks], sizes) for _, ranks in by_stage]
+        by_stage = itertools.groupby(by_rank, key=lambda pair: pair[0])
+        self._stages = [_Stage([taken for _, taken in ranks], sizes) for _, ranks in by_stage]
 
     @functools.cached_property
     def content_keys(self) -> np.ndarray:
@@ -109,10 +113,10 @@ class Manifests:
         manifests.check(request.tensors)
         manifests.check_component(request.component, self._state.needed)
         if request.beginning:
-            plan = work.Plan(tensors=request.tensors, component=request.component, beginning=True)
+            plan = work.PlanManifest(tensors=request.tensors, component=request.component, beginning=True)
             return pb.UpdatePlan(header=self._state.header, dtypes=self._plan(plan, deadline).dtypes)
         fingerprint = manifests.fingerprint(request.tensors, request.component)
-        plan = work.Plan(fingerprint=fingerprint, tensors=request.tensors, component=request.component)
+        plan = work.PlanManifest(fingerprint=fingerprint, tensors=request.tensors, component=request.component)
         manifest = self._plan(plan, deadline)
         with self._machine.changed:
             self._manifests[fingerprint] = manifest
@@ -125,7 +129,7 @@ class Manifests:
         )
 
     def of_files(self, attempt: Attempt, deadline: Deadline) -> Manifest:
-        return self._plan(work.Plan(key=attempt.key, component=attempt.update.component), deadline)
+        return self._plan(work.PlanManifest(key=attempt.key, component=attempt.update.component), deadline)
 
     def of_transfer(self, update: pb.Update) -> Manifest:
         manifest = self._manifests.get(update.transfer.manifest_fingerprint)
@@ -137,14 +141,14 @@ class Manifests:
         """The planned manifest, unless the write itself has told the ranks more."""
         if planned and not any(outcome.written.changed for outcome in outcomes):
             return planned
-        shares = _shares_written(planned, outcomes)
+        by_rank = _written_by_rank(planned, outcomes)
         with self._machine.changing() as state:
             if planned:
                 self._manifests.clear()
-            if needed := {name for _, share in shares for name in share.needed}:
+            if needed := {name for _, taken in by_rank for name in taken.needed}:
                 state.need(needed)
-        tensors = shares[0][1].tensors or (planned.tensors if planned else [])
-        return Manifest(tensors, update.component, shares, state.needed)
+        tensors = by_rank[0][1].tensors or (planned.tensors if planned else [])
+        return Manifest(tensors, update.component, by_rank, state.needed)
 
     def part(self, attempt: Attempt, manifest: Manifest, outcomes: Sequence[work.Outcome]) -> Part:
         """The record's entry for what was written. Raises if the update's id stands for another content."""
@@ -162,23 +166,23 @@ class Manifests:
             raise manifests.reused_id(update.update_id, "with other tensors or values")
         return part
 
-    def _plan(self, plan: work.Plan, deadline: Deadline) -> Manifest:
+    def _plan(self, plan: work.PlanManifest, deadline: Deadline) -> Manifest:
         def job() -> list[work.Outcome]:
             self._state.require_awake()
             return self._ranks.run(work.Command(plan=plan))
 
         outcomes = self._machine.on_engine("planning the update", job, deadline)
         raise_failures(outcomes)
-        shares = [(outcome.rank.stage, outcome.share) for outcome in outcomes]
-        return Manifest(plan.tensors or shares[0][1].tensors, plan.component, shares, self._state.needed)
+        by_rank = [(outcome.rank.stage, outcome.manifest) for outcome in outcomes]
+        return Manifest(plan.tensors or by_rank[0][1].tensors, plan.component, by_rank, self._state.needed)
 
 
-def _shares_written(planned: Manifest | None, outcomes: Sequence[work.Outcome]) -> list[tuple[int, work.Share]]:
-    """Each rank's share after a write, with its stage. A rank sends its share again only if that has changed."""
+def _written_by_rank(planned: Manifest | None, outcomes: Sequence[work.Outcome]) -> list[tuple[int, work.RankManifest]]:
+    """What each rank has taken in a write, with its stage. A rank says that again only if it has changed."""
     return [
-        planned.shares[index]
+        planned.by_rank[index]
         if planned and not outcome.written.changed
-        else (outcome.rank.stage, outcome.written.share)
+        else (outcome.rank.stage, outcome.written.manifest)
         for index, outcome in enumerate(outcomes)
     ]
 
@@ -189,8 +193,8 @@ class _Stage:
     The arrays have a row for each rank, and a column for each tensor.
     """
 
-    def __init__(self, shares: Sequence[work.Share], sizes: np.ndarray) -> None:
-        elements, parts = _numbers([share.elements for share in shares]), _numbers([share.parts for share in shares])
+    def __init__(self, by_rank: Sequence[work.RankManifest], sizes: np.ndarray) -> None:
+        elements, parts = _numbers([taken.elements for taken in by_rank]), _numbers([taken.parts for taken in by_rank])
         self._whole = elements == sizes
         self._order = np.argsort(parts, axis=0)
         in_order = np.take_along_axis(parts, self._order, 0)

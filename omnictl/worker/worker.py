@@ -188,20 +188,20 @@ class Worker:
             server.plan = Plan(self._models, self._learnt)
         return server.plan
 
-    def _plan(self, server: WorkerServer, command: pb.Plan, outcome: pb.Outcome) -> None:
+    def _plan(self, server: WorkerServer, command: pb.PlanManifest, outcome: pb.Outcome) -> None:
         plan = self._follow(server)
         if command.beginning:
-            outcome.share.CopyFrom(RankManifest(plan, command.component, command.tensors).reading())
+            outcome.manifest.CopyFrom(RankManifest(plan, command.component, command.tensors).reading())
         elif not command.key:
             manifest = plan.plan_manifest(command.tensors, command.component, command.fingerprint)
-            outcome.share.CopyFrom(manifest.message())
-            outcome.share.patchable.extend(manifest.patchable())
+            outcome.manifest.CopyFrom(manifest.message())
+            outcome.manifest.patchable.extend(manifest.patchable())
         else:
             staged = server.staged(command.key)
             if isinstance(staged.source, PulledSource):
                 staged.manifest = plan.plan_manifest(staged.source.specs, command.component)
-                outcome.share.CopyFrom(staged.manifest.message())
-                outcome.share.tensors.extend(staged.source.specs)
+                outcome.manifest.CopyFrom(staged.manifest.message())
+                outcome.manifest.tensors.extend(staged.source.specs)
 
     def _write(self, server: WorkerServer, staged: Staged, command: pb.Write, written: pb.Written) -> None:
         if staged.update.previous:
@@ -233,11 +233,11 @@ class Worker:
         self._learnt |= learnt
         written.changed = bool(learnt) or manifest is not staged.manifest
         if written.changed:
-            written.share.CopyFrom(manifest.message())
+            written.manifest.CopyFrom(manifest.message())
         if not write.closed:
-            written.share.tensors.extend(manifest.specs)
+            written.manifest.tensors.extend(manifest.specs)
         if learnt:
-            written.share.needed.extend(plan.needed())
+            written.manifest.needed.extend(plan.needed())
 
     def _offer(self, server: WorkerServer, adapter_id: int) -> PeerOffer:
         if adapter_id:

@@ -41,10 +41,10 @@ def specs(names):
     return [TensorSpec(name=name, dtype=DTYPE_FLOAT32, shape=[1]) for name in names]
 
 
-def _share(names):
+def _rank_manifest(names):
     ones = np.ones(len(names), "<u8").tobytes()
     missing = [name for name in NAMES if name not in names]
-    return pb.Share(elements=ones, parts=ones, dtypes=[DTYPE_FLOAT32] * len(names), missing=missing)
+    return pb.RankManifest(elements=ones, parts=ones, dtypes=[DTYPE_FLOAT32] * len(names), missing=missing)
 
 
 class Worker:
@@ -118,8 +118,8 @@ class Worker:
         names = [it.name for it in command.plan.tensors]
         if command.plan.key:
             names = self._using(command.plan.key)[1].names
-            outcome.share.tensors.extend(specs(names))
-        outcome.share.MergeFrom(_share(names))
+            outcome.manifest.tensors.extend(specs(names))
+        outcome.manifest.MergeFrom(_rank_manifest(names))
 
     def _write(self, command, outcome):
         key, written = command.write.key, outcome.written

@@ -122,7 +122,7 @@ class Command(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     id: int
     start: Start
-    plan: Plan
+    plan: PlanManifest
     write: Write
     load_lora: LoadLora
     unload_lora: int
@@ -135,7 +135,7 @@ class Command(_message.Message):
     offer: OpenOffer
     withdraw: str
     traceparent: str
-    def __init__(self, id: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., plan: _Optional[_Union[Plan, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., load_lora: _Optional[_Union[LoadLora, _Mapping]] = ..., unload_lora: _Optional[int] = ..., describe: _Optional[_Union[_weight_service_pb2.DescribeWeightsRequest, _Mapping]] = ..., call: _Optional[_Union[_engine_service_pb2.CollectiveRpcRequest, _Mapping]] = ..., undo: _Optional[_Union[Write, _Mapping]] = ..., describe_lora: _Optional[int] = ..., adopt: _Optional[_Union[_types_pb2.Header, _Mapping]] = ..., fingerprint: bool = ..., offer: _Optional[_Union[OpenOffer, _Mapping]] = ..., withdraw: _Optional[str] = ..., traceparent: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., plan: _Optional[_Union[PlanManifest, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., load_lora: _Optional[_Union[LoadLora, _Mapping]] = ..., unload_lora: _Optional[int] = ..., describe: _Optional[_Union[_weight_service_pb2.DescribeWeightsRequest, _Mapping]] = ..., call: _Optional[_Union[_engine_service_pb2.CollectiveRpcRequest, _Mapping]] = ..., undo: _Optional[_Union[Write, _Mapping]] = ..., describe_lora: _Optional[int] = ..., adopt: _Optional[_Union[_types_pb2.Header, _Mapping]] = ..., fingerprint: bool = ..., offer: _Optional[_Union[OpenOffer, _Mapping]] = ..., withdraw: _Optional[str] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ("replica", "secret", "token", "insecure", "methods", "telemetry", "tls")
@@ -162,7 +162,7 @@ class Start(_message.Message):
     tls: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, replica: _Optional[str] = ..., secret: _Optional[str] = ..., token: _Optional[str] = ..., insecure: bool = ..., methods: _Optional[_Iterable[str]] = ..., telemetry: _Optional[_Mapping[str, str]] = ..., tls: _Optional[_Iterable[str]] = ...) -> None: ...
 
-class Plan(_message.Message):
+class PlanManifest(_message.Message):
     __slots__ = ("fingerprint", "tensors", "component", "key", "beginning")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
@@ -202,7 +202,7 @@ class LoadLora(_message.Message):
     id: int
     def __init__(self, key: _Optional[int] = ..., id: _Optional[int] = ...) -> None: ...
 
-class Share(_message.Message):
+class RankManifest(_message.Message):
     __slots__ = ("tensors", "elements", "parts", "dtypes", "missing", "needed", "patchable", "beside")
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     ELEMENTS_FIELD_NUMBER: _ClassVar[int]
@@ -223,22 +223,22 @@ class Share(_message.Message):
     def __init__(self, tensors: _Optional[_Iterable[_Union[_types_pb2.TensorSpec, _Mapping]]] = ..., elements: _Optional[bytes] = ..., parts: _Optional[bytes] = ..., dtypes: _Optional[_Iterable[_Union[_types_pb2.Dtype, str]]] = ..., missing: _Optional[_Iterable[str]] = ..., needed: _Optional[_Iterable[str]] = ..., patchable: _Optional[_Iterable[bool]] = ..., beside: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Written(_message.Message):
-    __slots__ = ("digests", "expected", "replayed_bytes", "reloaded_bytes", "share", "touched", "changed")
+    __slots__ = ("digests", "expected", "replayed_bytes", "reloaded_bytes", "manifest", "touched", "changed")
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
     EXPECTED_FIELD_NUMBER: _ClassVar[int]
     REPLAYED_BYTES_FIELD_NUMBER: _ClassVar[int]
     RELOADED_BYTES_FIELD_NUMBER: _ClassVar[int]
-    SHARE_FIELD_NUMBER: _ClassVar[int]
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
     TOUCHED_FIELD_NUMBER: _ClassVar[int]
     CHANGED_FIELD_NUMBER: _ClassVar[int]
     digests: bytes
     expected: bytes
     replayed_bytes: int
     reloaded_bytes: int
-    share: Share
+    manifest: RankManifest
     touched: bool
     changed: bool
-    def __init__(self, digests: _Optional[bytes] = ..., expected: _Optional[bytes] = ..., replayed_bytes: _Optional[int] = ..., reloaded_bytes: _Optional[int] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., touched: bool = ..., changed: bool = ...) -> None: ...
+    def __init__(self, digests: _Optional[bytes] = ..., expected: _Optional[bytes] = ..., replayed_bytes: _Optional[int] = ..., reloaded_bytes: _Optional[int] = ..., manifest: _Optional[_Union[RankManifest, _Mapping]] = ..., touched: bool = ..., changed: bool = ...) -> None: ...
 
 class Described(_message.Message):
     __slots__ = ("weights", "skipped", "peft_config")
@@ -257,10 +257,10 @@ class Unbound(_message.Message):
     def __init__(self, modules: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Outcome(_message.Message):
-    __slots__ = ("rank", "failure", "share", "written", "described", "value", "unbound", "command")
+    __slots__ = ("rank", "failure", "manifest", "written", "described", "value", "unbound", "command")
     RANK_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
-    SHARE_FIELD_NUMBER: _ClassVar[int]
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
     DESCRIBED_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -268,10 +268,10 @@ class Outcome(_message.Message):
     COMMAND_FIELD_NUMBER: _ClassVar[int]
     rank: _types_pb2.RankId
     failure: _types_pb2.Failure
-    share: Share
+    manifest: RankManifest
     written: Written
     described: Described
     value: _engine_service_pb2.Value
     unbound: Unbound
     command: int
-    def __init__(self, rank: _Optional[_Union[_types_pb2.RankId, _Mapping]] = ..., failure: _Optional[_Union[_types_pb2.Failure, _Mapping]] = ..., share: _Optional[_Union[Share, _Mapping]] = ..., written: _Optional[_Union[Written, _Mapping]] = ..., described: _Optional[_Union[Described, _Mapping]] = ..., value: _Optional[_Union[_engine_service_pb2.Value, _Mapping]] = ..., unbound: _Optional[_Union[Unbound, _Mapping]] = ..., command: _Optional[int] = ...) -> None: ...
+    def __init__(self, rank: _Optional[_Union[_types_pb2.RankId, _Mapping]] = ..., failure: _Optional[_Union[_types_pb2.Failure, _Mapping]] = ..., manifest: _Optional[_Union[RankManifest, _Mapping]] = ..., written: _Optional[_Union[Written, _Mapping]] = ..., described: _Optional[_Union[Described, _Mapping]] = ..., value: _Optional[_Union[_engine_service_pb2.Value, _Mapping]] = ..., unbound: _Optional[_Union[Unbound, _Mapping]] = ..., command: _Optional[int] = ...) -> None: ...
