@@ -88,8 +88,8 @@ class LiveParameters(Parameters):
                 return list(map(torch.Tensor.stride, tensors)) == self._strides
         if self._geometry_now() != self._geometry:
             return False
-        self._pointers = pointers
         self.memory = Memory(self.tensors, pointers).measured()
+        self._pointers = pointers
         return True
 
     def writing(self) -> contextlib.AbstractContextManager[object]:

@@ -268,7 +268,7 @@ class ModelPlan:
     def _choose_ways(self, new: Sequence[Route], tracing: Tracing) -> None:
         """Decides which routes are replayed.
 
-        A route is if it is all copies, and the real loader has been seen to make just those for one of its kind.
+        Those are the routes that are all copies, where the real loader has made just those for one of their kind.
         """
         reloaded_groups = set(map(self.group_of, self._unfillable))
 

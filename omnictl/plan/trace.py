@@ -69,7 +69,7 @@ def trace(model: Model, tensors: Mapping[str, torch.Tensor]) -> Tracing:
 class Assignments:
     """Undoes a loader's assignments to attributes.
 
-    They are no tensor operations, so the recorder cannot suppress them.
+    Assignments are not tensor operations, so the recorder cannot suppress them.
     """
 
     def __init__(self, parameters: Parameters) -> None:

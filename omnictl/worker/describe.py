@@ -131,8 +131,8 @@ class _LayerDigests:
         memory = Memory(tensors)
         sums = Sums(len(tensors), flags=False)
         if forms != self._forms:
-            self._forms = forms
             self._reader = reader(list(map(_in_memory_order, tensors)), memory)
+            self._forms = forms
         self._reader.run(memory, None, sums)
         states: dict[torch.nn.Module, int] = {}
         for index, digest in zip(self._chosen, sums.read()[0].tolist(), strict=True):
