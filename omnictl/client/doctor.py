@@ -26,7 +26,7 @@ _MAY_DIFFER = ("NCCL_HOSTID", "NCCL_SOCKET_IFNAME", "NCCL_IB_HCA", "NCCL_DEBUG",
 
 
 @dataclasses.dataclass
-class WorkerRoute:
+class WorkerReport:
     """How an update would reach one worker."""
 
     replica: str
@@ -45,7 +45,7 @@ class WorkerRoute:
 
 @dataclasses.dataclass
 class Diagnosis:
-    workers: list[WorkerRoute] = dataclasses.field(default_factory=list)
+    workers: list[WorkerReport] = dataclasses.field(default_factory=list)
     #: Problems would fail an update. Warnings would slow it, or might fail it.
     problems: list[str] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
@@ -59,7 +59,7 @@ def diagnose(
     tls: Tls | None,
     deadline: Deadline,
 ) -> Diagnosis:
-    """Tries the route to every worker. `device` is where the trainer's tensors would be."""
+    """Tries the transport to every worker. `device` is where the trainer's tensors would be."""
     found = Diagnosis()
     chooser = Chooser(token, tls)
     destinations = [Destination(replica.header, worker) for replica in replicas for worker in replica.workers]
@@ -69,22 +69,22 @@ def diagnose(
         chosen = chooser.choose(destinations, transport, device, deadline)
         found.problems += [error.message for error in chooser.unreached.values()]
         transports = {link.destination.worker.incarnation: picked for picked in chosen for link in picked.links}
-        routes = {}
+        reports = {}
         for destination in destinations:
             worker, rank = destination.worker, destination.worker.rank
-            route = WorkerRoute(destination.replica.replica, rank.stage, rank.rank, worker.host, worker.device)
-            routes[worker.incarnation] = route
-            found.workers.append(route)
+            report = WorkerReport(destination.replica.replica, rank.stage, rank.rank, worker.host, worker.device)
+            reports[worker.incarnation] = report
+            found.workers.append(report)
             if picked := transports.get(worker.incarnation):
-                route.transport = picked.name
-                route.why = chooser.reasons[worker.incarnation]
-                route.staging_bytes = picked.budget(0, device)
+                report.transport = picked.name
+                report.why = chooser.reasons[worker.incarnation]
+                report.staging_bytes = picked.budget(0, device)
             if theirs := surveys.get(worker.incarnation):
                 found.warnings += [
-                    f"{destination.name}: {difference}" for difference in _differences(own, theirs, route)
+                    f"{destination.name}: {difference}" for difference in _differences(own, theirs, report)
                 ]
         for picked in chosen:
-            _try(picked, routes, found, deadline)
+            _try(picked, reports, found, deadline)
     finally:
         chooser.close()
     found.warnings += _about_replicas(replicas)
@@ -93,7 +93,7 @@ def diagnose(
     return found
 
 
-def _try(transport: Transport, routes: Mapping[str, WorkerRoute], found: Diagnosis, deadline: Deadline) -> None:
+def _try(transport: Transport, reports: Mapping[str, WorkerReport], found: Diagnosis, deadline: Deadline) -> None:
     """Sends a probe along the chains of relays, and then times the transfer to each worker."""
     failures = prove(transport, deadline)
     for link in transport.links:
@@ -108,7 +108,7 @@ def _try(transport: Transport, routes: Mapping[str, WorkerRoute], found: Diagnos
             if isinstance(speed, Error):
                 failures[link] = speed
             else:
-                routes[link.destination.worker.incarnation].bytes_per_second = speed
+                reports[link.destination.worker.incarnation].bytes_per_second = speed
     found.problems += [located(error, link.destination.name).message for link, error in failures.items()]
 
 
@@ -129,16 +129,16 @@ def _surveys(
     return {answer.incarnation: answer for answer in answers}
 
 
-def _differences(own: SurveyResponse, theirs: SurveyResponse, route: WorkerRoute) -> Iterator[str]:
-    packages = ("omnictl", "torch") if route.transport == "gloo" else ("omnictl",)
+def _differences(own: SurveyResponse, theirs: SurveyResponse, report: WorkerReport) -> Iterator[str]:
+    packages = ("omnictl", "torch") if report.transport == "gloo" else ("omnictl",)
     for package in packages:
         here, there = own.versions[package], theirs.versions[package]
         if here != there:
             yield f"it has {package} {there} and this process {here}; if an update fails, install the same in both"
-    if route.transport in PAIRS:
-        yield from _nccl_differences(own, theirs, route.transport)
-    elif route.transport == "shm" and route.device.startswith("cuda") and own.device_free:
-        yield f"its updates go through host memory, which is slow: {route.why}"
+    if report.transport in PAIRS:
+        yield from _nccl_differences(own, theirs, report.transport)
+    elif report.transport == "shm" and report.device.startswith("cuda") and own.device_free:
+        yield f"its updates go through host memory, which is slow: {report.why}"
     if theirs.host_free < _LITTLE_MEMORY:
         yield f"it has {theirs.host_free:,} bytes free for buffers, so buckets will be small"
 

@@ -14,6 +14,7 @@ from omnictl.shim import LoraPair
 from omnictl.shim.adapters import refuse, refuse_high_ranks, refuse_misshapen, refuse_unbound
 from omnictl.shim.errors import Error, Reason, as_error
 from omnictl.shim.packed import PackedAdapter, Replay
+from omnictl.shim.recent import Recent
 from omnictl_vllm import compat
 from omnictl_vllm.admission import ID_BASE, is_resolved, lora_request
 from omnictl_vllm.compat import LoRALayerWeights, LoRAModel, VocabParallelEmbeddingWithLoRA, is_pp_missing_parameter
@@ -22,7 +23,7 @@ from omnictl_vllm.experts import EXPERT, stacked
 _log = logging.getLogger("omnictl")
 UNBOUND_ADVICE = "merge the adapter, leave them out, or list them in --lora-target-modules"
 _REMEMBERED_NAMES = 1 << 16
-_REMEMBERED_LAYOUTS = 4
+_REMEMBERED_FORMS = 4
 
 Pairs = Mapping[str, LoraPair]
 
@@ -40,7 +41,7 @@ class _LazyAdapter(LoRAModel):
         return self._build()
 
 
-class _Layout:
+class _AdapterForm:
     """What adapters with the same modules and shapes have in common."""
 
     def __init__(self, rank: int) -> None:
@@ -75,8 +76,8 @@ class Adapters:
         self._vllm_name = functools.lru_cache(_REMEMBERED_NAMES)(self._rename)
         #: What gives each adapter's pairs, by vLLM's id. vLLM may evict its own copy at any time, and ask again.
         self._held: dict[int, Callable[[], Pairs]] = {}
-        #: The layouts of recent adapters, by their `unpack`, with the most recent last.
-        self._layouts: dict[object, _Layout] = {}
+        #: The forms of recent adapters, by their `unpack`, with the most recent last.
+        self._forms: Recent[object, _AdapterForm] = Recent(_REMEMBERED_FORMS)
         #: The adapter that `_load_packed` is handing to vLLM right now.
         self._registering: _LazyAdapter | None = None
         #: The recorded writes of `_reset_slots`.
@@ -89,38 +90,38 @@ class Adapters:
         self._add(adapter_id, lambda: bound, self._worker_manager.add_adapter)
 
     def add_packed(self, adapter_id: int, adapter: PackedAdapter, catalog: Mapping[str, torch.Tensor]) -> None:
-        """Fills a slot from the device's memory. After the first adapter of a layout, that is one kernel."""
+        """Fills a slot from the device's memory. After the first adapter of a form, that is one kernel."""
         memory, on_host, unpack = adapter
         if memory.device.type != torch.device(self._manager.device).type or self._manager.is_pooling_model:
             return self.add(adapter_id, unpack(on_host()), catalog)
-        layout = self._layouts.pop(unpack, None)
-        if layout is None:
-            layout = _Layout(lora_model(1, self._bind(unpack(memory), catalog)).rank)
-        self._layouts[unpack] = layout
-        if len(self._layouts) > _REMEMBERED_LAYOUTS:
-            del self._layouts[next(iter(self._layouts))]
-        load = functools.partial(self._load_packed, layout, memory, lambda: self._bind(unpack(memory), catalog))
+        form = self._forms.get(unpack)
+        if form is None:
+            form = _AdapterForm(lora_model(1, self._bind(unpack(memory), catalog)).rank)
+        self._forms[unpack] = form
+        load = functools.partial(self._load_packed, form, memory, lambda: self._bind(unpack(memory), catalog))
         self._add(adapter_id, lambda: self._bind(unpack(on_host()), catalog), load)
 
-    def _load_packed(self, layout: _Layout, memory: torch.Tensor, on_device: Callable[[], Pairs], request: Any) -> None:
-        """Has vLLM assign a slot, and fills it: by replay if this layout was there before, or else through vLLM."""
+    def _load_packed(
+        self, form: _AdapterForm, memory: torch.Tensor, on_device: Callable[[], Pairs], request: Any
+    ) -> None:
+        """Has vLLM assign a slot, and fills it: by replay if this form was there before, or else through vLLM."""
         manager, lora_id = self._manager, request.lora_int_id
         on_host = self._held[lora_id]
-        adapter = self._registering = _LazyAdapter(lora_id, layout.rank, lambda: self._merged(on_host()))
+        adapter = self._registering = _LazyAdapter(lora_id, form.rank, lambda: self._merged(on_host()))
         try:
             with compat.bookkeeping_only(manager):
                 self._worker_manager.add_adapter(request)
         finally:
             self._registering = None
         slot = manager.lora_index_to_id.index(lora_id)
-        if replay := layout.replays.get(slot):
+        if replay := form.replays.get(slot):
             return replay.run(memory)
         manager.deactivate_adapter(lora_id)  # its slot is then the first free one again
         adapter.loras = self._merged(on_device())
-        if slot in layout.replays:
+        if slot in form.replays:
             manager.activate_adapter(lora_id)
         else:
-            layout.replays[slot] = Replay.record(memory, lambda: manager.activate_adapter(lora_id))
+            form.replays[slot] = Replay.record(memory, lambda: manager.activate_adapter(lora_id))
         del adapter.loras
         torch.get_device_module(memory.device).synchronize(memory.device)
 
