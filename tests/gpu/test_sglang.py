@@ -176,7 +176,8 @@ class TestDense(Recapturing, Generating):
 class TestNccl(SharedEngine):
     options = staticmethod(lambda: LORA)
 
-    def test_weights_and_an_adapter(self, subject, fleet):
+    def test_weights_and_an_adapter(self, subject, fleet, monkeypatch):
+        monkeypatch.setenv("NCCL_CUMEM_ENABLE", "0")  # As SGLang sets it for itself.
         first = subject.cold_answer()
         remote = Fleet(fleet.client, "", "nccl")
         assert subject.add(remote, "x").transport == "nccl"

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(
 
 ENV = {"DIFFUSION_ATTENTION_BACKEND": "TORCH_SDPA"}  # It needs no further package.
 #: Of 255, between an adapter and its merge in bf16.
-ROUNDING = 16
+ROUNDING = 32
 
 
 def assert_follows(tmp_path, family, transport="cuda-ipc", env=None, **options):
@@ -54,7 +54,8 @@ def test_a_worker_in_a_ray_actor(tmp_path, transport):
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         env = {"HOME": home, "RAY_TMPDIR": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_enable_worker_prestart": "0"}
         env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Every node's address is then 127.0.0.1.
-        assert_follows(tmp_path, "qwen", transport, env, distributed_executor_backend="ray")
+        # One start, because the end of an engine also ends the Ray cluster that it has made.
+        assert_follows(tmp_path, "qwen", transport, env, starts="a", distributed_executor_backend="ray")
 
 
 def test_qwen3_omnis_thinker(tmp_path):

@@ -13,13 +13,13 @@ from tests.engines.vllm_omni.subject import AttachedPainter
 
 
 class Family(AttachedPainter):
-    """It starts `process` from weights "b" and then from "a", to know what each paints."""
+    """It starts `process` from each of `starts` in turn, to know what they paint, and attaches to the last."""
 
-    def __init__(self, process, family, dtype=torch.float32, device="cpu", **options):
+    def __init__(self, process, family, dtype=torch.float32, device="cpu", starts="ba", **options):
         super().__init__("", process, family)
         self.dtype, self.device, self.cold = dtype, device, {}
         options["dtype"] = str(dtype).removeprefix("torch.")
-        for weights in "ba":
+        for weights in starts:
             process.run(Host.end)
             process.run(Host.build, self.checkpoint(weights).parent, enable_sleep_mode=weights == "a", **options)
             self.cold[weights] = self.pixels().tolist()
@@ -40,6 +40,9 @@ class Family(AttachedPainter):
         with omnictl.connect(self.address, timeout=DEADLINE) as client:
             fleet = Fleet(client, "transformer", transport)
             fleet.wait_ready()
+            if "b" not in self.cold:  # Then only weights "a" are judged by a cold start.
+                fleet.update_weights(self.module("b").to(self.device))
+                self.cold["b"] = self.pixels().tolist()
             adapted = self.peft_model("a", "x").to(self.device)
             fleet.add_lora("policy", adapted)
             # Only the transformer is ever sent, so a level-2 sleep must keep the rest.
