@@ -106,7 +106,7 @@ lint-protos: $(CORE) $(PROTOC)
 	$(BIN)/buf format --diff --exit-code
 	bash scripts/check_generated.sh $(abspath $(VENVS))/protoc/bin/python
 
-# Adds what is new to what is promised: the protos, and the Python names, arguments and flags.
+# Adds to what is promised: the protos, and the Python names, arguments and flags that the manual shows.
 promise: lint-protos
 	$(BIN)/buf build --exclude-source-info --path protos/omnictl/v1 --output tests/system/manual/released.binpb
 	$(BIN)/python -m tests.system.manual.surface

@@ -101,7 +101,7 @@ class Replica(Engine):
         for future in futures:
             future.add_done_callback(lambda _: self._executed(futures, waiters))
         awaited = futures if self._answers_for_all else futures[:1]
-        while not self.kernel.wait_for(lambda: all(it.ended for it in awaited), waiters, 2.0):
+        while not self.kernel.wait_for(lambda: all(future.ended for future in awaited), waiters, 2.0):
             if any(worker.process.dead for worker in self.ranks):
                 raise RuntimeError("a worker has died")
         return [future.result() for future in awaited]
@@ -177,7 +177,7 @@ class Replica(Engine):
     def whole(self):
         """Whether every rank has the same tensors, each from an update that was applied."""
         weights = self.ranks[0].weights
-        return all(it.weights == weights for it in self.ranks) and self.applied.keys() >= set(weights.values())
+        return all(rank.weights == weights for rank in self.ranks) and self.applied.keys() >= set(weights.values())
 
     def _admitted(self, seconds, future):
         if error := future.exception():
@@ -222,7 +222,7 @@ class Replica(Engine):
 
     def _executed(self, futures, waiters):
         self.kernel.wake(waiters)
-        if all(it.ended for it in futures):
+        if all(future.ended for future in futures):
             self._commands -= 1
             self.kernel.wake(self._waiters)
 

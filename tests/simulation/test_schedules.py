@@ -7,7 +7,6 @@ import logging
 import math
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -19,6 +18,7 @@ from omnictl.replica.machine import Machine
 from omnictl.replica.state import State
 from omnictl.replica.updates import Updates
 from omnictl.transaction import Transaction
+from tests.helpers.paths import ROOT
 from tests.simulation.kernel import installed
 from tests.simulation.search import failure
 from tests.simulation.world import FAULTS, LONG, SCENARIOS, VICTIMS, World
@@ -37,7 +37,7 @@ def fakes():
 
 def test_guarantees_hold_and_survivors_converge():
     command = [sys.executable, "-m", "tests.simulation.search", str(SCHEDULES), "--long", "--jobs", "2"]
-    result = json.loads(subprocess.run(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE).stdout)
+    result = json.loads(subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE).stdout)
     assert result["failures"] == {}
     reached = collections.Counter(result["reached"])
     assert reached["schedules"] == SCHEDULES

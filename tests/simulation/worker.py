@@ -115,7 +115,7 @@ class Worker:
         return outcome.SerializeToString()
 
     def _plan(self, command, outcome):
-        names = [it.name for it in command.plan.tensors]
+        names = [spec.name for spec in command.plan.tensors]
         if command.plan.key:
             names = self._using(command.plan.key)[1].names
             outcome.manifest.tensors.extend(specs(names))
@@ -179,7 +179,7 @@ class Worker:
             self._drop(command.load_lora.key)
 
     def _unload_lora(self, command, _outcome):
-        users = [it for it in self.replica.running if it.adapter_id == command.unload_lora]
+        users = [request for request in self.replica.running if request.adapter_id == command.unload_lora]
         require(not users, "7: an adapter lives until its last request ends", self.process.name)
         self.adapters.pop(command.unload_lora, None)
 

@@ -283,7 +283,7 @@ class World:
         worker, seconds = random.choice(replica.ranks), random.choice([0.5, 8, 30])
         processes = {
             "writer": [writer.process],
-            "replica": [replica.process, *(it.process for it in replica.ranks if fault == "kill")],
+            "replica": [replica.process, *(rank.process for rank in replica.ranks if fault == "kill")],
             "worker": [worker.process],
             "gateway": [caller],
         }[victim]
@@ -399,7 +399,7 @@ class World:
             self.network.cuts
             or self.network.quiet_at > kernel.now + 0.01
             or not all(map(_idle, self.replicas.values()))
-            or any(it.process.frozen for it in self.writers)
+            or any(writer.process.frozen for writer in self.writers)
             or (self.gateway and (self.gateway.process.dead or self.gateway.process.frozen))
         ):
             kernel.block(2.3)
@@ -477,7 +477,11 @@ class World:
         def finish():
             require(writer.send(*writer.describe(NAMES, files=False)), "the survivors converge", writer.error)
             for writer.adapter in ADAPTERS:
-                known = [lora.name for it in replicas for lora in (*it.state.loras.values(), *it.state.awaited)]
+                known = [
+                    lora.name
+                    for replica in replicas
+                    for lora in (*replica.state.loras.values(), *replica.state.awaited)
+                ]
                 if writer.adapter in known:
                     update, content = writer.describe("lora", files=False)
                     update.keep_previous = False
@@ -494,7 +498,11 @@ class World:
                 break
         require(not left, "5: everything is released", *left)
         states = {(replica.state.header.version, replica.ready, str(replica.contents())) for replica in replicas}
-        require(len(states) == 1 and all(it.ready for it in replicas), "the survivors converge", *map(_why, replicas))
+        require(
+            len(states) == 1 and all(replica.ready for replica in replicas),
+            "the survivors converge",
+            *map(_why, replicas),
+        )
 
 
 def _idle(replica):
@@ -502,7 +510,7 @@ def _idle(replica):
     passing = any(key.startswith(("lost", "call", "start")) for key in replica.state.faults)
     generating = replica.running and "resume" not in replica.state.faults
     busy = replica.state.active or replica.operated or replica.busy or passing or generating
-    return not (busy or any(it.dead or it.frozen for it in processes))
+    return not (busy or any(process.dead or process.frozen for process in processes))
 
 
 def _why(replica):

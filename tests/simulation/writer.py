@@ -191,7 +191,9 @@ class Writer:
         if connections.stale():
             connections.refresh(deadline)
         absent, transfer = dict(connections.absent), None
-        behind = {peer: [it.header.incarnation for it in its] for peer, its in connections.replicas.items()}
+        behind = {
+            peer: [status.header.incarnation for status in statuses] for peer, statuses in connections.replicas.items()
+        }
         require_enough(sum(map(len, behind.values())), min_replicas, list(absent.values()))
         message = pb.Update()
         message.CopyFrom(update)
@@ -269,7 +271,10 @@ class Writer:
         require(len(statuses) >= wanted or world.gateway_was_lost, "4: enough replicas took it", update.update_id)
         versions = {status.version for status in statuses}
         require(len(versions) == 1 or world.confused, "6: an update has one version", update.update_id, versions)
-        repeated, replicas = content in self._succeeded, [world.incarnations[it.header.incarnation] for it in statuses]
+        repeated, replicas = (
+            content in self._succeeded,
+            [world.incarnations[status.header.incarnation] for status in statuses],
+        )
         if not (update.previous or update.path == "latest"):
             for replica in replicas:
                 applied = replica.adapters_applied if update.HasField("lora") else replica.applied

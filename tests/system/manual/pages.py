@@ -2,13 +2,13 @@
 
 import re
 import textwrap
-from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).resolve().parents[3]
+from tests.helpers.paths import ROOT
+
 PAGES = sorted(
     str(page.relative_to(ROOT))
-    for glob in ("README.md", "docs/**/*.md", "examples/**/*.md")
+    for glob in ("README.md", "CONTRIBUTING.md", "docs/**/*.md", "examples/**/*.md")
     for page in ROOT.glob(glob)
 )
 

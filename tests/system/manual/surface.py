@@ -1,6 +1,6 @@
-"""Lists what omnictl promises, beside the protos. Whatever is not in the list is private.
+"""Lists what omnictl offers beside the protos, and which of that the manual shows.
 
-Run `python -m tests.system.manual.surface` to write the list to surface.txt.
+`python -m tests.system.manual.surface` adds what the manual shows to surface.txt, the list of what is promised.
 """
 
 import argparse
@@ -21,6 +21,7 @@ import omnictl
 import omnictl.shim
 import omnictl.trainers.megatron
 import omnictl.trainers.transformers
+import omnictl.trainers.trl
 import omnictl_verl
 import omnictl_vllm
 from omnictl import telemetry
@@ -33,8 +34,9 @@ from omnictl.v1.engine_service_pb2 import ReplicaStatus
 from omnictl.v1.types_pb2 import Lora
 from omnictl_torch.hosted import HostedModel
 from omnictl_torch.server import Server
+from tests.helpers.paths import ROOT
 from tests.system.cli.policy import Policy, save_adapter, save_checkpoint
-from tests.system.manual.pages import ROOT
+from tests.system.manual.pages import PAGES
 
 RECORD = Path(__file__).with_name("surface.txt")
 #: Callers get these from omnictl and never name or build them.
@@ -70,8 +72,23 @@ def surface():
     return sorted({line for kind in kinds for line in kind} - PRIVATE_NAMES)
 
 
+def shown(lines):
+    """Those of `lines` whose names all stand in the manual's code. Flags count by their Python spelling too."""
+    text = "\n".join((ROOT / page).read_text() for page in PAGES)
+    code = " ".join(re.findall(r"```.*?```|`[^`\n]+`", text, re.DOTALL))
+    words = set(re.findall(r"\w+", code.replace("-", "_").replace("__", " ")))
+    return {line for line in lines if words.issuperset(_names_in(line))}
+
+
+def _names_in(line):
+    """Empty for a line that is neither a Python name nor a flag. The manual describes those in prose."""
+    if python := re.match(r"(?:omnictl|<\w+>)((?:\.\w+)+)(?:: (\w+)=)?", line):
+        return [name for name in (*python[1].split("."), python[2]) if name]
+    return [flag.replace("-", "_") for flag in re.findall(r"^\$ .* --([\w-]+)", line)]
+
+
 def _names():
-    homes = (omnictl, omnictl.shim, omnictl.trainers.megatron, omnictl.trainers.transformers)
+    homes = (omnictl, omnictl.shim, omnictl.trainers.megatron, omnictl.trainers.transformers, omnictl.trainers.trl)
     public = {f"{home.__name__}.{name}": getattr(home, name) for home in homes for name in home.__all__}
     public |= {f"<{kind.__name__}>": kind for kind in UNNAMED}
     public["generate"] = HostedModel.generate
@@ -111,18 +128,22 @@ def _attributes(kind):
 
 def _arguments(name, function):
     """A new argument changes no line, unless it is required or moves another."""
-    parameters = [it for it in inspect.signature(function).parameters.values() if it.name != "self"]
-    required = [it for it in parameters if it.default is it.empty]
-    yield f"{name}({', '.join(str(it.replace(annotation=it.empty)) for it in required)})"
-    for position, it in enumerate(parameters):
-        if it not in required:
-            place = "" if it.kind == it.KEYWORD_ONLY else f" at {position}"
-            yield f"{name}: {it.name}={it.default!r}{place}"
+    parameters = [
+        parameter for parameter in inspect.signature(function).parameters.values() if parameter.name != "self"
+    ]
+    required = [parameter for parameter in parameters if parameter.default is parameter.empty]
+    yield f"{name}({', '.join(str(parameter.replace(annotation=parameter.empty)) for parameter in required)})"
+    for position, parameter in enumerate(parameters):
+        if parameter not in required:
+            place = "" if parameter.kind == parameter.KEYWORD_ONLY else f" at {position}"
+            yield f"{name}: {parameter.name}={parameter.default!r}{place}"
 
 
 def _command(parser):
-    needed = [it.metavar or it.dest for it in parser._actions if not it.option_strings]
-    yield " ".join([f"$ {parser.prog}", *needed, *(it.option_strings[0] for it in parser._actions if _demanded(it))])
+    needed = [action.metavar or action.dest for action in parser._actions if not action.option_strings]
+    yield " ".join(
+        [f"$ {parser.prog}", *needed, *(action.option_strings[0] for action in parser._actions if _demanded(action))]
+    )
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
             for command in action.choices.values():
@@ -179,8 +200,8 @@ def _words():
         for node in ast.walk(ast.parse(path.read_text())):
             match node:
                 case ast.Call(ast.Attribute(ast.Name("telemetry"), "record"), [ast.Constant(name), *_], keywords):
-                    attributes = ["replica", *(it.arg for it in keywords)]
-                    yield from (f"metric omnictl.{name} by omnictl.{it}" for it in attributes)
+                    attributes = ["replica", *(keyword.arg for keyword in keywords)]
+                    yield from (f"metric omnictl.{name} by omnictl.{attribute}" for attribute in attributes)
 
 
 def _variables():
@@ -207,8 +228,8 @@ def _integrations():
     """The names that stand in other programs' settings."""
     distribution = importlib.metadata.distribution("omnictl-rl")
     yield from (f"extra {extra}" for extra in distribution.metadata.get_all("Provides-Extra"))
-    plugins = [it for it in distribution.entry_points if not it.group.startswith("omnictl.")]
-    yield from (f"entry point {it.name} in {it.group}" for it in plugins)
+    plugins = [entry for entry in distribution.entry_points if not entry.group.startswith("omnictl.")]
+    yield from (f"entry point {entry.name} in {entry.group}" for entry in plugins)
     yield f"vllm worker_extension_cls=omnictl_vllm.{omnictl_vllm.WorkerExtension.__name__}"
     rollouts = [value for name, value in vars(omnictl_verl).items() if name.endswith("ROLLOUT")]
     yield from (f"verl rollout.name={name}" for name in rollouts)
@@ -226,4 +247,5 @@ def _texts(path):
 
 
 if __name__ == "__main__":
-    RECORD.write_text("".join(f"{line}\n" for line in surface()))
+    promised = {*RECORD.read_text().splitlines(), *shown(surface())}
+    RECORD.write_text("".join(f"{line}\n" for line in sorted(promised)))

@@ -10,7 +10,9 @@ import pytest
 import omnictl
 from omnictl.cli import _parser
 from omnictl.client.fleet import Fleet
-from tests.system.manual.pages import FENCE, PAGES, ROOT, blocks
+from omnictl.shim import Settings
+from tests.helpers.paths import ROOT
+from tests.system.manual.pages import FENCE, PAGES, blocks
 
 pytestmark = pytest.mark.parametrize("page", PAGES)
 
@@ -31,10 +33,20 @@ def test_python_calls_name_real_functions_and_arguments(page):
             match node:
                 case ast.Call(ast.Attribute(ast.Name(owner), name), _, keywords) if owner in owners:
                     function = getattr(owners[owner], name)
+                    if function in (omnictl.attach, omnictl.serve):  # These pass any keyword on.
+                        function = Settings
                     inspect.signature(function).bind_partial(**{word.arg: None for word in keywords if word.arg})
+
+
+def anchors(file):
+    headings = re.findall(r"^#+ (.+)$", FENCE.sub("", file.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 def test_links_lead_somewhere(page):
     prose = re.sub(r"`[^`\n]*`", "", FENCE.sub("", (ROOT / page).read_text()))
-    targets = [target for target in re.findall(r"\]\(([^)#\s]+)", prose) if "://" not in target]
-    assert not [target for target in targets if not ((ROOT / page).parent / target).exists()]
+    for target in re.findall(r"\]\((?!\w+://)([^)\s]+)", prose):
+        path, _, anchor = target.partition("#")
+        file = (ROOT / page).parent / path if path else ROOT / page
+        assert file.exists(), target
+        assert not anchor or anchor in anchors(file), target

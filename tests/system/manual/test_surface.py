@@ -2,8 +2,9 @@ import re
 
 import pytest
 
-from tests.system.manual.pages import PAGES, ROOT
-from tests.system.manual.surface import RECORD, surface
+from tests.helpers.paths import ROOT
+from tests.system.manual.pages import PAGES
+from tests.system.manual.surface import RECORD, shown, surface
 
 PROMISED = set(RECORD.read_text().splitlines())
 
@@ -19,9 +20,9 @@ def test_nothing_that_was_promised_is_gone(offered):
     assert not gone, "\n".join([*gone, "Users rely on these. Put them back."])
 
 
-def test_nothing_becomes_public_unnoticed(offered):
-    new = sorted(offered - PROMISED)
-    assert not new, "\n".join([*new, "Make these private, or promise them for ever with `make promise`."])
+def test_all_that_the_manual_shows_is_promised(offered):
+    new = sorted(shown(offered) - PROMISED)
+    assert not new, "\n".join([*new, "Take these out of the manual, or promise them for ever with `make promise`."])
 
 
 @pytest.mark.parametrize("page", PAGES)
