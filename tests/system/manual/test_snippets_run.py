@@ -41,6 +41,7 @@ def test_the_marked_blocks_run(page, tmp_path, monkeypatch):
             code = block.code.replace("127.0.0.1:7700", server.address)
             code = code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", start)
             if block.language == "python":
+                names["fleet"] = fleet  # An earlier block may have closed a connection of that name.
                 exec(compile(code, block.place, "exec"), names)
             else:
                 argv = ["bash", "-euxo", "pipefail", "-c", code]
