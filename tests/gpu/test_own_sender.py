@@ -38,6 +38,8 @@ def test_its_nccl_group_gives_no_mixed_answer(tmp_path):
         group = NCCLTrainerInitInfo(master_address="127.0.0.1", master_port=free_port(), world_size=2, rank=0)
         client = HTTPVLLMWeightSyncClient(url)
         sender = WeightTransferTrainerFactory.trainer_init(group, client=client, source=ModuleSource(trainer))
+        if sender.model_update_group.disabled:  # vLLM 0.32 would go on, and send nothing.
+            pytest.skip("vLLM cannot load this machine's NCCL")
         with Traffic(subject.slow_answer) as traffic:
             for weights in "bab":
                 traffic.wait_for_a_new_request()

@@ -1,5 +1,6 @@
 """`omnictl launch -- vllm serve`, at two ranks, on a tied Llama."""
 
+import copy
 import json
 import re
 import socket
@@ -12,7 +13,7 @@ from peft import LoraConfig
 
 import omnictl
 from tests import models
-from tests.conformance import Conformance, HttpTests, Refused, Traffic, eventually, http, refusal
+from tests.conformance import Conformance, HttpTests, Refused, Traffic, eventually, free_port, http, refusal
 from tests.conformance.adapters import adapter_tensors
 from tests.conformance.base import in_background
 from tests.conformance.process import DEADLINE
@@ -45,6 +46,7 @@ class TestServe(Conformance, HttpTests):
         flags = (
             *("--num-gpu-blocks-override", 12),
             "--enable-lora-embedding-modules",
+            *("--weight-transfer-config", '{"backend": "nccl"}'),
             *("--worker-extension-cls", "tests.engines.vllm.extension.Own"),
             *("--lora-modules", f"own={models.adapter_folder(KIND, 'y')}"),
         )
@@ -84,6 +86,31 @@ class TestServe(Conformance, HttpTests):
             assert subject.status().paused or subject.status().asleep
             http(f"{subject.url}/{back}", {})
             subject.check("a")
+
+    def test_vllms_own_sender_gives_no_mixed_answer(self, subject, fleet, monkeypatch):
+        from torch_cpu_vllm import nccl
+        from vllm.distributed.weight_transfer.base import ModuleSource
+        from vllm.distributed.weight_transfer.clients import HTTPVLLMWeightSyncClient
+        from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
+        from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
+
+        nccl.install(monkeypatch.setattr)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        trainer, client = copy.deepcopy(subject.module("a")), HTTPVLLMWeightSyncClient(subject.url)
+        group = NCCLTrainerInitInfo(
+            master_address="127.0.0.1", master_port=free_port(), world_size=3, rank=0, packed=False
+        )
+        sender = WeightTransferTrainerFactory.trainer_init(group, client=client, source=ModuleSource(trainer))
+        first = subject.status().header.version
+        with Traffic(subject.answer) as traffic:
+            for weights in "bab":
+                traffic.wait_for_a_new_request()
+                trainer.load_state_dict(subject.module(weights).state_dict())
+                sender.send_weights()
+            traffic.wait_for_a_new_request()
+        assert subject.label(subject.check("b")) == first + 3
+        assert fleet.verify(trainer).ok
+        assert all(subject.matches(answer, "ab"[(subject.label(answer) - first) % 2]) for answer in traffic.answers)
 
     def test_a_beam_search_is_one_request_to_a_drain_and_to_an_abort(self, subject, fleet):
         def search():

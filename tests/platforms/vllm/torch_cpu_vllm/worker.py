@@ -9,6 +9,10 @@ from torch_cpu_vllm.sleep import PoisonedSleep
 class TorchCpuWorker(PoisonedSleep, CPUWorker):
     def load_model(self, **options):
         super().load_model(**options)
+        if self.vllm_config.weight_transfer_config:
+            from torch_cpu_vllm import nccl
+
+            nccl.install()
         if not get_pp_group().is_first_rank:
             # vLLM makes a pipeline's buffers in its warm-up run, which an eager CPU worker skips.
             runner = self.model_runner
