@@ -151,7 +151,8 @@ class Server:
         os.chmod(path, 0o600)
         return f"unix:{os.path.abspath(path)}"
 
-    def add(self, service: ServiceDescriptor, handlers: object, most_calls: int = CONCURRENT_CALLS) -> None:
+    def add(self, service: ServiceDescriptor, handlers: object, most_calls: int | None = None) -> None:
+        most_calls = most_calls or CONCURRENT_CALLS
         methods = [method for method in service.methods if hasattr(handlers, method.name)]
         table = {method.name: self._wrap(method, getattr(handlers, method.name), most_calls) for method in methods}
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, table)])

@@ -20,7 +20,7 @@ def engines(tmp_path_factory):
     models.checkpoint(KIND, "a")
     starts = [
         vllm.start(folder, KIND, venv=VENVS / "vllm"),
-        sglang.start(folder, KIND, venv=VENVS / "sglang"),
+        sglang.start(folder, KIND, venv=VENVS / "sglang", env=sglang.FORK),
         embedded.start(folder, KIND),
     ]
     with contextlib.ExitStack() as stack:

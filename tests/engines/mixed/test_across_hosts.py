@@ -35,7 +35,7 @@ class Site:
             self._subject = vllm.Served(address, process, KIND, url)
         else:
             options = {**sglang.CPU, **sglang.ADAPTERS, "lora_target_modules": models.ATTENTION, "tp_size": 2}
-            env |= sglang.environment(folder)
+            env |= sglang.environment(folder) | sglang.FORK
             self._subject = sglang.launch(folder, KIND, options, env=env, venv=VENVS / name, ours=ours)
 
     def wait(self):
