@@ -19,7 +19,7 @@ def engines(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixed")
     models.checkpoint(KIND, "a")
     starts = [
-        vllm.start(folder, KIND, venv=VENVS / "vllm"),
+        vllm.start(folder, KIND, venv=VENVS / "vllm", env={"VLLM_SERVER_DEV_MODE": "1"}),
         sglang.start(folder, KIND, venv=VENVS / "sglang", env=sglang.FORK),
         embedded.start(folder, KIND),
     ]

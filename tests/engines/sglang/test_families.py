@@ -2,12 +2,15 @@
 
 import pytest
 
+from tests import models
 from tests.engines.sglang.families import attached
 from tests.engines.sglang.subject import CPU, FORK, environment
 from tests.helpers import families
 
 #: The test platform has no kernels for linear attention, Mamba, latent attention or attention sinks.
 NO_OUTPUTS = {"qwen3_5", "qwen3_5_moe", "nemotron_h", "deepseek_v3", "gpt_oss"}
+#: With LoRA layers on its experts, a MoE runs in Triton's slow interpreter. Qwen3's MoE stands for these there.
+ATTENTION_ONLY = {"qwen3_vl_moe", "glm4_moe", "mixtral"}
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -15,6 +18,8 @@ NO_OUTPUTS = {"qwen3_5", "qwen3_5_moe", "nemotron_h", "deepseek_v3", "gpt_oss"}
 def test_a_family(tmp_path, family):
     env = {**environment(tmp_path), **FORK, "TRITON_INTERPRET": "1"}
     options = {**CPU, "mm_attention_backend": "sdpa", "disable_radix_cache": family in NO_OUTPUTS}
+    if family in ATTENTION_ONLY:
+        options["lora_target_modules"] = models.ATTENTION
     if family == "gpt_oss":  # It insists on a backend with sinks, which is never run here.
         options["attention_backend"] = "triton"
     with attached(tmp_path / "sglang.log", family, env, options) as subject:

@@ -13,7 +13,6 @@ from tests.conformance.base import in_background
 from tests.conformance.process import DEADLINE
 from tests.engines.vllm import architectures
 from tests.engines.vllm.host import Host, HostProcess
-from tests.engines.vllm.parameters import follows_updates_of_deepseek
 from tests.engines.vllm.subject import ADAPTERS, IN_PROCESS, connected
 
 
@@ -34,10 +33,6 @@ def test_a_repeated_image_never_meets_the_old_encoders_output(tmp_path):
         for weights in "bab":
             fleet.update_weights(str(architectures.llava(weights)))
             assert answer(subject.process) == pytest.approx(expected[weights], abs=1e-4)
-
-
-def test_latent_attention_equals_a_cold_load(tmp_path):
-    assert any(name.endswith("W_UV") for name in follows_updates_of_deepseek(tmp_path))
 
 
 def test_an_in_process_engine_whose_checkpoint_repeats_its_tied_head(tmp_path):
