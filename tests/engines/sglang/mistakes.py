@@ -50,7 +50,7 @@ class MistakeTests(SharedEngine):
         subject.check("a")
 
     def test_another_models_adapter_is_refused_as_such(self, subject, fleet):
-        with refusal("BAD_ADAPTER", "q_proj", "made for the engine's model"):
+        with refusal("BAD_ADAPTER", "q_proj", "the adapter is for this model"):
             fleet.add_lora("policy", adapter(wider_model(), ["q_proj"]))
 
     def test_too_high_a_rank_names_the_setting_and_the_value_to_give_it(self, subject, fleet):
@@ -60,7 +60,7 @@ class MistakeTests(SharedEngine):
         subject.check("a")
 
     def test_a_module_without_a_lora_layer_names_the_setting(self, subject, fleet):
-        with refusal("BAD_ADAPTER", "lm_head", f"add them to {self.spelt('lora_target_modules')}"):
+        with refusal("BAD_ADAPTER", "lm_head", f"add the others to {self.spelt('lora_target_modules')}"):
             fleet.add_lora("policy", adapter(subject.module("a"), ["q_proj", "lm_head"]))
         assert not subject.status().loras
         subject.check("a")

@@ -4,6 +4,7 @@ import sys
 
 import torch
 from datasets import Dataset
+from transformers import AutoTokenizer
 from trl import AsyncGRPOConfig, AsyncGRPOTrainer, GRPOConfig, GRPOTrainer
 
 import omnictl
@@ -26,16 +27,20 @@ common = {
     "logging_steps": 1,
 }
 common |= {"num_generations": 4, "per_device_train_batch_size": 4, "max_completion_length": 4, "max_steps": 3}
-prompts = Dataset.from_list([{"prompt": "t5 t6"}] * 4)
+inputs = {
+    "train_dataset": Dataset.from_list([{"prompt": "t5 t6"}] * 4),
+    "processing_class": AutoTokenizer.from_pretrained(start, eos_token="t2"),
+}
 
 config = GRPOConfig(output, use_vllm=True, vllm_mode="server", learning_rate=1e-2, **common)
-trainer = GRPOTrainer(start, reward, config, train_dataset=prompts)
+trainer = GRPOTrainer(start, reward, config, **inputs)
 trainer.train()
 gaps = [step["sampling/sampling_logp_difference/max"] for step in trainer.state.log_history if "reward" in step]
 assert gaps and max(gaps) < 1e-3, gaps
 
 # Its training step needs a GPU's attention kernel, so this takes only its step of synchronising.
-trainer = AsyncGRPOTrainer(start, reward, AsyncGRPOConfig(output, **common), train_dataset=prompts)
+torch.cuda.get_device_name = lambda _device: "cpu"
+trainer = AsyncGRPOTrainer(start, reward, AsyncGRPOConfig(output, **common), **inputs)
 trainer.weight_transfer.init_weight_transfer()
 with torch.no_grad():
     for parameter in trainer.model.parameters():
