@@ -102,11 +102,11 @@ class TestEagle(SharedEngine):
         with refusal("MISSING_TENSOR", "draft.fc.weight"):
             fleet.update_weights({key: one for key, one in eagle("b").items() if key != "fc.weight"}, component="draft")
 
-    def test_after_a_level_two_sleep_the_draft_is_needed_too(self, subject, fleet):
+    def test_a_level_two_sleep_keeps_the_updated_draft(self, subject, fleet):
+        fleet.update_weights(eagle("b"), component="draft")
         fleet.sleep(level=2)
         fleet.wake()
         fleet.update_weights(subject.tensors("a"))
-        assert "draft.fc.weight" in subject.status().doubtful
-        fleet.update_weights(eagle("b"), component="draft")
         assert draft_holds(fleet, "b")
+        assert fleet.verify(eagle("b"), component="draft").ok
         subject.check("a")

@@ -1,4 +1,4 @@
-"""A real model: SmolLM2-135M-Instruct."""
+"""test_serve.py's test of preemption, on a real model: SmolLM2-135M-Instruct. It is slow, so it runs only by name."""
 
 import copy
 
