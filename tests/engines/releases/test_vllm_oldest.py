@@ -38,5 +38,5 @@ def fuse_the_gates(host):
 def test_a_model_that_copies_weights_at_its_first_pass_is_refused(tmp_path):
     with HostProcess(tmp_path / "vllm.log", IN_PROCESS) as process:
         process.build("LLM", models.checkpoint("moe", "a")).run(fuse_the_gates)
-        with refusal("ENGINE_FAILED", "MoERunner copies weights at its first forward pass", "use vLLM 0.36"):
+        with refusal("UNIMPLEMENTED", "MoERunner copies weights at its first forward pass", "use vLLM 0.36"):
             process.run(Host.attach)
