@@ -8,7 +8,6 @@ fetches them with its own copy engine, which is faster.
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import functools
 import os
 import stat
@@ -20,7 +19,7 @@ import torch
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason
 from omnictl.internal.v1 import link_pb2 as pb
-from omnictl.transport import cuda, host_memory
+from omnictl.transport import cuda, host_memory, memfd
 from omnictl.transport.base import STAGING, Buffer, Packed, Transport, allocate, coarse
 
 #: Takes an offset and a size, and brings those bytes of a buffer to the worker's own copy of it.
@@ -73,7 +72,7 @@ class SharedBuffer(Buffer):
     """A sealed memfd, which takes memory only as far as it has been reserved."""
 
     def __init__(self, size: int) -> None:
-        self._file = os.memfd_create("omnictl", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self._file = memfd.create("omnictl")
         self.close_file = weakref.finalize(self, os.close, self._file)
         self._reserved = 0
         #: Keeps the memory pinned.
@@ -81,7 +80,7 @@ class SharedBuffer(Buffer):
         try:
             os.fchmod(self._file, 0o600)
             os.ftruncate(self._file, size)
-            fcntl.fcntl(self._file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            memfd.seal_size(self._file)
             tensor = host_memory.shared(self._file, size)
         except OSError as cause:
             raise host_memory.too_little(size, cause.strerror) from None
@@ -110,7 +109,7 @@ def open_buffer(buffer: pb.Buffer, descriptor: int | None, device: torch.device)
     status = None if descriptor is None else os.fstat(descriptor)
     if descriptor is None or status is None or not (stat.S_ISREG(status.st_mode) and 0 < buffer.size <= status.st_size):
         raise Error(Reason.INVALID_ARGUMENT, f"buffer {buffer.id} came without a file of {buffer.size:,} bytes")
-    if not _cannot_shrink(descriptor):
+    if not memfd.cannot_shrink(descriptor):
         raise Error(Reason.INVALID_ARGUMENT, f"buffer {buffer.id} is not sealed, so it could shrink while it is read")
     tensor = host_memory.shared(descriptor, buffer.size)
     pinned = cuda.pin(tensor, device) if buffer.shared.reserved else None
@@ -125,9 +124,3 @@ def open_buffer(buffer: pb.Buffer, descriptor: int | None, device: torch.device)
 
 def _fetch(copy: torch.Tensor, shared: torch.Tensor, _keeps_it_pinned: torch.Tensor, start: int, size: int) -> None:
     cuda.copy_aside(copy[start : start + size], shared[start : start + size])
-
-
-def _cannot_shrink(descriptor: int) -> bool:
-    with contextlib.suppress(OSError):
-        return bool(fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK)
-    return False

@@ -1,6 +1,7 @@
 """Updates on one host without a GPU."""
 
 import contextlib
+import fcntl
 import os
 import threading
 import time
@@ -191,3 +192,15 @@ def test_a_steady_update_makes_two_calls_to_its_replica(kind, monkeypatch):
             monkeypatch.setattr(channel, name, noting)
         fleet.update_weights(kind(random_like(MIXED, 2)), max_staging_bytes=256)
         assert methods == ["PrepareUpdate", "CommitUpdate"]
+
+
+def test_a_python_without_memfd_create_sends_through_shared_memory(monkeypatch):
+    """conda builds such a Python."""
+    for module, prefixes in ((os, ("memfd_", "MFD_")), (fcntl, ("F_SEAL_", "F_ADD_SEALS", "F_GET_SEALS"))):
+        for name in [name for name in vars(module) if name.startswith(prefixes)]:
+            monkeypatch.delattr(module, name)
+    specs = {"weight": ((8, 8), torch.float32)}
+    with Toy(specs) as toy, omnictl.connect(toy.address) as fleet:
+        tensors = random_like(specs, 1)
+        assert fleet.update_weights(tensors).transport == "shm"
+        assert_holds(toy.address, specs, tensors)
