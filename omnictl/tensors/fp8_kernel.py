@@ -88,7 +88,14 @@ def _peak_bits(values):  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _divided(values, scale, ARITHMETIC: tl.constexpr):  # type: ignore[no-untyped-def]
-    quotients = _rounded(tl.math.div_rn(values, scale), ARITHMETIC) + 0.0
+    if (scale > 1e-18) & (scale <= 1.0):
+        # The steps of a rounded division, without its test of each element's range: such a scale needs none.
+        reciprocal = tl.math.div_rn(1.0, scale)
+        guesses = values * reciprocal
+        quotients = tl.fma(tl.fma(-guesses, scale, values), reciprocal, guesses)
+    else:
+        quotients = tl.math.div_rn(values, scale)
+    quotients = _rounded(quotients, ARITHMETIC) + 0.0
     return tl.clamp(quotients, -448.0, 448.0).to(tl.float8e4nv)
 
 

@@ -79,6 +79,7 @@ WORKER = (
     f"{_LAYERS}.fused_moe.unquantized_fused_moe_method:UnquantizedFusedMoEMethod",
     f"{_LAYERS}.linear:UnquantizedLinearMethod",
     f"{_LAYERS}.quantization.base_config:QuantizeMethodBase",
+    f"{_LAYERS}.quantization.fp8:Fp8LinearMethod",
     f"{_LAYERS}.vocab_parallel_embedding:ParallelLMHead",
     f"{_LAYERS}.vocab_parallel_embedding:UnquantizedEmbeddingMethod",
     f"{_LAYERS}.vocab_parallel_embedding:VocabParallelEmbedding",
@@ -102,6 +103,8 @@ _OLD_PARTIAL_LOAD = f"{_LOADER}.mtp_validation:disable_mtp_completeness_check"
 _NEW_PARTIAL_LOAD = f"{_LOADER}.reload.lifecycle:_weight_update_active"
 #: In older releases GLM-5-Next copies weights to these, and a MoE may fuse two gates. Newer ones do both in hooks.
 _FIRST_PASS_COPIES = frozenset({"_wp_fp32", "_merged_conv_weight"})
+#: The hook of the block-fp8 kernels' base class, in older and newer releases. It changes values on ROCm only.
+_BASE_BLOCK_FP8_HOOKS = frozenset({f"Fp8BlockScaledMMLinearKernel.{_HOOK}", f"Fp8BlockLinearKernel.{_HOOK}"})
 
 
 def __getattr__(name: str) -> Any:
@@ -328,6 +331,19 @@ def is_plain_router(method: object, layer: Any) -> bool:
     from vllm.model_executor.layers.fused_moe.router.gate_linear import _GateLinearMethod
 
     return type(method) is _GateLinearMethod and not layer.allow_rocm_bf16x3_router_gemm
+
+
+def is_plain_block_fp8(method: Any) -> bool:
+    """Whether a linear layer's kernel reads its block-fp8 weight and scales as they were loaded.
+
+    CUTLASS's and Triton's kernels do. DeepGEMM's and Marlin's have hooks of their own, which repack.
+    """
+    from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod
+    from vllm.platforms import current_platform
+
+    if type(method) is not Fp8LinearMethod or not method.block_quant or current_platform.is_rocm():
+        return False
+    return getattr(method.fp8_linear, _HOOK).__qualname__ in _BASE_BLOCK_FP8_HOOKS
 
 
 def has_cpu_packed_copy(layer: Any) -> bool:

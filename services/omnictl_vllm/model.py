@@ -74,7 +74,7 @@ class VllmModel(Model):
     def load(self, tensors: Tensors) -> None:
         # The loader marks each tensor with its place in a fused layer, and the mark would outlive this call.
         unmarked = ((name, tensor.detach()) for name, tensor in tensors)
-        with self._unwrapped(), set_current_vllm_config(self._config), partial_load():
+        with self._unwrapped(), set_current_vllm_config(self._config), partial_load(), self._processing.loading():
             self.module.load_weights(unmarked)
 
     def aliases(self) -> Mapping[str, str]:
@@ -101,6 +101,8 @@ class VllmModel(Model):
         return self._processing.fillable()
 
     def process_filled(self, layers: Collection[str], filled: Filled, tensors: Tensors) -> None:
+        if not (tensors or self._processing.is_needed_for(layers)):
+            return
         with set_current_vllm_config(self._config), self._processing.refilling(layers, filled):
             if tensors:
                 self.load(tensors)

@@ -73,6 +73,8 @@ class Processing:
         self._layers = _quantised_layers(module)
         if not (self.model_hook and compat.runs_every_hook()):
             _add_attention_hooks(self._layers, module, model_config.dtype)
+        #: Processing leaves the values of these modules alone, but may swap their parameters for plain ones.
+        self._plain_fp8 = [module for layer in self._layers.values() for module in layer.read if _is_plain_fp8(module)]
         #: Where each repacked module's quantisation method holds tensors. It is found at the first update.
         self._kernel_paths: dict[nn.Module, list[Path]] = {}
         if self.model_hook:
@@ -98,6 +100,19 @@ class Processing:
                 for module in layer.repacked:
                     stack.enter_context(_as_created(module))
             yield
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """Gives the plain fp8 parameters back the classes that their loaders need, on the same memory."""
+        with contextlib.ExitStack() as stack:
+            for module in self._plain_fp8:
+                live = {(module, name): parameter.data for name, parameter in module.named_parameters(recurse=False)}
+                stack.enter_context(_as_created(module, live))
+            yield
+
+    def is_needed_for(self, names: Collection[str]) -> bool:
+        """Whether anything has to run once the named layers have their values."""
+        return any(self._layers[name].repacked or self._layers[name].hooks for name in names)
 
     def processed(self) -> dict[str, str]:
         with self.tracing():
@@ -198,6 +213,8 @@ def _quantised_layers(model: nn.Module) -> dict[str, _Layer]:
                 layer = layers.setdefault("the embeddings" if _is_tied(module, model) else name, _Layer())
                 layer.read.append(module)
                 layer.hooks.append(partial(method.process_weights_after_loading, module))
+        elif compat.is_plain_block_fp8(method):
+            layers[name] = _Layer(read=[module])  # a weight must still come with its scales
         elif not _leaves_weights_alone(method, module):
             layers[name] = _Layer(repacked=[module])
     return layers
@@ -227,6 +244,10 @@ def _leaves_weights_alone(method: Any, layer: nn.Module) -> bool:
         known = current_platform.is_cuda_alike() or current_platform.is_cpu()
         return known and not compat.has_cpu_packed_copy(layer)
     return False
+
+
+def _is_plain_fp8(module: nn.Module) -> bool:
+    return compat.is_plain_block_fp8(vars(module).get("quant_method"))
 
 
 def _is_tied(embedding: nn.Module, model: nn.Module) -> bool:

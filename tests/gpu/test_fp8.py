@@ -41,6 +41,22 @@ def test_every_bf16_value_is_rounded_as_on_the_cpu(arithmetic):
     assert raw(found[0].cpu()) == raw(expected[0])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_quotients_next_to_a_tie_are_rounded_as_on_the_cpu(dtype):
+    """Each value lies within two steps of its block's scale times the middle between two fp8 numbers."""
+    torch.manual_seed(0)
+    numbers = torch.arange(127, dtype=torch.uint8).view(fp8.DTYPE).float()
+    ties = (numbers[1:] + numbers[:-1]) / 2
+    peaks = (10 ** torch.empty(32, 1, 32, 1).uniform_(-18, 4)).to(dtype).float()
+    blocks = (ties[torch.randint(len(ties), (32, 128, 32, 128))] * (peaks / 448)).to(dtype)
+    steps = torch.randint(-2, 3, blocks.shape, dtype=torch.int32 if dtype == torch.float32 else torch.int16)
+    blocks = (blocks.view(steps.dtype) + steps).view(dtype)
+    blocks[:, :1, :, :1] = peaks
+    weight = blocks.view(4096, 4096)
+    for arithmetic in (torch.float32, torch.bfloat16):
+        assert raw(fp8.quantise(weight.cuda(), arithmetic)[0].cpu()) == raw(block_fp8.quantise(weight, arithmetic)[0])
+
+
 @pytest.mark.parametrize("kind", SOURCES)
 def test_any_source_arrives_quantised_and_is_verified(kind):
     with Toy(block_fp8.SPECS, 2, "cuda") as toy, omnictl.connect(toy.address) as fleet:

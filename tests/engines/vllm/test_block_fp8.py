@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from tests.conformance import refusal
 from tests.engines.vllm.subject import IN_PROCESS, connected
 from tests.helpers import block_fp8, fp8_checkpoints
 from tests.helpers.toy import raw
@@ -28,4 +29,14 @@ def test_an_engine_from_a_block_fp8_checkpoint_takes_unquantised_weights(tmp_pat
             assert subject.distance(subject.answer(), fp8_checkpoints.dequantised(originals[weights])) < 1e-3
             assert fleet.verify(trained[weights]).ok
             assert fleet.verify(load_file(saved[weights] / "model.safetensors")).ok
+        assert subject.answer()[:2] == cold
+
+        # On the test platform, the first of these layers is written in place and the second is packed.
+        quantised = load_file(saved["b"] / "model.safetensors")
+        for layer in ("mlp.up_proj", "mlp.down_proj"):
+            with refusal("MISSING_TENSOR"):
+                unscaled = {name: tensor for name, tensor in quantised.items() if name.endswith(f"{layer}.weight")}
+                fleet.update_weights(unscaled, partial=True)
+        fleet.update_weights(quantised, keep_previous=True)
+        fleet.rollback()
         assert subject.answer()[:2] == cold

@@ -17,10 +17,30 @@ def multiply(tokens, packed, scales, block, bias, dtype, is_packed):
     return torch.nn.functional.linear(tokens, (weight * spread).to(dtype), bias)
 
 
+def unpacked(packing):
+    """A kernel for layers that widen. Like CUTLASS's on a GPU, it has the base class's hook, which packs nothing."""
+
+    class Unpacked(packing):
+        process_weights_after_loading = packing.__base__.process_weights_after_loading
+
+        @classmethod
+        def can_implement(cls, config):
+            rows, columns = config.weight_shape
+            return rows > columns, "it is for layers that widen"
+
+        def apply_weights(self, layer, x, bias=None, **_):
+            block = list(self.weight_group_shape)
+            return multiply(x, layer.weight, layer.weight_scale_inv, block, bias, x.dtype, is_packed=False)
+
+    return Unpacked
+
+
 def register():
     # Had these been there when vLLM was imported, it would have taken them for compiled operators.
     torch.ops._C.convert_weight_packed, torch.ops._C.fp8_scaled_mm_cpu = pack, multiply
-    with_unquantised_inputs = linear._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CPU][-1]
+    kernels = linear._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CPU]
+    with_unquantised_inputs = kernels[-1]
     with_unquantised_inputs.is_supported = classmethod(lambda cls, compute_capability=None: (True, None))
+    kernels.insert(0, unpacked(with_unquantised_inputs))
     # In fp32, answers can be held against transformers' closely.
     Fp8Config.get_supported_act_dtypes = classmethod(lambda cls: [torch.bfloat16, torch.float32])
