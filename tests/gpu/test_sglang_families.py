@@ -1,4 +1,4 @@
-"""SGLang with CUDA graphs. Each test starts two engines, so `pytest -n 8` runs them side by side."""
+"""SGLang with CUDA graphs. Each test has engines of its own, so `pytest -n 12` runs them side by side."""
 
 import importlib.util
 

@@ -1,4 +1,4 @@
-"""vLLM with CUDA graphs. Each test starts two engines, so `pytest -n 8` runs them side by side."""
+"""vLLM with CUDA graphs. Each test has engines of its own, so `pytest -n 12` runs them side by side."""
 
 import contextlib
 import importlib.util

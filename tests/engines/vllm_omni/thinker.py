@@ -46,6 +46,8 @@ def attached_thinker(folder, **options):
     config = json.loads((model / "config.json").read_text())
     config["thinker_config"]["vision_config"] |= {"image_size": 16, "apply_vit_abs_pos_embed": True}
     config["talker_config"]["accept_hidden_layer"] = 1
+    # The thinker embeds these at every step, and their defaults lie outside the tiny vocabulary.
+    config |= {f"tts_{name}_token_id": 0 for name in ("bos", "eos", "pad")}
     (model / "config.json").write_text(json.dumps({**config, "enable_audio_output": False}))
     defaults = {**AUTOREGRESSIVE, "skip_mm_profiling": True, "enable_sleep_mode": True, "enable_prefix_caching": False}
     return attached(QwenThinker, folder, model, **{**defaults, **options})
