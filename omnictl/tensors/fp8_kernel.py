@@ -13,7 +13,7 @@ from omnictl.tensors.fp8 import BLOCK, Matrix, Variant
 from omnictl.tensors.moves import Memory
 from omnictl.tensors.triton_kernel import FLOATS, key
 
-_WARPS = 8
+_WARPS = 4
 #: Where every address, stride and edge is a multiple of this many elements, the kernel moves 16 bytes at a time.
 _VECTOR = 16
 

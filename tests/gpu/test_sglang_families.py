@@ -5,6 +5,7 @@ import importlib.util
 import pytest
 import torch
 
+from tests import models
 from tests.engines.sglang.families import attached
 from tests.engines.sglang.subject import GPU, NO_ADAPTERS, gpu_environment
 from tests.gpu.families import assert_follows
@@ -25,11 +26,11 @@ OPTIONS = {
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
 def test_a_family(tmp_path, family, precision):
     options = {**OPTIONS, **({} if precision == "bf16" else {**NO_ADAPTERS, "quantization": "fp8"})}
-    for weights in "ab":
-        families.checkpoint(family, weights, torch.bfloat16)
-        (tmp_path / weights).mkdir()
+    if (family, precision) == ("gpt_oss", "bf16"):  # Its default kernel for experts takes no adapters.
+        options["lora_target_modules"] = models.ATTENTION
 
     def start(weights):
+        (tmp_path / weights).mkdir()
         return attached(tmp_path / f"{weights}.log", family, gpu_environment(tmp_path / weights), options, weights)
 
     assert_follows(start, with_adapter=precision == "bf16")

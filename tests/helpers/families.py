@@ -31,6 +31,7 @@ _LINEAR_ATTENTION = {
     **{"layer_types": ["linear_attention", "full_attention"], "full_attention_interval": 2},
     **{"linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
     "rope_parameters": {**_IMAGE_ROPE, "partial_rotary_factor": 1.0},
+    "partial_rotary_factor": 1.0,  # SGLang reads this one.
 }
 _MARKS = ("vision_start", "vision_end", "image", "video")
 
@@ -95,6 +96,8 @@ def checkpoint(family, weights, dtype=torch.float32):
             tensor.copy_((tensor + torch.randn_like(tensor) / 20).bfloat16())
         model.to(dtype).save_pretrained(folder)
         _save_tokenizer(folder)
+        if family == "nemotron_h":
+            _spell_layers_as_a_pattern(folder)
         if "vision_config" in settings:
             _save_processor(folder)
             _pack_experts(folder, model, transposed=family == "qwen3_vl_moe")
@@ -130,6 +133,13 @@ def _pack_experts(folder, model, transposed):
         if ".experts." in name:
             tensors[name] = (tensor.mT if transposed else tensor).contiguous()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def _spell_layers_as_a_pattern(folder):
+    """The published configs do so. SGLang 0.5.22 does not know the names that transformers would save."""
+    config = json.loads((folder / "config.json").read_text())
+    del config["layers_block_type"], config["mtp_layers_block_type"]
+    (folder / "config.json").write_text(json.dumps({**config, "hybrid_override_pattern": "M*-"}))
 
 
 def _save_tokenizer(folder):
