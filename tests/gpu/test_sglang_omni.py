@@ -9,8 +9,9 @@ import omnictl
 from tests.conformance.base import Fleet
 from tests.conformance.families import assert_every_way_equals_a_cold_start
 from tests.conformance.process import DEADLINE
-from tests.engines.sglang.subject import gpu_environment
+from tests.engines.sglang.subject import NO_ADAPTERS, gpu_environment
 from tests.engines.sglang_omni.subject import launched
+from tests.gpu import families
 from tests.system.network.hosts import nccl_host
 
 pytestmark = pytest.mark.skipif(
@@ -40,3 +41,12 @@ def test_the_thinker(tmp_path, transport):
         assert subject.distance(answer, subject.expected("a")) > 2 * subject.distance(
             answer, subject.expected("a", "x")
         )
+
+
+def test_the_thinker_in_fp8(tmp_path_factory):
+    def start(weights):
+        folder = tmp_path_factory.mktemp("omni")
+        engine = {**ENGINE, **NO_ADAPTERS, "disable_radix_cache": True, "quantization": "fp8"}
+        return launched(folder, engine, gpu_environment(folder), weights)
+
+    families.assert_follows(start)

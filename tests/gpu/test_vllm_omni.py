@@ -13,6 +13,7 @@ from tests.engines.vllm_omni import checkpoints
 from tests.engines.vllm_omni.families import Family
 from tests.engines.vllm_omni.processes import HostProcess
 from tests.engines.vllm_omni.thinker import attached_thinker
+from tests.gpu import families
 from tests.system.network.hosts import nccl_host
 
 pytestmark = pytest.mark.skipif(
@@ -22,6 +23,7 @@ pytestmark = pytest.mark.skipif(
 ENV = {"DIFFUSION_ATTENTION_BACKEND": "TORCH_SDPA"}  # It needs no further package.
 #: Of 255, between an adapter and its merge in bf16.
 ROUNDING = 32
+THINKER = {"dtype": "bfloat16", "gpu_memory_utilization": 0.02}
 
 
 def assert_follows(tmp_path, family, transport="cuda-ipc", env=None, **options):
@@ -59,10 +61,16 @@ def test_a_worker_in_a_ray_actor(tmp_path, transport):
 
 
 def test_qwen3_omnis_thinker(tmp_path):
-    options = {"dtype": "bfloat16", "gpu_memory_utilization": 0.02}
-    with attached_thinker(tmp_path, **options) as subject, omnictl.connect(subject.address) as client:
+    with attached_thinker(tmp_path, **THINKER) as subject, omnictl.connect(subject.address) as client:
         subject.tolerance = 0.4  # For bf16 against fp32.
         subject.assert_follows(Fleet(client, "thinker"), "cuda")
+
+
+def test_qwen3_omnis_thinker_in_fp8(tmp_path_factory):
+    def start(weights):
+        return attached_thinker(tmp_path_factory.mktemp("omni"), weights, **THINKER, quantization="fp8")
+
+    families.assert_follows(start)
 
 
 @pytest.mark.usefixtures("own_host")

@@ -92,11 +92,11 @@ def running(subject, argv, folder, address, port, env=None):
         yield subject
 
 
-def launched(folder, settings=None, env=None):
+def launched(folder, settings=None, env=None, weights="a"):
     """The Qwen3-Omni text pipeline as it ships, under `sgl-omni serve`."""
     address, port = f"127.0.0.1:{free_port()}", free_port()
     engine = {**ENGINE, **ADAPTERS, "lora_target_modules": models.ATTENTION, **(settings or {})}
-    config = {"config_cls": "Qwen3OmniPipelineConfig", "model_path": str(qwen.checkpoint("a"))}
+    config = {"config_cls": "Qwen3OmniPipelineConfig", "model_path": str(qwen.checkpoint(weights))}
     tower = {"factory": {"dtype": engine["dtype"]}}
     config["stages"] = {"image_encoder": tower, "audio_encoder": tower, "thinker": {"engine": engine}}
     Path(folder, "pipeline.yaml").write_text(json.dumps(config))

@@ -41,8 +41,8 @@ class QwenThinker(LanguageSubject):
         assert_every_way_equals_a_cold_start(self, fleet, lambda: self.answer()[:2], cold, device)
 
 
-def attached_thinker(folder, **options):
-    model = shutil.copytree(qwen.checkpoint("a"), folder / "model")
+def attached_thinker(folder, weights="a", **options):
+    model = shutil.copytree(qwen.checkpoint(weights), folder / "model")
     config = json.loads((model / "config.json").read_text())
     config["thinker_config"]["vision_config"] |= {"image_size": 16, "apply_vit_abs_pos_embed": True}
     config["talker_config"]["accept_hidden_layer"] = 1
