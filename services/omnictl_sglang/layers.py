@@ -83,6 +83,11 @@ def remembered(layer: torch.nn.Module) -> bool:
     return "_omnictl_as_built" in vars(layer)
 
 
+def built_with(layer: Any, parameter: str) -> bool:
+    """Whether a remembered layer had this parameter before it was loaded."""
+    return layer._omnictl_as_built.parameters.get(parameter) is not None
+
+
 @contextlib.contextmanager
 def unprocessed(layer: Any, device: torch.device, filled: Filled) -> Iterator[None]:
     """Shows `layer` as it was built, until the block ends.

@@ -119,7 +119,8 @@ class RunnerModel(Model):
             return f"omnictl's plugin did not see these quantised layers being built: {listing(forgotten, 3)}"
         if self._mla and not self._post_loaders:
             return "it derives its MLA weights outside post_load_weights"
-        if any(hasattr(self._modules.get(name), "weight_scale") for name in self._mla):
+        # Online fp8 adds such a scale too, but only after MLA has derived its weights from the unquantised ones.
+        if any(layers.built_with(self._repacking[name], "weight_scale") for name in self._mla.keys() & self._repacking):
             return "it would keep the old scale of each kv_b_proj; use a checkpoint with block scales"
         return compat.update_obstacle(self.runner)
 

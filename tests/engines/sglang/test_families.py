@@ -4,7 +4,7 @@ import pytest
 
 from tests import models
 from tests.engines.sglang.families import attached
-from tests.engines.sglang.subject import CPU, FORK, environment
+from tests.engines.sglang.subject import CPU, FORK, NO_ADAPTERS, environment
 from tests.helpers import families
 
 #: The test platform has no kernels for linear attention, Mamba, latent attention or attention sinks.
@@ -26,3 +26,11 @@ def test_a_family(tmp_path, family):
         subject.assert_follows_by_its_tensors()
         if family not in NO_OUTPUTS:
             subject.assert_takes_an_adapter(subject.tolerance)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_latent_attention_that_is_quantised_after_loading(tmp_path):
+    env = {**environment(tmp_path), **FORK, "TRITON_INTERPRET": "1"}
+    options = {**CPU, **NO_ADAPTERS, "disable_radix_cache": True, "quantization": "repack"}
+    with attached(tmp_path / "sglang.log", "deepseek_v3", env, options) as subject:
+        subject.assert_follows_by_its_tensors()

@@ -20,6 +20,7 @@ class RepackMethod(UnquantizedLinearMethod):
         weight = layer.weight.data
         scale = weight.abs().amax(dim=1).clamp_min(2**-20).log2().ceil().exp2()
         layer.weight = torch.nn.Parameter((weight / scale[:, None]).t().contiguous(), requires_grad=False)
+        layer.weight_scale = torch.nn.Parameter(scale.clone(), requires_grad=False)  # Online fp8 adds one too.
         self.kernel = types.SimpleNamespace(scale=scale)
 
     def apply(self, layer, x, bias=None):
