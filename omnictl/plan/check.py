@@ -49,10 +49,11 @@ def passing(model: Model, live: LiveParameters, tensors: Sequence[TracedTensor])
     if not pending:
         return passed
     with model.tracing(), live.writing():
+        held = Parameters([model.module])
         while pending:
             batch = pending.pop()
             try:
-                agreeing = _agreeing(model, live, batch)
+                agreeing = _agreeing(model, live, held, batch)
             except Exception:
                 _log.debug("the loader failed on random values of %s", batch[0].name, exc_info=True)
                 agreeing = set()
@@ -76,10 +77,10 @@ def _batches(tensors: Sequence[TracedTensor]) -> list[list[TracedTensor]]:
     return batches
 
 
-def _agreeing(model: Model, live: LiveParameters, batch: Sequence[TracedTensor]) -> set[str]:
+def _agreeing(model: Model, live: LiveParameters, held: Parameters, batch: Sequence[TracedTensor]) -> set[str]:
     """Runs the loader on random values, replays the recorded copies, and names the tensors on which both agree."""
-    held = Parameters([model.module])
-    slots = list(dict.fromkeys(copy.span.slot for traced in batch for copy in traced.copies))
+    written = dict.fromkeys(copy.span.slot for traced in batch for copy in traced.copies)
+    slots = {slot: number for number, slot in enumerate(written)}
     sizes = {storage_of(held.at(slot)): held.at(slot).untyped_storage().nbytes() for slot in slots}
     device = live.room_for(sum(sizes.values()) + sum(traced.nbytes for traced in batch))
     scratch = {storage: torch.empty(size, dtype=torch.uint8, device=device) for storage, size in sizes.items()}
@@ -94,7 +95,7 @@ def _agreeing(model: Model, live: LiveParameters, batch: Sequence[TracedTensor])
         strides = row_major(traced.shape)
         for copy in traced.copies:
             source = Region(index, whole.offset(copy.box, strides) * traced.dtype.itemsize, strides, traced.dtype)
-            target = region_of(copy, copy.box, slots.index(copy.span.slot))
+            target = region_of(copy, copy.box, slots[copy.span.slot])
             reads.append(Move(index, traced.shape, *copy.box, target, None, target.dtype))
             replays.append(Move(index, traced.shape, *copy.box, source, target, target.dtype))
     loaded = Sums(len(batch), flags=False)
