@@ -20,7 +20,8 @@ from omnictl.internal.v1 import remote_pb2 as pb
 from omnictl.rpc import stubs
 from omnictl.transport.remote_link import RemoteLink
 
-_POLL_SECONDS = 0.05
+#: How often a waiting thread looks for a failure. Success wakes it at once, and an owner has a thread for each worker.
+_POLL_SECONDS = 0.25
 #: After so many relays have failed to reach a worker, the owner sends to it for the rest of the transfer.
 _MOST_FAILED_RELAYS = 2
 

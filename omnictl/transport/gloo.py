@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent import futures
 from datetime import timedelta
@@ -17,6 +19,46 @@ from omnictl.transport.pair import PATIENCE_SECONDS, SENDER, Pair
 _PATIENCE = timedelta(seconds=PATIENCE_SECONDS)
 _PIECE_BYTES = 16 << 20
 _DATA, _NEVER_SENT = 0, 1
+#: Each of gloo's devices has a thread that wakes 100 times a second, also when idle. Further pairs share these.
+_MOST_DEVICES = 8
+#: With either variable, gloo tells a device's connections apart by rank, and those are the same in every pair.
+_NUMBERING_BY_RANK = ("GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER", "TORCH_GLOO_LAZY_INIT")
+
+
+class _Device:
+    """Gloo's listening socket on one address, with the thread that moves its pairs' bytes."""
+
+    def __init__(self, host: str) -> None:
+        kind: Any = dist.ProcessGroupGloo
+        self.handle = kind.create_device(hostname=host)
+        self.pairs: weakref.WeakSet[Gloo] = weakref.WeakSet()
+
+
+class _Devices:
+    """This process's devices. Each lasts as long as a pair uses it."""
+
+    def __init__(self) -> None:
+        self.forget()
+        os.register_at_fork(after_in_child=self.forget)
+
+    def forget(self) -> None:
+        self._lock = threading.Lock()
+        self._by_host: dict[str, weakref.WeakSet[_Device]] = {}
+
+    def take(self, pair: Gloo) -> _Device:
+        with self._lock:
+            devices = self._by_host.setdefault(pair.host, weakref.WeakSet())
+            alive = list(devices)
+            if len(alive) < _MOST_DEVICES or any(name in os.environ for name in _NUMBERING_BY_RANK):
+                device = _Device(pair.host)
+                devices.add(device)
+            else:
+                device = min(alive, key=lambda device: len(device.pairs))
+            device.pairs.add(pair)
+            return device
+
+
+_devices = _Devices()
 
 
 class Gloo(Pair):
@@ -30,6 +72,7 @@ class Gloo(Pair):
         handshakes = {rank: self._own, 1 - rank: self._other}
         self._store = _Store(self._own.set_result, lambda end: handshakes[end].result(PATIENCE_SECONDS))
         self._backend: Any = None
+        self._gloo_device: _Device | None = None
 
     def _handshake(self) -> bytes:
         threading.Thread(target=self._construct, name="omnictl-gloo-connect", daemon=True).start()
@@ -50,12 +93,14 @@ class Gloo(Pair):
         try:
             kind: Any = dist.ProcessGroupGloo
             options = kind._Options()
-            options._devices = [kind.create_device(hostname=self.host)]
+            device = _devices.take(self)
+            options._devices = [device.handle]
             options._timeout = _PATIENCE
             options._threads = 1
             backend = kind(self._store, self.rank, 2, options)
             with self._lock:
-                self._backend = None if self.ended else backend
+                if not self.ended:
+                    self._backend, self._gloo_device = backend, device
             self._connected.set_result(None)
         except Exception as exception:
             self._connected.set_exception(RuntimeError(str(exception)))
@@ -75,6 +120,7 @@ class Gloo(Pair):
             self._other.set_exception(ConnectionAbortedError("the pair was closed"))
         with self._lock:
             backend, self._backend = self._backend, None
+            self._gloo_device = None
         if backend:
             with contextlib.suppress(RuntimeError):
                 backend.recv([torch.empty(1, device="cpu")], 1 - self.rank, _NEVER_SENT).wait(timedelta(milliseconds=1))

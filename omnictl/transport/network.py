@@ -71,14 +71,14 @@ class Network(Transport):
         #: How many hops the longest chain has after its first.
         self._relays = 0
         self._plan_of: dict[RemoteLink, int] = {}
-        #: The id of the workers' buffer for each slot of the ring and each set of plans.
-        self._ids: dict[tuple[int, Readers], int] = collections.defaultdict(new_id)
+        #: The id of the workers' buffer for each slot of the ring, each set of plans, and each of their payloads.
+        self._ids: dict[tuple[int, Readers, int], int] = collections.defaultdict(new_id)
         self._splits: weakref.WeakKeyDictionary[Offer, tuple[object, SplitBucket]] = weakref.WeakKeyDictionary()
         self._outgoing: collections.deque[_Outgoing] = collections.deque()
         self._chains = Chains()
         self._random = random.Random()
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self.probed = self._ids[0, ()]
+        self.probed = self._ids[0, (), 0]
 
     def arrange(self, slices: Mapping[int, Slices], prefix: str | None) -> None:
         """Orders the links into chains, once `links` is settled.
@@ -185,12 +185,24 @@ class Network(Transport):
             rooms.append(free // self.owners // 2)
         return int(min(rooms, default=0) / (self._largest_fraction() if whole else 1))
 
+    def _payload_size(self, bucket_size: int) -> int:
+        """A bucket is sized for an equal share to each plan. A plan that reads more gets several payloads."""
+        least, _ = _RELAYED_PAYLOAD[self.device.type]
+        return max(least, bucket_size // len(self._plans) if self._relays else bucket_size)
+
     def _split(self, bucket: Packed) -> SplitBucket:
         """The bucket's payloads, which are kept with its offer."""
-        made_for = self._plans, self._prefix, len(bucket.data)
+        payload_size = self._payload_size(len(bucket.data))
+        made_for = self._plans, self._prefix, len(bucket.data), payload_size
         kept = self._splits.get(bucket.offer)
         if kept is None or kept[0] != made_for:
-            split = split_bucket(bucket, self._plans, self._prefix, lambda readers: self._ids[bucket.slot, readers])
+            split = split_bucket(
+                bucket,
+                self._plans,
+                self._prefix,
+                payload_size,
+                lambda readers, number: self._ids[bucket.slot, readers, number],
+            )
             if kept and kept[1].offers[0].message == split.offers[0].message and split.moves is None:
                 split.offers = kept[1].offers[:1] * len(self._plans)  # a delta's size differs each time
             kept = self._splits[bucket.offer] = made_for, split

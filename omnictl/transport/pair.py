@@ -21,7 +21,7 @@ PATIENCE_SECONDS = 60.0
 SENDER, RECEIVER = 0, 1
 
 _log = logging.getLogger("omnictl")
-_CHECK_SECONDS = 0.05
+_CHECK_SECONDS = 0.25
 _T = TypeVar("_T")
 
 

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -93,20 +93,25 @@ class _Piece(NamedTuple):
 
 
 def split_bucket(
-    bucket: Packed, plans: Sequence[Slices], prefix: str | None, buffer_for: Callable[[Readers], int]
+    bucket: Packed,
+    plans: Sequence[Slices],
+    prefix: str | None,
+    payload_size: int,
+    buffer_for: Callable[[Readers, int], int],
 ) -> SplitBucket:
-    """Cuts a bucket into one payload for each set of plans that read the same boxes.
+    """Cuts a bucket into payloads of about `payload_size` or less, for each set of plans that read the same boxes.
 
     `prefix` is what the update's component puts before each name. With None, every worker gets every byte.
+    `buffer_for` gives the id of a buffer, from a payload's readers and its number among theirs.
     """
     message = bucket.offer.message
     if prefix is None or message.HasField("delta"):
-        return _unsplit(bucket, len(plans), buffer_for(()))
+        return _unsplit(bucket, len(plans), buffer_for((), 0))
     specs = [bucket.specs[shard.tensor] for shard in message.shards]
     keys = np.array([key_of(prefix + spec.name, spec.shape) for spec in specs], np.uint64)
     wanted = [plan.look_up(keys) for plan in plans]
     if all(numbers is None for row in wanted for numbers in row):
-        return _unsplit(bucket, len(plans), buffer_for(()))
+        return _unsplit(bucket, len(plans), buffer_for((), 0))
 
     offers = [pb.Offer() for _ in plans]
     pieces: dict[Readers, list[_Piece]] = collections.defaultdict(list)
@@ -127,8 +132,13 @@ def split_bucket(
     spans = []
     moves = []
     start = 0
-    for readers, payload in pieces.items():
-        buffer = buffer_for(() if len(readers) == len(plans) else readers)
+    payloads = (
+        (readers, number, payload)
+        for readers, own in pieces.items()
+        for number, payload in enumerate(_payloads(own, payload_size))
+    )
+    for readers, number, payload in payloads:
+        buffer = buffer_for(() if len(readers) == len(plans) else readers, number)
         size = 0
         for piece in payload:
             moves.append(_move(piece, bucket, start + size))
@@ -177,6 +187,38 @@ def _repeat_small_pieces(pieces: dict[Readers, list[_Piece]], allowance: int) ->
         repeated = pieces.pop(readers)
         for plan in readers:
             pieces[(plan,)] += repeated
+
+
+def _payloads(pieces: list[_Piece], size: int) -> list[list[_Piece]]:
+    """Deals the pieces out to payloads of nearly equal sizes, close to `size`."""
+    total = sum(piece.size for piece in pieces)
+    count = round(total / size)
+    if count <= 1:
+        return [pieces]
+    share = -(-total // count)
+    payloads: list[list[_Piece]] = [[] for _ in range(count)]
+    done = 0
+    for piece in pieces:
+        for band in _bands(piece, share):
+            payloads[min((done + band.size // 2) // share, count - 1)].append(band)
+            done += band.size
+    return [payload for payload in payloads if payload]
+
+
+def _bands(piece: _Piece, size: int) -> Iterator[_Piece]:
+    """Cuts a piece along its first dimension that is longer than 1, until the parts have about `size` bytes or less."""
+    if piece.size <= size or piece.box.size <= 1:
+        yield piece
+        return
+    origin, extent = piece.box
+    axis = next(axis for axis, length in enumerate(extent) if length > 1)
+    step = max(1, extent[axis] * size // piece.size)
+    for first in range(0, extent[axis], step):
+        box = Box(
+            (*origin[:axis], origin[axis] + first, *origin[axis + 1 :]),
+            (*extent[:axis], min(step, extent[axis] - first), *extent[axis + 1 :]),
+        )
+        yield from _bands(piece._replace(box=box), size)
 
 
 def _move(piece: _Piece, bucket: Packed, offset: int) -> Move:

@@ -23,6 +23,8 @@ from omnictl.transport.link import Destination, Link
 from omnictl.transport.sender import Sender
 
 _log = logging.getLogger("omnictl")
+#: Frames that can wait are posted all the same once they have so many bytes.
+_MOST_HELD_BYTES = 1 << 20
 
 
 class Remote:
@@ -79,6 +81,8 @@ class RemoteLink(Link):
         self._changed = threading.Condition(self._lock)
         self._waiting = pb.PostFramesRequest()
         self._opened = self._posting = False
+        #: The bytes of the frames that have been held back since the last call.
+        self._held_bytes = 0
         #: Whether a frame is under way that a payload must not overtake: one that frees buffers, or a transfer's first.
         self.unsettled = True
         self._inbox: queue.SimpleQueue[link_pb2.Receipt] = queue.SimpleQueue()
@@ -121,6 +125,11 @@ class RemoteLink(Link):
     def _write(self, frame: link_pb2.Frame, descriptor: int | None) -> None:
         self.unsettled |= bool(frame.forget.buffers)
         self._waiting.frames.append(frame)
+        # A worker begins only when it has all staged buckets, so one call tells it of them all.
+        if frame.bucket.more_staged:
+            self._held_bytes += frame.ByteSize()
+            if self._held_bytes < _MOST_HELD_BYTES:
+                return
         self._flush()
 
     def _receive(self, seconds: float) -> link_pb2.Receipt | None:
@@ -132,6 +141,7 @@ class RemoteLink(Link):
     def _flush(self) -> None:
         if not self._posting and not self.broken and self._waiting.ByteSize():
             request, self._waiting, self._posting = self._waiting, pb.PostFramesRequest(), True
+            self._held_bytes = 0
             self.call(stubs.PostFrames, request, Deadline(DEFAULT_SECONDS)).add_done_callback(self._posted)
 
     def _posted(self, call: Call) -> None:

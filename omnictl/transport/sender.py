@@ -18,7 +18,8 @@ from omnictl.rpc import stubs
 from omnictl.rpc.channel import Channel
 from omnictl.transport.pair import SENDER, Pair
 
-_POLL_SECONDS = 0.05
+#: How often a waiting send looks for a failure. Success wakes it at once.
+_POLL_SECONDS = 0.25
 #: How long to wait for the receiver's account of a failure, which says more than the library's.
 _ACCOUNT_SECONDS = 1.0
 
