@@ -77,7 +77,7 @@ def wait(calls: Iterable[Call], seconds: float | None, enough: Callable[[], bool
     deadline = None if seconds is None else Deadline(seconds)
     with contextlib.suppress(queue.Empty):
         for _ in open_calls:
-            if enough():
+            if ended.empty() and enough():  # `enough` may look at every call, so it waits until none is unread
                 break
             ended.get(timeout=deadline.left() if deadline else None)
     return all(map(Call.done, open_calls))

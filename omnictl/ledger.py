@@ -123,7 +123,8 @@ class Ledger:
             whole = self._is_whole(record, reports) or (majority and not self.gateway)
             return bool(stamp.serial or stamp.width == GATEWAY), runs[stamp.run], whole, order(stamp), stamp.width
 
-        record = max((report.record for report in reports), key=standing)
+        distinct = {report.record.SerializeToString(): report.record for report in reports}
+        record = max(distinct.values(), key=standing)
         if self.gateway or all(report.record.stamp == record.stamp for report in reports):
             return record
         # Replicas that were given different adapters one by one do not lose them to a connection that is new.
@@ -161,8 +162,10 @@ class Ledger:
 
     def _is_whole(self, record: Record, reports: Sequence[Report]) -> bool:
         """Whether the change was meant for the whole fleet, or has reached it one replica at a time."""
+        if record.stamp.width >= self.size:
+            return True
         alike = sum(_same_change(record, report.record) for report in reports)
-        return record.stamp.width >= self.size or (bool(record.stamp.update_id) and alike >= self.size)
+        return bool(record.stamp.update_id) and alike >= self.size
 
 
 def _same_change(one: Record, other: Record) -> bool:

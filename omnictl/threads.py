@@ -6,11 +6,14 @@ import contextvars
 import logging
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, Generic, TypeVar
+
+from omnictl.deadline import Deadline
 
 _log = logging.getLogger("omnictl")
+_T = TypeVar("_T")
 
 
 class DaemonPool(ThreadPoolExecutor):
@@ -61,6 +64,31 @@ def _settle(future: Future[Any], call: Callable[[], Any]) -> None:
             future.set_result(call())
         except BaseException as exception:
             future.set_exception(exception)
+
+
+class SharedAnswers(Generic[_T]):
+    """Works out one answer at a time, which all who waited for it with the same question get.
+
+    No caller gets an answer that was begun before it asked.
+    """
+
+    def __init__(self) -> None:
+        self._turn = threading.Lock()
+        #: For each question that is waiting, the list that will hold its answer.
+        self._waiting: dict[Hashable, list[_T]] = {}
+
+    def get(self, question: Hashable, work_out: Callable[[], _T], deadline: Deadline) -> _T:
+        answer = self._waiting.setdefault(question, [])
+        while not self._turn.acquire(timeout=deadline.left()):
+            deadline.check("an earlier call of this kind")
+        try:
+            if self._waiting.get(question) is answer:
+                del self._waiting[question]
+            if not answer:
+                answer.append(work_out())
+            return answer[0]
+        finally:
+            self._turn.release()
 
 
 def repeat(name: str, seconds: float, action: Callable[[], None], stop: threading.Event) -> None:

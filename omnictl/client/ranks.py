@@ -24,6 +24,9 @@ Pairs = Iterator[tuple[str, Any]]
 
 _FIRST_PAUSE = 0.0001
 _LONGEST_PAUSE = 0.01
+#: All ranks poll one store. Beyond so many ranks the pauses stretch in proportion, so the store's load stays the same.
+_FEW_RANKS = 16
+_MOST_STRETCH = 32
 _LEAVING_SECONDS = 2.0
 
 
@@ -112,6 +115,7 @@ class Ranks:
 
         A store cannot wait for one of several keys, and a wait in it would block the trainer's other threads.
         """
+        stretch = min(max(1, self.size / _FEW_RANKS), _MOST_STRETCH) if self.rank else 1
         pause = _FIRST_PAUSE
         while True:
             yield
@@ -120,7 +124,7 @@ class Ranks:
                     if stream.keep_up():
                         pause = _FIRST_PAUSE
             self.deadline.check(waiting_for)
-            time.sleep(pause)
+            time.sleep(pause * stretch)
             pause = min(pause * 1.1, _LONGEST_PAUSE)
 
     def check(self) -> None:

@@ -20,7 +20,7 @@ from omnictl.replica.service import update_of
 from omnictl.rpc import stubs
 from omnictl.rpc.channel import Channel
 from omnictl.rpc.stubs import Request, Rpc
-from omnictl.threads import repeat
+from omnictl.threads import SharedAnswers, repeat
 from omnictl.transaction import LEASE_SECONDS, require_enough
 from omnictl.v1 import engine_service_pb2 as engines
 from omnictl.v1 import lora_service_pb2 as loras
@@ -34,6 +34,7 @@ class Service:
     def __init__(self, members: Members, closed: threading.Event) -> None:
         self._members, self._closed = members, closed
         self._updates = Updates(members)
+        self._listings: SharedAnswers[list[weights.DescribeWeightsResponse]] = SharedAnswers()
 
     def UpdateWeights(self, request: weights.UpdateWeightsRequest, deadline: Deadline) -> weights.UpdateWeightsResponse:
         return weights.UpdateWeightsResponse(replicas=self._run(request.update, request.min_replicas, deadline))
@@ -86,19 +87,11 @@ class Service:
     def DescribeWeights(
         self, request: weights.DescribeWeightsRequest, deadline: Deadline
     ) -> Iterator[weights.DescribeWeightsResponse]:
-        peers, silent = self._survey(deadline)
-        if request.any_replica and peers:
-            started = [member.peer for member in self._members.all if member.status.started and member.peer in peers]
-            peers = (started or peers)[:1]
-        elif silent:
-            raise combined(silent.values())
-        streams = [cast(Channel, peer).stream(stubs.DescribeWeights, request, deadline.left()) for peer in peers]
-        try:
-            for stream in streams:
-                yield from stream
-        finally:
-            for stream in streams:
-                stream.cancel()
+        pages = self._describe(request, deadline)
+        if request.digests or not request.any_replica:
+            return pages
+        # Every rank of a trainer may ask at once.
+        return iter(self._listings.get(request.SerializeToString(), lambda: list(pages), deadline))
 
     def Rollback(self, request: weights.RollbackRequest, deadline: Deadline) -> weights.RollbackResponse:
         return weights.RollbackResponse(replicas=self._run(update_of(request), 0, deadline))
@@ -166,6 +159,23 @@ class Service:
         for peer, error in errors.items():
             response.results.add(header=headers.get(peer), failure=to_failure(error))
         return response
+
+    def _describe(
+        self, request: weights.DescribeWeightsRequest, deadline: Deadline
+    ) -> Iterator[weights.DescribeWeightsResponse]:
+        peers, silent = self._survey(deadline)
+        if request.any_replica and peers:
+            started = [member.peer for member in self._members.all if member.status.started and member.peer in peers]
+            peers = (started or peers)[:1]
+        elif silent:
+            raise combined(silent.values())
+        streams = [cast(Channel, peer).stream(stubs.DescribeWeights, request, deadline.left()) for peer in peers]
+        try:
+            for stream in streams:
+                yield from stream
+        finally:
+            for stream in streams:
+                stream.cancel()
 
     def _survey(self, deadline: Deadline) -> tuple[list[Peer], dict[Peer, Error]]:
         """The replicas that answer, and why each of the others does not."""

@@ -9,11 +9,11 @@ from typing import Any
 from omnictl import record as records
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, to_failure
-from omnictl.fanout import Peer, call_each, call_enough, combined
+from omnictl.fanout import Calls, Peer, call_each, call_enough, combined, no_answer
 from omnictl.members import Members, split
 from omnictl.rpc import stubs
 from omnictl.rpc.stubs import Request, Rpc
-from omnictl.transaction import APPLIED, Transaction, require_enough
+from omnictl.transaction import APPLIED, LEASE_SECONDS, Transaction, require_enough
 from omnictl.v1 import weight_service_pb2 as pb
 
 _RENEW_SECONDS = 2.0
@@ -96,11 +96,17 @@ class Updates:
     def renew(self, request: pb.RenewLeaseRequest, deadline: Deadline) -> list[pb.UpdateStatus]:
         """Renews the lease.
 
-        It also names the replicas that have failed in the open step, so no sender waits for them.
+        It also names the replicas that have failed in the open step, so no sender waits for them. It answers soon, but
+        its calls go on, so that a replica which is slow to take them still has its lease renewed.
         """
-        statuses = self._ask_all(stubs.RenewLease, request, Deadline(deadline.left(_RENEW_SECONDS)))
+        peers, silent = split(self._members.all or self._members.survey(Deadline(deadline.left(_RENEW_SECONDS))))
+        calls = Calls(peers, stubs.RenewLease, request, Deadline(deadline.left(LEASE_SECONDS)))
+        replies, errors = calls.outcomes(seconds=_RENEW_SECONDS)
+        late = [no_answer(peer.name, stubs.RenewLease) for peer in calls.open()]
+        require_enough(len(replies), 1, [*errors.values(), *late, *silent.values()])
+        statuses = [reply.replicas[0] for reply in replies.values()]
         transaction = self._transactions.get((request.lease.update_id, request.lease.lease_id))
-        return self._reply(request.lease, list(statuses.values()), transaction.failures() if transaction else {})
+        return self._reply(request.lease, statuses, transaction.failures() if transaction else {})
 
     def get(self, request: pb.GetUpdateRequest, deadline: Deadline) -> list[pb.UpdateStatus]:
         self._members.survey(deadline)

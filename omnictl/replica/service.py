@@ -15,6 +15,7 @@ from omnictl.replica.describe import describe_weights
 from omnictl.replica.engine_write import EngineWrite
 from omnictl.replica.machine import Machine
 from omnictl.replica.updates import Updates
+from omnictl.threads import SharedAnswers
 from omnictl.v1 import engine_service_pb2 as engines
 from omnictl.v1 import lora_service_pb2 as loras
 from omnictl.v1 import weight_service_pb2 as weights
@@ -27,6 +28,7 @@ class Service(Updates):
         super().__init__(machine, roots)
         self.control = Control(machine)
         self.catch_up = CatchUp(machine, self)
+        self._listings: SharedAnswers[list[weights.DescribeWeightsResponse]] = SharedAnswers()
 
     def tick(self) -> None:
         """The periodic work: probes the workers, ends lapsed leases, unloads adapters and sets the gauges."""
@@ -65,7 +67,11 @@ class Service(Updates):
     ) -> Iterator[weights.DescribeWeightsResponse]:
         if request.lora:
             return self._adapters.describe(request.lora, deadline)
-        return describe_weights(self._machine, request, deadline)
+        pages = describe_weights(self._machine, request, deadline)
+        if request.digests:
+            return pages
+        # Every rank of a trainer may ask at once.
+        return iter(self._listings.get(request.component, lambda: list(pages), deadline))
 
     def Rollback(self, request: weights.RollbackRequest, deadline: Deadline) -> weights.RollbackResponse:
         return weights.RollbackResponse(replicas=[self.run(update_of(request), deadline)])

@@ -37,6 +37,8 @@ PUBLIC_SERVICES = [
 #: The limit is for each method, so that calls which wait cannot crowd out those that would end the wait.
 CONCURRENT_CALLS = 256
 HEALTH_WATCHES = 16
+#: The methods with a limit of their own. Every rank of a trainer may list the weights at once.
+_MOST_CALLS = {"Watch": HEALTH_WATCHES, "DescribeWeights": 4096}
 
 _log = logging.getLogger("omnictl")
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
@@ -72,6 +74,10 @@ _OPTIONS = [
     ("grpc.keepalive_timeout_ms", 10000),
     ("grpc.http2.ping_timeout_ms", 10000),
     ("grpc.http2.max_pings_without_data", 0),
+    # By default gRPC cancels calls at random once 1,000 wait for Python to take them, and any that waits 30 seconds.
+    ("grpc.server.max_pending_requests", 8192),
+    ("grpc.server.max_pending_requests_hard_limit", 8192),
+    ("grpc.server_max_unrequested_time_in_server", int(DEFAULT_SECONDS)),
 ]
 
 
@@ -159,7 +165,7 @@ class Server:
 
     def _wrap(self, method: MethodDescriptor, handler: Callable[[Any, Deadline], Any], most_calls: int) -> Any:
         """Turns one of our handlers into one of gRPC's."""
-        most = HEALTH_WATCHES if method.name == "Watch" else most_calls
+        most = _MOST_CALLS.get(method.name, most_calls)
         answering = functools.partial(self._answering, method.name, threading.Semaphore(most), most)
 
         def unary(request: Any, context: Any) -> Any:

@@ -232,6 +232,9 @@ class Queue:
         self._items.append(item)
         Condition.kernel.wake(self._waiters)
 
+    def empty(self):
+        return not self._items
+
     def get(self, timeout=None):
         if not Condition.kernel.wait_for(self._items.__len__, self._waiters, timeout):
             raise queue.Empty
