@@ -12,10 +12,10 @@ import collections
 import contextlib
 import os
 import resource
-import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -34,6 +34,11 @@ from tests.system.network.hosts import Actor, Host, together
 RANKS = 8
 REPLICAS_IN_A_PROCESS = 4
 TINY = {f"layer{index}.weight": ((RANKS, 16), torch.bfloat16, 0) for index in range(4)}
+RANKS_IN_A_PROCESS = 4
+#: Every thread that waits for the GIL wakes at this interval, and thousands of them would use up the cores.
+_SWITCH_SECONDS = 0.5
+#: The many processes give way to the one that they all call, which in a cluster has cores of its own.
+_NICENESS = 15
 _IDLE_SECONDS = 5
 _OWNED_TENSORS = 1024
 
@@ -62,8 +67,7 @@ class Servers:
 
 def _hold(pipe: Any, start: Callable[..., list[Any]], args: tuple[Any, ...]) -> None:
     torch.set_num_threads(1)
-    # Every thread that waits for the GIL wakes at this interval, and thousands of them would use up the cores.
-    sys.setswitchinterval(0.5)
+    sys.setswitchinterval(_SWITCH_SECONDS)
     servers = start(*args)
     pipe.send([server.address for server in servers])
     with contextlib.suppress(EOFError):
@@ -74,6 +78,7 @@ def _hold(pipe: Any, start: Callable[..., list[Any]], args: tuple[Any, ...]) -> 
 def _replicas(specs: dict[str, Any], count: int, ranks: int) -> list[Any]:
     # Each replica probes its workers twice a second. A host can bear that for its own eight, but not for a thousand.
     server._TICK_SECONDS = 60
+    os.nice(_NICENESS if ranks > 1 else 0)
     return [Toy(specs, ranks) for _ in range(count)]
 
 
@@ -103,26 +108,29 @@ def _spent(cpu: Callable[[], list[float]], action: Callable[[], Any]) -> tuple[A
     return result, time.monotonic() - start, [now - then for now, then in zip(cpu(), before, strict=True)]
 
 
+def _costs(cpu: Callable[[], list[float]], update: Callable[[int], Any], rounds: int, count: int) -> list[str]:
+    """Cells with each clock's time for an update and for an idle second, and their sums for each of `count`.
+
+    Idle time is taken off an update's. The more processes share the cores, the longer each waits and idles.
+    """
+    _, idle_seconds, idle = _spent(cpu, lambda: time.sleep(_IDLE_SECONDS))
+    _, seconds, busy = _spent(cpu, lambda: [update(step) for step in range(rounds)])
+    rates = [spent / idle_seconds for spent in idle]
+    costs = [(spent - rate * seconds) / rounds for spent, rate in zip(busy, rates, strict=True)]
+    cells = [f"{1e3 * cost:,.0f} ({1e3 * rate:,.0f})" for cost, rate in zip(costs, rates, strict=True)]
+    each = f"{1e3 * sum(costs) / count:.2f} ({1e3 * sum(rates) / count:.2f})"
+    return [*cells, each, f"{1e3 * sum(busy) / rounds / count:.2f}", f"{1e3 * seconds / rounds:,.0f}"]
+
+
 def scaling(workers: int, rounds: int) -> None:
     sources = [random_like(TINY, seed) for seed in range(2)]
     with _fleet(TINY, workers // RANKS, RANKS) as (fleet, cpu):
         for source in sources:  # plans, links and the first check of the loader
             fleet.update_weights(source)
-        _, idle_seconds, idle = _spent(cpu, lambda: time.sleep(_IDLE_SECONDS))
-        reports, _, busy = _spent(cpu, lambda: [fleet.update_weights(sources[step % 2]) for step in range(rounds)])
-        if not fleet.verify(sources[(rounds - 1) % 2]).ok or len(reports[-1].replicas) != workers // RANKS:
+        costs = _costs(cpu, lambda step: fleet.update_weights(sources[step % 2]), rounds, workers)
+        if not fleet.verify(sources[(rounds - 1) % 2]).ok or len(fleet.status().replicas) != workers // RANKS:
             raise SystemExit("the workers do not hold what was sent")
-    times = [1e3 * report.seconds for report in reports]
-    cells = [
-        f"{workers:,}",
-        f"{statistics.median(times):,.0f} ({min(times):,.0f} to {max(times):,.0f})",
-        f"{statistics.median(1e3 * report.pause_seconds for report in reports):,.0f}",
-        *(f"{1e3 * seconds / rounds:,.1f}" for seconds in busy),
-        f"{1e3 * sum(busy) / rounds / workers:.2f}",
-        f"{1e3 * idle[1] / idle_seconds:,.0f}",
-        f"{os.getloadavg()[0]:.1f}",
-    ]
-    _row(cells)
+    _row([f"{workers:,}", *costs])
 
 
 @contextlib.contextmanager
@@ -156,46 +164,61 @@ def manifest(tensors: int, rounds: int) -> None:
     specs = _experts(tensors)
     source = random_like(specs, 0)
     with _fleet(specs, 2, 1) as (fleet, cpu):
+        started = cpu()[2]
         with _counting() as first_bytes:
             _, _, first = _spent(cpu, lambda: fleet.update_weights(source))
         with _counting() as sent:
             _, _, busy = _spent(cpu, lambda: [fleet.update_weights(source) for _ in range(rounds)])
-    cells = [f"{tensors:,}", f"{1e3 * sum(first):,.0f}", f"{first_bytes.total():,}"]
+    cells = [f"{tensors:,}", f"{1e3 * started:,.0f}", f"{1e3 * sum(first):,.0f}", f"{first_bytes.total():,}"]
     _row([*cells, *(f"{1e3 * seconds / rounds:,.1f}" for seconds in busy), f"{sent.total() // rounds:,}"])
 
 
-class Owner:
-    """A trainer's rank that holds a few experts. omnictl uses only its group's store, so the group has no backend."""
+class Owners:
+    """Some ranks of a trainer, each with a few experts, a thread and connections of its own."""
 
-    def __init__(self, port: int, rank: int, size: int, address: str) -> None:
-        from torch.testing._internal.distributed import fake_pg  # noqa: F401
-
+    def __init__(self, port: int, ranks: range, size: int, address: str) -> None:
         torch.set_num_threads(1)
-        dist.init_process_group("fake", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=size)
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        if 0 not in ranks:
+            os.nice(_NICENESS)
+        self._threads = ThreadPoolExecutor(len(ranks))
         specs = _experts(_OWNED_TENSORS)
-        self._source = random_like({name: specs[name] for name in list(specs)[rank::size]}, rank)
-        self._fleet = omnictl.connect(address, process_group=dist.group.WORLD)
+        self._sources = [random_like({name: specs[name] for name in list(specs)[rank::size]}, rank) for rank in ranks]
+        self._fleets = [omnictl.connect(address, process_group=_group(port, rank, size)) for rank in ranks]
 
-    def update(self) -> float:
-        """Returns its CPU time. That includes polling for the other ranks, so it grows with the wait for a core."""
-        start = time.process_time()
-        self._fleet.update_weights(self._source, transport="gloo")
-        return time.process_time() - start
+    def update(self) -> None:
+        def update(fleet: Any, source: Any) -> None:
+            fleet.update_weights(source, transport="gloo")
+
+        list(self._threads.map(update, self._fleets, self._sources))
+
+    def cpu(self) -> float:
+        return time.process_time()
+
+
+def _group(port: int, rank: int, size: int) -> Any:
+    """A group without a backend, as omnictl uses only its store. A process can have several such ranks."""
+    store = dist.TCPStore("127.0.0.1", port)
+    group = dist.ProcessGroup(store, rank, size)
+    dist.distributed_c10d._world.pg_map[group] = "none", store
+    return group
 
 
 def sharded(owners: int, rounds: int) -> None:
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    shares = [range(1), *(range(owners)[first:][:RANKS_IN_A_PROCESS] for first in range(1, owners, RANKS_IN_A_PROCESS))]
     with contextlib.ExitStack() as stack:
         engine = stack.enter_context(contextlib.closing(Servers(_replicas, _experts(_OWNED_TENSORS), 1, 1)))
         [address] = engine.addresses()
-        ranks = [stack.enter_context(Actor(Host(), Owner, store.port, rank, owners, address)) for rank in range(owners)]
-        _, first, _ = _spent(lambda: [], lambda: together(ranks, "update"))
-        spent, seconds, [engines] = _spent(
-            lambda: [engine.cpu()], lambda: [together(ranks, "update") for _ in range(rounds)]
-        )
-    leader, others = statistics.mean(each[0] for each in spent), statistics.mean(each[-1] for each in spent)
-    times = first, seconds / rounds, leader, others, engines / rounds
-    _row([str(owners), *(f"{1e3 * time:,.0f}" for time in times), f"{1e3 * engines / rounds / owners:.2f}"])
+        ranks = [stack.enter_context(Actor(Host(), Owners, store.port, share, owners, address)) for share in shares]
+
+        def cpu() -> list[float]:
+            leader, *others = together(ranks, "cpu")
+            return [leader + time.process_time(), sum(others), engine.cpu()]  # this process hosts rank 0's store
+
+        for _ in range(2):
+            together(ranks, "update")
+        _row([str(owners), *_costs(cpu, lambda _: together(ranks, "update"), rounds, owners)])
 
 
 def _row(cells: list[str]) -> None:
@@ -219,15 +242,15 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # the trainer has a socket to each worker
     torch.set_num_threads(1)
     c_kernel.ready(1 << 30)  # as for any model of real size
-    print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}. CPU is in ms for each update, or each idle second.")
+    print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}. CPU is in ms an update (and an idle second).")
     spenders = "Trainer CPU", "Gateway CPU", "Engines' CPU"
-    _head("Workers", "Update ms", "Pause ms", *spenders, "CPU a worker", "Idle gateway", "Load")
+    _head("Workers", *spenders, "All, a worker", "With idle time", "Wall ms")
     for workers in args.workers:
         scaling(workers, args.rounds)
-    _head("Owners", "First ms", "Update ms", "Rank 0's CPU", "Another's CPU", "Engine's CPU", "CPU an owner")
+    _head("Owners", "Rank 0's CPU", "Other ranks' CPU", "Engine's CPU", "All, an owner", "With idle time", "Wall ms")
     for owners in args.owners:
         sharded(owners, args.rounds)
-    _head("Tensors", "First: all CPU", "First: request bytes", *spenders, "Request bytes")
+    _head("Tensors", "Start: engines' CPU", "First: all CPU", "First: request bytes", *spenders, "Request bytes")
     for tensors in args.tensors:
         manifest(tensors, args.rounds)
 
