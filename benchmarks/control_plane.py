@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 
 import omnictl
+from omnictl import transaction
 from omnictl.gateway.server import Gateway
 from omnictl.replica import server
 from omnictl.rpc.channel import Channel
@@ -240,6 +241,8 @@ def main() -> None:
         parser.error(f"--workers takes multiples of {RANKS}, and --rounds a positive number")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # the trainer has a socket to each worker
+    # A replica may wait longer than a lease for its turn on a core. The lease is renewed as often as by default.
+    transaction.LEASE_SECONDS = 300
     torch.set_num_threads(1)
     c_kernel.ready(1 << 30)  # as for any model of real size
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}. CPU is in ms an update (and an idle second).")
