@@ -2,8 +2,8 @@
 PYTHON ?= python3
 VENVS ?= .venvs
 PYTEST_ARGS ?=
-# How many suites run at a time. Each needs up to 6 GiB.
-JOBS ?= 2
+# How many suites run at a time. Each needs up to 6 GiB, and often waits for its processes, so three keep two cores busy.
+JOBS ?= 3
 
 # An environment's stamp is named after its inputs, so a change to them builds it afresh and a mere checkout does not.
 stamp = $(VENVS)/$(1)/.built-$(firstword $(shell (pwd; cat pyproject.toml $(2)) | cksum))
@@ -23,7 +23,7 @@ release = $(call stamp,$(1)-$(2),$(call platform,$(1)))
 
 BIN := $(VENVS)/core/bin
 # The longest come first, so that the jobs end together.
-SUITES := system vllm_omni vllm sglang mixed sglang_omni verl verl_sglang releases parallel embedded simulation install ray core
+SUITES := system sglang vllm vllm_omni mixed install verl sglang_omni releases verl_sglang simulation core embedded parallel ray
 OTHERS := $(filter-out system core,$(SUITES)) unit platforms
 folder_of = $(wildcard $(addsuffix /$(1),tests tests/engines tests/system tests/trainers))
 pytest = $(VENVS)/$(1)/bin/python -m pytest -p tests.helpers.no_skips $(PYTEST_ARGS)
@@ -33,7 +33,7 @@ export OMNICTL_TEST_VENVS := $(abspath $(VENVS))
 # Without cached bytecode, every engine that a test starts compiles its source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test $(addprefix test-,$(SUITES)) try-vllm try-sglang \
+.PHONY: help demo test environments $(addprefix test-,$(SUITES)) try-vllm try-sglang \
 	lint lint-python lint-types lint-imports lint-protos protos promise
 
 help:
@@ -47,8 +47,12 @@ help:
 demo: $(DEMO)
 	$(VENVS)/demo/bin/omnictl demo
 
+# The environments come first, or the short suites would start while the long ones wait for theirs.
 test:
+	-@$(MAKE) --no-print-directory --keep-going --jobs=$(JOBS) --output-sync=target environments
 	@$(MAKE) --no-print-directory --keep-going --jobs=$(JOBS) --output-sync=target $(addprefix test-,$(SUITES))
+
+environments: $(CORE) $(VLLM) $(SGLANG) $(foreach engine,vllm sglang,$(call release,$(engine),$(NEWEST_$(engine)))) $(TRAINERS)
 
 test-core: $(CORE)
 	$(call pytest,core) tests/unit
