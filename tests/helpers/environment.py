@@ -1,5 +1,6 @@
-"""Importing this switches off the libraries' usage reports, and keeps them to few threads."""
+"""Importing this switches off the libraries' usage reports, keeps them to few threads, and speeds up imports."""
 
+import gc
 import os
 
 for name, value in {
@@ -12,3 +13,6 @@ for name, value in {
     "VLLM_NO_USAGE_STATS": "1",
 }.items():
     os.environ.setdefault(name, value)
+
+# At the default threshold, collecting garbage takes a sixth of the time of importing torch and transformers.
+gc.set_threshold(100_000, 10, 10)

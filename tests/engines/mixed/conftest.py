@@ -20,7 +20,7 @@ def engines(tmp_path_factory):
     models.checkpoint(KIND, "a")
     starts = [
         vllm.start(folder, KIND, venv=VENVS / "vllm", env={"VLLM_SERVER_DEV_MODE": "1"}),
-        sglang.start(folder, KIND, venv=VENVS / "sglang", env=sglang.FORK),
+        sglang.start(folder, KIND, venv=VENVS / "sglang", cold=True, env=sglang.FORK),
         embedded.start(folder, KIND),
     ]
     with contextlib.ExitStack() as stack:

@@ -14,5 +14,5 @@ class TestServer(ShortConformance):
     @classmethod
     def subject(cls, tmp_path_factory):
         options = {"quantization": "repack", "lora_target_modules": models.ATTENTION}
-        with start(tmp_path_factory.mktemp("sglang"), "moe", env=FORK, **options) as subject:
+        with start(tmp_path_factory.mktemp("sglang"), "moe", cold=True, env=FORK, **options) as subject:
             yield subject

@@ -1,4 +1,4 @@
-"""An `sglang.Engine` for one of `tests.helpers.families`. On a CPU it forks from a process that has imported SGLang."""
+"""An `sglang.Engine` for one of `tests.helpers.families`."""
 
 import contextlib
 import os
@@ -10,11 +10,9 @@ import omnictl
 from tests import models
 from tests.conformance import LanguageSubject
 from tests.conformance.families import HELD, FamilySubject
-from tests.engines.sglang.subject import ADAPTERS, COMMON, completion, sampling
+from tests.engines.sglang.subject import ADAPTERS, COMMON, completion, sampling, warm
 from tests.engines.vllm.program import Program, ProgramProcess
 from tests.helpers import families
-
-PRELOAD = ["sglang.srt.entrypoints.engine", "sglang.srt.models.registry"]
 
 
 class Host(Program):
@@ -42,7 +40,7 @@ def attached(log, family, env, options, weights="a"):
     if family == "gemma3" and options.get("enable_lora", True):  # SGLang cannot adapt its scaled embedding.
         options = {**options, "lora_target_modules": models.ATTENTION}
     with mock.patch.dict(os.environ, env):  # SGLang picks its platform as it is imported.
-        process = ProgramProcess(Host, log, env, PRELOAD, "forkserver" if on_cpu else "spawn")
+        process = ProgramProcess(Host, log, env, warm() if on_cpu else None)
     with process:
         subject = Family(
             process.run(Host.build, {**COMMON, **ADAPTERS, **options, "model_path": model}), process, family

@@ -1,6 +1,7 @@
 """SGLang as the conformance suite sees it. Importing this does not import SGLang."""
 
 import contextlib
+import functools
 import json
 import runpy
 import shutil
@@ -10,6 +11,7 @@ from pathlib import Path
 from tests import models
 from tests.conformance import METHODS, Completion, EngineProcess, LanguageSubject, free_port, http
 from tests.helpers.paths import ROOT
+from tests.helpers.warm import WarmPython
 
 #: The variables that keep an engine on loopback. The test platform may be installed in another environment only.
 environment = runpy.run_path(str(ROOT / "tests/platforms/sglang/src/sglang_testcpu/__init__.py"))["environment"]
@@ -39,10 +41,24 @@ ADAPTERS = {
     "lora_target_modules": ["all"],
 }
 NO_ADAPTERS = {"enable_lora": False, "max_lora_rank": None, "lora_target_modules": None}
-#: For an engine that is there for its model. It starts in half the time.
+#: Has SGLang fork its processes, where it would spawn them.
 FORK = {"SGLANG_TESTCPU_FORK": "1"}
 _OWN = ("settings", "kind", "adapters_held", "draft_weights", "graph_runner", "run_out_of_host_memory", "checksums")
 OUR_METHODS = (*METHODS, *(f"tests.engines.sglang.methods:{name}" for name in _OWN))
+PRELOAD = [
+    "sglang.srt.entrypoints.engine",
+    "sglang.srt.entrypoints.http_server",
+    "sglang.srt.models.registry",
+    "omnictl.replica.server",
+    "omnictl.worker.server",
+]
+
+
+@functools.cache
+def warm():
+    """SGLang picks its platform as it is imported, and Triton its interpreter."""
+    env = {**environment("/nonexistent"), "TRITON_INTERPRET": "1"}
+    return WarmPython(PRELOAD, env, scripts=["sglang"])
 
 
 def gpu_environment(folder):
@@ -115,9 +131,11 @@ def launch(folder, kind, options, *, env, venv=sys.prefix, ours=(), program=("sg
     return subject
 
 
-def server(folder, kind="llama", *, venv=sys.prefix, env=None, ours=(), program=("sglang", "serve"), **options):
+def server(
+    folder, kind="llama", *, venv=sys.prefix, cold=False, env=None, ours=(), program=("sglang", "serve"), **options
+):
     """A server on a CPU, on weights "a", that takes adapters and sleeps. `options` are SGLang's."""
-    env = {**environment(folder), **(env or {})}
+    env = {**environment(folder), **({} if cold else warm().env), **(env or {})}
     return launch(folder, kind, {**CPU, **ADAPTERS, **options}, env=env, venv=venv, ours=ours, program=program)
 
 
@@ -134,6 +152,6 @@ def hosted(folder, kind="llama", env=None, **options):
     """Starts an `sglang.Engine` in tests/engines/sglang/host.py, not yet attached, and does not wait for it."""
     address, port = f"127.0.0.1:{free_port()}", free_port()
     options = {"model_path": str(models.checkpoint(kind, "a")), **COMMON, **CPU, **ADAPTERS, **options}
-    argv = [sys.executable, "-m", "tests.engines.sglang.host", address, port, json.dumps(options)]
+    argv = [warm().executable, "-m", "tests.engines.sglang.host", address, port, json.dumps(options)]
     process = EngineProcess(argv, Path(folder, "sglang.log"), {**environment(folder), **(env or {})})
     return Hosted(address, process, kind, f"http://127.0.0.1:{port}")

@@ -10,9 +10,8 @@ import pytest
 
 import omnictl_sglang
 from tests.conformance import free_port, refusal
-from tests.conformance.base import in_background
 from tests.conformance.process import DEADLINE
-from tests.engines.sglang.subject import environment, under_omnictl
+from tests.engines.sglang.subject import environment, under_omnictl, warm
 
 #: Whatever tried to load it would fail with another message.
 MODEL = ["--model-path", "/no/such/model"]
@@ -78,10 +77,6 @@ def test_another_version_is_refused_with_the_one_to_install(tmp_path, program, p
 def test_a_server_that_omnictl_cannot_control_is_refused_however_it_is_asked_for(tmp_path):
     (tmp_path / "server.yaml").write_text("pp-size: 2")
     serve, module = ["sglang", "serve"], ["python", "-m", "sglang.launch_server"]
-    messages = {  # Each takes as long as importing SGLang.
-        "without --pp-size": in_background(failure, tmp_path, [*serve, "--config", "server.yaml"]),
-        "without SGLANG_RUST_SERVER": in_background(failure, tmp_path, module, SGLANG_RUST_SERVER="1"),
-        "diffusion server": in_background(failure, tmp_path, [*serve, "--model-type", "diffusion"]),
-    }
-    for words, message in messages.items():
-        assert words in message.result(4 * DEADLINE)
+    assert "without --pp-size" in failure(tmp_path, [*serve, "--config", "server.yaml"], **warm().env)
+    assert "without SGLANG_RUST_SERVER" in failure(tmp_path, module, SGLANG_RUST_SERVER="1", **warm().env)
+    assert "diffusion server" in failure(tmp_path, [*serve, "--model-type", "diffusion"], **warm().env)

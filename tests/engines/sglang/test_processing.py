@@ -20,7 +20,7 @@ class TestRepacked(WeightTests, MistakeTests):
     @staticmethod
     def launch(folder):
         options = {"quantization": "repack", "lora_target_modules": models.ATTENTION}
-        return server(folder, "moe", env=FORK, ours=["--wait-for-weights"], **options)
+        return server(folder, "moe", cold=True, env=FORK, ours=["--wait-for-weights"], **options)
 
     @pytest.fixture(scope="class")
     @classmethod

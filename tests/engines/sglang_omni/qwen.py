@@ -147,3 +147,18 @@ def reference(weights, adapter=None):
 def with_media(model):
     """Scores tokens that begin with `PROMPT`, as `models.logprob_error` calls it."""
     return lambda tokens: model(input_ids=tokens, attention_mask=torch.ones_like(tokens), **MEDIA)
+
+
+class ThinkerSubject:
+    """A mixin that gives a language engine's subject this thinker's weights and adapters."""
+
+    component = "thinker"
+
+    def checkpoint(self, weights):
+        return thinker_checkpoint(weights)
+
+    def module(self, weights):
+        return thinker(weights)
+
+    def peft_model(self, weights, adapter):
+        return peft_model(weights, adapter)

@@ -1,14 +1,15 @@
 """sglang-omni as the conformance suite sees it. Importing this does not import the engine."""
 
 import contextlib
+import functools
 import json
-import sys
 from pathlib import Path
 
 from tests import models
 from tests.conformance import Aborted, Completion, EngineProcess, LanguageSubject, Refused, free_port, http
 from tests.engines.sglang import subject as sglang
 from tests.engines.sglang_omni import qwen
+from tests.helpers.warm import WarmPython
 
 #: A stage's `engine` section.
 ENGINE = {
@@ -20,6 +21,18 @@ ENGINE = {
     "disable_cuda_graph": True,
 }
 ADAPTERS = {**sglang.ADAPTERS, "lora_backend": "torch_native"}
+#: These come before SGLang's, since the test platform looks for sglang-omni as SGLang is imported.
+PRELOAD = [
+    "sglang_omni.serve.openai_api",
+    "sglang_omni.pipeline.mp_runner",
+    "sglang_omni.scheduling.omni_scheduler",
+    "sglang_omni.models.qwen3_omni.stages",
+]
+
+
+@functools.cache
+def warm():
+    return WarmPython([*PRELOAD, *sglang.PRELOAD], sglang.environment("/nonexistent"), scripts=["sgl-omni"])
 
 
 def completion(meta):
@@ -60,10 +73,9 @@ class Policy(Omni):
         return http(f"{self.url}/host/{method}", arguments)
 
 
-class Thinker(Omni):
+class Thinker(qwen.ThinkerSubject, Omni):
     """Each request has an image and a sound, so it judges both towers and their caches too."""
 
-    component = "thinker"
     workers = 3
     prompt = qwen.PROMPT
     slow_tokens = 24
@@ -74,19 +86,10 @@ class Thinker(Omni):
     def expected(self, weights, adapter=None):
         return qwen.reference(weights, adapter)
 
-    def checkpoint(self, weights):
-        return qwen.thinker_checkpoint(weights)
-
-    def module(self, weights):
-        return qwen.thinker(weights)
-
-    def peft_model(self, weights, adapter):
-        return qwen.peft_model(weights, adapter)
-
 
 @contextlib.contextmanager
 def running(subject, argv, folder, address, port, env=None):
-    with EngineProcess(argv, Path(folder, "omni.log"), env or sglang.environment(folder)) as process:
+    with EngineProcess(argv, Path(folder, "omni.log"), env or sglang.environment(folder) | warm().env) as process:
         subject = subject(address, process, f"http://127.0.0.1:{port}")
         process.wait_until(subject.ready)
         yield subject
@@ -111,5 +114,5 @@ def launched(folder, settings=None, env=None, weights="a"):
 def attached(folder):
     address, port = f"127.0.0.1:{free_port()}", free_port()
     checkpoints = [models.checkpoint(kind, "a") for kind in ("tied", "llama")]
-    argv = [sys.executable, "-m", "tests.engines.sglang_omni.host", address, port, *checkpoints]
+    argv = [warm().executable, "-m", "tests.engines.sglang_omni.host", address, port, *checkpoints]
     return running(Policy, argv, folder, address, port)

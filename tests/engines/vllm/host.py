@@ -1,13 +1,15 @@
 """A user's program: it builds an `LLM` or an `AsyncLLM`, and attaches omnictl to it."""
 
+import functools
 import threading
 import uuid
 
 from tests.engines.vllm.program import Program, ProgramProcess
+from tests.helpers.warm import WarmPython
 
-#: The fork server skips those that a release lacks.
 PRELOAD = [
     "vllm.entrypoints.llm",
+    "vllm.entrypoints.cli.serve",
     "vllm.v1.engine.async_llm",
     "vllm.v1.worker.gpu_model_runner",
     "vllm.v1.worker.cpu_worker",
@@ -26,6 +28,11 @@ SMALL = {
     "kv_cache_memory_bytes": 32 << 20,
     "worker_extension_cls": "omnictl_vllm.WorkerExtension",
 }
+
+
+@functools.cache
+def warm():
+    return WarmPython(PRELOAD, scripts=["vllm"])
 
 
 class Host(Program):
@@ -102,7 +109,7 @@ def samples(output):
 class HostProcess(ProgramProcess):
     def __init__(self, log, env=None, fork=True):
         env = {"VLLM_WORKER_MULTIPROC_METHOD": "fork" if fork else "spawn", **(env or {})}
-        super().__init__(Host, log, env, PRELOAD, "forkserver" if fork else "spawn")
+        super().__init__(Host, log, env, warm() if fork else None)
 
     def build(self, front, model, **options):
         try:

@@ -1,7 +1,4 @@
-"""Runs a user's program, which builds an engine and attaches omnictl to it, in a process group of its own.
-
-The process forks from one that has imported the engine, which is most of the time that a small one takes to start.
-"""
+"""Runs a user's program, which builds an engine and attaches omnictl to it, in a process group of its own."""
 
 import asyncio
 import contextlib
@@ -10,6 +7,7 @@ import multiprocessing
 import os
 import signal
 import threading
+from multiprocessing import resource_tracker, spawn
 from multiprocessing.managers import BaseManager
 from pathlib import Path
 
@@ -50,26 +48,45 @@ def _made_by(make):
 _Programs.register("program", _made_by, exposed=["run"])
 
 
-def enter(log, env, group=0):
+def enter(log, env):
     """The first thing that a new process does."""
-    os.setpgid(0, group)
+    os.setpgid(0, 0)
     os.environ.update(env)
     output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
 
 
+def _group_of(_program):
+    return os.getpgrp()
+
+
+@contextlib.contextmanager
+def _spawning_from(python):
+    resource_tracker.ensure_running()
+    stock = spawn.get_executable()
+    spawn.set_executable(python.executable if python else stock)
+    try:
+        yield
+    finally:
+        spawn.set_executable(stock)
+
+
 class ProgramProcess:
     """The test's end, with the part of `EngineProcess` that the conformance suite uses. Safe across threads."""
 
-    def __init__(self, make, log, env, preload, start_method="forkserver", begin=enter):
-        """In the new process, `begin(log, env)` runs first, and `make()` then gives the `Program`."""
+    def __init__(self, make, log, env, python=None, begin=enter):
+        """In the new process, `begin(log, env)` runs first, and `make()` then gives the `Program`.
+
+        `python` is a `WarmPython` that has imported the engine.
+        """
         self.log = Path(log)
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Compiling vLLM's source takes longer than an engine's start.
-        multiprocessing.set_forkserver_preload(preload)
-        programs = self._programs = _Programs(ctx=multiprocessing.get_context(start_method))
-        programs.start(begin, (str(log), {**os.environ, "HF_HUB_OFFLINE": "1", **(env or {})}))
+        programs = self._programs = _Programs(ctx=multiprocessing.get_context("spawn"))
+        with _spawning_from(python):
+            programs.start(begin, (str(log), {**os.environ, "HF_HUB_OFFLINE": "1", **(env or {})}))
         self._process, self._program = programs._process, programs.program(make)
+        self._group = self.run(_group_of)
 
     def run(self, function, *args, **kwargs):
         """Calls `function(program, ...)` in the engine's process. It must be importable there."""
@@ -93,5 +110,5 @@ class ProgramProcess:
         if failed:
             print(self.tail())
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+            os.killpg(self._group, signal.SIGKILL)
         self._process.join()

@@ -8,6 +8,7 @@ from tests.conformance import Traffic, eventually
 from tests.conformance.base import assert_not_serving, listens
 from tests.conformance.process import DEADLINE
 from tests.conformance.subject import http_ok
+from tests.engines.vllm.host import warm
 from tests.engines.vllm.subject import Served, launch
 
 
@@ -22,7 +23,9 @@ def test_one_gate_serves_both_ranks_from_the_first_update_on(tmp_path):
         "--kv-events-config",
         json.dumps(events),
     )
-    process, address, url = launch(tmp_path, models.checkpoint("moe", "a"), flags, ours=["--wait-for-weights"])
+    process, address, url = launch(
+        tmp_path, models.checkpoint("moe", "a"), flags, ["--wait-for-weights"], env=warm().env
+    )
     subject = Served(address, process, "moe", url)
     with process:
         process.wait_until(lambda: http_ok(f"{url}/v1/models") and len(subject.status().workers) == 2)

@@ -17,7 +17,7 @@ from tests.conformance import refusal
 from tests.conformance.base import assert_not_serving, in_background
 from tests.conformance.process import DEADLINE
 from tests.engines.vllm import architectures
-from tests.engines.vllm.host import Host
+from tests.engines.vllm.host import Host, warm
 from tests.engines.vllm.subject import attached
 from tests.trainers.sharded.push import torchrun_command
 
@@ -76,7 +76,9 @@ def test_a_stream_never_piles_up(subject, fleet):
 
 def test_a_sharded_trainers_first_update_is_never_put_together(subject, fleet):
     file = architectures.wide_moe("b") / "model.safetensors"
-    command = torchrun_command(2, "tests.engines.vllm.sharded_trainer", subject.address, file, str(BUDGET))
+    command = torchrun_command(
+        2, "tests.engines.vllm.sharded_trainer", subject.address, file, str(BUDGET), python=warm()
+    )
     within_a_layer(subject, functools.partial(subprocess.run, command, check=True, timeout=4 * DEADLINE))
     assert_serves(subject, "b")
 

@@ -10,7 +10,7 @@ import torch
 import omnictl
 from tests import models
 from tests.conformance import EngineProcess, SharedEngine, eventually, free_port, refusal
-from tests.engines.vllm.host import Host, HostProcess
+from tests.engines.vllm.host import Host, HostProcess, warm
 from tests.engines.vllm.subject import IN_PROCESS, Attached, attached, launch
 
 
@@ -142,5 +142,7 @@ def test_a_bad_launch_ends_before_vllm_has_started(tmp_path, words, advice):
 
 
 def test_a_server_whose_workers_cannot_start_ends_and_says_why(tmp_path):
-    process, _, _ = launch(tmp_path, models.checkpoint("llama", "a"), ours=["--method", "nowhere:method"])
+    process, _, _ = launch(
+        tmp_path, models.checkpoint("llama", "a"), ours=["--method", "nowhere:method"], env=warm().env
+    )
     assert "omnictl cannot start: stage 0 rank 0: method 'nowhere:method' cannot be imported" in last_words(process)

@@ -1,7 +1,9 @@
 """Workers as actors of Omni's Ray executor, and of vLLM's. test_with_ray.py runs this where only loopback exists."""
 
 import itertools
+import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import ray
@@ -28,7 +30,9 @@ from tests.conformance.process import DEADLINE
 from tests.engines.vllm import subject as vllm
 from tests.engines.vllm_omni import checkpoints, cold
 from tests.engines.vllm_omni.host import PROMPT, SEED, SIZE, STEPS, Host
+from tests.engines.vllm_omni.processes import warm
 from tests.engines.vllm_omni.subject import AttachedPainter, ServedPainter, decoded, served
+from tests.helpers import ray_isolation
 from tests.system.telemetry.collector import Collector
 
 
@@ -36,9 +40,11 @@ from tests.system.telemetry.collector import Collector
 def cluster():
     assert Path("~/ray_bootstrap_config.yaml").expanduser().exists(), "run test_with_ray.py, which isolates Ray"
     sizes = {"num_cpus": 1, "num_gpus": 4, "object_store_memory": 100 << 20}  # The GPUs are only logical.
-    started = ray.init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1", **sizes)
-    with started, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAY_ADDRESS", started.address_info["address"])
+    with (
+        mock.patch.dict(os.environ, ray_isolation.with_workers_from(warm())),
+        ray.init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1", **sizes) as started,
+    ):
+        os.environ["RAY_ADDRESS"] = started.address_info["address"]
         yield
 
 
@@ -151,7 +157,7 @@ class TestPlainVllm(CallTests):
     @pytest.fixture(scope="class")
     def subject(self, tmp_path_factory):
         flags = ["--distributed-executor-backend", "ray", "--worker-extension-cls", "tests.engines.vllm.extension.Own"]
-        with vllm.start(tmp_path_factory.mktemp("vllm"), ranks=2, flags=flags) as subject:
+        with vllm.start(tmp_path_factory.mktemp("vllm"), ranks=2, flags=flags, env=warm().env) as subject:
             yield subject
 
     def test_the_workers_are_rays_actors(self, subject):

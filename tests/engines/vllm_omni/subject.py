@@ -25,7 +25,7 @@ from tests.conformance import (
 from tests.engines.vllm.subject import asking
 from tests.engines.vllm_omni import checkpoints, cold
 from tests.engines.vllm_omni.host import PROMPT, SEED, SIZE, SLOW_STEPS, STEPS, Host
-from tests.engines.vllm_omni.processes import HostProcess
+from tests.engines.vllm_omni.processes import HostProcess, warm
 
 #: Small enough to start at once, and with a prefix cache for an update to make stale.
 AUTOREGRESSIVE = {
@@ -136,7 +136,7 @@ def served(kind, folder, model, *flags, env=None):
         *("--", "vllm", "serve", model, "--omni", "--served-model-name", "base", "--host", "127.0.0.1", "--port", port),
         *("--dtype", "float32", "--enforce-eager", "--enable-sleep-mode", "--disable-uvicorn-access-log", *flags),
     ]
-    with EngineProcess(argv, Path(folder, "omni.log"), env) as process:
+    with EngineProcess(argv, Path(folder, "omni.log"), {**warm().env, **(env or {})}) as process:
         subject = kind(address, process, f"http://127.0.0.1:{port}")
         process.wait_until(subject.ready)
         yield subject

@@ -11,8 +11,7 @@ from tests.engines.vllm_omni.host import Host
 from tests.engines.vllm_omni.subject import AUTOREGRESSIVE, asking, attached
 
 
-class QwenThinker(LanguageSubject):
-    component = "thinker"
+class QwenThinker(qwen.ThinkerSubject, LanguageSubject):
     lacks = frozenset({"lora"})
     labels = False
     replayed_share = 0.5
@@ -23,15 +22,6 @@ class QwenThinker(LanguageSubject):
 
     def expected(self, weights, adapter=None):
         return qwen.peft_model(weights, adapter) if adapter else qwen.thinker(weights)
-
-    def checkpoint(self, weights):
-        return qwen.thinker_checkpoint(weights)
-
-    def module(self, weights):
-        return qwen.thinker(weights)
-
-    def peft_model(self, weights, adapter):
-        return qwen.peft_model(weights, adapter)
 
     def assert_follows(self, fleet, device="cpu"):
         """Weights "a" are judged by this engine's cold start, and "b" by transformers."""

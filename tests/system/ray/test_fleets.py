@@ -1,45 +1,14 @@
 """Replicas in Ray actors, found by name on a real cluster of two nodes."""
 
-import os
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
-
 import pytest
 
-from tests.helpers.paths import ROOT
-
-# Only loopback exists in here, and every process that Ray starts ends with the first.
-ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
+from tests.helpers import ray_isolation
 
 
 @pytest.fixture(scope="module")
-def output():
-    with tempfile.TemporaryDirectory(prefix="ray") as home:  # short, as Ray puts sockets in it
-        # Without this file, Ray's head asks the clouds' metadata addresses where it runs.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        env = os.environ | {
-            "HOME": home,
-            "RAY_TMPDIR": home,
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # every node's address is then 127.0.0.1
-            "RAY_memory_monitor_refresh_ms": "0",
-            "PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin",
-            "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "services")]),
-        }
-        command = [
-            *ISOLATED,
-            "sh",
-            "-ec",
-            'ip link set lo up; "$@"',
-            "sh",
-            sys.executable,
-            "-m",
-            "tests.system.ray.jobs",
-        ]
-        done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=540)
-    return done.stdout + done.stderr
+def output(tmp_path_factory):
+    log, preload = tmp_path_factory.mktemp("ray") / "log", ["ray", "torch", "omnictl_torch.server"]
+    return ray_isolation.run(log, "tests.system.ray.jobs", preload=preload, seconds=540)
 
 
 def passed(step):

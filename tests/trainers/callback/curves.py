@@ -62,5 +62,5 @@ def draw(engines):
 if __name__ == "__main__":
     models.checkpoint("llama", "a")
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
-        starts = [vllm.start(folder, venv=VENVS / "vllm"), sglang.start(folder, venv=VENVS / "sglang")]
+        starts = [vllm.start(folder, venv=VENVS / "vllm"), sglang.start(folder, venv=VENVS / "sglang", cold=True)]
         draw(list(pool.map(stack.enter_context, starts)))

@@ -6,7 +6,6 @@ The engine is the one that is installed. Each argument is SCENARIO:TRAINER_RANKS
 import asyncio
 import contextlib
 import copy
-import importlib.util
 import sys
 import threading
 import traceback
@@ -29,6 +28,7 @@ import omnictl
 from tests import models
 from tests.conformance import LanguageSubject, eventually, http
 from tests.helpers import fp8_checkpoints
+from tests.trainers.verl.cluster import ENGINE
 
 KIND, DEADLINE = "tied", 300
 #: Hydra and transformers' loader keep global state.
@@ -36,7 +36,6 @@ ONE_AT_A_TIME = threading.Lock()
 #: verl names the actors of all colocated replicas alike.
 ONE_COLOCATED = threading.Lock()
 
-ENGINE = "vllm" if importlib.util.find_spec("vllm") else "sglang"
 ENGINE_SETTINGS = {
     "vllm": {"block_size": 32, "kv_cache_memory_bytes": 32 << 20},
     "sglang": {
@@ -119,7 +118,7 @@ class Job:
     def check(self, model, step, asked=()):
         for answer in ray.get([*asked, *(self.ask(server) for server in self.servers)], timeout=DEADLINE):
             error = models.logprob_error(model, models.PROMPT, answer.token_ids, answer.log_probs)
-            assert error < LanguageSubject.tolerance
+            assert error < LanguageSubject.tolerance, f"a log-probability is off by {error}"
             assert answer.extra_fields["global_steps"] == step
 
     def colocated_step(self, model, step, asleep=("kv_cache", "weights"), expected=None):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engines.vllm_omni import cold
+from tests.engines.vllm_omni import cold, processes
 from tests.trainers.verl import cluster
 
 pytestmark = pytest.mark.timeout(1200)
@@ -11,7 +11,8 @@ pytestmark = pytest.mark.timeout(1200)
 @pytest.fixture(scope="module")
 def output(tmp_path_factory):
     cold.folder()
-    return cluster.run(tmp_path_factory.mktemp("verl") / "job.log", module="tests.trainers.verl.omni.without_verl_omni")
+    log = tmp_path_factory.mktemp("verl") / "job.log"
+    return cluster.run(log, module="tests.trainers.verl.omni.without_verl_omni", preload=processes.PRELOAD)
 
 
 def test_the_transformer_is_replaced_after_a_sleep_that_the_other_components_survive(output):
