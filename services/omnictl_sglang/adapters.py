@@ -23,6 +23,8 @@ ID_PREFIX = "omnictl-"
 EXPERT_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 #: What SGLang cuts the `in_proj_qkv` of Qwen3.5's linear attention into.
 _LINEAR_ATTENTION = ("in_proj_q", "in_proj_k", "in_proj_v")
+#: The parts of a module's name that a checkpoint has and SGLang lacks, or the other way round.
+_NESTING = frozenset({"model", "backbone", "language_model", "thinker", "self_attn"})
 
 
 def lora_id(adapter_id: int) -> str:
@@ -149,9 +151,7 @@ def _reference(adapter_id: int) -> Any:
 def _common_name(module: str) -> str:
     """One name for a module in the checkpoint and in SGLang, which nest the language model in different ways."""
     module = re.sub(r"(?<=\d\.)w[123]$", lambda found: EXPERT_NAMES[found[0]], module)
-    return ".".join(
-        part for part in module.split(".") if part not in ("model", "language_model", "thinker", "self_attn")
-    )
+    return ".".join(part for part in module.split(".") if part not in _NESTING)
 
 
 def _groups(name: str, wrapper: Any) -> list[list[Target]]:

@@ -93,6 +93,13 @@ class FamilySubject:
             assert [name for name in cold["a"] if cold["a"][name] == cold["b"][name]] == []
             assert_every_way_equals_a_cold_start(self, fleet, lambda: self.holds(fleet), cold)
 
+    def assert_holds_an_adapter(self):
+        """For an engine that cannot answer. It refuses an adapter of which any module binds to nothing."""
+        adapted = families.peft_model(self.kind, "a", self.dtype)
+        with self.connect() as fleet:
+            fleet.add_lora("policy", adapted)
+            assert fleet.verify(adapted, lora="policy").ok
+
     def assert_takes_an_adapter(self, tolerance):
         """It is judged by PEFT's own numbers, after an update of its base."""
         with self.connect() as fleet:

@@ -24,7 +24,9 @@ def test_a_family(tmp_path, family):
         options["attention_backend"] = "triton"
     with attached(tmp_path / "sglang.log", family, env, options) as subject:
         subject.assert_follows_by_its_tensors()
-        if family not in NO_OUTPUTS:
+        if family in NO_OUTPUTS:
+            subject.assert_holds_an_adapter()
+        else:
             subject.assert_takes_an_adapter(subject.tolerance)
 
 
