@@ -27,7 +27,7 @@ OPTIONS = {
 def test_a_family(tmp_path, family, precision):
     options = {**OPTIONS, **({} if precision == "bf16" else {**NO_ADAPTERS, "quantization": "fp8"})}
     if (family, precision) == ("gpt_oss", "bf16"):  # Its default kernel for experts takes no adapters.
-        options["lora_target_modules"] = models.ATTENTION
+        options |= {"moe_runner_backend": "triton", "lora_target_modules": models.ATTENTION}
 
     def start(weights):
         (tmp_path / weights).mkdir()

@@ -53,6 +53,7 @@ class Family(AttachedPainter):
             base, with_adapter = self.pixels(), self.pixels("policy")
             report = fleet.update_weights(adapted, merge=True)
             merged = self.pixels()
-        assert np.abs(with_adapter - merged).max() <= rounding
-        assert np.abs(base - merged).mean() > 2 * np.abs(with_adapter - merged).mean()
+        error, effect = np.abs(with_adapter - merged), np.abs(base - merged)
+        figures = f"the adapter is off by {error.mean()} and at most {error.max()}, and the base by {effect.mean()}"
+        assert error.max() <= rounding and effect.mean() > 2 * error.mean(), figures
         return report
