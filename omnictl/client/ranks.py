@@ -179,10 +179,15 @@ class Ranks:
     def _join(self) -> None:
         for _ in self.polling("trainer rank 0, which must make the same call"):
             if self._store.check([self._root + "open"]):
-                self._number = int(self._store.get(self._root + "open"))
-                if self._number and not self.peek(f"joined/{self.rank}"):
+                self._number = self._open_update()
+                is_new = self._number and not self.peek(f"joined/{self.rank}")
+                # The leader deletes an update's keys at its end, so one that has just ended would seem new too.
+                if is_new and self._open_update() == self._number:
                     self.post(f"joined/{self.rank}", True)
                     return
+
+    def _open_update(self) -> int:
+        return int(self._store.get(self._root + "open"))
 
 
 class _Stream:
