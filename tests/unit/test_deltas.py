@@ -60,6 +60,7 @@ def test_a_replica_whose_own_run_used_the_bases_id_gets_whole_tensors():
         with Toy(SPECS, listen=first.address) as odd:
             with omnictl.connect(odd.address) as other_run:
                 other_run.update_weights(random_like(SPECS, 9), update_id="step-1", rewind=True, version=50)
+            eventually(lambda: fleet.status().replicas[1].version == 50, "the fleet to reach the new replica")
             eventually(lambda: not fleet.status().replicas[1].ready, "the fleet to notice the other run")
             step(tensors)
             fleet.update_weights(tensors, delta=True)
