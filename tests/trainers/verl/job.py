@@ -107,9 +107,10 @@ class Job:
 
     def train(self, model):
         """Makes the trainer's weights those of `model`."""
-        ray.get(
-            [worker.__ray_call__.remote(load, model.state_dict()) for worker in self.trainer.workers], timeout=DEADLINE
-        )
+        self.on_trainers(load, model.state_dict())
+
+    def on_trainers(self, function, *args):
+        ray.get([worker.__ray_call__.remote(function, *args) for worker in self.trainer.workers], timeout=DEADLINE)
 
     def ask(self, server, tokens=4):
         sampling = {"temperature": 0, "logprobs": True, "ignore_eos": True, "max_tokens": tokens}
@@ -190,13 +191,24 @@ def merged(trainers, ranks):
         assert not job.fleet.status().replicas[0].message.loras
 
 
-def forbid_gathering(_worker):
+def export_instead(worker, state):
+    """As a user's subclass may, the engine then exports other weights than its module's."""
+    worker.actor.engine.get_per_tensor_param = lambda: (iter(state.items()), None)
+
+
+def forbid_gathering(worker):
+    del worker.actor.engine.get_per_tensor_param
+    worker.checkpoint_engine.init_process_group({})  # Drops the connection that rank 0 had alone.
     DTensor.full_tensor = None
 
 
 def standalone(trainers, ranks, *settings, trained=cold, served=cold):
     job = Job(trainers, ranks, *STANDALONE, "rollout.nnodes=1", *settings, colocated=False)
-    ray.get([worker.__ray_call__.remote(forbid_gathering) for worker in job.trainer.workers], timeout=DEADLINE)
+    job.on_trainers(export_instead, trained("b").state_dict())
+    job.manager.update_weights(0)
+    job.check(served("b"), 0)
+
+    job.on_trainers(forbid_gathering)
     job.manager.update_weights(0)
     job.check(served("a"), 0)
     assert http(f"http://{job.addresses[0]}/v1/models")["data"]
@@ -220,7 +232,7 @@ def standalone(trainers, ranks, *settings, trained=cold, served=cold):
     job.train(trained("a"))
     job.manager.update_weights(2)
     job.check(served("a"), 2, asked=[waiting])
-    assert job.versions() == {3}
+    assert job.versions() == {4}
 
 
 def standalone_fp8(trainers, ranks):
