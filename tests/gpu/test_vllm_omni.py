@@ -26,10 +26,10 @@ ROUNDING = 32
 THINKER = {"dtype": "bfloat16", "gpu_memory_utilization": 0.02}
 
 
-def assert_follows(tmp_path, family, transport="cuda-ipc", env=None, rounding=ROUNDING, **options):
+def assert_follows(tmp_path, family, transport="cuda-ipc", env=None, rounding=ROUNDING, margin=2, **options):
     with HostProcess(tmp_path / "omni.log", {**ENV, **nccl_host(), **(env or {})}) as process:
         subject = Family(process, family, torch.bfloat16, "cuda", **options)
-        assert subject.assert_follows(transport, rounding).transport == transport
+        assert subject.assert_follows(transport, rounding, margin).transport == transport
 
 
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
@@ -39,8 +39,8 @@ def test_a_family(tmp_path, family):
 
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
 def test_a_family_in_fp8(tmp_path, family):
-    # A merge is quantised anew, so single pixels may differ far, and only the mean difference is judged.
-    assert_follows(tmp_path, family, rounding=255, quantization="fp8")
+    # A merge is quantised anew. That moves Wan's pixels by up to 45, and on average by half of what the adapter does.
+    assert_follows(tmp_path, family, rounding=2 * ROUNDING, margin=1.5, quantization="fp8")
 
 
 def test_layerwise_offloading(tmp_path):

@@ -35,8 +35,8 @@ class Family(AttachedPainter):
         picture = self.paint(2, adapter)
         return picture.astype(float) * (1 if picture.dtype == np.uint8 else 255)
 
-    def assert_follows(self, transport="auto", rounding=1):
-        """An adapter may differ from its merge by `rounding`, of 255."""
+    def assert_follows(self, transport="auto", rounding=1, margin=2):
+        """An adapter may differ from its merge by `rounding`, of 255, and is `margin` times as near as the base."""
         with omnictl.connect(self.address, timeout=DEADLINE) as client:
             fleet = Fleet(client, "transformer", transport)
             fleet.wait_ready()
@@ -55,5 +55,5 @@ class Family(AttachedPainter):
             merged = self.pixels()
         error, effect = np.abs(with_adapter - merged), np.abs(base - merged)
         figures = f"the adapter is off by {error.mean()} and at most {error.max()}, and the base by {effect.mean()}"
-        assert error.max() <= rounding and effect.mean() > 2 * error.mean(), figures
+        assert error.max() <= rounding and effect.mean() > margin * error.mean(), figures
         return report
