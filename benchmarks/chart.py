@@ -33,7 +33,7 @@ def medians() -> dict[tuple[str, str], float]:
 def lines(times: dict[tuple[str, str], float]) -> Iterator[str]:
     yield '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 640 275" font-family="sans-serif" font-size="13">'
     yield '<rect width="640" height="275" fill="white"/>'
-    yield '<text x="10" y="20">16 GB of bf16 into vLLM on one H100, from a trainer on the same GPU</text>'
+    yield '<text x="10" y="20">16 GB of bf16 into vLLM on one H200, from a trainer on the same GPU</text>'
     top = 36
     for model, title in _MODELS.items():
         yield f'<text x="10" y="{top + 13}" font-weight="bold">{title}</text>'
