@@ -44,7 +44,7 @@ class Update:
         self._updater = updater
         self._connections = updater.connections
         self._group = group
-        self._order: UpdateArguments | None = arguments
+        self._arguments: UpdateArguments | None = arguments
         self.message = arguments.update
         self.called_at = arguments.called_at
         self._min_replicas = arguments.min_replicas
@@ -72,7 +72,7 @@ class Update:
 
     @property
     def open(self) -> bool:
-        return self._order is not None
+        return self._arguments is not None
 
     def copy_source(self, deadline: Deadline) -> dict[str, int] | None:
         """Copies the source before `prepare`, so that the caller may change it while the update goes on.
@@ -95,7 +95,7 @@ class Update:
 
     def prepare(self, deadline: Deadline) -> None:
         """Checks and stages the update. It tries once more if a replica is not as the client knew it."""
-        assert self._order is not None
+        assert self._arguments is not None
         with telemetry.span("prepare"):
             if self._copied:
                 self._set_deadline(deadline)
@@ -104,14 +104,14 @@ class Update:
             with self._as_errors():
                 self._divide_source(deadline)
             try:
-                self._try_twice(self._order, deadline)
+                self._try_twice(self._arguments, deadline)
             except Error as error:
                 if not self._needs_converting(error, deadline):
                     raise
                 self._transfer = None
                 with self._as_errors():
                     self._divide_source(deadline)
-                self._try_twice(self._order, deadline)
+                self._try_twice(self._arguments, deadline)
 
     def commit(self, deadline: Deadline, *, recheck: bool) -> Report:
         """Applies the update.
@@ -167,16 +167,16 @@ class Update:
         """Aborts the update unless it was committed. It keeps nothing of the source, which the caller may now free."""
         with self._closing:
             self._end_try()
-            self._order = self._source = self._part = self._transfer = None
+            self._arguments = self._source = self._part = self._transfer = None
 
     def _begin(self, deadline: Deadline) -> None:
-        assert self._order is not None
-        if self.message.path and (self._order.merge is not None or self._order.ignore):
+        assert self._arguments is not None
+        if self.message.path and (self._arguments.merge is not None or self._arguments.ignore):
             cause = "the engines read an OnEngine path as it is, so it takes no `merge` or `ignore`"
             raise Error(Reason.INVALID_ARGUMENT, f"{cause}; pass the path itself, to be read here")
         self._join(self._group, deadline)
         with self._as_errors():
-            self._source = None if self.message.WhichOneof("source") else self._open(self._order, deadline)
+            self._source = None if self.message.WhichOneof("source") else self._open(self._arguments, deadline)
 
     def _open(self, arguments: UpdateArguments, deadline: Deadline) -> TensorMap | TensorStream:
         """Reads the caller's source as a mapping or a stream, and joins the other ranks if it is sharded."""
