@@ -14,7 +14,7 @@ import torch
 
 from omnictl.client.ranks import Ranks, other_tensors
 from omnictl.deadline import Deadline
-from omnictl.errors import Error, Reason
+from omnictl.errors import Error, Reason, listing
 from omnictl.fanout import Peer
 from omnictl.owner.base import Requirements
 from omnictl.owner.snapshot import Snapshot, snapshot
@@ -165,8 +165,18 @@ class SharedTransaction:
 
     def staged(self, replicas: Mapping[Peer, Sequence[str]]) -> None:
         """Returns on the leader once every rank has staged its tensors."""
-        self._watch(replicas)
-        self._ranks.gather("staged", True)
+        ranks = self._ranks
+        try:
+            self._watch(replicas)
+        except Error as error:
+            if error.reason != Reason.TIMEOUT:
+                raise
+            # A worker cannot name a rank that froze before its first message.
+            late = [f"rank {rank}" for rank in range(1, ranks.size) if not ranks.peek(f"staged/{rank}")]
+            if not late:
+                raise
+            raise Error(error.reason, f"{error.message} (the trainer's {listing(late, 3)} had not finished)") from error
+        ranks.gather("staged", True)
 
     def proceed(self, step: str) -> None:
         """Makes the other ranks wait until the leader has reached `step`."""
