@@ -40,7 +40,8 @@ def test_a_family(tmp_path, family):
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
 def test_a_family_in_fp8(tmp_path, family):
     # A merge is quantised anew. That moves Wan's pixels by up to 45, and on average by half of what the adapter does.
-    assert_follows(tmp_path, family, rounding=2 * ROUNDING, margin=1.5, quantization="fp8")
+    bounds = {"rounding": 2 * ROUNDING, "margin": 1.5} if family == "wan" else {}
+    assert_follows(tmp_path, family, quantization="fp8", **bounds)
 
 
 def test_layerwise_offloading(tmp_path):
