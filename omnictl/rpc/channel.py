@@ -20,7 +20,7 @@ from omnictl.errors import Error, Reason, as_error
 from omnictl.fanout import Call
 from omnictl.internal.v1 import member_pb2, peer_pb2, remote_pb2, upload_pb2, worker_pb2
 from omnictl.rpc import address as addresses
-from omnictl.rpc.status import error_of
+from omnictl.rpc.status import NotListening, error_of
 from omnictl.rpc.stubs import Reply, Request, Rpc
 from omnictl.v1 import engine_service_pb2, lora_service_pb2, weight_service_pb2
 
@@ -181,9 +181,7 @@ class Channel(Connection):
         self.check_usable()
         thread = threading.get_ident()
         if thread in self._inside:
-            self._abandoned.append(self._channel)
-            self._channel = _open(self.address, self._tls)
-            self._stubs = {}
+            self._abandoned.append(self._reopen())
         stub = self._stubs.get(method) or self._new_stub(method)
         self._inside.add(thread)
         return stub, thread
@@ -191,7 +189,17 @@ class Channel(Connection):
     def _error_of(self, failed: Exception, method: str) -> Error:
         if isinstance(failed, ValueError):  # This is how gRPC says that another thread has closed the channel.
             return Error(Reason.UNREACHABLE, f"{self.name}: the connection was closed during {method}")
-        return error_of(failed, method, self.name)
+        error = error_of(failed, method, self.name)
+        # Until its backoff has passed, gRPC would give later calls this error too, though the server may be back.
+        if isinstance(error, NotListening) and not self._inside:
+            self._reopen().close()
+        return error
+
+    def _reopen(self) -> grpc.Channel:
+        """Takes a new gRPC channel, and returns the old one."""
+        old, self._channel = self._channel, _open(self.address, self._tls)
+        self._stubs = {}
+        return old
 
     def _metadata(self) -> tuple[tuple[str, str], ...]:
         trace = telemetry.carried()
@@ -229,7 +237,7 @@ class Stream(Generic[Reply]):
                 reply = next(self._call, None)
             except grpc.RpcError as failed:
                 inside.discard(thread)
-                raise error_of(failed, self._method, self._channel.name) from None
+                raise self._channel._error_of(failed, self._method) from None
             inside.discard(thread)
             if reply is None:
                 return

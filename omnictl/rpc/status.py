@@ -32,6 +32,10 @@ class WrongServer(Error):
     """What answers at the address is not a gRPC server, so waiting will not help."""
 
 
+class NotListening(Error):
+    """The host answers, and nothing listens at the address yet."""
+
+
 def fail(context: Any, error: Error) -> None:
     """Makes `error` the call's status."""
     code = grpc.StatusCode[error.reason.code]
@@ -67,7 +71,7 @@ def _unreachable(details: str, peer: str) -> Error:
         "check that it runs, that this is omnictl's port and not the engine's HTTP port, and that TLS settings agree"
     )
     if "Connection refused" in details or "No such file" in details:
-        cause = "connection refused" if "refused" in details else "no such socket"
+        kind, cause = NotListening, "connection refused" if "refused" in details else "no such socket"
         advice = "check that it runs, was started by `omnictl launch` or attach, and listens on this address"
     elif _HTTP.search(details):
         kind, cause = WrongServer, "it does not speak gRPC"

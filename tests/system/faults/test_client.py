@@ -93,3 +93,16 @@ def test_an_adapter_that_cannot_be_unloaded_is_reported_and_tried_again(monkeypa
         assert_serves(replica, 0, weights(0), "policy", lora(2))
         fleet.remove_lora("policy")
         assert not status_of(fleet, replica.address).message.warnings
+
+
+@pytest.mark.parametrize("through_gateway", [False, True], ids=["direct", "gateway"])
+def test_an_update_reaches_a_replica_the_moment_that_it_is_back(through_gateway):
+    with Site() as site:
+        replica = site.replica()
+        fleet = site.connect(site.gateway(replica) if through_gateway else replica)
+        for seed in range(1, 6):
+            replica.close()
+            with pytest.raises(omnictl.Error, match="unreachable"):
+                fleet.update_weights(weights(seed))
+            replica = site.replica(replica.address)
+            assert_serves(replica, fleet.update_weights(weights(seed)).version, weights(seed))
