@@ -8,7 +8,7 @@ import torch
 from tests import models
 from tests.engines.sglang.families import attached
 from tests.engines.sglang.subject import GPU, NO_ADAPTERS, gpu_environment
-from tests.gpu.families import assert_follows
+from tests.gpu.families import adapter_tolerance, assert_follows
 from tests.helpers import families
 
 pytestmark = pytest.mark.skipif(
@@ -25,7 +25,8 @@ OPTIONS = {
 @pytest.mark.parametrize("family", families.FAMILIES)
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
 def test_a_family(tmp_path, family, precision):
-    options = {**OPTIONS, **({} if precision == "bf16" else {**NO_ADAPTERS, "quantization": "fp8"})}
+    tolerance = adapter_tolerance(family, precision)
+    options = OPTIONS | ({} if tolerance else NO_ADAPTERS) | ({"quantization": "fp8"} if precision == "fp8" else {})
     if (family, precision) == ("gpt_oss", "bf16"):  # Its default kernel for experts takes no adapters.
         options |= {"moe_runner_backend": "triton", "lora_target_modules": models.ATTENTION}
 
@@ -33,4 +34,4 @@ def test_a_family(tmp_path, family, precision):
         (tmp_path / weights).mkdir()
         return attached(tmp_path / f"{weights}.log", family, gpu_environment(tmp_path / weights), options, weights)
 
-    assert_follows(start, with_adapter=precision == "bf16")
+    assert_follows(start, tolerance)

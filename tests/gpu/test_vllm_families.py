@@ -10,7 +10,7 @@ from tests.conformance import eventually
 from tests.conformance.families import FamilySubject
 from tests.engines.vllm.host import Host, HostProcess
 from tests.engines.vllm.subject import ADAPTERS, IN_PROCESS, Attached
-from tests.gpu.families import assert_follows
+from tests.gpu.families import adapter_tolerance, assert_follows
 from tests.helpers import families
 
 pytestmark = pytest.mark.skipif(
@@ -35,7 +35,8 @@ class Family(FamilySubject, Attached):
 def test_a_family(tmp_path, family, precision):
     if (family, precision) == ("gpt_oss", "fp8"):
         pytest.skip("under online fp8, vLLM 0.32's cold start leaves GPT-OSS's experts unloaded, so it is no judge")
-    options = {**OPTIONS, **(ADAPTERS if precision == "bf16" else {"quantization": "fp8"})}
+    tolerance = adapter_tolerance(family, precision)
+    options = OPTIONS | (ADAPTERS if tolerance else {}) | ({"quantization": "fp8"} if precision == "fp8" else {})
     folders = {weights: families.checkpoint(family, weights, Family.dtype) for weights in "ab"}
 
     @contextlib.contextmanager
@@ -45,4 +46,4 @@ def test_a_family(tmp_path, family, precision):
             eventually(subject.ready, "the replica to be ready")
             yield subject
 
-    assert_follows(start, with_adapter=precision == "bf16")
+    assert_follows(start, tolerance)

@@ -1,8 +1,6 @@
 """vLLM-Omni in bf16, with its own kernels and allocator, takes weights and an adapter by CUDA IPC and by NCCL."""
 
 import importlib.util
-import tempfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +12,7 @@ from tests.engines.vllm_omni.families import Family
 from tests.engines.vllm_omni.processes import HostProcess
 from tests.engines.vllm_omni.thinker import attached_thinker
 from tests.gpu import families
+from tests.helpers import ray_isolation
 from tests.system.network.hosts import nccl_host
 
 pytestmark = pytest.mark.skipif(
@@ -26,10 +25,10 @@ ROUNDING = 32
 THINKER = {"dtype": "bfloat16", "gpu_memory_utilization": 0.02}
 
 
-def assert_follows(tmp_path, family, transport="cuda-ipc", env=None, rounding=ROUNDING, margin=2, **options):
+def assert_follows(tmp_path, family, transport="cuda-ipc", env=None, std=checkpoints.ADAPTER_STD, **options):
     with HostProcess(tmp_path / "omni.log", {**ENV, **nccl_host(), **(env or {})}) as process:
         subject = Family(process, family, torch.bfloat16, "cuda", **options)
-        assert subject.assert_follows(transport, rounding, margin).transport == transport
+        assert subject.assert_follows(transport, ROUNDING, std).transport == transport
 
 
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
@@ -39,9 +38,8 @@ def test_a_family(tmp_path, family):
 
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
 def test_a_family_in_fp8(tmp_path, family):
-    # A merge is quantised anew. That moves Wan's pixels by up to 45, and on average by half of what the adapter does.
-    bounds = {"rounding": 2 * ROUNDING, "margin": 1.5} if family == "wan" else {}
-    assert_follows(tmp_path, family, quantization="fp8", **bounds)
+    # A merge is quantised anew, which moves Wan's pixels half as far as the usual adapter does. It gets a stronger one.
+    assert_follows(tmp_path, family, std=0.3 if family == "wan" else checkpoints.ADAPTER_STD, quantization="fp8")
 
 
 def test_layerwise_offloading(tmp_path):
@@ -53,11 +51,7 @@ def test_layerwise_offloading(tmp_path):
 @pytest.mark.parametrize("transport", ["cuda-ipc", "nccl"])
 def test_a_worker_in_a_ray_actor(tmp_path, transport):
     pytest.importorskip("ray")
-    with tempfile.TemporaryDirectory(prefix="ray") as home:
-        # Without this file, Ray's head asks the clouds' metadata addresses where it runs.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        env = {"HOME": home, "RAY_TMPDIR": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_enable_worker_prestart": "0"}
-        env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Every node's address is then 127.0.0.1.
+    with ray_isolation.variables() as env:
         # One start, because the end of an engine also ends the Ray cluster that it has made.
         assert_follows(tmp_path, "qwen", transport, env, starts="a", distributed_executor_backend="ray")
 

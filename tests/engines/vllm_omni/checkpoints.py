@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from examples import diffusion_pipeline
 from tests import models
 
+ADAPTER_STD = 0.12
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj"]
 T5 = {"vocab_size": 32, "d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
 DIFFUSERS_FILE = "diffusion_pytorch_model.safetensors"
@@ -124,7 +125,7 @@ def transformer(family, weights):
     return module.eval()
 
 
-def peft_model(family, weights, adapter):
+def peft_model(family, weights, adapter, std=ADAPTER_STD):
     from peft import LoraConfig
 
     if adapter == "x":
@@ -135,7 +136,7 @@ def peft_model(family, weights, adapter):
         config = LoraConfig(
             r=4, lora_alpha=6, use_rslora=True, target_modules=targets, rank_pattern=ranks, alpha_pattern={"to_q": 3}
         )
-    return models.with_adapter(transformer(family, weights), config, seed="xy".index(adapter), std=0.12)
+    return models.with_adapter(transformer(family, weights), config, seed="xy".index(adapter), std=std)
 
 
 @functools.cache

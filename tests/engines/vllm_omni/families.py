@@ -35,15 +35,15 @@ class Family(AttachedPainter):
         picture = self.paint(2, adapter)
         return picture.astype(float) * (1 if picture.dtype == np.uint8 else 255)
 
-    def assert_follows(self, transport="auto", rounding=1, margin=2):
-        """An adapter may differ from its merge by `rounding`, of 255, and is `margin` times as near as the base."""
+    def assert_follows(self, transport="auto", rounding=1, std=checkpoints.ADAPTER_STD):
+        """An adapter may differ from its merge by `rounding`, of 255, and is twice as near to it as the base is."""
         with omnictl.connect(self.address, timeout=DEADLINE) as client:
             fleet = Fleet(client, "transformer", transport)
             fleet.wait_ready()
             if "b" not in self.cold:  # Then only weights "a" are judged by a cold start.
                 fleet.update_weights(self.module("b").to(self.device))
                 self.cold["b"] = self.pixels().tolist()
-            adapted = self.peft_model("a", "x").to(self.device)
+            adapted = checkpoints.peft_model(self.family, "a", "x", std).to(self.device)
             fleet.add_lora("policy", adapted)
             # Only the transformer is ever sent, so a level-2 sleep must keep the rest.
             fleet.sleep(level=2)
@@ -55,5 +55,5 @@ class Family(AttachedPainter):
             merged = self.pixels()
         error, effect = np.abs(with_adapter - merged), np.abs(base - merged)
         figures = f"the adapter is off by {error.mean()} and at most {error.max()}, and the base by {effect.mean()}"
-        assert error.max() <= rounding and effect.mean() > margin * error.mean(), figures
+        assert error.max() <= rounding and effect.mean() > 2 * error.mean(), figures
         return report
