@@ -2,7 +2,8 @@
 
 python -m benchmarks.control_plane [--workers N ...] [--owners N ...] [--tensors N ...] [--rounds N]
 
-Each table varies one of the three. CPU time is what counts, as all the processes share this host's cores.
+Each table varies one of the three. CPU time is what counts, as all the processes share this host's cores. The
+largest sizes need about 16 of them, or leases lapse.
 """
 
 from __future__ import annotations
@@ -22,9 +23,7 @@ import torch
 import torch.distributed as dist
 
 import omnictl
-from omnictl import transaction
 from omnictl.gateway.server import Gateway
-from omnictl.replica import server
 from omnictl.rpc.channel import Channel
 from omnictl.settings import Settings
 from omnictl.tensors import c_kernel
@@ -77,8 +76,6 @@ def _hold(pipe: Any, start: Callable[..., list[Any]], args: tuple[Any, ...]) -> 
 
 
 def _replicas(specs: dict[str, Any], count: int, ranks: int) -> list[Any]:
-    # Each replica probes its workers twice a second. A host can bear that for its own eight, but not for a thousand.
-    server._TICK_SECONDS = 60
     os.nice(_NICENESS if ranks > 1 else 0)
     return [Toy(specs, ranks) for _ in range(count)]
 
@@ -241,8 +238,6 @@ def main() -> None:
         parser.error(f"--workers takes multiples of {RANKS}, and --rounds a positive number")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # the trainer has a socket to each worker
-    # A replica may wait longer than a lease for its turn on a core. The lease is renewed as often as by default.
-    transaction.LEASE_SECONDS = 300
     torch.set_num_threads(1)
     c_kernel.ready(1 << 30)  # as for any model of real size
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}. CPU is in ms an update (and an idle second).")

@@ -1,4 +1,4 @@
-"""Times an update between two hosts, beside torch.distributed's bare broadcasts of the same bytes.
+"""Times an update between two hosts, beside torch.distributed's bare broadcasts and sends of the same bytes.
 
 python -m benchmarks.network gloo [--megabits N]    two network namespaces, with the trainer's link limited
 python -m benchmarks.network nccl                   two processes on one GPU that NCCL takes for two hosts
@@ -33,12 +33,12 @@ from tests.system.network.hosts import Actor, Host, nccl_host, network
 
 QWEN3_17B_UNTIED = Shapes(layers=28, hidden=2048, inner=6144, heads=16, kv_heads=8)
 _TOKEN = "benchmark"
-_BARE = ("flat broadcast", "broadcast for each tensor")
+_FLAT, _EACH, _SEND = _BARE = ("flat broadcast", "broadcast for each tensor", "flat send to each engine")
 _STAGED, _STREAMED, _DELTA = "omnictl, staged", "omnictl, streamed", "omnictl, delta of 1%"
 
 
 class Member:
-    """What the trainer and the engine share: the bare broadcasts."""
+    """What the trainer and the engine share: the bare transfers."""
 
     def __init__(self, shapes: Shapes, device: str) -> None:
         self.shapes, self.device = shapes, device
@@ -47,14 +47,20 @@ class Member:
         dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=size)
         sizes = [math.prod(shape) for shape in self.shapes.tensors().values()]
         flat = torch.zeros(sum(sizes), dtype=torch.bfloat16, device=self.device)
-        self._buffers = dict(zip(_BARE, ([flat], flat.split(sizes)), strict=True))
+        self._buffers = {_FLAT: [flat], _EACH: flat.split(sizes), _SEND: [flat]}
 
-    def broadcast(self, method: str) -> float:
+    def transfer(self, method: str) -> float:
         """Until every member has all of it."""
         self._meet()
         start = time.perf_counter()
         for buffer in self._buffers[method]:
-            dist.broadcast(buffer, 0)
+            if method != _SEND:
+                dist.broadcast(buffer, 0)
+            elif dist.get_rank():
+                dist.recv(buffer, 0)
+            else:
+                for rank in range(1, dist.get_world_size()):
+                    dist.send(buffer, rank)
         self._meet()
         return time.perf_counter() - start
 
@@ -155,7 +161,7 @@ def measure(args: argparse.Namespace, shapes: Shapes) -> dict[str, dict[str, Any
         trainer.connect([engine.serve(engine.host.ipv4) for engine in engines], [*budgets, _DELTA, "memory"])
         for number in range(1 + args.rounds):
             for method in _BARE:
-                rounds[method].append((_together(members, "broadcast", method)[0], 0))
+                rounds[method].append((_together(members, "transfer", method)[0], 0))
             for method, budget in budgets.items():
                 seconds, pause, step = trainer.update(method, transport=args.transport, max_staging_bytes=budget)
                 rounds[method].append((seconds, pause))
@@ -180,7 +186,7 @@ def _environment(host: Host, device: str) -> dict[str, str]:
 
 
 def table(results: dict[str, dict[str, Any]]) -> str:
-    limit = statistics.median(results[_BARE[0]]["s"])
+    limit = statistics.median(results[_FLAT]["s"])
     lines = ["| Method | Median ms | Range | Speed / flat | Pause ms | Pause / update | First ms |", "| --- " * 7 + "|"]
     for method, result in results.items():
         times, median, pause = result["s"], statistics.median(result["s"]), statistics.median(result["pause_s"])
