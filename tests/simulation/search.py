@@ -15,6 +15,7 @@ import time
 import traceback
 
 from tests.simulation.kernel import Broken, installed
+from tests.simulation.stories import run, run_scenario
 from tests.simulation.world import LONG, World
 
 _BATCH, _REPORT_EVERY = 100, 10_000
@@ -23,7 +24,11 @@ _BATCH, _REPORT_EVERY = 100, 10_000
 def failure(seed, seen=None, only_fault=None, scenario=None):
     """What this schedule breaks, or None."""
     try:
-        world = World(seed).run_scenario(scenario) if scenario else World(seed).run(only_fault)
+        world = World(seed)
+        if scenario:
+            run_scenario(world, scenario)
+        else:
+            run(world, only_fault)
     except Broken as broken:
         return str(broken)
     except Exception:

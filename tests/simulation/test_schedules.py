@@ -1,4 +1,4 @@
-"""The real state machine and transaction, on a fake clock and network. See world.py for replaying a seed."""
+"""The real state machine and transaction, on a fake clock and network. See stories.py for replaying a seed."""
 
 import collections
 import itertools
@@ -19,9 +19,11 @@ from omnictl.replica.state import State
 from omnictl.replica.updates import Updates
 from omnictl.transaction import Transaction
 from tests.helpers.paths import ROOT
+from tests.simulation.faults import FAULTS, VICTIMS
 from tests.simulation.kernel import installed
 from tests.simulation.search import failure
-from tests.simulation.world import FAULTS, LONG, SCENARIOS, VICTIMS, World
+from tests.simulation.stories import SCENARIOS, run
+from tests.simulation.world import LONG, World
 
 SCHEDULES = 3000
 SEEDS = range(0, SCHEDULES * LONG, LONG)
@@ -67,7 +69,7 @@ def test_guarantees_hold_in_a_rare_scenario(scenario):
 def test_a_seed_replays_its_schedule():
     logs = [[], [], []]
     for seed, log in zip([70, 80, 70], logs, strict=True):
-        World(seed, log).run()
+        run(World(seed, log))
     assert logs[0] == logs[2] != logs[1]
 
 
