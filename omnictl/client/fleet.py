@@ -193,6 +193,8 @@ class Fleet:
         min_replicas: int | None = None,
         timeout: float | None = None,
     ) -> UpdateArguments:
+        if not isinstance(name, str):
+            raise Error(Reason.INVALID_ARGUMENT, 'the name comes first, as a string: add_lora("policy", peft_model)')
         with requests.checked("name or adapter"):
             target = weights.LoraTarget(name=name, adapter=adapter if isinstance(source, OnEngine) else None)
         update = requests.update(

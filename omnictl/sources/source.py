@@ -273,7 +273,8 @@ def _as_mapping(items: Collection[Any]) -> dict[str, Any]:
 
 def _pair(item: Any) -> tuple[str, torch.Tensor]:
     if not (isinstance(item, (tuple, list)) and len(item) == 2 and isinstance(item[0], str)):
-        raise Error(Reason.INVALID_ARGUMENT, f"the source gave a {type(item).__name__}, not a (name, tensor) pair")
+        cause = f"the source gave a {type(item).__name__}, not a (name, tensor) pair"
+        raise Error(Reason.INVALID_ARGUMENT, f"{cause}; pass the module itself, or yield each tensor with its name")
     return item[0], item[1]
 
 

@@ -44,7 +44,7 @@ def fail():
         ({**NEW, "c": torch.empty(8, device="meta")}, "INVALID_ARGUMENT", "c has no memory"),
         ({**NEW, "c": NEW["c"].to_sparse()}, "INVALID_ARGUMENT", "dense"),
         ([*NEW.items(), ("c", NEW["c"])], "DUPLICATE_TENSOR", "c"),
-        (list(NEW.values()), "INVALID_ARGUMENT", "pair"),
+        (list(NEW.values()), "INVALID_ARGUMENT", "pass the module itself"),
         (NEW["a"], "INVALID_ARGUMENT", "module"),
         (None, "INVALID_ARGUMENT", "module"),
         ({}, "MISSING_TENSOR", "no tensors"),
@@ -65,6 +65,8 @@ def test_a_wrong_argument_is_named():
         for name, value in {**wrong, "timeout": "1", "engine_options": {"x": 1.5}}.items():
             with refusal("INVALID_ARGUMENT", name):
                 fleet.update_weights(NEW, **{name: value})
+        with refusal("INVALID_ARGUMENT", "the name comes first"):
+            fleet.add_lora(NEW, "policy")
         assert fleet.update_weights(NEW).version == 2
 
 
