@@ -25,10 +25,12 @@ ROUNDING = 32
 THINKER = {"dtype": "bfloat16", "gpu_memory_utilization": 0.02}
 
 
-def assert_follows(tmp_path, family, transport="cuda-ipc", env=None, std=checkpoints.ADAPTER_STD, **options):
+def assert_follows(
+    tmp_path, family, transport="cuda-ipc", env=None, rounding=ROUNDING, std=checkpoints.ADAPTER_STD, **options
+):
     with HostProcess(tmp_path / "omni.log", {**ENV, **nccl_host(), **(env or {})}) as process:
         subject = Family(process, family, torch.bfloat16, "cuda", **options)
-        assert subject.assert_follows(transport, ROUNDING, std).transport == transport
+        assert subject.assert_follows(transport, rounding, std).transport == transport
 
 
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
@@ -38,8 +40,9 @@ def test_a_family(tmp_path, family):
 
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
 def test_a_family_in_fp8(tmp_path, family):
-    # A merge is quantised anew, which moves Wan's pixels half as far as the usual adapter does. It gets a stronger one.
-    assert_follows(tmp_path, family, std=0.3 if family == "wan" else checkpoints.ADAPTER_STD, quantization="fp8")
+    # A merge is quantised anew. That moves Wan's pixels by up to 45, and on average half as far as the usual adapter.
+    stronger = {"std": 0.3, "rounding": 48} if family == "wan" else {}
+    assert_follows(tmp_path, family, quantization="fp8", **stronger)
 
 
 def test_layerwise_offloading(tmp_path):
