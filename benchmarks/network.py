@@ -29,11 +29,12 @@ from benchmarks.fused_model import FusedModel
 from benchmarks.handover import machine
 from benchmarks.memory import MemoryMeter
 from benchmarks.shapes import QWEN3_06B, Shapes, fill, seeded, wrong_parameters
-from tests.system.network.hosts import Actor, Host, nccl_host, network
+from tests.system.network.hosts import Actor, Host, nccl_host, network, together
 
 QWEN3_17B_UNTIED = Shapes(layers=28, hidden=2048, inner=6144, heads=16, kv_heads=8)
 _TOKEN = "benchmark"
-_FLAT, _EACH, _SEND = _BARE = ("flat broadcast", "broadcast for each tensor", "flat send to each engine")
+_FLAT, _EACH, _SEND = "flat broadcast", "broadcast for each tensor", "flat send to each engine"
+_BARE = (_FLAT, _EACH, _SEND)
 _STAGED, _STREAMED, _DELTA = "omnictl, staged", "omnictl, streamed", "omnictl, delta of 1%"
 
 
@@ -136,12 +137,6 @@ def _hosts(args: argparse.Namespace) -> Iterator[list[Host]]:
         yield hosts
 
 
-def _together(members: list[Actor], method: str, *args: object) -> list[Any]:
-    for member in members:
-        member.start(method, *args)
-    return [member.result() for member in members]
-
-
 def measure(args: argparse.Namespace, shapes: Shapes) -> dict[str, dict[str, Any]]:
     """The methods take turns, so that a machine's drift slows all alike. Round 0 forms the groups."""
     device = "cuda" if args.transport == "nccl" else "cpu"
@@ -161,18 +156,18 @@ def measure(args: argparse.Namespace, shapes: Shapes) -> dict[str, dict[str, Any
         trainer.connect([engine.serve(engine.host.ipv4) for engine in engines], [*budgets, _DELTA, "memory"])
         for number in range(1 + args.rounds):
             for method in _BARE:
-                rounds[method].append((_together(members, "transfer", method)[0], 0))
+                rounds[method].append((together(members, "transfer", method)[0], 0))
             for method, budget in budgets.items():
                 seconds, pause, step = trainer.update(method, transport=args.transport, max_staging_bytes=budget)
                 rounds[method].append((seconds, pause))
-                if number == args.rounds and any(wrong := _together(engines, "wrong_parameters", step)):
+                if number == args.rounds and any(wrong := together(engines, "wrong_parameters", step)):
                     raise SystemExit(f"{method} left wrong values in {wrong}")
             print(f"round {number}:", *(f"{its[-1][0]:.2f} s" for its in rounds.values()), file=sys.stderr, flush=True)
         extra = trainer.extra_bytes("memory", transport=args.transport, max_staging_bytes=budgets[_STREAMED])
         trainer.delta(0.01, transport=args.transport)  # has no base yet
         deltas = [trainer.delta(0.01, transport=args.transport) for _ in range(1 + args.rounds)]
         rounds[_DELTA] = [delta[:2] for delta in deltas]
-        _together(members, "leave")
+        together(members, "leave")
     results = {
         method: {"first_s": first[0], "s": [times[0] for times in rest], "pause_s": [times[1] for times in rest]}
         for method, (first, *rest) in rounds.items()
