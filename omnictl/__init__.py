@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+# Exit handlers run in reverse, so ours is registered now, to run after the program's own.
+from omnictl import shutdown  # noqa: F401
 from omnictl.errors import Error, Reason
 
 if TYPE_CHECKING:

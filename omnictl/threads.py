@@ -11,6 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
 from omnictl.deadline import Deadline
+from omnictl.shutdown import close_at_exit, start_thread
 
 _log = logging.getLogger("omnictl")
 _T = TypeVar("_T")
@@ -19,7 +20,7 @@ _T = TypeVar("_T")
 class DaemonPool(ThreadPoolExecutor):
     """A pool of daemon threads.
 
-    The standard pool is joined at exit, where one open stream or stuck call would hang the engine's shutdown.
+    The standard pool is joined at exit without a deadline, so one open stream or stuck call would hang the engine.
     """
 
     def __init__(self, size: int, name: str) -> None:
@@ -29,6 +30,7 @@ class DaemonPool(ThreadPoolExecutor):
         self._count_lock = threading.Lock()
         self._started = self._unfinished = 0
         self._closed = False
+        close_at_exit(self, DaemonPool.shutdown)
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = Future()
@@ -40,7 +42,7 @@ class DaemonPool(ThreadPoolExecutor):
             self._unfinished += 1
             if self._started < min(self._unfinished, self._size):
                 self._started += 1
-                threading.Thread(target=self._work, name=self._name, daemon=True).start()
+                start_thread(self._name, self._work)
             self._jobs.put((future, lambda: context.run(fn, *args, **kwargs)))
         return future
 

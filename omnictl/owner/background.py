@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import queue
-import threading
 from collections.abc import Callable
 
 import torch
 
 from omnictl.errors import Error, Reason, as_error
+from omnictl.shutdown import start_thread
 from omnictl.transport.base import use_device
 
 
@@ -21,7 +21,7 @@ class Background:
         self._submitted = self._finished = 0
         self._jobs: queue.SimpleQueue[tuple[torch.device, Callable[[], None]] | None] = queue.SimpleQueue()
         self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
-        threading.Thread(target=self._work, name="omnictl-send", daemon=True).start()
+        start_thread("omnictl-send", self._work)
 
     def submit(self, device: torch.device, job: Callable[[], None]) -> None:
         self._submitted += 1

@@ -17,6 +17,7 @@ from omnictl.owner.ring import Ring
 from omnictl.owner.staging import Staging
 from omnictl.owner.stream import Series, StreamTransfer
 from omnictl.recent import Recent
+from omnictl.shutdown import close_at_exit
 from omnictl.sources.source import TensorMap, TensorStream
 from omnictl.tensors.inspect import digests_of
 from omnictl.v1.weight_service_pb2 import Update
@@ -33,6 +34,7 @@ class Owner:
         self._layouts: Recent[int, Layout] = Recent(_REMEMBERED)
         self._series: Recent[tuple, Series] = Recent(_REMEMBERED)
         self._bases: dict[bytes, DeltaBase] = {}
+        close_at_exit(self, Owner.close)
 
     def transfer(
         self,

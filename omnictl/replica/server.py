@@ -25,6 +25,7 @@ from omnictl.rpc.channel import Channel
 from omnictl.rpc.server import PUBLIC_SERVICES, Server
 from omnictl.settings import Settings
 from omnictl.shim.engine import Engine
+from omnictl.shutdown import close_at_exit
 from omnictl.threads import DaemonPool, repeat
 from omnictl.v1.engine_service_pb2 import ReplicaStatus, SleepRequest
 
@@ -74,6 +75,7 @@ class Replica:
             self._registration = ray.Registration(fleet, self.address)
         repeat("omnictl-watch", _TICK_SECONDS, service.tick, self._closed)
         repeat("omnictl-catch-up", _TICK_SECONDS, service.catch_up.run, self._closed)
+        close_at_exit(self, Replica._stop_serving)
         #: Done once the workers have started, or have failed to.
         self.started = self._control_thread.submit(self._start_workers, settings)
         if wait:
@@ -130,14 +132,7 @@ class Replica:
         """Refuses new requests, lets running calls finish briefly, and ends the replica's and workers' servers."""
         if self._closed.is_set():
             return
-        self._closed.set()
-        with self._machine.changing() as state:
-            state.faults["closed"] = "it is shutting down"
-        if self._registration:
-            self._registration.close()
-        self._server.stop()
-        self._machine.ranks.close()
-        self._control_thread.shutdown()
+        self._stop_serving()
         telemetry.forget(self.address, "version", "ready", "adapter_version", "adapter_lag")
         self._machine.engine.close()
 
@@ -146,6 +141,19 @@ class Replica:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _stop_serving(self) -> None:
+        """The part of `close` that does not need the engine, which may be gone at exit."""
+        if self._closed.is_set():
+            return
+        self._closed.set()
+        with self._machine.changing() as state:
+            state.faults["closed"] = "it is shutting down"
+        if self._registration:
+            self._registration.close()
+        self._server.stop()
+        self._machine.ranks.close()
+        self._control_thread.shutdown()
 
     def _start_workers(self, settings: Settings) -> None:
         start = worker_pb2.Start(

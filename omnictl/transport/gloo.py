@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from omnictl.shutdown import start_thread
 from omnictl.transport.pair import PATIENCE_SECONDS, SENDER, Pair
 
 _PATIENCE = timedelta(seconds=PATIENCE_SECONDS)
@@ -75,7 +76,7 @@ class Gloo(Pair):
         self._gloo_device: _Device | None = None
 
     def _handshake(self) -> bytes:
-        threading.Thread(target=self._construct, name="omnictl-gloo-connect", daemon=True).start()
+        start_thread("omnictl-gloo-connect", self._construct)
         awaited: list[futures.Future] = [self._own, self._connected]
         futures.wait(awaited, PATIENCE_SECONDS, futures.FIRST_COMPLETED)
         if self._connected.done():

@@ -18,6 +18,7 @@ from omnictl.rpc import address as addresses
 from omnictl.rpc import stubs
 from omnictl.rpc.channel import Channel
 from omnictl.rpc.stubs import Reply, Request, Rpc
+from omnictl.shutdown import start_thread
 from omnictl.threads import DaemonPool
 from omnictl.transport.link import Destination, Link
 from omnictl.transport.sender import Sender
@@ -87,7 +88,7 @@ class RemoteLink(Link):
         self.unsettled = True
         self._inbox: queue.SimpleQueue[link_pb2.Receipt] = queue.SimpleQueue()
         self._stream = remote.channel.stream(stubs.OpenLink, pb.OpenLinkRequest(link=self.name), LONGEST_SECONDS)
-        threading.Thread(target=self._read, name="omnictl-receipts", daemon=True).start()
+        start_thread("omnictl-receipts", self._read)
 
     def begin(self, transfer_id: str) -> None:
         with self._changed:

@@ -18,6 +18,7 @@ from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason, as_error, listing, to_failure
 from omnictl.internal.v1 import link_pb2 as pb
 from omnictl.plan.plan import RankManifest
+from omnictl.shutdown import start_thread
 from omnictl.tensors.inspect import digests_of
 from omnictl.transport import cuda_ipc, shm, wire
 from omnictl.transport.base import STAGING, use_device
@@ -302,7 +303,7 @@ class Inbox:
         self._links: set[LocalIncomingLink] = set()
         self._deliveries: dict[str, Delivery] = {}
         self._closed = False
-        threading.Thread(target=self._accept, name="omnictl-inbox", daemon=True).start()
+        start_thread("omnictl-inbox", self._accept)
 
     def delivery(self, transfer_id: str) -> Delivery:
         """The delivery of a transfer, made by whichever of the sender and the replica asks first.
@@ -334,7 +335,7 @@ class Inbox:
                     continue
                 link = LocalIncomingLink(connection, self)
                 self._links.add(link)
-            threading.Thread(target=self._serve, args=(link,), name="omnictl-link", daemon=True).start()
+            start_thread("omnictl-link", self._serve, link)
 
     def _serve(self, link: LocalIncomingLink) -> None:
         link.serve()

@@ -19,6 +19,7 @@ from omnictl.plan.plan import Plan
 from omnictl.rpc import address as addresses
 from omnictl.rpc.channel import Channel
 from omnictl.rpc.server import PUBLIC_SERVICES, Server
+from omnictl.shutdown import close_at_exit, start_thread
 from omnictl.transport.base import use_device
 from omnictl.v1.engine_service_pb2 import GetStatusResponse, ReplicaStatus, WorkerStatus
 from omnictl.v1.types_pb2 import Header
@@ -72,6 +73,7 @@ class WorkerServer:
         self._server.add(upload_pb2.DESCRIPTOR.services_by_name["UploadService"], self)
         own = pb.DESCRIPTOR.services_by_name["WorkerService"]
         self._server.start(self, [*PUBLIC_SERVICES, own], lambda _aspect: True)
+        close_at_exit(self, WorkerServer.close)
 
     def staged(self, key: int) -> Staged:
         staged = self._staged.get(key)
@@ -169,7 +171,7 @@ class WorkerServer:
     def Stop(self, request: pb.StopRequest, _: Deadline) -> pb.StopResponse:
         self._authorize(request.secret)
         self._inbox.close()
-        threading.Thread(target=self.close, name="omnictl-stop", daemon=True).start()
+        start_thread("omnictl-stop", self.close)
         return pb.StopResponse()
 
     def GetStatus(self, _request: object, _: Deadline) -> GetStatusResponse:

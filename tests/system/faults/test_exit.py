@@ -1,0 +1,143 @@
+"""Trainers and engines end with their own exit status, whatever omnictl was doing. Each is a Python of its own."""
+
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from tests.system.gateway.site import PATIENCE, Site, assert_serves, weights
+
+#: The first handler runs last. It complains of any thread that could still be in torch as Python shuts down.
+PRELUDE = """
+import atexit, os, sys, threading
+
+WITHOUT_TENSORS = {f"omnictl-{name}" for name in ("call", "close", "lease", "survey", "watch", "catch-up")}
+
+@atexit.register
+def complain():
+    names = {thread.name for thread in threading.enumerate() if thread.name.startswith("omnictl-")}
+    if running := names - WITHOUT_TENSORS:
+        print("still running:", sorted(running), file=sys.stderr)
+
+import omnictl
+"""
+TRAINER = """
+from tests.system.gateway.site import weights
+
+fleet = omnictl.connect({address!r})
+"""
+ENGINE = """
+from tests.system.gateway.site import Policy
+
+server = omnictl.serve(Policy(), listen="127.0.0.1:0")
+print(server.address, flush=True)
+input()
+"""
+
+
+class Program(subprocess.Popen):
+    def __init__(self, *parts):
+        code = "\n".join(map(textwrap.dedent, (PRELUDE, *parts)))
+        pipe = subprocess.PIPE
+        super().__init__([sys.executable, "-c", code], stdin=pipe, stdout=pipe, stderr=pipe, text=True)
+
+    def finish(self):
+        """Lets it past any `input()`, and returns its exit status and its errors."""
+        _, errors = self.communicate("\n", PATIENCE)
+        return self.returncode, errors
+
+    def __exit__(self, *details):
+        self.kill()
+        super().__exit__(*details)
+
+
+@pytest.fixture
+def site():
+    with Site() as made:
+        yield made
+
+
+def run_trainer(address, code, before=""):
+    with Program(before, TRAINER.format(address=address), code) as trainer:
+        return trainer.finish()
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "with fleet: fleet.update_weights(weights(1), transport='gloo')",
+        "fleet.update_weights(weights(1), transport='gloo')",
+        "fleet.start_update(weights(1), transport='gloo')",
+        "fleet.update_weights(iter(weights(1).items()))",
+    ],
+    ids=["closed", "left open", "in the background", "a generator on one host"],
+)
+def test_a_trainer_exits_after_an_update(site, code):
+    replica = site.replica()
+    assert run_trainer(replica.address, code) == (0, "")
+    assert_serves(replica, 1, weights(1))
+
+
+def test_a_trainer_exits_in_an_update(site):
+    replica = site.replica()
+    code = """
+        def tensors():
+            yield from list(weights(2).items())[:2]
+            sys.exit(3)
+
+        fleet.update_weights(weights(1), transport="gloo")
+        fleet.update_weights(tensors(), transport="gloo")
+    """
+    assert run_trainer(replica.address, code) == (3, "")
+    assert_serves(replica, 1, weights(1))
+
+
+def test_a_trainers_own_exit_handler_can_still_update(site):
+    replica = site.replica()
+    handler = "atexit.register(lambda: fleet.update_weights(weights(1), transport='gloo'))"
+    assert run_trainer(replica.address, "", before=handler) == (0, "")
+    assert_serves(replica, 1, weights(1))
+
+
+@pytest.mark.parametrize("ending", ["server.close()", "pass"], ids=["closed", "left open"])
+def test_an_engine_exits_while_an_update_is_prepared(site, ending):
+    with Program(ENGINE, ending) as engine:
+        fleet = site.connect(engine.stdout.readline().strip())
+        with fleet.prepare(weights(1), transport="gloo"):
+            assert engine.finish() == (0, "")
+
+
+def test_a_frozen_engine_does_not_keep_a_trainer_from_exiting():
+    with Program(ENGINE) as engine:
+        address = engine.stdout.readline().strip()
+        code = f"""
+            fleet.update_weights(weights(1), transport="gloo")
+            os.kill({engine.pid}, {signal.SIGSTOP.value})
+        """
+        assert run_trainer(address, code) == (0, "")
+
+
+def test_a_thread_that_cannot_end_does_not_keep_a_process_from_exiting():
+    code = """
+        omnictl.shutdown.EXIT_SECONDS = 0.1
+        omnictl.shutdown.start_thread("omnictl-stuck", threading.Event().wait)
+    """
+    with Program(code) as program:
+        assert program.finish() == (0, "still running: ['omnictl-stuck']\n")
+
+
+def test_a_forked_child_does_not_close_what_is_its_parents():
+    code = """
+        class Held:
+            def close(self):
+                print("closed by the", "parent" if os.getpid() == parent else "child", file=sys.stderr)
+
+        held, parent = Held(), os.getpid()
+        omnictl.shutdown.close_at_exit(held, Held.close)
+        if os.fork():
+            os.wait()
+    """
+    with Program(code) as program:
+        assert program.finish() == (0, "closed by the parent\n")
