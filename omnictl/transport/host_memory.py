@@ -21,6 +21,8 @@ _CGROUPS = {
     "": ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
     "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 }
+#: Linux's value. Some of conda's Pythons lack `mmap.MADV_HUGEPAGE`.
+_MADV_HUGEPAGE = 14
 
 _mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
@@ -60,7 +62,7 @@ def private(size: int) -> torch.Tensor:
         raise too_little(size, f"{free:,} are free")
     mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):
-        mapping.madvise(mmap.MADV_HUGEPAGE)
+        mapping.madvise(_MADV_HUGEPAGE)
     return _tensor(mapping)
 
 

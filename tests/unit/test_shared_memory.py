@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import mmap
 import os
 import threading
 import time
@@ -194,13 +195,15 @@ def test_a_steady_update_makes_two_calls_to_its_replica(kind, monkeypatch):
         assert methods == ["PrepareUpdate", "CommitUpdate"]
 
 
-def test_a_python_without_memfd_create_sends_through_shared_memory(monkeypatch):
-    """conda builds such a Python."""
-    for module, prefixes in ((os, ("memfd_", "MFD_")), (fcntl, ("F_SEAL_", "F_ADD_SEALS", "F_GET_SEALS"))):
+@pytest.mark.parametrize("transport", ["shm", "gloo"])
+def test_a_python_without_the_names_of_newer_linux_calls_stages_in_host_memory(monkeypatch, transport):
+    """conda builds such Pythons."""
+    lacking = {os: ("memfd_", "MFD_"), fcntl: ("F_SEAL_", "F_ADD_SEALS", "F_GET_SEALS"), mmap: "MADV_HUGEPAGE"}
+    for module, prefixes in lacking.items():
         for name in [name for name in vars(module) if name.startswith(prefixes)]:
             monkeypatch.delattr(module, name)
     specs = {"weight": ((8, 8), torch.float32)}
     with Toy(specs) as toy, omnictl.connect(toy.address) as fleet:
         tensors = random_like(specs, 1)
-        assert fleet.update_weights(tensors).transport == "shm"
+        assert fleet.update_weights(tensors, transport=transport).transport == transport
         assert_holds(toy.address, specs, tensors)
