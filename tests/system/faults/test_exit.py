@@ -1,28 +1,12 @@
 """Trainers and engines end with their own exit status, whatever omnictl was doing. Each is a Python of its own."""
 
 import signal
-import subprocess
-import sys
-import textwrap
 
 import pytest
 
-from tests.system.gateway.site import PATIENCE, Site, assert_serves, weights
+from tests.system.faults.programs import Program
+from tests.system.gateway.site import Site, assert_serves, weights
 
-#: The first handler runs last. It complains of any thread that could still be in torch as Python shuts down.
-PRELUDE = """
-import atexit, os, sys, threading
-
-WITHOUT_TENSORS = {f"omnictl-{name}" for name in ("call", "close", "lease", "survey", "watch", "catch-up")}
-
-@atexit.register
-def complain():
-    names = {thread.name for thread in threading.enumerate() if thread.name.startswith("omnictl-")}
-    if running := names - WITHOUT_TENSORS:
-        print("still running:", sorted(running), file=sys.stderr)
-
-import omnictl
-"""
 TRAINER = """
 from tests.system.gateway.site import weights
 
@@ -35,22 +19,6 @@ server = omnictl.serve(Policy(), listen="127.0.0.1:0")
 print(server.address, flush=True)
 input()
 """
-
-
-class Program(subprocess.Popen):
-    def __init__(self, *parts):
-        code = "\n".join(map(textwrap.dedent, (PRELUDE, *parts)))
-        pipe = subprocess.PIPE
-        super().__init__([sys.executable, "-c", code], stdin=pipe, stdout=pipe, stderr=pipe, text=True)
-
-    def finish(self):
-        """Lets it past any `input()`, and returns its exit status and its errors."""
-        _, errors = self.communicate("\n", PATIENCE)
-        return self.returncode, errors
-
-    def __exit__(self, *details):
-        self.kill()
-        super().__exit__(*details)
 
 
 @pytest.fixture
