@@ -185,6 +185,18 @@ def while_paused(scheduler: Any, action: Callable[[], None]) -> None:
     scheduler._record_scheduler_state_for_paused_engine = record
 
 
+def before_unmapping(scheduler: Any, action: Callable[[], None]) -> None:
+    """Calls `action` just before the memory saver gives up each of its regions."""
+    saver = scheduler.weight_updater.memory_saver_adapter
+    stock = saver.pause
+
+    def pause(tag: str) -> None:
+        action()
+        stock(tag)
+
+    saver.pause = pause
+
+
 def rest_when_idle(scheduler: Any) -> None:
     """Keeps an idle scheduler from spinning.
 

@@ -64,6 +64,8 @@ class Rank:
         self._epoch = 0
         compat.before_queueing(scheduler, self._salt)
         compat.while_paused(scheduler, self._idle)
+        # SGLang queues copies of the model's buffers and then unmaps them. On a busy GPU, the copies would fault.
+        compat.before_unmapping(scheduler, self._synchronise)
         compat.rest_when_idle(scheduler)
 
     def join(self) -> None:
@@ -119,7 +121,6 @@ class Rank:
 
     def sleep(self, tags: str) -> None:
         self.retract()  # The overlap scheduler may still hold the last step of a request that has ended.
-        self._synchronise()
         self._memory.release(tags.split(","))
 
     def wake(self, tags: str) -> None:

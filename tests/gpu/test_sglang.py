@@ -264,6 +264,13 @@ class TestDraft(SharedEngine):
 class TestSleep(Recapturing):
     options = staticmethod(lambda: {**LORA, "enable_memory_saver": True, "max_total_tokens": KV_TOKENS})
 
+    def test_a_sleep_waits_for_a_gpu_that_is_behind(self, subject, fleet):
+        before = subject.cold_answer()
+        fleet.call("delay_saving_buffers")
+        fleet.sleep(level=1)
+        fleet.wake()
+        assert subject.cold_answer() == before
+
     def test_sleep_frees_memory_and_the_colocated_cycle_keeps_the_adapter(self, subject, fleet):
         subject.add(fleet, "x")
         fleet.update_weights(subject.tensors("b"))

@@ -26,6 +26,27 @@ def run_out_of_host_memory(scheduler):
     memory.tensors_of = fail
 
 
+def delay_saving_buffers(_scheduler):
+    """In the next sleep the GPU copies the model's buffers a second late, as when another process keeps it busy.
+
+    Llama has no buffer in the weights' memory, as Gemma 3 has, so a weight is copied too.
+    """
+    import torch
+    from sglang.srt.managers.scheduler_components import weight_updater
+
+    stock = weight_updater._export_static_state
+
+    def export(model):
+        weight_updater._export_static_state = stock
+        saved, weight = stock(model), next(model.parameters()).data
+        copy = torch.empty_like(weight)
+        torch.cuda._sleep(2_000_000_000)
+        copy.copy_(weight)
+        return saved
+
+    weight_updater._export_static_state = export
+
+
 def adapters_held(scheduler):
     return len(scheduler.tp_worker.model_runner.lora_manager.loras)
 

@@ -43,7 +43,10 @@ ADAPTERS = {
 NO_ADAPTERS = {"enable_lora": False, "max_lora_rank": None, "lora_target_modules": None}
 #: Has SGLang fork its processes, where it would spawn them.
 FORK = {"SGLANG_TESTCPU_FORK": "1"}
-_OWN = ("settings", "kind", "adapters_held", "draft_weights", "graph_runner", "run_out_of_host_memory", "checksums")
+_OWN = (
+    *("settings", "kind", "adapters_held", "draft_weights", "graph_runner", "checksums"),
+    *("run_out_of_host_memory", "delay_saving_buffers"),
+)
 OUR_METHODS = (*METHODS, *(f"tests.engines.sglang.methods:{name}" for name in _OWN))
 PRELOAD = [
     "sglang.srt.entrypoints.engine",
