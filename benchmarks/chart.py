@@ -26,7 +26,7 @@ def medians() -> dict[tuple[str, str], float]:
         named, method, time = (cell.strip() for cell in line.split("|")[1:4])
         model = named or model
         if model in _MODELS and method in _BARS:
-            found[model, method] = float(time.split()[0])
+            found[model, method] = float(time.split()[0].replace(",", ""))
     return found
 
 
