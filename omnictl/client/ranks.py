@@ -180,8 +180,9 @@ class Ranks:
         for _ in self.polling("trainer rank 0, which must make the same call"):
             if self._store.check([self._root + "open"]):
                 self._number = self._open_update()
-                is_new = self._number and not self.peek(f"joined/{self.rank}")
-                # The leader deletes an update's keys at its end, so one that has just ended would seem new too.
+                # The leader may be deleting the keys of an update that this rank has left. So reading one could fail
+                # or block, and an update that has just ended would seem new too.
+                is_new = self._number and not self._store.check([self._key(f"joined/{self.rank}")])
                 if is_new and self._open_update() == self._number:
                     self.post(f"joined/{self.rank}", True)
                     return
