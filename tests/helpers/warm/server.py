@@ -65,7 +65,8 @@ def _supervise(program, client):
         with contextlib.suppress(OSError):
             while number := client.recv(1):
                 os.kill(program, ord(number))
-        os.kill(program, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(program, signal.SIGKILL)
 
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
