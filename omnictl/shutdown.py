@@ -2,6 +2,9 @@
 
 Python kills a daemon thread where it next takes the GIL. If that is inside torch, even to free a tensor, the whole
 process aborts, and a job that has succeeded is reported as crashed.
+
+Python 3.12.0 to 3.12.2 raise RuntimeError for a thread that is started after the main one has ended, so closing must
+work without new threads. Those releases are common: conda's `python==3.12` is 3.12.0.
 """
 
 from __future__ import annotations
@@ -36,6 +39,14 @@ def start_thread(name: str, target: Callable[..., object], *args: object) -> Non
     _AwaitedThread(target=target, args=args, name=name, daemon=True).start()
 
 
+def start_closing(name: str, close: Callable[[], object]) -> None:
+    """Calls `close` on a thread of its own, or on this one if Python refuses to start another."""
+    try:
+        start_thread(name, close)
+    except RuntimeError:
+        close()
+
+
 def close_at_exit(subject: _T, close: Callable[[_T], None]) -> None:
     """Calls `close(subject)` at exit if the subject still exists, even if it is closed. Earlier subjects go first."""
     _closers[subject] = close
@@ -45,7 +56,7 @@ def close_at_exit(subject: _T, close: Callable[[_T], None]) -> None:
 def _end_threads() -> None:
     deadline = Deadline(EXIT_SECONDS)
     if _closers:
-        start_thread("omnictl-exit", _close_all)
+        start_closing("omnictl-exit", _close_all)
     while deadline.left() and (running := _running_threads()):
         running[0].join(deadline.left())
 

@@ -39,10 +39,10 @@ class DaemonPool(ThreadPoolExecutor):
             if self._closed:
                 future.cancel()
                 return future
-            self._unfinished += 1
-            if self._started < min(self._unfinished, self._size):
-                self._started += 1
+            if self._started < min(self._unfinished + 1, self._size):
                 start_thread(self._name, self._work)
+                self._started += 1
+            self._unfinished += 1
             self._jobs.put((future, lambda: context.run(fn, *args, **kwargs)))
         return future
 

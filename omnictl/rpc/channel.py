@@ -117,13 +117,9 @@ class Channel(Connection):
         arguments = (method, request.SerializeToString(), seconds, self._metadata())
         try:
             self.check_usable()
-        except Error as error:
-            return call.settle(error=error)
-        try:
-            jobs = self._idle.pop()
-        except IndexError:
-            jobs = queue.SimpleQueue()
-            threading.Thread(target=self._work, args=(jobs,), name="omnictl-call", daemon=True).start()
+            jobs = self._free_thread()
+        except (Error, RuntimeError) as exception:  # Python may refuse a new thread at exit.
+            return call.settle(error=as_error(exception))
         jobs.put((call, arguments))
         return call
 
@@ -142,6 +138,15 @@ class Channel(Connection):
             raise self._error_of(failed, method) from None
         self._inside.discard(thread)
         return reply
+
+    def _free_thread(self) -> _Jobs:
+        """Returns the job queue of an idle background thread, or of a new one."""
+        try:
+            return self._idle.pop()
+        except IndexError:
+            jobs: _Jobs = queue.SimpleQueue()
+            threading.Thread(target=self._work, args=(jobs,), name="omnictl-call", daemon=True).start()
+            return jobs
 
     def _work(self, jobs: _Jobs) -> None:
         """The body of a background thread, which makes one call after another."""
@@ -170,7 +175,8 @@ class Channel(Connection):
         else:
             self._channel.close()
         for channel in self._abandoned:  # Closing such a channel may never return.
-            threading.Thread(target=channel.close, name="omnictl-close", daemon=True).start()
+            with contextlib.suppress(RuntimeError):  # Python may refuse a new thread at exit.
+                threading.Thread(target=channel.close, name="omnictl-close", daemon=True).start()
 
     def _enter(self, method: str) -> tuple[Any, int]:
         """Returns gRPC's stub and the calling thread's id, which the caller takes out of `_inside` after the call.

@@ -10,6 +10,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import grpc
@@ -90,6 +91,20 @@ class OnEnd(NamedTuple):
     callback: Callable[[], object]
 
 
+class _CallPool(DaemonPool):
+    """Leaves a call unanswered if Python refuses it a thread. Raising would end the thread that runs the server."""
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        try:
+            return super().submit(fn, *args, **kwargs)
+        except RuntimeError as refusal:
+            if threading.main_thread().is_alive():  # At exit, the server is about to stop anyway.
+                _log.warning("omnictl dropped a call: %s", refusal)
+            dropped: Future[Any] = Future()
+            dropped.set_exception(refusal)
+            return dropped
+
+
 class Server:
     """Binds its address at once, and serves from `start` on.
 
@@ -104,9 +119,9 @@ class Server:
         check_token(token or "")
         check_guarded(listen, bool(token or tls or insecure))
         check_free(listen)
-        self._pool = DaemonPool(sys.maxsize, "omnictl-rpc")  # each method's own limit bounds it
+        self._pool = _CallPool(sys.maxsize, "omnictl-rpc")  # each method's own limit bounds it
         # Health needs no token, so it has threads of its own and cannot use up the others'.
-        self._health_pool = DaemonPool(2 * HEALTH_WATCHES, "omnictl-health")
+        self._health_pool = _CallPool(2 * HEALTH_WATCHES, "omnictl-health")
         self._stopping = threading.Event()
         self._server = grpc.server(self._pool, interceptors=[_TokenCheck(token)] if token else [], options=_OPTIONS)
         self.address = self._bind(listen, tls)
@@ -136,7 +151,10 @@ class Server:
     def stop(self, grace: float = 2.0) -> None:
         """Lets running calls finish for `grace` seconds."""
         self._stopping.set()
-        self._server.stop(grace).wait(grace + 1)
+        try:
+            self._server.stop(grace).wait(grace + 1)
+        except RuntimeError:  # gRPC times the grace on a new thread, which Python may refuse at exit.
+            self._server.stop(None)
         self._pool.shutdown()
         self._health_pool.shutdown()
         if self._probes:

@@ -14,7 +14,7 @@ import torch
 
 from omnictl.deadline import Deadline
 from omnictl.errors import Error, Reason
-from omnictl.shutdown import start_thread
+from omnictl.shutdown import start_closing
 from omnictl.threads import DaemonPool
 
 #: The longest that connecting may take, and one send.
@@ -84,7 +84,7 @@ class Pair(abc.ABC):
             self._ended.set_result(why)
         except futures.InvalidStateError:
             return
-        start_thread(f"omnictl-{self.name}-abort", self._end)
+        start_closing(f"omnictl-{self.name}-abort", self._end)
 
     def close(self, seconds: float = 10.0) -> bool:
         """Aborts and waits. If it returns True, nothing will write to a buffer any more."""

@@ -19,7 +19,7 @@ from omnictl.plan.plan import Plan
 from omnictl.rpc import address as addresses
 from omnictl.rpc.channel import Channel
 from omnictl.rpc.server import PUBLIC_SERVICES, Server
-from omnictl.shutdown import close_at_exit, start_thread
+from omnictl.shutdown import close_at_exit, start_closing
 from omnictl.transport.base import use_device
 from omnictl.v1.engine_service_pb2 import GetStatusResponse, ReplicaStatus, WorkerStatus
 from omnictl.v1.types_pb2 import Header
@@ -171,7 +171,7 @@ class WorkerServer:
     def Stop(self, request: pb.StopRequest, _: Deadline) -> pb.StopResponse:
         self._authorize(request.secret)
         self._inbox.close()
-        start_thread("omnictl-stop", self.close)
+        start_closing("omnictl-stop", self.close)
         return pb.StopResponse()
 
     def GetStatus(self, _request: object, _: Deadline) -> GetStatusResponse:

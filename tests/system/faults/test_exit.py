@@ -19,6 +19,13 @@ server = omnictl.serve(Policy(), listen="127.0.0.1:0")
 print(server.address, flush=True)
 input()
 """
+#: What Python 3.12.0 to 3.12.2 do once the main thread has ended.
+NO_THREADS_AT_EXIT = """
+def refuse(thread):
+    raise RuntimeError("can't create new thread at interpreter shutdown")
+
+threading._register_atexit(setattr, threading.Thread, "start", refuse)
+"""
 
 
 @pytest.fixture
@@ -109,3 +116,44 @@ def test_a_forked_child_does_not_close_what_is_its_parents():
     """
     with Program(code) as program:
         assert program.finish() == (0, "closed by the parent\n")
+
+
+class TestWithoutNewThreadsAtExit:
+    @pytest.fixture(autouse=True)
+    def quiet_grpc(self, monkeypatch):
+        """gRPC logs a line when a server stops without a grace."""
+        monkeypatch.setenv("GRPC_VERBOSITY", "ERROR")
+
+    def test_a_trainer_exits(self, site):
+        replica = site.replica()
+        code = "fleet.update_weights(weights(1), transport='gloo')"
+        assert run_trainer(replica.address, code, before=NO_THREADS_AT_EXIT) == (0, "")
+        assert_serves(replica, 1, weights(1))
+
+    def test_a_background_update_fails_and_leaves_the_replica_serving(self, site):
+        replica = site.replica()
+        code = """
+            fleet.start_update(weights(1), transport="gloo", progress=lambda *_: threading.main_thread().join())
+        """
+        status, errors = run_trainer(replica.address, code, before=NO_THREADS_AT_EXIT)
+        [error] = errors.splitlines()
+        assert status == 0 and "failed in the background" in error and "can't create new thread" in error
+        assert_serves(replica, 0, weights(0))
+
+    def test_an_engine_exits_while_an_update_is_prepared(self, site):
+        with Program(NO_THREADS_AT_EXIT, ENGINE) as engine:
+            fleet = site.connect(engine.stdout.readline().strip())
+            with fleet.prepare(weights(1), transport="gloo"):
+                assert engine.finish() == (0, "")
+
+    def test_an_engine_exits_though_a_call_arrives(self):
+        code = """
+            import contextlib, grpc
+
+            @atexit.register
+            def probe():
+                with grpc.insecure_channel(server.address) as channel, contextlib.suppress(grpc.RpcError):
+                    channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=1)
+        """
+        with Program(NO_THREADS_AT_EXIT, ENGINE, code) as engine:
+            assert engine.finish() == (0, "")
