@@ -154,6 +154,7 @@ class Server:
         try:
             self._server.stop(grace).wait(grace + 1)
         except RuntimeError:  # gRPC times the grace on a new thread, which Python may refuse at exit.
+            self._server.wait_for_termination(grace)
             self._server.stop(None)
         self._pool.shutdown()
         self._health_pool.shutdown()

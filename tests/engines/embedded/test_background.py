@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 
 from omnictl.owner import snapshot
 from tests.conformance import refusal
+from tests.helpers.marks import needs_threads_at_exit
 
 FORMS = ["module", "mapping", "generator", "path"]
 CONFIG = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": ["0"]}
@@ -148,6 +149,7 @@ def test_a_source_that_does_not_fit_is_sent_before_the_call_returns(serve, form,
     assert form == "generator" or fleet.status().replicas[0].ready
 
 
+@needs_threads_at_exit
 def test_a_program_that_ends_lets_its_update_finish(serve):
     engine = torch.nn.Linear(2048, 2048, bias=False)
     server, _ = serve(engine)

@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from tests.helpers.marks import needs_threads_at_exit
 from tests.system.faults.programs import Program
 from tests.system.gateway.site import Site, assert_serves, weights
 
@@ -44,7 +45,7 @@ def run_trainer(address, code, before=""):
     [
         "with fleet: fleet.update_weights(weights(1), transport='gloo')",
         "fleet.update_weights(weights(1), transport='gloo')",
-        "fleet.start_update(weights(1), transport='gloo')",
+        pytest.param("fleet.start_update(weights(1), transport='gloo')", marks=needs_threads_at_exit),
         "fleet.update_weights(iter(weights(1).items()))",
     ],
     ids=["closed", "left open", "in the background", "a generator on one host"],
@@ -69,6 +70,7 @@ def test_a_trainer_exits_in_an_update(site):
     assert_serves(replica, 1, weights(1))
 
 
+@needs_threads_at_exit
 def test_a_trainers_own_exit_handler_can_still_update(site):
     replica = site.replica()
     handler = "atexit.register(lambda: fleet.update_weights(weights(1), transport='gloo'))"
@@ -119,11 +121,6 @@ def test_a_forked_child_does_not_close_what_is_its_parents():
 
 
 class TestWithoutNewThreadsAtExit:
-    @pytest.fixture(autouse=True)
-    def quiet_grpc(self, monkeypatch):
-        """gRPC logs a line when a server stops without a grace."""
-        monkeypatch.setenv("GRPC_VERBOSITY", "ERROR")
-
     def test_a_trainer_exits(self, site):
         replica = site.replica()
         code = "fleet.update_weights(weights(1), transport='gloo')"
