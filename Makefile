@@ -52,7 +52,7 @@ test:
 	-@$(MAKE) --no-print-directory --keep-going --jobs=$(JOBS) --output-sync=target environments
 	@$(MAKE) --no-print-directory --keep-going --jobs=$(JOBS) --output-sync=target $(addprefix test-,$(SUITES))
 
-environments: $(CORE) $(VLLM) $(SGLANG) $(foreach engine,vllm sglang,$(call release,$(engine),$(NEWEST_$(engine)))) $(TRAINERS)
+environments: $(CORE) $(PROTOC) $(VLLM) $(SGLANG) $(foreach engine,vllm sglang,$(call release,$(engine),$(NEWEST_$(engine)))) $(TRAINERS)
 
 test-core: $(CORE)
 	$(call pytest,core) tests/unit
@@ -60,7 +60,7 @@ test-core: $(CORE)
 test-simulation test-embedded test-mixed test-install: test-%: $(CORE)
 	$(call pytest,core) $(call folder_of,$*)
 
-test-mixed: $(VLLM) $(SGLANG) $(TRAINERS)
+test-mixed: $(PROTOC) $(VLLM) $(SGLANG) $(TRAINERS)
 
 # Every folder that no other suite runs, so that a new one cannot be forgotten.
 test-system: $(CORE)

@@ -20,7 +20,8 @@ def gateway(engines):
     with Gateway([engine.address for engine in engines], Settings(listen="127.0.0.1:0")) as gateway:
         yield gateway
         with omnictl.connect(gateway.address, timeout=DEADLINE) as fleet:
-            fleet.remove_lora("generated")
+            if "generated" in fleet.status().replicas[0].loras:
+                fleet.remove_lora("generated")
 
 
 def test_python_without_omnictl_uploads_and_lends_a_file(engines, gateway, tmp_path):

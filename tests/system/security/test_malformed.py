@@ -14,7 +14,7 @@ import omnictl
 from omnictl.internal.v1 import link_pb2 as link
 from omnictl.rpc.channel import Channel
 from omnictl.tensors.inspect import digests_of
-from omnictl.transport import shm, wire
+from omnictl.transport import memfd, shm, wire
 from omnictl.v1 import weight_service_pb2 as pb
 from omnictl.v1.engine_service_pb2 import GetStatusRequest
 from omnictl.v1.types_pb2 import DTYPE_FLOAT32, TensorSpec
@@ -152,7 +152,7 @@ def test_a_buffer_of_the_wrong_size_is_refused(engine, size):
 
 
 def test_a_buffer_that_is_missing_is_no_file_or_could_shrink_is_refused(engine):
-    unsealed, pipe = os.memfd_create("unsealed"), os.pipe()
+    unsealed, pipe = memfd.create("unsealed"), os.pipe()
     os.ftruncate(unsealed, ARENA)
     for descriptor in (None, pipe[0], unsealed):
         assert engine.deliver(good_pieces(), descriptor=descriptor).reason == "INVALID_ARGUMENT"

@@ -31,6 +31,8 @@ class TestCpu(CpuDeviceMixin, SRTPlatform):
             torch.utils._device._device_constructors()  # `with torch.device` must go on knowing the stock function.
             torch.empty = _pageable(torch.empty)
         torch.Tensor.pin_memory = lambda tensor, *_: tensor
+        # torch's CUDA build, which PyPI gives by default, names CUDA even where there is no GPU.
+        torch.get_device_module = functools.partial(_cpu_by_default, torch.get_device_module)
         _spread_over_ranks_with_torch()
         if os.environ.get("TRITON_INTERPRET"):
             # Speculative decoding has no torch path. Its XPU path is all Triton, which the interpreter can run.
@@ -91,6 +93,10 @@ def _keep_the_dtype_of_input_embeds():
         return kwargs if batch.input_embeds is None else {**kwargs, "input_embeds": batch.input_embeds}
 
     ModelRunner._extend_forward_kwargs = arguments
+
+
+def _cpu_by_default(get_device_module, device=None):
+    return get_device_module(device or "cpu")
 
 
 def _pageable(create):
