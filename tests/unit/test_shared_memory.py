@@ -195,8 +195,8 @@ def test_a_steady_update_makes_two_calls_to_its_replica(kind, monkeypatch):
         assert methods == ["PrepareUpdate", "CommitUpdate"]
 
 
-@pytest.mark.parametrize("transport", ["shm", "gloo"])
-def test_a_python_without_the_names_of_newer_linux_calls_stages_in_host_memory(monkeypatch, transport):
+@pytest.mark.parametrize(("asked", "used"), [("auto", "shm"), ("gloo", "gloo")])
+def test_a_python_without_the_names_of_newer_linux_calls_stages_in_host_memory(monkeypatch, asked, used):
     """conda builds such Pythons."""
     lacking = {os: ("memfd_", "MFD_"), fcntl: ("F_SEAL_", "F_ADD_SEALS", "F_GET_SEALS"), mmap: "MADV_HUGEPAGE"}
     for module, prefixes in lacking.items():
@@ -205,5 +205,5 @@ def test_a_python_without_the_names_of_newer_linux_calls_stages_in_host_memory(m
     specs = {"weight": ((8, 8), torch.float32)}
     with Toy(specs) as toy, omnictl.connect(toy.address) as fleet:
         tensors = random_like(specs, 1)
-        assert fleet.update_weights(tensors, transport=transport).transport == transport
+        assert fleet.update_weights(tensors, transport=asked).transport == used
         assert_holds(toy.address, specs, tensors)
