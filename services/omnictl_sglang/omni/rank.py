@@ -142,6 +142,8 @@ class ModelRank(stage.Rank):
         # sglang-omni always leaves this off, and then nothing keeps a batch within max_loras_per_batch.
         scheduler.enable_lora = self._model.adapters is not None
         scheduler.enqueue_built_request = self._marking(scheduler.enqueue_built_request)
+        if scheduler.tp_size == 1:
+            scheduler.abort = self._between_steps(scheduler.abort)
         if scheduler.is_entry_rank:
             scheduler.admin_queue.put = self._waking(scheduler.admin_queue.put)
         models: dict[str, Model] = {self._model.prefix.rstrip(".") or component: self._model}
@@ -165,6 +167,20 @@ class ModelRank(stage.Rank):
             data.req.extra_key = f"{data.req.extra_key or ''}|omnictl {self._model.epoch} {note}"
 
         return mark
+
+    def _between_steps(self, abort: Callable[..., None]) -> Callable[..., None]:
+        """Wraps `abort`, to run it on the scheduler's thread, as sglang-omni does only with several ranks or sessions.
+
+        On the stage's thread it frees the KV of a request that is just ending, which the scheduler then frees again.
+        """
+
+        def hand_over(request_id: str, **options: Any) -> None:
+            if self._scheduler.should_enqueue_admin():
+                self._scheduler.inbox.put(IncomingMessage(request_id=request_id, type="abort"))
+            else:
+                abort(request_id, **options)
+
+        return hand_over
 
     def _waking(self, put: Callable[[Any], None]) -> Callable[[Any], None]:
         """Wraps the admin queue's `put`, to wake the scheduler.

@@ -1,17 +1,22 @@
-"""What a stage's process does with the front end's messages. Until the first one, it changes no behaviour."""
+"""What a stage's process does with the front end's messages."""
 
 from __future__ import annotations
 
 import abc
 import functools
+import os
+import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from omnictl.shim import Model, Worker
 from omnictl.shim.replies import reply_of
+
+#: How long a stage whose scheduler has crashed may take to report that and exit by itself.
+EXIT_SECONDS = 5
 
 _built: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -21,6 +26,7 @@ class Rank(abc.ABC):
 
     def __init__(self, scheduler: Any, spec: Any) -> None:
         self._scheduler, self._spec = scheduler, spec
+        scheduler.start = _exiting_after_a_crash(scheduler.start)
 
     def answer(self, payload: Mapping[str, Any]) -> dict[str, Any]:
         action = functools.partial(getattr(self, payload["action"]), **payload["arguments"])
@@ -60,6 +66,25 @@ class Rank(abc.ABC):
     def _synchronise(self) -> None:
         if self._device.type != "cpu":
             torch.get_device_module(self._device).current_stream(self._device).synchronize()
+
+
+def _exiting_after_a_crash(loop: Callable[[], None]) -> Callable[[], None]:
+    """Wraps a scheduler's loop, so that the process ends if the loop fails.
+
+    A stage waits for the answer to a message of ours before it exits, and a crashed scheduler never gives one. The
+    pipeline and the replica notice a crash only by that exit.
+    """
+
+    def run() -> None:
+        try:
+            loop()
+        except BaseException:
+            timer = threading.Timer(EXIT_SECONDS, os._exit, [1])
+            timer.daemon = True
+            timer.start()
+            raise
+
+    return run
 
 
 def clear_output_caches() -> None:

@@ -11,6 +11,8 @@ import omnictl
 from tests.engines.sglang.subject import OUR_METHODS
 
 STAGES = "tests.engines.sglang_omni.stages"
+_OWN = ("await_abort_before_freeing", "crash_before_the_next_message")
+METHODS = (*OUR_METHODS, *(f"tests.engines.sglang_omni.methods:{name}" for name in _OWN))
 
 
 def pipeline(scout, policy):
@@ -77,7 +79,7 @@ async def main(address, port, scout, policy):
     from sglang_omni.serve.openai_api import create_app
 
     runner = MultiProcessPipelineRunner(pipeline(scout, policy))
-    replica = omnictl.attach(runner, listen=address, methods=OUR_METHODS)
+    replica = omnictl.attach(runner, listen=address, methods=METHODS)
     await runner.start(timeout=480)
     host, app = Host(runner, replica), create_app(Client(runner.coordinator), model_name="base")
 

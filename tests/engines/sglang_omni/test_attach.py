@@ -6,11 +6,13 @@ import pytest
 
 import omnictl
 from tests import models
-from tests.conformance import AdapterTests, CallTests, Refused, ServingTests, WeightTests, eventually, refusal
+from tests.conformance import Aborted, AdapterTests, CallTests, Refused, ServingTests, WeightTests, eventually, refusal
 from tests.conformance.base import in_background, listens
 from tests.conformance.process import DEADLINE
 from tests.engines.sglang.mistakes import MistakeTests
 from tests.engines.sglang_omni.subject import attached, completion
+
+SCOUT, POLICY = 1, 2
 
 
 def assert_scout_is(subject, weights, **fields):
@@ -63,6 +65,17 @@ class TestAttached(ServingTests, CallTests, MistakeTests):
         assert subject.host("submit_twice", prompt=subject.prompt) == ["dict", "ValueError"]
         assert subject.status().running_requests == 0
 
+    def test_an_abort_that_meets_the_end_of_its_request_does_no_harm(self, subject, fleet, tmp_path):
+        fleet.call("await_abort_before_freeing", args=(str(tmp_path),), stages=[SCOUT])
+        request = in_background(subject.answer)
+        eventually((tmp_path / "entered").exists, "the request to end in the first stage")
+        fleet.pause(in_flight="abort")
+        with pytest.raises(Aborted):
+            request.result(DEADLINE)
+        fleet.resume()
+        assert_scout_is(subject, "a")
+        subject.check("a")
+
     def test_a_session_counts_as_one_request(self, subject, fleet):
         subject.host("open_session")
         update = in_background(fleet.update_weights, subject.tensors("b"))
@@ -97,3 +110,15 @@ class TestAttached(ServingTests, CallTests, MistakeTests):
             eventually(lambda address=address: not listens(address), f"{address} to close")
         subject.check("b")
         assert subject.host("admin", action="continue_generation")["success"]
+
+
+def test_a_scheduler_that_crashes_under_an_update_ends_the_pipeline(tmp_path):
+    """A first rank is the hardest case, since its stage also waits for the other ranks' answers."""
+    with attached(tmp_path) as subject, omnictl.connect(subject.address, timeout=DEADLINE) as fleet:
+        workers = subject.status().workers
+        fleet.call("crash_before_the_next_message", stages=[POLICY], ranks=[0])
+        with refusal("WORKER_LOST"):
+            fleet.update_weights(subject.tensors("b"), component="policy")
+        for worker in workers:
+            eventually(lambda worker=worker: not listens(worker.address), f"{worker.address} to close")
+        assert "told to crash" in subject.process.log.read_text()
